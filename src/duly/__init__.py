@@ -1,0 +1,58 @@
+"""Durable, scheduled workflows on Celery, Redis and RedBeat."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from duly.app import App, adopt
+    from duly.celery.controls import Canvas, ItemError, approval, branch, each, sleep, wait_for
+    from duly.celery.flows import Flow, flow
+    from duly.celery.steps import Step, step
+    from duly.errors import DulyError, Skip
+    from duly.runtime.context import CurrentRun, current_run
+
+# Names load on first use, so that `duly --help` does not wait for Celery and pydantic.
+_HOMES = {
+    "duly.app": ("App", "adopt"),
+    "duly.celery.controls": (
+        "Canvas",
+        "ItemError",
+        "approval",
+        "branch",
+        "each",
+        "sleep",
+        "wait_for",
+    ),
+    "duly.celery.flows": ("Flow", "flow"),
+    "duly.celery.steps": ("Step", "step"),
+    "duly.errors": ("DulyError", "Skip"),
+    "duly.runtime.context": ("CurrentRun", "current_run"),
+}
+
+__all__ = [
+    "App",
+    "Canvas",
+    "CurrentRun",
+    "DulyError",
+    "Flow",
+    "ItemError",
+    "Skip",
+    "Step",
+    "adopt",
+    "approval",
+    "branch",
+    "current_run",
+    "each",
+    "flow",
+    "sleep",
+    "step",
+    "wait_for",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(module), name)
+        raise AttributeError(f"module 'duly' has no attribute {name!r}")

@@ -1,0 +1,184 @@
+"""The two ways to get a Celery app that runs flows: a workspace's `App`, and `adopt`."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeVar
+
+from celery import Celery, signals
+from celery.app.utils import find_app
+
+from duly.celery import backend, registry, urls, worker
+from duly.celery.control import Control
+from duly.celery.engine import Engine
+from duly.celery.program import plain_tasks
+from duly.celery.tasks import DurableTask, on_the_command_line, plainly_on_the_command_line
+from duly.errors import DefinitionError, DulyError, NotFound, UsageError, suggest
+from duly.jobs import scheduler
+from duly.jobs.catalogue import Catalogue
+from duly.ledger import Ledger, Link
+from duly.workspace import Workspace
+
+AnyApp = TypeVar("AnyApp", bound=Celery)
+
+_SETTINGS = {
+    "broker_transport": "duly.celery.transport:Transport",
+    "broker_connection_retry_on_startup": True,
+    "broker_connection_max_retries": None,
+    "broker_channel_error_retry": True,
+    "worker_prefetch_multiplier": 1,
+    "worker_cancel_long_running_tasks_on_connection_loss": False,
+    "beat_scheduler": "duly.jobs.scheduler:Scheduler",
+}
+
+
+class App(Celery):
+    """The Celery app of a workspace. `inside` is any path in it, usually the caller's `__file__`."""
+
+    def __init__(self, inside: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        workspace = Workspace.find(Path(inside) if inside else None)
+        self.engine = Engine(self, lambda: Ledger.of(workspace), workspace)
+        url = self.engine.ledger.link.url
+        theirs = urls.for_celery(url)
+        defaults = {"broker_url": theirs, "result_backend": theirs, **scheduler.settings(url)}
+        self.add_defaults(lambda: _SETTINGS | defaults)
+        self.set_default()
+        _install(self.engine, all_runs=cache(self._has_only_runs))
+        signals.import_modules.connect(self._on_import_modules, sender=self, weak=False)
+        self._imported = False
+
+    def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
+        self.engine.ledger.link.prepare()
+        return super().connection_for_read(url, **options)
+
+    def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
+        self.engine.ledger.link.prepare()
+        return super().connection_for_write(url, **options)
+
+    def send_task(self, name: str, args: Any = None, kwargs: Any = None, **options: Any) -> Any:  # type: ignore[override]
+        """Record a run of a step, flow or job, with or without a worker up. Refuse unknown names."""
+        with plainly_on_the_command_line():
+            if name not in self.tasks:
+                self.loader.import_default_modules()
+            if name in self.tasks:
+                return _send(super().send_task, name, args, kwargs, **options)
+            catalogue = Catalogue.read(self.engine)
+            if not (job := catalogue.find(name)):
+                known = {
+                    *catalogue.jobs,
+                    *(x for x in self.tasks if not x.startswith(("celery.", "duly."))),
+                }
+                unknown = f"No flow, job or task is named {name!r}.{suggest(name, known)}"
+                raise NotFound("\n".join([unknown, *catalogue.problems]))
+            launch = job.launch(self.engine, kwargs or (args[0] if args else None))
+            timing = {key: options.get(key) for key in ("countdown", "eta", "expires", "priority")}
+            self.engine.time(launch, **timing)
+            return self.engine.result(
+                self.engine.ledger.runs.submit(launch, options.get("task_id"))
+            )
+
+    def _has_only_runs(self) -> bool:
+        self.loader.import_default_modules()
+        return not plain_tasks(self.engine)
+
+    def _on_import_modules(self, **_: object) -> None:
+        """Import everything under `flows/`. One module that fails leaves the others working."""
+        if self._imported or not (workspace := self.engine.workspace):
+            return
+        self._imported = True
+        _put_on_path(workspace.root)
+        for path in workspace.files("flows", "*.py"):
+            file = path.relative_to(workspace.root)
+            try:
+                import_module(".".join(file.with_suffix("").parts).removesuffix(".__init__"))
+            except Exception as error:
+                self.engine.broken[str(file)] = _where_it_failed(error, workspace.root)
+
+
+def adopt(app: AnyApp) -> AnyApp:
+    """Let an existing Celery app run flows. Its plain tasks, results and schedule stay as they are."""
+
+    def open_ledger() -> Ledger:
+        return Ledger(Link(os.environ.get("DULY_REDIS_URL") or urls.of_broker(app.conf)))
+
+    def send_task(
+        name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
+    ) -> Any:
+        if name not in registry.tasks and on_the_command_line():
+            app.loader.import_default_modules()  # `celery call` does not
+        with plainly_on_the_command_line():
+            return _send(stock_send_task, name, args, kwargs, *more, **options)
+
+    def on_beat(sender: Any, **_: object) -> None:
+        if sender.app is app and engine.has_ledger:
+            scheduler.run_beside(app)
+
+    engine, stock_send_task = Engine(app, open_ledger), app.send_task
+    app.send_task = send_task  # type: ignore[method-assign]
+    signals.beat_init.connect(on_beat, weak=False)
+    _install(engine, all_runs=lambda: False)
+    return app
+
+
+def load(spec: str | None = None) -> Engine:
+    """Import the app that `spec` names, as `celery -A` does, or else the current workspace's."""
+    root = Path.cwd() if spec else Workspace.find().root
+    _put_on_path(root)
+    if spec or (root / "workers" / "__init__.py").exists():
+        try:
+            find_app(spec or "workers")
+        except DulyError:
+            raise
+        except Exception as error:
+            why = _where_it_failed(error, root)
+            raise DefinitionError(f"The app {spec or 'workers'!r} did not load: {why}") from None
+    else:
+        App(root)
+    if registry.engine is None:
+        raise UsageError(
+            f"The app {spec or 'workers'!r} runs no flows. Call duly.adopt(app) on it."
+        )
+    return registry.engine
+
+
+def _install(engine: Engine, all_runs: Callable[[], bool]) -> None:
+    app: Any = engine.app
+    app.backend_cls = backend.factory(engine, app.backend_cls, all_runs)
+    if app.control_cls == Celery.control_cls:
+        app.control_cls = Control
+    worker.install(engine)
+    engine.activate()
+
+
+def _send(
+    stock: Callable[..., Any], name: str, args: Any, kwargs: Any, *more: Any, **options: Any
+) -> Any:
+    if isinstance(task := registry.tasks.get(name), DurableTask) and not more:
+        return task.apply_async(args, kwargs, **options)
+    return stock(name, args, kwargs, *more, **options)
+
+
+def _put_on_path(root: Path) -> None:
+    # `celery` takes the folder off the path again once it has found the app.
+    sys.path.insert(0, str(root))
+
+
+def _where_it_failed(error: Exception, root: Path) -> str:
+    """Describe an import error by the last line of the user's own code that it passed through."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if Path(frame.filename).is_relative_to(root)
+        and not {"site-packages", "duly"} & set(Path(frame.filename).relative_to(root).parts)
+    ]
+    at = (
+        f" ({Path(frames[-1].filename).relative_to(root)}, line {frames[-1].lineno})"
+        if frames
+        else ""
+    )
+    return f"{type(error).__name__}: {error}{at}"

@@ -1,0 +1,1 @@
+"""Where duly meets Celery: steps and flows as tasks, the result backend, and the worker."""

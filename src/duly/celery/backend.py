@@ -1,0 +1,153 @@
+"""The ledger as Celery's result backend. Ids that are not runs go to the app's own backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from celery import Celery, current_app, exceptions, states
+from celery.app.backends import by_url
+from celery.backends.base import DisabledBackend
+from pydantic_core import from_json
+
+from duly.celery import dialect, registry
+from duly.celery.tasks import plainly_on_the_command_line
+from duly.ledger import Record
+from duly.runtime.attempt import current
+
+if TYPE_CHECKING:
+    from duly.celery.engine import Engine
+
+_STATES = {
+    "queued": states.PENDING,
+    "running": states.STARTED,
+    "waiting": states.STARTED,
+    "succeeded": states.SUCCESS,
+    "skipped": states.SUCCESS,
+    "failed": states.FAILURE,
+    "cancelled": states.REVOKED,
+}
+
+
+def runs_only(app: Celery, engine: Engine) -> Any:
+    """Return the backend for results that are known to be runs, which spares them a look-up."""
+    return _with_runs(DisabledBackend)(app=app, engine=engine, all_runs=lambda: True)
+
+
+def factory(engine: Engine, inner: Any, all_runs: Callable[[], bool]) -> Callable[..., Any]:
+    """Return what Celery calls to make an app's backend. `inner` is its `backend_cls` so far."""
+
+    def make(app: Celery, url: str | None = None) -> Any:
+        found: Any = by_url(inner or app.conf.result_backend, app.loader)
+        base, url = found
+        return _with_runs(base)(app=app, url=url, engine=engine, all_runs=all_runs)
+
+    return make
+
+
+@cache
+def _with_runs(base: type) -> Any:
+    return type(base.__name__, (_Runs, base), {})
+
+
+if TYPE_CHECKING:
+    _Backend = Any
+else:
+    _Backend = object
+
+
+class _Runs(_Backend):  # type: ignore[misc]
+    """Reads runs. Celery's own writes go to the base class, and so can never change one."""
+
+    def __init__(self, *, engine: Engine, all_runs: Callable[[], bool], **options: Any) -> None:
+        self._engine = engine
+        self._all_runs = all_runs  # whether an id can only be a run's
+        super().__init__(**options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _current_backend, ()
+
+    def _find(self, run: str) -> Record | None:
+        return self._engine.ledger.runs.find(run) if self._engine.has_ledger else None
+
+    def _is_run(self, run: str) -> bool:
+        return self._all_runs() or self._find(run) is not None
+
+    def get_task_meta(self, task_id: str, cache: bool = True) -> Any:
+        with plainly_on_the_command_line():
+            if record := self._find(task_id):
+                return self._meta(task_id, record)
+        return super().get_task_meta(task_id, cache)
+
+    def task_result_exists(self, task_id: str) -> bool:
+        return self._find(task_id) is not None or super().task_result_exists(task_id)
+
+    def add_pending_result(self, result: Any, *args: Any, **options: Any) -> Any:
+        with plainly_on_the_command_line():
+            is_run = self._is_run(result.id)
+        return result if is_run else super().add_pending_result(result, *args, **options)
+
+    def wait_for_pending(self, result: Any, **options: Any) -> Any:
+        if not self._is_run(result.id):
+            return super().wait_for_pending(result, **options)
+        result._maybe_set_cache(self._wait(result.id, options))
+        return result.maybe_throw(
+            propagate=options.get("propagate", True), callback=options.get("callback")
+        )
+
+    def iter_native(self, result: Any, **options: Any) -> Iterator[tuple[str, Any]]:
+        if not all(self._is_run(each.id) for each in result.results):
+            yield from super().iter_native(result, **options)
+            return
+        for each in result.results:
+            yield each.id, self._wait(each.id, options)
+
+    def _wait(self, run: str, options: dict[str, Any]) -> dict[str, Any]:
+        with plainly_on_the_command_line():
+            runs = self._engine.ledger.runs
+            record = (
+                runs.get(run) if _is_own_ending(run) else runs.wait(run, options.get("timeout"))
+            )
+        meta = self._meta(run, record)
+        if meta["status"] not in states.READY_STATES:
+            raise exceptions.TimeoutError(f"Run {run} is still {record['state']}.")
+        return meta
+
+    def _meta(self, run: str, record: Record) -> dict[str, Any]:
+        ledger = self._engine.ledger
+        state = record["ending"] if _is_own_ending(run) else record["state"]
+        meta = {"task_id": run, "name": record["name"], "status": _STATES[state], "result": None}
+        meta |= {"traceback": None, "children": [], "date_done": None}
+        if "ended" in record:
+            meta["date_done"] = datetime.fromtimestamp(record["ended"] / 1000, UTC)
+        if state == "succeeded":
+            text = ledger.values.load(run, record["output"])
+            adopts = dialect.MARK in text and ledger.graphs.load(record["graph"]).adopts
+            meta["result"] = dialect.load(text) if adopts else from_json(text)
+        elif state == "failed":
+            error = ledger.values.read(run, record["error"])
+            meta |= {"result": rebuild(error, self), "traceback": error.get("traceback")}
+        elif state == "cancelled":
+            meta["result"] = exceptions.TaskRevokedError(record.get("reason"))
+        return meta
+
+
+def rebuild(error: Record, backend: Any) -> BaseException:
+    """Return a recorded error as an exception, of its own class if this process has loaded that."""
+    stored = {"exc_module": error["module"], "exc_type": error["type"]}
+    exception: BaseException = backend.exception_to_python(
+        stored | {"exc_message": error.get("args") or [error["message"]]}
+    )
+    return exception
+
+
+def _is_own_ending(run: str) -> bool:
+    """An error handler looks its run up while that is still waiting for the handler to finish."""
+    attempt = current.get()
+    return bool(attempt and attempt.claim.cleanup and attempt.claim.run == run)
+
+
+def _current_backend() -> Any:
+    return (registry.engine.app if registry.engine else current_app).backend

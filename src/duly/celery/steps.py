@@ -1,0 +1,175 @@
+"""`@step`: a Celery task with a time limit, retries and a recorded result."""
+
+import inspect
+import sys
+from collections.abc import Callable, Coroutine
+from datetime import timedelta
+from functools import cached_property
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    ParamSpec,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+from celery import Task
+from celery.canvas import Signature
+from celery.result import AsyncResult
+
+from duly.celery import registry
+from duly.celery.requests import InLedger
+from duly.celery.tasks import DurableTask, Origin
+from duly.errors import DefinitionError, suggest
+from duly.graph import Chain
+from duly.graph.contracts import Contract
+from duly.policies.gates import fields_of
+from duly.policies.steps import StepPolicy
+
+P = ParamSpec("P")
+R = TypeVar("R")  # what a call returns, which for an async step is a coroutine
+T = TypeVar("T")  # the step's output
+Seconds = float | str | timedelta
+
+
+class AdmissionOptions(TypedDict, total=False):
+    queue: str
+    priority: int
+    lock: str
+    concurrency: int
+    rate_limit: str | float
+    key: str
+
+
+class StepOptions(AdmissionOptions, total=False):
+    name: str
+    undo: "Step[..., Any, Any] | Signature[Any]"
+    time_limit: Seconds
+    soft_time_limit: Seconds
+    autoretry_for: tuple[type[BaseException], ...]
+    dont_autoretry_for: tuple[type[BaseException], ...]
+    max_retries: int | None
+    retry_kwargs: dict[str, Any]
+    default_retry_delay: Seconds
+    retry_backoff: bool | Seconds
+    retry_backoff_max: Seconds
+    retry_jitter: bool
+    max_crashes: int
+
+
+class Step(InLedger, DurableTask, Generic[P, R, T]):
+    """A function that runs durably. Calling it directly just calls the function."""
+
+    function: Callable[..., Any]
+    policy: StepPolicy
+    contract: Contract
+    undo: Signature[Any] | None
+    bound: bool
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self.__bound__ and not self.request.called_directly and not self._attempt():
+            return self.run(*args, **kwargs)  # type: ignore[no-any-return]
+        return self.function(*[self] * self.bound, *args, **kwargs)  # type: ignore[no-any-return]
+
+    def delay(self, *args: P.args, **kwargs: P.kwargs) -> "AsyncResult[Any]":
+        """Start a run of this one step."""
+        return self.apply_async(args, kwargs)
+
+    def output_type(self) -> T:
+        """For type checkers, which learn from it what `current_run().result(step)` is."""
+        return self.contract.annotations.get("return")  # type: ignore[return-value]
+
+    @cached_property
+    def chain(self) -> Chain:  # type: ignore[override]
+        from duly.celery.canvas import compile_canvas
+
+        return compile_canvas(self.s(), self.name)
+
+
+class _Decorator:
+    def __init__(self, bind: bool, options: dict[str, Any]) -> None:
+        self._bind, self._options = bind, options
+
+    @overload
+    def __call__(
+        self, fn: Callable[P, Coroutine[Any, Any, T]]
+    ) -> Step[P, Coroutine[Any, Any, T], T]: ...
+    @overload
+    def __call__(self, fn: Callable[P, T]) -> Step[P, T, T]: ...
+    def __call__(self, fn: Callable[..., Any]) -> Any:
+        return _define(fn, self._bind, self._options, Origin.of(sys._getframe(1)))
+
+
+class _BoundDecorator:
+    @overload
+    def __call__(
+        self, fn: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]
+    ) -> Step[P, Coroutine[Any, Any, T], T]: ...
+    @overload
+    def __call__(self, fn: Callable[Concatenate[Any, P], T]) -> Step[P, T, T]: ...
+    def __call__(self, fn: Callable[..., Any]) -> Any:
+        raise NotImplementedError("Only its signatures are used.")
+
+
+@overload
+def step(fn: Callable[P, Coroutine[Any, Any, T]], /) -> Step[P, Coroutine[Any, Any, T], T]: ...
+@overload
+def step(fn: Callable[P, T], /, **options: Unpack[StepOptions]) -> Step[P, T, T]: ...
+@overload
+def step(*, bind: Literal[False] = False, **options: Unpack[StepOptions]) -> _Decorator: ...
+@overload
+def step(*, bind: Literal[True], **options: Unpack[StepOptions]) -> _BoundDecorator: ...
+def step(fn: Callable[..., Any] | None = None, /, *, bind: bool = False, **options: Any) -> Any:
+    """Make a function, sync or async, a step. docs/flows.md lists the options."""
+    if fn is None:
+        return _Decorator(bind, options)
+    return _define(fn, bind, options, Origin.of(sys._getframe(1)))
+
+
+def _define(fn: Any, bind: bool, options: dict[str, Any], origin: Origin) -> Step[..., Any, Any]:
+    if not callable(fn) or not hasattr(fn, "__name__"):
+        raise DefinitionError(f"@step takes a function, not {fn!r}. Give a name as name=.")
+    if inspect.isasyncgenfunction(fn):
+        raise DefinitionError(f"Step {fn.__name__!r} is an async generator. Return a list instead.")
+    options = dict(options)
+    name = options.pop("name", None) or f"{fn.__module__}.{fn.__name__}"
+    undo = options.pop("undo", None)
+    for option, value in options.pop("retry_kwargs", {}).items():
+        options["default_retry_delay" if option == "countdown" else option] = value
+    policy = StepPolicy.parse(options, f"Step {name!r}")
+    contract = Contract(name, fn, bound=bind, opaque=Signature)
+    _check_templates(name, policy, contract)
+    members = {
+        "name": name,
+        "function": staticmethod(fn),
+        "policy": policy,
+        "contract": contract,
+        "undo": undo.s() if isinstance(undo, Task) else undo,
+        "bound": bind,
+        "origin": origin,
+        "max_retries": policy.max_retries,
+        "default_retry_delay": policy.default_retry_delay,
+        "__module__": fn.__module__,
+        "__doc__": fn.__doc__,
+    }
+    # A class for each, because Celery binds a task to its app through its class.
+    task: Step[..., Any, Any] = type(fn.__name__, (Step,), members)()
+    task.__dict__["__wrapped__"] = fn
+    registry.add(task)
+    return task
+
+
+def _check_templates(name: str, policy: StepPolicy, contract: Contract) -> None:
+    parameters = contract.signature.parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return
+    for field in fields_of(f"{policy.lock or ''} {policy.key or ''}"):
+        if (first := field.partition(".")[0]) not in parameters:
+            hint = suggest(first, parameters)
+            raise DefinitionError(
+                f"Step {name!r} has no parameter {first!r} to make a key from.{hint}"
+            )

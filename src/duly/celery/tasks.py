@@ -1,0 +1,130 @@
+"""What steps and flows share: calling one records a run, in place of sending a message."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from importlib import import_module
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Self
+
+from celery import Task
+from celery.canvas import Signature
+from celery.result import AsyncResult
+
+from duly.celery import registry
+from duly.errors import DulyError, UsageError
+from duly.graph import Chain
+from duly.policies.gates import Admission
+
+# Options about messages, which a run has none of.
+MOOT_OPTIONS = frozenset(
+    {"producer", "connection", "publisher", "retry", "retry_policy", "compression", "shadow"}
+    | {"ignore_result", "add_to_parent", "result_cls", "task_type", "router", "route_name"}
+    | {"delivery_mode", "mandatory", "immediate", "reply_to"}
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    file: str
+    line: int
+    lasting: bool  # at the top of a module, and not made anew by each call of a function
+
+    @classmethod
+    def of(cls, frame: FrameType) -> Self:
+        return cls(frame.f_code.co_filename, frame.f_lineno, frame.f_locals is frame.f_globals)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+if TYPE_CHECKING:
+    AnyTask = Task[..., Any]
+else:
+    AnyTask = Task
+
+
+class DurableTask(AnyTask):
+    origin: Origin
+    chain: Chain
+    run_policy: Admission = Admission()
+
+    # For a message that names this task, from a sender that does not use duly: see `run`.
+    acks_late = ignore_result = True
+    typing = False
+
+    def signature(self, args: Any = None, *more: Any, **options: Any) -> Signature[Any]:
+        """Return a signature, without needing an app yet."""
+        return Signature(self, args, *more, **options)
+
+    subtask = signature
+
+    def apply_async(  # type: ignore[override]
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        task_id: str | None = None,
+        *,
+        countdown: float | None = None,
+        eta: datetime | str | None = None,
+        expires: float | datetime | str | None = None,
+        queue: str | None = None,
+        priority: int | None = None,
+        **options: Any,
+    ) -> "AsyncResult[Any]":
+        """Record a run, and return its result. The same `task_id` twice is one run."""
+        if options:
+            self._check_options(options)
+        engine = registry.current_engine()
+        launch = engine.launch(self, args or (), kwargs or {}, queue=queue)
+        if countdown or eta or expires or priority is not None:
+            engine.time(launch, countdown=countdown, eta=eta, expires=expires, priority=priority)
+        return engine.result(engine.ledger.runs.submit(launch, task_id))
+
+    def delay_on_commit(self, *args: Any, **kwargs: Any) -> None:
+        """In Django, start the run when the current transaction commits, and never if it does not."""
+        self.apply_async_on_commit(args, kwargs)
+
+    def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> None:
+        on_commit: Callable[..., None] = import_module("django.db.transaction").on_commit
+        on_commit(partial(self.apply_async, *args, **kwargs))
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Turn a message into a run of the same id."""
+        self.apply_async(args, kwargs, self.request.id)
+
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        for name, value in options.items():
+            if name in ("chain", "chord", "group_id", "link", "link_error") and value:
+                raise UsageError(
+                    f"{self.name} is part of a canvas that Celery is running by itself. "
+                    "Wrap the canvas in flow(NAME, canvas), and call that."
+                )
+            beat = name == "headers" and value == {"celery_beat_task": True}
+            if value and not (
+                name in MOOT_OPTIONS or beat or (name, value) == ("serializer", "json")
+            ):
+                raise UsageError(f"{self.name} cannot honour {name}={value!r}. Leave it out.")
+
+
+@contextmanager
+def plainly_on_the_command_line() -> Iterator[None]:
+    """Under the `celery` command, report duly's own errors as a line and not a traceback."""
+    try:
+        yield
+    except DulyError as error:
+        if not on_the_command_line():
+            raise
+        refusal = sys.modules["click"].ClickException(str(error))
+        refusal.exit_code = error.exit_code
+        raise refusal from None
+
+
+def on_the_command_line() -> bool:
+    context = "click" in sys.modules and sys.modules["click"].get_current_context(silent=True)
+    if not context or context.command.name not in ("call", "result"):
+        return False
+    return bool(context.command.callback.__module__.startswith("celery."))

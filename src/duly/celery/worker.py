@@ -1,0 +1,168 @@
+"""The bootstep that makes any `celery worker` run steps.
+
+Steps do not pass through the worker's pool. The pool's parent reads a message, records it as
+unacknowledged and pipes it to a child, which costs more than a whole step here; and it stops
+enforcing time limits while it reconnects. So steps get executors of their own, beside any pool.
+"""
+
+import logging
+import mmap
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from typing import Any, ClassVar
+
+from celery import bootsteps, signals
+from celery.concurrency.base import BasePool, apply_target
+from celery.concurrency.prefork import TaskPool as PreforkPool
+from celery.worker import state
+from celery.worker.control import active as stock_active  # type: ignore[attr-defined]
+from celery.worker.control import inspect_command
+
+from duly.celery.engine import Engine
+from duly.celery.program import CeleryProgram, plain_tasks
+from duly.errors import DulyError, UsageError
+from duly.runtime import processes
+from duly.runtime.board import Board
+from duly.runtime.loop import SEATS
+from duly.runtime.warden import Crew, Warden
+
+logger = logging.getLogger("duly")
+
+# Without -c, a worker has an executor a core, and adds more while steps keep all of them busy.
+# Otherwise two slow commands would hold up every other job on a small host.
+MOST_EXECUTORS = 16
+
+
+class NoPool(BasePool):
+    """The pool of a worker with no plain tasks, whose children would only take up memory."""
+
+    on_apply = staticmethod(apply_target)
+
+    def grow(self, n: int = 1) -> None: ...
+
+    def shrink(self, n: int = 1) -> None: ...
+
+
+class Executors(bootsteps.StartStopStep):
+    requires = ("celery.worker.components:Pool",)
+    engine: ClassVar[Engine]
+
+    def __init__(self, worker: Any, **options: Any) -> None:
+        super().__init__(worker, **options)
+        self._sized = bool(options.get("concurrency") or worker.app.conf.worker_concurrency)
+        self._warden: int | None = None
+        self._closing = threading.Event()
+        self._events = mmap.mmap(-1, 1)
+        self.boards: list[Board] = []
+        worker.duly = self
+
+    def include_if(self, worker: Any) -> bool:
+        if not self.engine.has_ledger:
+            logger.warning("This worker runs no flows until DULY_REDIS_URL names a Redis for them.")
+        return self.engine.has_ledger
+
+    def start(self, worker: Any) -> None:
+        if worker.pool.is_green:
+            raise UsageError(
+                "Steps cannot run in a gevent or eventlet worker, whose patches break time limits. "
+                "Leave out -P, and write `async def` steps for work that mostly waits."
+            )
+        for module, problem in self.engine.broken.items():
+            logger.error("The steps of %s will wait for another worker. %s", module, problem)
+        self._events[0] = bool(worker.task_events)
+        queues = list(worker.app.amqp.queues.consume_from)
+        program = CeleryProgram(self.engine, worker.hostname, queues, lambda: self._events[0])
+        least = max(1, worker.min_concurrency)
+        most = worker.max_concurrency or (least if self._sized else max(least, MOST_EXECUTORS))
+        has_async = any(routine.is_async for routine in program.routines.values())
+        loop = Board(SEATS) if has_async else None
+        crew = Crew(worker.hostname, least, [Board(1) for _ in range(most)], loop)
+        self.boards = [*crew.boards, *filter(None, [loop])]
+        link, pid = self.engine.ledger.link, os.getpid()
+        link.prepare()
+        self._warden = processes.fork(lambda: Warden(link.url, program, crew, pid).serve())
+        # The bootsteps close only once the event loop notices, which an outage can delay.
+        signals.worker_shutting_down.connect(self._on_shutting_down, weak=False)
+        threading.Thread(target=self._watch, args=(worker,), name="duly", daemon=True).start()
+
+    def close(self, worker: Any) -> None:
+        self._signal(signal.SIGTERM)
+
+    def stop(self, worker: Any) -> None:
+        self._signal(signal.SIGTERM)
+        while self._warden:
+            if state.should_terminate is not None:
+                self._signal(signal.SIGQUIT)
+            self._reap()
+            time.sleep(0.02)
+
+    def terminate(self, worker: Any) -> None:
+        self._signal(signal.SIGQUIT)
+        self.stop(worker)
+
+    def _on_shutting_down(self, how: str, **_: object) -> None:
+        self._signal(signal.SIGTERM if how == "Warm" else signal.SIGQUIT)
+
+    def _signal(self, number: signal.Signals) -> None:
+        self._closing.set()
+        with suppress(ProcessLookupError):
+            if warden := self._warden:
+                os.kill(warden, number)
+
+    def _reap(self) -> None:
+        try:
+            if (warden := self._warden) and os.waitpid(warden, os.WNOHANG)[0]:
+                self._warden = None
+        except ChildProcessError:
+            self._warden = None
+
+    def _watch(self, worker: Any) -> None:
+        while self._warden:
+            time.sleep(0.5)
+            self._reap()
+            dispatcher = worker.consumer.event_dispatcher  # Flower turns events on at run time
+            self._events[0] = bool(dispatcher and "task" in (dispatcher.groups or ["task"]))
+            # Not in the warden: a server that it started would be its child, and die with it.
+            with suppress(DulyError):
+                self.engine.ledger.link.prepare()
+        if not self._closing.is_set():
+            logger.critical("The warden has died, so this worker can run no steps. Shutting down.")
+            state.should_stop = 1  # type: ignore[assignment]
+
+
+def install(engine: Engine) -> None:
+    engine.app.steps["worker"].add(type("Executors", (Executors,), {"engine": engine}))
+
+    def choose_pool(sender: Any, **_: object) -> None:
+        stock = sender.pool_cls in ("prefork", PreforkPool)
+        if sender.app is engine.app and engine.workspace and stock and not plain_tasks(engine):
+            sender.pool_cls = NoPool
+
+    signals.worker_init.connect(choose_pool, weak=False)
+
+
+@inspect_command(alias="dump_active")
+def active(state: Any, safe: bool = False, **options: Any) -> list[dict[str, Any]]:
+    """List of tasks and steps currently being executed."""
+    executors: Executors | None = getattr(state.consumer.controller, "duly", None)
+    return list(stock_active(state, safe=safe, **options)) + [
+        {
+            "id": sitting.claim.key,
+            "root_id": sitting.claim.run,
+            "name": sitting.step,
+            "type": sitting.step,
+            "args": [],  # they are in the ledger: `duly show RUN --json`
+            "kwargs": {},
+            "hostname": state.hostname,
+            "time_start": time.time() - sitting.age,
+            "acknowledged": True,
+            "delivery_info": {},
+            "worker_pid": board.pid,
+        }
+        for board in (executors.boards if executors else ())
+        if board.pid
+        for sitting in board.sittings()
+    ]

@@ -1,0 +1,116 @@
+"""Draws a run: whole for `show`, and line by line as it happens for `--follow`."""
+
+from __future__ import annotations
+
+import sys
+import textwrap
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import click
+
+from duly.cli.output import (
+    one_line,
+    plain,
+    print_table,
+    short_name,
+    span_text,
+    state_text,
+    time_text,
+    value_text,
+)
+
+if TYPE_CHECKING:
+    from duly.operations.views import RunView, StepView
+
+_MARKS = {"succeeded": "✓", "failed": "✗", "running": "▶", "waiting": "…", "queued": "·"}
+_MARKS |= {"pending": " ", "skipped": "-", "cancelled": "⊘"}
+
+
+def draw(run: RunView, rows: list[StepView]) -> None:
+    facts = {
+        "run": run.id,
+        "name": run.name,
+        "state": state_text(run.state) + (f": {one_line(run.reason, 300)}" if run.reason else ""),
+        "slot": run.slot and time_text(run.slot),
+        "parent": run.parent,
+        "created": time_text(run.created_at),
+        "took": span_text(run.started_at, run.ended_at),
+        "input": run.input is not None and one_line(value_text(run.input), 200),
+    }
+    print_table([], [(name, text) for name, text in facts.items() if text])
+    click.echo()
+    print_table([], map(_cells, rows))
+    for row in rows:
+        for attempt in row.history[:-1] if row.state in ("succeeded", "failed") else row.history:
+            if attempt.error:
+                told = one_line(attempt.error, 200)
+                click.echo(
+                    f"  {short_name(row.name)}, attempt {attempt.attempt} on {attempt.worker}: {told}"
+                )
+    if run.error:
+        click.echo("\n" + plain(run.traceback or run.error).rstrip())
+    elif run.state == "succeeded":
+        lines = value_text(run.output).splitlines() or [""]
+        more = len(lines) > 40 or any(len(line) > 500 for line in lines[:40])
+        shown = "\n".join(line[:500] for line in lines[:40]) + "\n… --json has all of it" * more
+        click.echo("\noutput\n" + textwrap.indent(shown, "  "))
+
+
+def _cells(row: StepView) -> tuple[str, ...]:
+    indent = "│ " * max(0, row.depth - 1) + ("├ " if row.opens else "│ ") * bool(row.depth)
+    label = f"[{one_line(row.opens, 30)}] " if row.opens else ""
+    name = f"{indent}{_MARKS[row.state]} {label}{short_name(row.name)}"
+    unfinished = row.state not in ("running", "waiting") and not row.ended_at
+    took = "" if unfinished else span_text(row.started_at, row.ended_at)
+    return name, state_text(row.state), took, _remarks(row)
+
+
+def _remarks(row: StepView) -> str:
+    decision = row.decision or {}
+    answer = "approved" if decision.get("approved") else "rejected"
+    remarks = [
+        row.items and row.kind == "each" and _bar(row.items["done"], row.items["total"]),
+        row.items and row.kind != "each" and f"{row.items['done']:,}/{row.items['total']:,}",
+        *(f"{n:,} {key}" for key in ("failed", "skipped") if (n := (row.items or {}).get(key))),
+        row.progress
+        and f"{_bar(row.progress['done'], row.progress['total'])} {row.progress['note']}",
+        row.attempts > 1 and f"attempt {row.attempts}",
+        row.child and f"run {row.child}",
+        decision and f"{answer}{' with an edit' * decision['edited']} by {decision['by']}",
+        row.undone and "undone",
+        row.error or (None if decision and row.state == "cancelled" else row.reason),
+    ]
+    return ", ".join(one_line(str(remark), 120) for remark in remarks if remark)
+
+
+def _bar(done: float, total: float) -> str:
+    if not total:
+        return f"{done:,.0f}"
+    filled = max(0, min(20, int(20 * done / total)))
+    return f"[{'#' * filled}{'-' * (20 - filled)}] {done:,.0f}/{total:,.0f}"
+
+
+def narrate(outlines: Iterable[list[StepView]], *, err: bool = False) -> None:
+    """Print a line for each change. On a terminal, a bar moves in place."""
+    live = (sys.stderr if err else sys.stdout).isatty()
+    told: dict[str, object] = {}
+    for rows in outlines:
+        moving = ""
+        for row in rows:
+            counts = row.items or row.progress
+            share = (
+                int(5 * counts["done"] / counts["total"]) if counts and counts["total"] else None
+            )
+            news = (row.state, row.attempts, row.reason, None if live else share)
+            quiet = row.state in ("pending", "queued") or (row.kind == "group" and not row.error)
+            quiet = quiet or (row.kind == "each" and row.state == "running" and not row.items)
+            _, state, took, remarks = _cells(row)
+            line = f"{_MARKS[row.state]} {short_name(row.name):<28} {state}  {took}  {remarks}".rstrip()
+            if live and counts and row.state == "running":
+                moving = click.unstyle(line)[:79]
+            elif not quiet and told.get(row.address) != news:
+                told[row.address] = news
+                click.echo("\r\x1b[K" * live + line, err=err)
+        if live:
+            click.echo("\r\x1b[K" + moving, nl=False, err=err)

@@ -1,0 +1,50 @@
+"""What the commands share: their deployment, and options that mean the same everywhere."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from duly.operations.deployment import Deployment
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def deployment() -> Deployment:
+    from duly.operations.deployment import Deployment
+
+    return Deployment(click.get_current_context().find_root().params["app"])
+
+
+class Json(click.ParamType[Any]):
+    """JSON, or @FILE to read it from a file, with @- for standard input."""
+
+    name = "JSON"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        try:
+            if value.startswith("@"):
+                with click.open_file(value[1:], "rb") as file:
+                    return json.load(file)
+            return json.loads(value)
+        except OSError as error:
+            self.fail(f"{error.filename} cannot be read: {error.strerror}.")
+        except (ValueError, RecursionError) as error:
+            self.fail(
+                f"""{value[:60]} is not JSON: {error}. Write it as in '{{"name": "text"}}'."""
+            )
+
+
+class Seconds(click.ParamType[float]):
+    name = "TIME"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        from duly.policies.durations import seconds
+
+        try:
+            return seconds(value)
+        except ValueError as error:
+            self.fail(f"{value!r}: {error}.")

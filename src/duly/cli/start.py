@@ -1,0 +1,75 @@
+"""Commands for starting out, and for seeing what is running."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from duly.cli import output
+from duly.cli.options import deployment, json_option
+
+
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
+def init(folder: Path) -> None:
+    """Make a folder a workspace, with an example flow."""
+    from duly.operations.init import init
+
+    written = init(folder)
+    for name in written:
+        click.echo(f"wrote {folder / name}")
+    change = "" if folder == Path() else f"cd {folder} && "
+    tip = f"Next: {change}duly run example --follow" if "flows/example.py" in written else ""
+    click.echo(tip or f"{folder.resolve()} is a workspace.")
+
+
+@click.command()
+def demo() -> None:
+    """Watch a scheduled run survive kill -9 of a worker."""
+    from duly.cli.drawing import narrate
+    from duly.operations.demo import demo
+
+    demo(click.echo, narrate)
+
+
+@click.command()
+@click.option("--workers", type=click.IntRange(1), default=1, show_default=True)
+@click.option(
+    "-c", "--concurrency", type=click.IntRange(1), help="Sync steps at once in each worker."
+)
+@click.option(
+    "-Q", "--queues", help="Serve only these, separated by commas. By default, all in use."
+)
+@click.option(
+    "--port", type=click.IntRange(1, 65535), help="Answer /healthz on this loopback port."
+)
+def up(queues: str | None, **options: Any) -> None:
+    """Run the server, workers and beat until Ctrl-C."""
+    from duly.operations.up import up
+
+    up(deployment(), click.echo, queues=queues.split(",") if queues else None, **options)
+
+
+@click.command()
+@json_option
+def status(as_json: bool) -> None:
+    """Say what is running. Exits 1 unless a worker and beat are."""
+    from duly.operations.status import status
+
+    now = status(deployment().ledger)
+    workers = [
+        ("worker", f"{w.name}, pid {w.pid}, queues {', '.join(w.queues)}, steps running {w.steps}")
+        for w in now.workers
+    ]
+    rows = [
+        ("ledger", f"{now.server['version']} at {now.server['url']}"),
+        *(workers or [("worker", "none is running; `duly up` starts one")]),
+        ("beat", "running" if now.beat else "not running, so no job fires"),
+        ("runs", f"{now.runs:,} recorded, {now.open:,} not ended, {now.inbox:,} in the inbox"),
+        *(("warning", f"no worker knows {lack}; {lack.count:,} waiting") for lack in now.unserved),
+    ]
+    output.print_json(now) if as_json else output.print_table([], rows)
+    raise click.exceptions.Exit(0 if now.ready else 1)
+
+
+COMMANDS = [init, demo, up, status]

@@ -1,0 +1,49 @@
+"""The errors that duly raises. Each message names the thing, the value and the fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class DulyError(Exception):
+    """The base of every error that duly raises on purpose."""
+
+    exit_code = 1
+
+
+class UsageError(DulyError):
+    """Wrong usage or configuration: trying again cannot help."""
+
+    exit_code = 2
+
+
+class DefinitionError(UsageError, TypeError):
+    """A step, flow or job cannot work as it is written."""
+
+
+class InvalidValue(UsageError, ValueError):
+    """A value does not fit its annotation, cannot be stored, or is past a limit."""
+
+
+class NotFound(UsageError, LookupError):
+    """Nothing has that name or id."""
+
+
+class Conflict(UsageError):
+    """The id already belongs to a run of another flow, or with other input."""
+
+
+class Unavailable(DulyError):
+    """The ledger's server cannot be reached, or takes no writes for now."""
+
+
+class Skip(Exception):
+    """Raise it in a step to end the run as skipped, or inside `each` to leave one item out."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence, with a space before it, that points from a wrong name to right ones."""
+    names = sorted(choices)
+    if nearest := get_close_matches(word.lower(), names, n=1):
+        return f" Did you mean {nearest[0]!r}?"
+    more = ", ..." if len(names) > 20 else ""
+    return f" Choose from: {', '.join(names[:20])}{more}." if names else ""

@@ -1,0 +1,200 @@
+"""The one representation of work: chains of nodes, some of which hold further chains."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from duly.policies.gates import Gate, is_keyed
+
+Kind = Literal["step", "group", "each", "branch", "child", "sleep", "wait", "approval"]
+
+
+@dataclass(slots=True)
+class Node:
+    """What the canvas says about one piece of work, and what the ledger must know of it.
+
+    Retry rules and default time limits are not here: they stay with the step's code.
+    Lengths of time are seconds, and instants are seconds since the epoch.
+    """
+
+    kind: Kind
+    step: str = ""  # the task that a worker must know to do this node's work
+    args: list[Any] = field(default_factory=list)
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    immutable: bool = False  # the value that comes in is left out of the call
+    spread: bool = False  # the value that comes in is a list of arguments
+    adopted: bool = False  # a plain Celery task, and not a @step
+    branches: list[Chain] = field(default_factory=list)
+    handlers: list[Chain] = field(default_factory=list)  # run if a failure here ends the run
+    undo: list[Chain] = field(default_factory=list)  # at most one
+
+    queue: str = ""
+    pinned: bool = False  # while compiling: a signature has named the queue
+    priority: int | None = None
+    gates: list[Gate] = field(default_factory=list)
+    time_limit: float | None = None
+    soft_time_limit: float | None = None
+    max_crashes: int = 5
+    interrupted: Literal["rerun", "fail", "ask", ""] = "rerun"  # blank until the app is known
+    delay: float | None = None
+    at: float | None = None
+    expires: float | None = None
+    expires_in: float | None = None  # from when it is ready
+
+    through: bool = False  # group: its output is its input, as for Celery's `link`
+    limit: int | None = None  # each
+    batch: int | None = None  # each
+    keeps_errors: bool = False  # each
+    cases: list[Any] = field(default_factory=list)  # branch: one for each chain but the default
+    text: str = ""  # wait: the event's name. approval: the question
+    timeout: float | None = None  # wait, approval
+    default: str | None = None  # wait: the output after the timeout, as JSON
+
+    @property
+    def name(self) -> str:
+        """What people call this node."""
+        if self.kind == "each":
+            return f"each({', '.join(node.name for node in self.branches[0])})"
+        return "wait_for" if self.kind == "wait" else self.step or self.kind
+
+    @property
+    def keyed(self) -> bool:
+        """Whether its gates are known only once a worker has read its input."""
+        return any(map(is_keyed, self.gates))
+
+
+Chain = list[Node]
+
+_DEFAULTS = {
+    each.name: each.default if each.default_factory is MISSING else each.default_factory()
+    for each in fields(Node)
+}
+_NESTED = ("branches", "handlers", "undo")
+
+
+@dataclass(slots=True)
+class Position:
+    """Where a node stands in its graph. Other nodes are named by their numbers."""
+
+    node: Node
+    role: Literal["work", "handler", "undo"] = "work"
+    depth: int = 0  # how many `each` are around it
+    up: int | None = None  # the node that holds its branch
+    place: int = 0  # which of that node's branches this is
+    next: int | None = None
+    first: int | None = None  # the first nodes of its own branches are numbered from here
+    handlers: list[int] = field(default_factory=list)
+    undo: int | None = None
+
+
+class Graph:
+    """A chain, numbered. The numbers are part of stored addresses, so their order is format."""
+
+    def __init__(self, chain: Chain, owner: str = "") -> None:
+        self.chain = chain
+        self._owner = owner  # a canvas that a step returns is its run's alone, and goes with it
+        self.positions: list[Position] = []
+        self._handlers: dict[str, int] = {}
+        self._number(chain, self._add(Position(chain[0])))
+
+    @classmethod
+    def from_text(cls, text: str | bytes) -> Graph:
+        return cls(_read(json.loads(text)))
+
+    @cached_property
+    def text(self) -> str:
+        return _text(self.chain)
+
+    @cached_property
+    def hash(self) -> str:
+        return hashlib.blake2b((self.text + self._owner).encode(), digest_size=12).hexdigest()
+
+    @cached_property
+    def adopts(self) -> bool:
+        """Whether any of its values may be in kombu's dialect of JSON."""
+        return any(position.node.adopted for position in self.positions)
+
+    def opens_handler(self, number: int) -> bool:
+        """Whether a node is the first of an error handler, and so gets the error."""
+        return number in self._handlers.values()
+
+    def walk(self, number: int | None = 0) -> Iterator[int]:
+        """Yield the numbers along one chain, without entering branches."""
+        while number is not None:
+            yield number
+            number = self.positions[number].next
+
+    def heads(self, number: int) -> range:
+        """Return the number of the first node in each branch of a node."""
+        position = self.positions[number]
+        return range(position.first or 0, (position.first or 0) + len(position.node.branches))
+
+    def _add(self, position: Position) -> int:
+        self.positions.append(position)
+        return len(self.positions) - 1
+
+    def _number(self, chain: Chain, start: int) -> int:
+        """Number the rest of a chain, and all that it holds. `start` is its first node's number."""
+        number, here = start, self.positions[start]
+        for index, node in enumerate(chain):
+            if index:
+                following = Position(node, here.role, here.depth, here.up, here.place)
+                here.next = number = self._add(following)
+                here = following
+            each = node.kind == "each"
+            here.first = len(self.positions) if node.branches else None
+            for place, branch in enumerate(node.branches):
+                self._add(Position(branch[0], here.role, here.depth + each, number, place))
+            for branch, first in zip(node.branches, self.heads(number), strict=True):
+                self._number(branch, first)
+            here.handlers = list(dict.fromkeys(map(self._handler, node.handlers)))
+            for undo in node.undo:
+                first = self._add(Position(undo[0], role="undo", depth=here.depth))
+                here.undo = self._number(undo, first)
+        return start
+
+    def _handler(self, chain: Chain) -> int:
+        """Number a handler once, however many nodes share it, so that it is called once."""
+        text = _text(chain)
+        if text not in self._handlers:
+            first = self._add(Position(chain[0], role="handler"))
+            self._handlers[text] = self._number(chain, first)
+        return self._handlers[text]
+
+
+def rewrite(chain: Chain, change: Callable[[Node], Node]) -> Chain:
+    """Return a copy of `chain` in which `change` has seen every node, innermost first."""
+
+    def copy(node: Node) -> Node:
+        inner: dict[str, Any] = {
+            name: [rewrite(part, change) for part in getattr(node, name)] for name in _NESTED
+        }
+        return replace(node, **inner)
+
+    return [change(copy(node)) for node in chain]
+
+
+def _text(chain: Chain) -> str:
+    return json.dumps(_write(chain), separators=(",", ":"))
+
+
+def _write(chain: Chain) -> list[dict[str, Any]]:
+    return [
+        {
+            name: [_write(inner) for inner in value] if name in _NESTED else value
+            for name, default in _DEFAULTS.items()
+            if (value := getattr(node, name)) != default
+        }
+        for node in chain
+    ]
+
+
+def _read(chain: list[dict[str, Any]]) -> Chain:
+    for node in chain:
+        node |= {name: list(map(_read, node[name])) for name in _NESTED if name in node}
+    return [Node(**node) for node in chain]

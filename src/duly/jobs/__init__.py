@@ -1,0 +1,1 @@
+"""Jobs: a trigger bound to work. Each compiles to an ordinary flow."""

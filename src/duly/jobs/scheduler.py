@@ -1,0 +1,139 @@
+"""The scheduler that `celery beat` runs: RedBeat's entries, order and lock, with duly's firing.
+
+The lock only saves work. A slot is recorded once because the ledger compares and advances its entry
+in one script, so a scheduler that has lost the lock without knowing it does no harm.
+"""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import redis
+from celery import Celery
+from kombu.exceptions import OperationalError
+from redbeat.schedulers import RedBeatScheduler, ensure_conf, get_redis
+
+from duly.celery import registry
+from duly.errors import Unavailable, UsageError
+from duly.jobs.catalogue import Catalogue
+from duly.jobs.clock import Clock
+from duly.ledger.timetable import Due
+
+logger = logging.getLogger("duly")
+
+LOCK_SECONDS, RENEW_SECONDS, TICK_SECONDS = 3, 1, 0.5
+_AT_ONCE = 1000
+
+
+def settings(url: str) -> dict[str, Any]:
+    """Return RedBeat's settings for the ledger at `url`."""
+    timeouts = {"socket_timeout": 5, "socket_connect_timeout": 5}
+    return {"redbeat_redis_url": url, "redbeat_redis_options": timeouts}
+
+
+class Scheduler(RedBeatScheduler):  # type: ignore[misc]
+    def __init__(self, app: Celery, **options: Any) -> None:
+        self._engine = registry.current_engine()
+        super().__init__(app, **options | {"lazy": True})
+        conf = ensure_conf(app)
+        self._clock = Clock(self._engine, conf)
+        self._lock = get_redis(app).lock(conf.lock_key, timeout=LOCK_SECONDS, blocking=False)
+        # Or RedBeat would block for the lock as beat starts, and exit on losing it.
+        self.lock_key = None
+        self._renew_at = 0.0
+        self._files: object = None  # the workspace's files as last published
+        self._outage = False
+
+    def tick(self, **_: Any) -> float:
+        """Do what is due, and return the seconds until the next tick."""
+        try:
+            pause = self._tick()
+        except (Unavailable, redis.RedisError, OperationalError) as error:
+            if not self._outage:
+                logger.warning("The scheduler is waiting for Redis: %s", error)
+            self._outage = True
+            return TICK_SECONDS
+        self._outage = False
+        return pause
+
+    def _tick(self) -> float:
+        if (files := self._look_at_files()) != self._files:
+            self._publish()
+            self._files = files
+        known, now, due, following = self._clock.timetable.look(_AT_ONCE)
+        if not known:  # the server has lost its data
+            self._publish()
+        if not self._lead():
+            return TICK_SECONDS
+        jobs = [entry for entry in due if entry.version]
+        self._clock.fire(jobs, now)
+        for entry in due:
+            if not entry.version:
+                self._send_plain(entry, now)
+        return 0 if jobs else min(TICK_SECONDS, (following or now + 1) - now + 0.001)
+
+    def _look_at_files(self) -> object:
+        workspace, stamps = self._engine.workspace, []
+        for folder in ("beat", "policies"):
+            for path in workspace.files(folder, "*.toml") if workspace else ():
+                with suppress(OSError):
+                    status = path.stat()
+                    stamps.append((path, status.st_mtime_ns, status.st_size))
+        return stamps
+
+    def _publish(self) -> None:
+        try:
+            catalogue = Catalogue.read(self._engine)
+        except UsageError as error:
+            logger.error("%s The jobs go on as they were.", error)
+            self._clock.timetable.publish([], self._lock.name)
+            return
+        for problem in catalogue.problems:
+            logger.error("%s", problem)
+        self._clock.publish(catalogue)
+        self.setup_schedule()  # Celery's own `beat_schedule`
+
+    def _lead(self) -> bool:
+        if time.monotonic() >= self._renew_at:
+            try:
+                self._lock.reacquire()
+            except redis.exceptions.LockError:
+                if not self._lock.acquire():
+                    return False
+                logger.info("This scheduler leads now.")
+            self._renew_at = time.monotonic() + RENEW_SECONDS
+        return True
+
+    def _send_plain(self, due: Due, now: float) -> None:
+        try:
+            entry = self.Entry.from_key(due.key, app=self.app)
+        except (KeyError, ValueError, TypeError) as error:
+            logger.error("Entry %s cannot be read, and is passed over: %r", due.key, error)
+            self._clock.timetable.postpone(due.key, now + 60)
+        else:
+            self.maybe_due(entry, **self._maybe_due_kwargs)
+
+    def close(self) -> None:
+        with suppress(redis.RedisError):
+            self._lock.release()
+        super().close()
+
+
+def run_beside(app: Celery) -> None:
+    """Keep duly's jobs in a thread, beside whichever scheduler an adopted app has chosen."""
+    own = Celery(set_as_current=False, fixups=[])
+    own.conf.update(settings(registry.current_engine().ledger.link.url))
+    own.conf.update(redbeat_key_prefix="duly:redbeat:", result_expires=None)
+    scheduler = Scheduler(own)
+
+    def keep() -> None:
+        while True:
+            try:
+                time.sleep(scheduler.tick())
+            except Exception:
+                logger.exception("The scheduler failed, and goes on.")
+                time.sleep(5)
+
+    threading.Thread(target=keep, name="duly", daemon=True).start()

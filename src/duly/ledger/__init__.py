@@ -1,0 +1,38 @@
+"""The record of runs, steps, slots and effects, and the only code that knows Redis keys."""
+
+import math
+from typing import Self
+
+from duly.ledger.graphs import Graphs
+from duly.ledger.history import History
+from duly.ledger.link import Link
+from duly.ledger.runs import Launch, Record, Runs
+from duly.ledger.values import Values
+from duly.ledger.work import Leases
+from duly.server import PrivateServer
+from duly.workspace import Workspace
+
+__all__ = ["Launch", "Ledger", "Link", "Record"]
+
+
+class Ledger:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.graphs = Graphs(link)
+        self.values = Values(link)
+        self.runs = Runs(link, self.graphs, self.values)
+        self.history = History(link)
+        self.leases = Leases(link)
+
+    @classmethod
+    def of(cls, workspace: Workspace) -> Self:
+        """Return a workspace's ledger. The private server starts when it is first needed."""
+        if url := workspace.outside_url():
+            return cls(Link(url))
+        server = PrivateServer.of(workspace)
+        return cls(Link(server.url, prepare=server.ensure))
+
+    @classmethod
+    def patient(cls, url: str) -> Self:
+        """Return a ledger that waits out any outage, as an executor must to keep its results."""
+        return cls(Link(url, patience=math.inf))

@@ -1,0 +1,89 @@
+"""Graphs are stored once, by hash: whole for Python, and node by node for the scripts."""
+
+from functools import lru_cache
+from typing import Any
+
+from pydantic_core import to_json
+
+from duly.graph import Graph, Node
+from duly.ledger import keys
+from duly.ledger.link import Command, Link
+
+_CHUNK = 1000
+_TIMES = ("delay", "at", "expires", "expires_in", "timeout")
+
+
+class Graphs:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.load = lru_cache(maxsize=256)(self._load)
+
+    def store(self, graph: Graph) -> None:
+        key = keys.GRAPH + graph.hash
+        if self._link.call("HEXISTS", key, "text"):
+            return
+        routes = [
+            (number, to_json(_route(graph, number))) for number in range(len(graph.positions))
+        ]
+        commands: list[Command] = [
+            ("HSET", key, *(x for pair in routes[first : first + _CHUNK] for x in pair))
+            for first in range(0, len(routes), _CHUNK)
+        ]
+        self._link.pipeline([*commands, ("HSET", key, "text", graph.text)])  # last: it means whole
+
+    def _load(self, digest: str) -> Graph:
+        return Graph.from_text(self._link.call("HGET", keys.GRAPH + digest, "text"))
+
+
+def _route(graph: Graph, number: int) -> dict[str, Any]:
+    """Return what the scripts need of a node, which leaves out the users' arguments."""
+    position = graph.positions[number]
+    node = position.node
+    in_each = position.up is not None and graph.positions[position.up].node.kind == "each"
+    locks = any(gate.get("lock") for gate in node.gates)
+    route = {
+        "kind": node.kind,
+        "name": node.name,
+        "next": position.next,
+        "up": position.up,
+        "place": position.place,
+        "item": in_each,
+        "first": position.first,
+        "count": len(node.branches),
+        "handlers": position.handlers or None,
+        "undo": position.undo,
+        "cleanup": position.role != "work",
+        "lane": _lane(node),
+        "feed": _feed(node),
+        "priority": node.priority,
+        "gates": None if node.keyed else node.gates or None,
+        "guarded": locks or node.interrupted != "rerun",
+        "interrupted": node.interrupted != "rerun" and node.interrupted,
+        "max_crashes": node.max_crashes,
+        "through": node.through,
+        "limit": node.limit,
+        "batch": node.batch,
+        "keeps_errors": node.keeps_errors,
+        "question": node.kind == "approval" and node.text,
+        "default": node.default,
+        **{name: milliseconds(getattr(node, name)) for name in _TIMES},
+    }
+    return {
+        name: value for name, value in route.items() if value is not None and value is not False
+    }
+
+
+def milliseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else round(seconds * 1000)
+
+
+def _lane(node: Node) -> str | None:
+    return keys.lane(node.queue, node.step) if node.step else None
+
+
+def _feed(node: Node) -> str | None:
+    """Return the lane that all of a fan's branches start in, whose workers will then widen it."""
+    heads = [branch[0] for branch in node.branches]
+    lanes = {_feed(head) if head.kind == "group" else _lane(head) for head in heads}
+    waits = any(head.delay or head.at for head in heads)
+    return lanes.pop() if len(lanes) == 1 and not waits else None

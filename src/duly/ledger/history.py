@@ -1,0 +1,149 @@
+"""Reading the ledger. Nothing here changes it, or holds the server for long."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from duly.ledger import keys
+from duly.ledger.link import Link
+from duly.ledger.runs import Record
+
+_CHUNK = 500
+
+
+class History:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def now(self) -> float:
+        """Return the ledger's time, in seconds since the epoch."""
+        if self._link.clock:
+            return self._link.clock()
+        seconds, microseconds = self._link.call("TIME")
+        return int(seconds) + int(microseconds) / 1e6
+
+    def runs(self, name: str | None = None, state: str | None = None) -> Iterator[Record]:
+        """Yield runs, newest first, each with its `id` and `input`."""
+        index = keys.RUNS_OF + name if name else keys.RUNS
+        if state and state != "succeeded" and not name:
+            index = keys.OPEN if state in ("queued", "running", "waiting") else keys.ENDED + state
+        for ids in self._pages(index):
+            for record in self.records(ids):
+                if state in (None, record["state"]):
+                    yield record
+
+    def records(self, ids: Sequence[str]) -> list[Record]:
+        replies = self._link.pipeline([("HMGET", keys.RUN + run, "run", "input") for run in ids])
+        return [
+            {**from_json(record), "id": run, "input": arguments.decode()}
+            for run, (record, arguments) in zip(ids, replies, strict=True)
+            if record
+        ]
+
+    def latest(self, names: Sequence[str]) -> dict[str, Record]:
+        """Return the newest run of each name that has any."""
+        replies = self._link.pipeline([("ZRANGE", keys.RUNS_OF + name, -1, -1) for name in names])
+        records = self.records([ids[0].decode() for ids in replies if ids])
+        return {record["name"]: record for record in records}
+
+    def ids_starting(self, prefix: str, among: int = 10_000) -> list[str]:
+        """Return the ids that start with `prefix` among the newest runs."""
+        ids = self._link.call("ZRANGE", keys.RUNS, 0, among - 1, "REV")
+        return [run.decode() for run in ids if run.startswith(prefix.encode())]
+
+    def fields(self, run: str, kind: str, names: Sequence[str]) -> dict[str, Record]:
+        """Return those of a run's named records of one kind that exist: "step", "frame", ..."""
+        chunks = [names[first : first + _CHUNK] for first in range(0, len(names), _CHUNK)]
+        replies = self._link.pipeline(
+            [("HMGET", keys.RUN + run, *(f"{kind}:{name}" for name in chunk)) for chunk in chunks]
+        )
+        texts = (text for reply in replies for text in reply)
+        return {name: from_json(text) for name, text in zip(names, texts, strict=True) if text}
+
+    def parked(self, run: str, most: int = 3) -> list[str]:
+        """Return the addresses of some of a run's waiting steps."""
+        entries = self._link.call("SRANDMEMBER", keys.PARKED + run, most)
+        return sorted(entry.decode().partition(" ")[0] for entry in entries)
+
+    def log(self, run: str, start: int = 0) -> Iterator[list[Any]]:
+        while lines := self._link.call("LRANGE", keys.LOG + run, start, start + _CHUNK - 1):
+            yield from map(from_json, lines)
+            start += len(lines)
+
+    def inbox(self) -> Iterator[tuple[str, str]]:
+        """Yield the run and address of everything that waits for a person, newest first."""
+        for entries in self._pages(keys.INBOX):
+            for entry in entries:
+                address, _, run = entry.partition(" ")
+                yield run, address
+
+    def timers(self, most: int) -> list[tuple[str, float]]:
+        """Return the next entries that are due, each with its time in seconds."""
+        found = self._link.call("ZRANGE", keys.TIMERS, 0, most - 1, "WITHSCORES")
+        return [
+            (x.decode(), float(at) / 1000) for x, at in zip(found[::2], found[1::2], strict=True)
+        ]
+
+    def executors(self, silent_for: float = math.inf) -> list[Record]:
+        """Return what each executor said of itself, with `seen` and how many steps it `holds`."""
+        leases = self._link.call(
+            "ZRANGE", keys.LEASES, (self.now() - silent_for) * 1000, "+inf", "BYSCORE", "WITHSCORES"
+        )
+        names = [name.decode() for name in leases[::2]]
+        abouts = self._link.pipeline([("HGET", keys.EXECUTOR + name, "about") for name in names])
+        holds = self._link.pipeline([("SCARD", keys.HELD + name) for name in names])
+        return [
+            {**from_json(about), "id": name, "seen": float(seen) / 1000, "holds": count}
+            for name, about, seen, count in zip(names, abouts, leases[1::2], holds, strict=True)
+            if about
+        ]
+
+    def lanes(self) -> dict[str, int]:
+        """Return how many entries each lane holds."""
+        names = [name.decode() for name in self._link.call("ZRANGE", keys.LANES, 0, -1) if name]
+        sizes = self._link.pipeline([("ZCARD", keys.LANE + name) for name in names])
+        return dict(zip(names, sizes, strict=True))
+
+    def lanes_served(self, executors: Sequence[str]) -> set[str]:
+        replies = self._link.pipeline([("ZRANGE", keys.KNOWS + name, 0, -1) for name in executors])
+        return {lane.decode() for reply in replies for lane in reply}
+
+    def counts(self) -> dict[str, int]:
+        indexes = {"runs": keys.RUNS, "open": keys.OPEN, "inbox": keys.INBOX}
+        sizes = self._link.pipeline([("ZCARD", index) for index in indexes.values()])
+        return dict(zip(indexes, sizes, strict=True))
+
+    def beat_is_running(self) -> bool:
+        lock = self._link.call("HGET", keys.META, "beat_lock")
+        return bool(lock and self._link.call("EXISTS", lock))
+
+    def server(self) -> dict[str, str]:
+        """Return the server's INFO."""
+        lines = self._link.call("INFO").decode().splitlines()
+        return dict(line.split(":", 1) for line in lines if ":" in line)
+
+    def _pages(self, index: str) -> Iterator[list[str]]:
+        """Page through a sorted set from the top, by score, so that it may change meanwhile."""
+        top, size = b"+inf", 25
+        seen: set[bytes] = set()
+        while True:
+            page = self._link.call(
+                "ZRANGE",
+                index,
+                top,
+                "-inf",
+                "BYSCORE",
+                "REV",
+                "LIMIT",
+                0,
+                size + len(seen),
+                "WITHSCORES",
+            )
+            scores = dict(zip(page[::2], page[1::2], strict=True))
+            if not (new := [member.decode() for member in scores if member not in seen]):
+                return
+            yield new
+            top, size = page[-1], _CHUNK
+            seen = {member for member, score in scores.items() if score == top}

@@ -1,0 +1,85 @@
+"""Every key of the ledger, and what it holds. Times are milliseconds since the epoch.
+
+    duly:meta               hash   format, ticket (a counter), pulse (the last heartbeat),
+                                   beat_lock (the key of the schedulers' lock)
+    duly:graph:HASH         hash   text: the graph. NUMBER: what the scripts need of each node
+    duly:run:ID             hash   everything about one run but its log:
+        run                          its record, as JSON
+        input                        its arguments, as a value (see values.py)
+        step:ADDRESS                 a step's record, as JSON
+        attempt:ADDRESS:N            an earlier attempt
+        value:NAME                   a value too large to pass through a script
+        page:NAME:N                  the items of an `each`
+        part:ADDRESS:N               the output of one branch or item
+        ended:ADDRESS:N              the generation in which an item failed or was skipped
+        frame:ID/                    a canvas that a step returned: its graph and its caller
+        cleanup:N                    the stack of undo steps and error handlers
+        checkpoint:ADDRESS:ERA:KEY   a value from checkpoint()
+        heard:EVENT                  the frame that took an event
+        staged                       state to save if the run succeeds
+    duly:log:ID             list   a run's log lines, each [time, address, attempt, level, text]
+    duly:parked:ID          set    a run's waiting steps, as entries ("ADDRESS ID")
+    duly:runs               zset   all runs, by creation (in microseconds)
+    duly:runs:NAME          zset   the runs of one flow or job, likewise
+    duly:open               zset   the runs that have not ended
+    duly:ended:STATE        zset   the runs that ended other than by succeeding
+    duly:lane:QUEUE|STEP    zset   ready entries, by priority and then by age
+    duly:lanes              zset   the lanes that are not empty, by their first entry
+    duly:bell:QUEUE|STEP    zset   one member while its lane is not empty; executors block on it
+    duly:timers             zset   entries, by when they are due
+    duly:inbox              zset   entries that wait for a person
+    duly:gate:NAME          zset   the holders of a gate's places, by when each place frees itself
+    duly:line:NAME          zset   the entries that wait at a gate
+    duly:leases             zset   executors, by their last renewal
+    duly:executor:ID        hash   about, epoch
+    duly:knows:ID           zset   the lanes that an executor may claim from
+    duly:held:ID            set    the entries that it has claimed
+    duly:cancelling         set    cancelled runs that still have steps running
+    duly:event:NAME         string the latest event of a name (expires)
+    duly:early:NAME         list   events that no step has taken yet (expires)
+    duly:listeners:NAME     zset   the entries that wait for an event
+    duly:receipt:TOKEN      string the answer to a request that may be sent again (expires)
+    duly:effect:KEY         string an effect's intent, or its result (which expires)
+    duly:state:NAME         hash   what a flow or job keeps between runs
+    duly:jobs               hash   the published jobs: name -> the file that defines it
+
+Done runs are announced on the channel duly:done:ID. Job entries and the schedulers' lock are
+RedBeat's own keys.
+"""
+
+FORMAT = 1
+
+META = "duly:meta"
+GRAPH = "duly:graph:"
+RUN = "duly:run:"
+LOG = "duly:log:"
+PARKED = "duly:parked:"
+RUNS = "duly:runs"
+RUNS_OF = "duly:runs:"
+OPEN = "duly:open"
+ENDED = "duly:ended:"
+LANE = "duly:lane:"
+LANES = "duly:lanes"
+BELL = "duly:bell:"
+TIMERS = "duly:timers"
+INBOX = "duly:inbox"
+LEASES = "duly:leases"
+EXECUTOR = "duly:executor:"
+KNOWS = "duly:knows:"
+HELD = "duly:held:"
+STATE = "duly:state:"
+JOBS = "duly:jobs"
+DONE = "duly:done:"
+
+KEEP_MS = 30 * 86_400_000  # how long the keys of events and effects last
+
+
+def split_lane(name: str) -> tuple[str, str]:
+    """Return a lane's step and queue."""
+    queue, _, step = name.removeprefix("alone|").partition("|")
+    return step, queue
+
+
+def lane(queue: str, step: str, *, alone: bool = False) -> str:
+    """Name a lane. An async step that must not share an event loop waits in one of its own."""
+    return f"{'alone|' * alone}{queue}|{step}"

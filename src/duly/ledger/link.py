@@ -1,0 +1,201 @@
+"""The connection to the ledger's server.
+
+It uses redis-py's connections directly, one for each thread: the client's pool and hooks cost more
+for each command than a whole transition does. Every request is safe to send twice.
+"""
+
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import hiredis
+import redis
+from pydantic_core import from_json, to_json
+
+from duly.errors import Unavailable, UsageError
+from duly.ledger import keys
+from duly.ledger.scripts import script
+
+logger = logging.getLogger("duly")
+
+T = TypeVar("T")
+Command = tuple[str | bytes | int | float, ...]
+_pack: Callable[[Command], bytes] = hiredis.pack_command  # type: ignore[assignment]
+_PASSING = ("OOM", "MISCONF", "READONLY", "BUSY", "LOADING", "MASTERDOWN", "NOREPLICAS")
+_REFUSALS = (redis.ReadOnlyError, redis.OutOfMemoryError)
+
+
+def open_pool(url: str) -> redis.ConnectionPool:
+    try:
+        return redis.ConnectionPool.from_url(url, protocol=2)
+    except ValueError:
+        raise UsageError(
+            f"{without_secrets(url)!r} is not a Redis URL. Set DULY_REDIS_URL to "
+            "redis://HOST:PORT/DB, rediss://HOST:PORT/DB or unix:///PATH."
+        ) from None
+
+
+def without_secrets(url: str) -> str:
+    scheme, mark, rest = url.partition("://")
+    return (scheme + mark + rest.rpartition("@")[2] if mark else url.rpartition("@")[2]).split("?")[
+        0
+    ]
+
+
+class Link:
+    """Sends commands, and sends them again for up to `patience` seconds of an outage."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        pool: redis.ConnectionPool | None = None,
+        prepare: Callable[[], None] | None = None,
+        clock: Callable[[], float] | None = None,
+        patience: float = 10,
+        timeout: float = 10,
+    ) -> None:
+        self.url = url
+        self.pool = pool or open_pool(url)
+        self.clock = clock  # stands in for the server's, in tests and simulations
+        self.patience = patience
+        self._prepare = prepare
+        self._timeout = timeout
+        self._local = threading.local()
+        self._reached = False
+
+    @property
+    def is_local(self) -> bool:
+        """Whether no network lies between this process and the server."""
+        return urlsplit(self.url).scheme == "unix"
+
+    def prepare(self) -> None:
+        """Start the server, if it is the private one and is not running."""
+        if self._prepare:
+            self._prepare()
+
+    def call(self, *command: str | bytes | int | float) -> Any:
+        return self.retrying(lambda: self.send([command]))[0]
+
+    def pipeline(self, commands: Sequence[Command]) -> list[Any]:
+        return self.retrying(lambda: self.send(commands)) if commands else []
+
+    def run(self, name: str, request: dict[str, Any], before: Sequence[Command] = ()) -> Any:
+        """Run a transition, after some commands that travel with it. Return its reply."""
+        return self.retrying(lambda: self.run_once(name, request, before))
+
+    def run_once(self, name: str, request: dict[str, Any], before: Sequence[Command] = ()) -> Any:
+        if self.clock:
+            request["now"] = round(self.clock() * 1000)
+        source, digest = script(name)
+        text = to_json(request)
+        try:
+            reply = self.send([*before, ("EVALSHA", digest, 0, text)])[-1]
+        except redis.exceptions.NoScriptError:
+            reply = self.send([("EVAL", source, 0, text)])[0]
+        return from_json(reply)
+
+    def send(self, commands: Sequence[Command]) -> list[Any]:
+        """Make one round trip, once."""
+        with self._connected("commands") as connection:
+            packed = b"".join(map(_pack, commands))
+            connection.send_packed_command([packed], check_health=False)
+            replies, refusal = [], None
+            for _ in commands:
+                try:
+                    replies.append(connection.read_response())
+                except redis.ResponseError as error:
+                    refusal = refusal or error
+            if refusal and not isinstance(refusal, redis.exceptions.NoScriptError):
+                raise refusal
+        if refusal:
+            raise refusal
+        return replies
+
+    @contextmanager
+    def subscribed(self, channel: str) -> Iterator[Callable[[float], bytes | None]]:
+        """Yield a function that waits so many seconds for a message on `channel`."""
+        with self._connected("messages") as connection:
+
+            def receive(timeout: float) -> bytes | None:
+                while connection.can_read(timeout):
+                    kind, source, message = connection.read_response()
+                    if kind == b"message" and source.decode() == channel:
+                        return bytes(message)
+                return None
+
+            # The last channel is left here, so that leaving it never delays a result.
+            connection.send_packed_command(
+                [_pack(("UNSUBSCRIBE",)) + _pack(("SUBSCRIBE", channel))]
+            )
+            while connection.read_response()[0] != b"subscribe":
+                pass
+            yield receive
+
+    def retrying(self, request: Callable[[], T]) -> T:
+        deadline, pause = None, 0.01
+        while True:
+            try:
+                return request()
+            except Unavailable as error:
+                loading = isinstance(error.__cause__, redis.BusyLoadingError)
+                if deadline is None or loading:
+                    if deadline is None and math.isinf(self.patience):
+                        logger.warning("%s Trying again until it answers.", error)
+                    deadline = time.monotonic() + self.patience
+                # A server that has never answered is more likely misnamed than restarting.
+                hopeful = self._reached or loading or self._prepare or math.isinf(self.patience)
+                if not hopeful or not self.patience or time.monotonic() > deadline:
+                    raise
+            time.sleep(pause)
+            pause = min(2 * pause, 0.25)
+
+    @contextmanager
+    def _connected(self, purpose: str) -> Iterator[Any]:
+        pid, connection = getattr(self._local, purpose, (None, None))
+        try:
+            if pid != os.getpid():
+                connection = self._connect()
+                setattr(self._local, purpose, (os.getpid(), connection))
+            yield connection
+        except BaseException as error:
+            # Replies may still be on their way, and must not answer a later request.
+            setattr(self._local, purpose, (None, None))
+            if connection is not None and pid == os.getpid():
+                connection.disconnect()
+            if isinstance(error, redis.RedisError):
+                raise self._explain(error) from error
+            raise
+
+    def _connect(self) -> Any:
+        self.prepare()
+        timeouts = {"socket_timeout": self._timeout, "socket_connect_timeout": self._timeout}
+        connection = self.pool.connection_class(**self.pool.connection_kwargs | timeouts)
+        connection.send_command("HGET", keys.META, "format")
+        stored = connection.read_response()
+        if stored is None:
+            connection.send_command("HSETNX", keys.META, "format", keys.FORMAT)
+            connection.read_response()
+        elif int(stored) > keys.FORMAT:
+            raise UsageError(
+                f"The ledger at {without_secrets(self.url)} has format {int(stored)}, and this "
+                f"duly reads up to {keys.FORMAT}. Upgrade duly."
+            )
+        self._reached = True
+        return connection
+
+    def _explain(self, error: redis.RedisError) -> Exception:
+        where = without_secrets(self.url)
+        if isinstance(error, redis.AuthenticationError):
+            return UsageError(f"Redis at {where} refused the password. Check DULY_REDIS_URL.")
+        if isinstance(error, redis.ConnectionError | redis.TimeoutError):
+            return Unavailable(f"Redis at {where} does not answer: {str(error).rstrip('.')}.")
+        if isinstance(error, _REFUSALS) or str(error).startswith(_PASSING):
+            return Unavailable(f"Redis at {where} takes no writes: {str(error).rstrip('.')}.")
+        return RuntimeError(f"Redis at {where} refused a request: {error}")

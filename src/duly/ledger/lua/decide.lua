@@ -1,0 +1,47 @@
+-- A person's answer to something in the inbox.
+--
+-- request: entry, approved, by, note, edit (a value), keep (milliseconds)
+--          token  made by the caller, so that a resent request gets the first answer
+-- reply:   outcome = "decided" or "unknown"
+
+local step = load_entry(request.entry)
+if step and step.decision and step.decision.token == request.token then
+  return cjson.encode({ outcome = 'decided' })
+elseif not step or step.wait ~= 'person' then
+  return cjson.encode({ outcome = 'unknown' })
+end
+
+unpark(step)
+step.decision = {
+  approved = request.approved, by = request.by, at = now, note = request.note,
+  edited = request.edit and true, token = request.token,
+}
+local refusal = 'rejected by ' .. request.by .. (request.note and ': ' .. request.note or '')
+if not live(step) then
+  abandon(step)
+elseif step.asks == 'effect' then
+  -- Another step may have met the same doubt, and been answered first.
+  local key = 'duly:effect:' .. step.effect
+  local effect = cjson.decode(call('GET', key) or '{}')
+  local sender = effect.entry and load_entry(effect.entry)
+  if not effect.result and not holds(sender, effect.executor, effect.attempt) then
+    if request.approved then
+      call('DEL', key)
+    else
+      call('SET', key, cjson.encode({ result = 'null', entry = step.entry }), 'PX', request.keep)
+    end
+  end
+  ready(step)
+elseif step.asks == 'rerun' and request.approved then
+  ready(step)
+elseif step.asks == 'rerun' then
+  local message = step.node.name .. ' was interrupted, and running it again was ' .. refusal
+  fail(step, fault('celery.exceptions', 'WorkerLostError', message))
+elseif request.approved then
+  finish(step, request.edit or step.input)
+else
+  abandon(step, refusal)
+  stop(step.run, 'cancelled', refusal)
+end
+review(step.run)
+return conclude({ outcome = 'decided' })

@@ -1,0 +1,117 @@
+-- Claims: which executor runs which step. The attempt number is the fence.
+
+local function holds(step, executor, attempt)
+  return step and step.held and step.executor == executor and step.attempt == attempt
+end
+
+-- Whether two live copies of the step would do harm, so that it needs the long lease.
+local function guarded(step)
+  return step.guarded or step.node.guarded or step.run.guarded
+end
+
+local function let_go(step)
+  step.held, step.guarded, step.progress = nil, nil, nil
+  tally(step.run, 'running', -1)
+  save(step)
+  free_gates(step)
+end
+
+local function again(step)
+  if live(step) then ready(step) else abandon(step) end
+end
+
+-- For a claim that was never started.
+local function give_back(step)
+  step.attempt, step.started, step.executor = step.attempt > 1 and step.attempt - 1 or nil, nil, nil
+  again(step)
+end
+
+-- The step's process is gone. It counts as a crash unless the step was only a bystander.
+local function interrupt(step, cause, charged)
+  local node = step.node
+  local function lost(message)
+    return fault('celery.exceptions', 'WorkerLostError', node.name .. ' was interrupted' .. message)
+  end
+  if charged then step.crashes = (step.crashes or 0) + 1 end
+  if live(step) and node.interrupted == 'fail' then
+    return fail(step, lost(': ' .. cause .. '. It may have acted, so it was not started again.'))
+  elseif live(step) and (step.crashes or 0) >= node.max_crashes then
+    return fail(step, lost(' ' .. step.crashes .. ' times, which is its max_crashes. Last: ' .. cause))
+  end
+  file_attempt(step, 'interrupted', lost(': ' .. cause))
+  if live(step) and node.interrupted == 'ask' then
+    step.asks = 'rerun'
+    return park(step, 'person', node.name .. ' was interrupted and may have acted: ' .. cause)
+  end
+  again(step)
+end
+
+-- Settle everything that an executor holds, bar the steps that `spare` picks. Return whether
+-- any were spared.
+local function reclaim(executor, settle, spare)
+  local held, spared = 'duly:held:' .. executor, false
+  for _, entry in ipairs(call('SMEMBERS', held)) do
+    local step = load_entry(entry)
+    local mine = step and holds(step, executor, step.attempt)
+    if mine and spare and spare(step) then
+      spared = true
+    else
+      call('SREM', held, entry)
+      if mine then
+        let_go(step)
+        settle(step)
+        review(step.run)
+      end
+    end
+  end
+  return spared
+end
+
+local function dismiss(executor)
+  call('ZREM', LEASES, executor)
+  call('DEL', 'duly:executor:' .. executor, 'duly:knows:' .. executor)
+end
+
+-- Take a step off its lane. Return it if it is work for an executor and may start now.
+local function take(step, room)
+  budget = budget - 1
+  if not step or not step.listed then return end
+  if step.generation ~= step.run.generation then
+    step.listed = nil
+    return abandon(step)
+  end
+  unlist(step)
+  local node, run = step.node, step.run
+  local expires = not run.started and run.expires or not step.attempt
+    and (node.expires or node.expires_in and step.queued and step.queued + node.expires_in)
+  if not live(step) then
+    abandon(step)
+  elseif step.deferred then
+    start(step)
+  elseif step.count then
+    widen(step, room)
+  elseif expires and expires < now then
+    abandon(step)
+    stop(step.run, 'cancelled', step.node.name .. ' expired before it could start')
+  elseif not gates_of(step) or admit(step) then
+    return step
+  end
+end
+
+-- Offer a lane's oldest entries to `accept`, until it declines one.
+local function drain(lane, most, accept)
+  local key, used = 'duly:lane:' .. lane, 0
+  for _, entry in ipairs(call('ZRANGE', key, 0, most - 1)) do
+    if budget <= 0 or not accept(entry) then break end
+    used = used + 1
+  end
+  if used > 0 then call('ZREMRANGEBYRANK', key, 0, used - 1) end
+  stirred[lane] = true
+end
+
+local function conclude(reply)
+  shelve()
+  write()
+  reply.timer = soonest and soonest - now
+  return cjson.encode(reply)
+end

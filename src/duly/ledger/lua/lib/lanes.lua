@@ -1,0 +1,65 @@
+-- Lanes hold the steps that are ready: one lane for each queue and step name, so a worker looks
+-- only at what it knows. A lane's bell wakes one idle executor, and says nothing else.
+
+local OWN_LANE = '' -- the ledger's own unfinished work, which any script may take up
+local PRIORITY = 1e14 -- a score is priority * PRIORITY + ticket
+
+-- Steps that became ready in this script. A claim may take them before they ever reach a lane.
+local fresh = {}
+local stirred = {}
+
+local function lane_of(step)
+  if step.deferred then return OWN_LANE end
+  if step.count then return step.node.feed or OWN_LANE end
+  return step.alone and 'alone|' .. step.node.lane or step.node.lane
+end
+
+local function list(step)
+  if step.listed then return end
+  step.listed = true
+  tally(step.run, 'listed', 1)
+  fresh[#fresh + 1] = step
+  save(step)
+end
+
+local function unlist(step)
+  step.listed = nil
+  tally(step.run, 'listed', -1)
+  save(step)
+end
+
+local function ready(step)
+  step.state = 'queued'
+  step.queued = now
+  list(step)
+end
+
+local function priority_of(step)
+  return step.node.priority or step.run.priority or 5
+end
+
+local function ring(lane)
+  call('ZADD', 'duly:bell:' .. lane, 0, 'ready')
+end
+
+-- Move the fresh steps into their lanes, and bring the index of lanes up to date.
+local function shelve()
+  local last = #fresh > 0 and call('HINCRBY', META, 'ticket', #fresh)
+  for index, step in ipairs(fresh) do
+    local lane = lane_of(step)
+    local place = step.ticket or last - #fresh + index
+    call('ZADD', 'duly:lane:' .. lane, priority_of(step) * PRIORITY + place, step.entry)
+    stirred[lane] = true
+  end
+  for lane in pairs(stirred) do
+    local head = call('ZRANGE', 'duly:lane:' .. lane, 0, 0, 'WITHSCORES')
+    if head[1] then
+      call('ZADD', LANES, head[2], lane)
+      ring(lane)
+    else
+      call('ZREM', LANES, lane)
+      call('DEL', 'duly:bell:' .. lane)
+    end
+  end
+  fresh, stirred = {}, {}
+end

@@ -1,0 +1,121 @@
+-- Runs and steps as tables. Each is read once, and written once by write() as the script ends.
+--
+-- What a table's metatable supplies (run.id, step.run, step.node, ...) is not stored.
+
+local runs, changed = {}, {}
+
+local function track(id, run)
+  local known = { id = id, key = 'duly:run:' .. id, steps = {}, frames = {}, writes = {} }
+  runs[id] = setmetatable(run, { __index = known })
+  return run
+end
+
+local function load_run(id)
+  if runs[id] then return runs[id] end
+  local text = call('HGET', 'duly:run:' .. id, 'run')
+  return text and track(id, cjson.decode(text))
+end
+
+-- Set a field of the run's hash to a string or a table.
+local function put(run, field, value)
+  if not run.writes.run then
+    run.writes.run = run
+    changed[#changed + 1] = run
+  end
+  run.writes[field] = value
+end
+
+local function get(run, field)
+  return run.writes[field] or call('HGET', run.key, field)
+end
+
+local function get_table(run, field)
+  local value = get(run, field)
+  return type(value) == 'string' and cjson.decode(value) or value
+end
+
+local function save(step)
+  put(step.run, step.field, step)
+end
+
+local function tally(run, counter, change)
+  local count = (run[counter] or 0) + change
+  run[counter] = count > 0 and count or nil
+end
+
+-- A canvas that a step returns runs in a frame, whose id prefixes the addresses inside it.
+local function frame_of(run, prefix)
+  if prefix == '' then return run end
+  run.frames[prefix] = run.frames[prefix] or get_table(run, 'frame:' .. prefix)
+  return run.frames[prefix]
+end
+
+local START = { kind = 'start', next = 0, name = 'the run' }
+local graphs = {}
+
+local function node_of(graph, number)
+  graphs[graph] = graphs[graph] or {}
+  local nodes = graphs[graph]
+  nodes[number] = nodes[number] or cjson.decode(call('HGET', 'duly:graph:' .. graph, number))
+  return nodes[number]
+end
+
+-- An address is [frame/]node[.index]..., with one index for every `each` around the node.
+local function attach(run, address, step)
+  local known = { run = run, address = address, field = 'step:' .. address }
+  known.entry = address .. ' ' .. run.id
+  if address == 'start' then
+    known.prefix, known.indices, known.node = '', '', START
+  else
+    local prefix = string.match(address, '^%x+/') or ''
+    local number, indices = string.match(address, '^(%d+)(.*)', #prefix + 1)
+    known.prefix, known.indices, known.graph = prefix, indices, frame_of(run, prefix).graph
+    known.node = node_of(known.graph, number)
+  end
+  run.steps[address] = setmetatable(step, { __index = known })
+  return step
+end
+
+local function load_step(run, address)
+  if run.steps[address] then return run.steps[address] end
+  local text = call('HGET', run.key, 'step:' .. address)
+  return text and attach(run, address, cjson.decode(text))
+end
+
+-- An entry names a step in lanes, lines, timers and the inbox: "ADDRESS RUN".
+local function load_entry(entry)
+  local address, id = string.match(entry, '^(%S+) (.*)$')
+  local run = load_run(id)
+  return run and load_step(run, address)
+end
+
+-- Keep an attempt that another will follow. The step's record describes only the latest.
+local function file_attempt(step, state, error)
+  local field = 'attempt:' .. step.address .. ':' .. step.attempt
+  put(step.run, field, get(step.run, field) or {
+    state = state, started = step.started, ended = step.ended or now, executor = step.executor,
+    error = error,
+  })
+end
+
+-- Whether a step may still move. Once its run is ending, only the current cleanup does.
+local function live(step)
+  local run = step.run
+  return step.generation == run.generation
+    and (not run.ending or (step.cleanup ~= nil and step.cleanup == run.cleaning))
+end
+
+local function write()
+  for _, run in ipairs(changed) do
+    if not run.ended then
+      local idle = run.parked and not run.running and not run.listed
+      run.state = idle and 'waiting' or run.started and 'running' or 'queued'
+    end
+    local fields = {}
+    for field, value in pairs(run.writes) do
+      fields[#fields + 1] = field
+      fields[#fields + 1] = type(value) == 'table' and cjson.encode(value) or value
+    end
+    call_with('HSET', run.key, fields)
+  end
+end

@@ -1,0 +1,23 @@
+-- Store jobs as RedBeat entries. A job keeps its cursor for as long as it keeps its clock.
+--
+-- request: schedule (RedBeat's sorted set), and entries, each with name and key, and either
+--            remove = true, or
+--            source, definition, version, clock (its schedule as text) and first (its next slot)
+
+for _, entry in ipairs(request.entries) do
+  if entry.remove then
+    call('HDEL', 'duly:jobs', entry.name)
+    call('ZREM', request.schedule, entry.key)
+    call('DEL', entry.key)
+  else
+    local version, clock = unpack(call('HMGET', entry.key, 'version', 'clock'))
+    if clock ~= entry.clock or not call('ZSCORE', request.schedule, entry.key) then
+      call('ZADD', request.schedule, entry.first, entry.key)
+    end
+    if version ~= entry.version then
+      call('HSET', 'duly:jobs', entry.name, entry.source)
+      call('HSET', entry.key, 'definition', entry.definition, 'version', entry.version, 'clock', entry.clock)
+    end
+  end
+end
+return cjson.encode({})

@@ -1,0 +1,12 @@
+-- Record a run and make its first steps ready.
+--
+-- request: run (see record_run)
+-- reply:   outcome = "created", "exists" (nothing was changed) or "no graph" (store it and resend)
+
+if call('HEXISTS', 'duly:run:' .. request.run.id, 'run') == 1 then
+  return cjson.encode({ outcome = 'exists' })
+elseif not has_graph(request.run.graph) then
+  return cjson.encode({ outcome = 'no graph' })
+end
+begin(record_run(request.run))
+return conclude({ outcome = 'created' })

@@ -1,0 +1,97 @@
+-- Every worker's heartbeat: renew its leases, end those that have run out, and fire due timers.
+--
+-- request: renew (executors); beat, lease and long_lease in milliseconds
+-- reply:   gone        those of its executors that were given up for dead
+--          silent      {executor: about} for any that have missed a beat, for their host to look at
+--          cancelling  runs whose running steps are to be stopped
+--          next        milliseconds until the ledger has more to do, if it has any
+
+-- When nobody has renewed, the fault is not the workers': the server was down or the host asleep.
+local gap = now - (tonumber(call('HGET', META, 'pulse')) or now)
+call('HSET', META, 'pulse', now)
+if gap > 3 * request.beat then
+  local leases = call('ZRANGE', LEASES, 0, -1, 'WITHSCORES')
+  for index = 1, #leases, 2 do
+    call('ZADD', LEASES, math.min(now, leases[index + 1] + gap - 3 * request.beat), leases[index])
+  end
+end
+
+local gone, silent = {}, {}
+for _, executor in ipairs(request.renew) do
+  if call('ZSCORE', LEASES, executor) then
+    call('ZADD', LEASES, now, executor)
+  else
+    gone[#gone + 1] = executor
+  end
+end
+
+local late = call('ZRANGEBYSCORE', LEASES, '-inf', now - 2 * request.beat, 'WITHSCORES')
+for index = 1, #late, 2 do
+  local executor, silence = late[index], now - late[index + 1]
+  silent[executor] = call('HGET', 'duly:executor:' .. executor, 'about') or nil
+  if silence >= request.lease and budget > 0 then
+    local spared = reclaim(executor, function(step)
+      budget = budget - 1
+      interrupt(step, 'its worker stopped answering', true)
+    end, silence < request.long_lease and guarded)
+    if not spared then dismiss(executor) end
+  end
+end
+
+local on_time = {}
+
+function on_time.timer(step)
+  if step.node == START then starters.start(step) else ready(step) end
+end
+
+function on_time.sleep(step)
+  finish(step, step.input)
+end
+
+function on_time.event(step)
+  if step.node.default then return finish(step, step.node.default) end
+  fail(step, fault('builtins', 'TimeoutError', 'The event ' .. step.event .. ' did not come in time'))
+end
+
+function on_time.person(step)
+  abandon(step, 'nobody answered in time')
+  stop(step.run, 'cancelled', 'its approval expired')
+end
+
+function on_time.child(step)
+  hear_child(step, load_run(step.child))
+end
+
+for _, entry in ipairs(call('ZRANGEBYSCORE', TIMERS, '-inf', now, 'LIMIT', 0, 250)) do
+  if budget <= 0 then break end
+  budget = budget - 1
+  local due = tonumber(call('ZSCORE', TIMERS, entry)) -- an earlier timer may have moved this one
+  local kind, name = string.match(entry, '^(%S+) (.*)$')
+  if due and due <= now then
+    call('ZREM', TIMERS, entry)
+    if kind == 'gate' then
+      serve_line(name)
+    elseif kind == 'event' then
+      deliver(name)
+    elseif kind == 'run' then
+      review(load_run(name))
+    else
+      local step = load_entry(entry)
+      local wait = step and step.wait
+      if wait then
+        unpark(step)
+        if live(step) then on_time[wait](step) else abandon(step) end
+        review(step.run)
+      end
+    end
+  end
+end
+
+if budget > 0 then
+  drain(OWN_LANE, 100, function(entry) return take(load_entry(entry), 100) or true end)
+end
+
+shelve()
+local first = call('ZRANGE', TIMERS, 0, 0, 'WITHSCORES')
+local next = call('EXISTS', 'duly:lane:' .. OWN_LANE) == 1 and 0 or first[2] and first[2] - now
+return conclude({ gone = gone, silent = silent, cancelling = call('SMEMBERS', CANCELLING), next = next })

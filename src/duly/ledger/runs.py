@@ -1,0 +1,159 @@
+"""What callers do with runs: start them, wait for them, and step in."""
+
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+
+from duly.errors import Conflict, InvalidValue, NotFound, Unavailable
+from duly.graph import Graph
+from duly.ledger import keys, values
+from duly.ledger.graphs import Graphs, milliseconds
+from duly.ledger.link import Link
+from duly.policies.gates import Gate
+
+Record = dict[str, Any]  # as the scripts store it; lua/lib has the fields
+MAX_ID_LENGTH = 200
+
+
+@dataclass(slots=True)
+class Launch:
+    """A run that is ready to be recorded."""
+
+    name: str
+    graph: Graph
+    arguments: bytes  # [args, kwargs] as JSON
+    gates: Sequence[Gate] = ()
+    priority: int | None = None
+    delay: float | None = None
+    at: float | None = None
+    expires: float | None = None
+
+    def spec(self, run: str, fields: values.Fields) -> Record:
+        """Return the run as the scripts take it. Large input goes into `fields`."""
+        large = len(self.arguments) > values.INLINE_BYTES
+        # The name is unique, or a second caller's input would overwrite the first one's.
+        name = f"input:{uuid.uuid4().hex}" if large else ""
+        spec = {
+            "id": run,
+            "name": self.name,
+            "graph": self.graph.hash,
+            "input": values.pack_arguments(self.arguments, name, fields),
+            "gates": self.gates or None,
+            "guarded": any(gate.get("lock") for gate in self.gates) or None,
+            "priority": self.priority,
+            "delay": milliseconds(self.delay),
+            "due": milliseconds(self.at),
+            "expires": milliseconds(self.expires),
+        }
+        return {name: value for name, value in spec.items() if value is not None}
+
+
+class Runs:
+    def __init__(self, link: Link, graphs: Graphs, stored: values.Values) -> None:
+        self._link, self._graphs, self._values = link, graphs, stored
+
+    def submit(self, launch: Launch, run: str | None = None) -> str:
+        """Record a run and return its id. The same id with the same input is the same run."""
+        run = str(uuid.uuid4()) if run is None else _checked_id(run)
+        fields: values.Fields = {}
+        request = {"run": launch.spec(run, fields)}
+        outcome = self._link.run("submit", request, list(values.store(run, fields)))["outcome"]
+        if outcome == "no graph":
+            self._graphs.store(launch.graph)
+            outcome = self._link.run("submit", request)["outcome"]
+        if outcome == "exists":
+            self._compare(launch, run, request["run"]["input"], fields)
+        return run
+
+    def find(self, run: str) -> Record | None:
+        text = self._link.call("HGET", keys.RUN + run, "run")
+        return None if text is None else dict(from_json(text))
+
+    def get(self, run: str) -> Record:
+        if (record := self.find(run)) is None:
+            raise NotFound(f"No run has the id {run!r}. `duly runs` lists them.")
+        return record
+
+    def wait(self, run: str, timeout: float | None = None) -> Record:
+        """Return a run's record once it has ended, or as it stands after `timeout` seconds."""
+        deadline = time.monotonic() + (1e9 if timeout is None else timeout)
+
+        def listen() -> Record:
+            with self._link.subscribed(keys.DONE + run) as receive:
+                # Read after subscribing, or the end could fall between the two. Read again now and
+                # then, since a connection that has silently died brings no news.
+                while "ended" not in (record := self.get(run)):
+                    if (left := deadline - time.monotonic()) <= 0:
+                        break
+                    if news := receive(min(left, 5)):
+                        return dict(from_json(news))
+                return record
+
+        record = self.get(run)
+        while "ended" not in record and time.monotonic() < deadline:
+            try:
+                record = listen()
+            except Unavailable:  # the run outlives an outage, and so does the wait for it
+                time.sleep(0.1)
+        return record
+
+    def cancel(self, run: str, reason: str) -> bool:
+        """Cancel a run. Return False if it had ended already."""
+        self.get(run)
+        reply = self._link.run("cancel", {"run": run, "reason": reason})
+        return bool(reply["outcome"] == "cancelled")
+
+    def retry(self, run: str, redo: Iterable[str] = ()) -> bool:
+        """Start an ended run again. Return False if some of its steps have yet to stop."""
+        request = {"run": run, "generation": self.get(run).get("generation", 0)}
+        if names := dict.fromkeys(redo, True):
+            request["redo"] = names
+        return bool(self._link.run("retry", request)["outcome"] == "retried")
+
+    def emit(self, event: str, payload: bytes) -> int:
+        """Record an event. Return how many steps it woke, as far as one script could count."""
+        request = {"event": event, "payload": payload.decode(), "keep": keys.KEEP_MS}
+        return int(self._link.run("emit", request | {"token": uuid.uuid4().hex})["woken"])
+
+    def decide(
+        self,
+        run: str,
+        address: str,
+        *,
+        approved: bool,
+        by: str,
+        note: str | None,
+        edit: bytes | None,
+    ) -> bool:
+        """Answer a step that waits in the inbox. Return False if it no longer does."""
+        fields: values.Fields = {}
+        token = uuid.uuid4().hex
+        request = {"entry": f"{address} {run}", "approved": approved, "by": by, "token": token}
+        request |= {"keep": keys.KEEP_MS} | ({"note": note} if note else {})
+        if edit is not None:
+            request["edit"] = values.pack(edit, f"edit:{token}", fields, "The edit")
+        reply = self._link.run("decide", request, list(values.store(run, fields)))
+        return bool(reply["outcome"] == "decided")
+
+    def _compare(self, launch: Launch, run: str, given: str, fields: values.Fields) -> None:
+        record, stored = self._link.call("HMGET", keys.RUN + run, "run", "input")
+        if fields and stored.decode() != given:
+            self._link.call("HDEL", keys.RUN + run, *fields)
+        if (name := from_json(record)["name"]) != launch.name:
+            raise Conflict(f"The id {run!r} belongs to a run of {name!r}. Choose another id.")
+        first = self._values.load(run, stored.decode()[1:])
+        if first != launch.arguments and from_json(first) != from_json(launch.arguments):
+            raise Conflict(f"Run {run!r} was started with other input. Choose another id.")
+
+
+def _checked_id(run: object) -> str:
+    text = str(run)
+    if not 0 < len(text) <= MAX_ID_LENGTH or not text.isprintable():
+        raise InvalidValue(
+            f"{text[:40]!r} cannot be a run's id. Use 1 to {MAX_ID_LENGTH} printable characters."
+        )
+    return text

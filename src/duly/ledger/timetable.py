@@ -1,0 +1,76 @@
+"""The published jobs, which are RedBeat entries, and the firing of their slots."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from duly.ledger import keys, values
+from duly.ledger.link import Link
+
+_CHUNK = 200
+
+
+@dataclass(frozen=True)
+class Due:
+    key: str
+    at: float
+    definition: bytes | None
+    version: str | None  # only a job has one: the rest are Celery's own `beat_schedule`
+
+
+class Timetable:
+    """`schedule` is the key of RedBeat's sorted set."""
+
+    def __init__(self, link: Link, schedule: str) -> None:
+        self._link, self._schedule = link, schedule
+
+    def published(self) -> dict[str, str]:
+        """Return the file of each published job."""
+        found: dict[str, str] = {}
+        cursor = None
+        while cursor != b"0":
+            cursor, pairs = self._link.call("HSCAN", keys.JOBS, cursor or 0, "COUNT", 1000)
+            found |= {k.decode(): v.decode() for k, v in zip(pairs[::2], pairs[1::2], strict=True)}
+        return found
+
+    def publish(self, entries: Sequence[dict[str, Any]], lock: str) -> None:
+        """Store or remove entries; lua/publish.lua has their fields. `lock` is RedBeat's key."""
+        for first in range(0, len(entries), _CHUNK):
+            request = {"schedule": self._schedule, "entries": entries[first : first + _CHUNK]}
+            self._link.run("publish", request)
+        self._link.call("HSET", keys.META, "beat_lock", lock)
+
+    def look(self, most: int) -> tuple[bool, float, list[Due], float | None]:
+        """Return whether jobs were ever published, the time, what is due, and the next due time."""
+        known, time, first = self._link.pipeline(
+            [
+                ("HEXISTS", keys.META, "beat_lock"),
+                ("TIME",),
+                ("ZRANGE", self._schedule, 0, "+inf", "BYSCORE", "LIMIT", 0, most, "WITHSCORES"),
+            ]
+        )
+        now = self._link.clock() if self._link.clock else int(time[0]) + int(time[1]) / 1e6
+        scores = {key.decode(): float(at) for key, at in zip(first[::2], first[1::2], strict=True)}
+        due = [key for key, at in scores.items() if at <= now]
+        stored = self._link.pipeline([("HMGET", key, "definition", "version") for key in due])
+        entries = [
+            Due(key, scores[key], definition, version and version.decode())
+            for key, (definition, version) in zip(due, stored, strict=True)
+        ]
+        return (
+            bool(known),
+            now,
+            entries,
+            min((at for at in scores.values() if at > now), default=None),
+        )
+
+    def postpone(self, key: str, until: float) -> None:
+        self._link.call("ZADD", self._schedule, "XX", until, key)
+
+    def fire(
+        self, firings: Sequence[dict[str, Any]], fields: dict[str, values.Fields]
+    ) -> list[str]:
+        """Return the ids of the runs that were recorded; lua/fire.lua describes a firing."""
+        before = [command for run, large in fields.items() for command in values.store(run, large)]
+        reply = self._link.run("fire", {"schedule": self._schedule, "firings": firings}, before)
+        return list(reply["fired"])

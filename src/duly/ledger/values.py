@@ -1,0 +1,115 @@
+"""How values are stored. To the scripts a value is an opaque string, in one of these forms:
+
+JSON             a small value, in place
+@FIELD           a large one, in that field of the run's hash
+*COUNT:ADDRESS   the list of a group's or an each's parts; with +, the parts joined end to end
+>LENGTH:IDVALUE  a value of the child run ID
+(VALUE           the arguments of a call, as [args, kwargs]
+!VALUE           as a part: an item's error
+~                as a part: a skipped item
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from duly import limits
+from duly.ledger import keys
+from duly.ledger.link import Command, Link
+
+INLINE_BYTES = 2048
+PAGE_ITEMS = 50
+_CHUNK = 1000
+_REFERENCES = b"@*+>(!~"
+
+Fields = dict[str, bytes]  # for the run's hash, written just before the script that refers to them
+
+
+def pack(text: bytes, name: str, fields: Fields, subject: str = "The value") -> str:
+    """Return JSON as a value. If it is large it goes into `fields`, under its unique `name`."""
+    if len(text) <= INLINE_BYTES:
+        return text.decode()
+    limits.VALUE_BYTES.check(len(text), subject)
+    fields[f"value:{name}"] = text
+    return f"@value:{name}"
+
+
+def pack_arguments(text: bytes, name: str, fields: Fields) -> str:
+    return "(" + pack(text, name, fields, "The input")
+
+
+def pack_items(items: Sequence[bytes], name: str, fields: Fields) -> None:
+    for page, first in enumerate(range(0, len(items), PAGE_ITEMS)):
+        batch = enumerate(items[first : first + PAGE_ITEMS], first)
+        packed = [pack(item, f"{name}:{index}", fields, "An item") for index, item in batch]
+        fields[f"page:{name}:{page}"] = to_json(packed)
+
+
+def store(run: str, fields: Fields) -> Iterator[Command]:
+    pairs = list(fields.items())
+    for first in range(0, len(pairs), _CHUNK):
+        yield ("HSET", keys.RUN + run, *(x for pair in pairs[first : first + _CHUNK] for x in pair))
+
+
+def is_arguments(value: str) -> bool:
+    return value.startswith("(")
+
+
+def as_one_value(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Return a call's arguments as a person would give them: the only one, or all by name."""
+    if args and kwargs:
+        return {"args": args, "kwargs": kwargs}
+    return kwargs or (args[0] if len(args) == 1 else args or None)
+
+
+class Values:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        # Large values that this process has just written: the next step usually wants them.
+        self.recent: dict[tuple[str, str], bytes] = {}
+
+    def load(self, run: str, value: str) -> bytes:
+        """Return a value as JSON, following references."""
+        tag, rest = value[0], value[1:]
+        if tag == "@":
+            return self.recent.get((run, rest)) or bytes(
+                self._link.call("HGET", keys.RUN + run, rest)
+            )
+        if tag == "(":
+            return to_json(as_one_value(*self.arguments(run, value)))
+        if tag == "!":
+            error = from_json(self.load(run, rest))
+            return to_json({"error": error["type"], "message": error["message"]})
+        if tag not in "*+>":
+            return value.encode()
+        number, _, rest = rest.partition(":")
+        if tag == ">":
+            data, length = rest.encode(), int(number)
+            return self.load(data[:length].decode(), data[length:].decode())
+        parts = self._parts(run, rest, int(number))
+        if tag == "+":
+            parts = [part[1:-1] if part[:1] == b"[" else part for part in parts if part != b"[]"]
+        return b"[" + b",".join(parts) + b"]"
+
+    def arguments(self, run: str, value: str) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = from_json(self.load(run, value[1:]))
+        return args, kwargs
+
+    def save(self, run: str, fields: Fields) -> None:
+        self._link.pipeline(list(store(run, fields)))
+
+    def read(self, run: str, value: str | None) -> Any:
+        return None if value is None else from_json(self.load(run, value))
+
+    def _parts(self, run: str, address: str, count: int) -> list[bytes]:
+        chunks = [range(first, min(first + _CHUNK, count)) for first in range(0, count, _CHUNK)]
+        replies = self._link.pipeline(
+            [("HMGET", keys.RUN + run, *(f"part:{address}:{i}" for i in chunk)) for chunk in chunks]
+        )
+        return [
+            self.load(run, part.decode()) if part[0] in _REFERENCES else part
+            for reply in replies
+            for part in reply
+            if part != b"~"
+        ]

@@ -1,0 +1,36 @@
+"""The stated limits. Each has a setting in the environment, which its refusal names."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+
+from duly.errors import InvalidValue, UsageError
+
+
+@dataclass(frozen=True)
+class Limit:
+    setting: str
+    default: int
+    unit: str
+    advice: str
+
+    @cached_property
+    def value(self) -> int:
+        text = os.environ.get(self.setting) or str(self.default)
+        if not text.isdecimal():
+            raise UsageError(f"{self.setting} is {text!r}. Set it to a whole number.")
+        return int(text)
+
+    def check(self, amount: int, subject: str) -> None:
+        if amount > self.value:
+            raise InvalidValue(
+                f"{subject} has {amount:,} {self.unit}, and the limit is {self.value:,}. "
+                f"{self.advice}, or raise {self.setting}."
+            )
+
+
+VALUE_BYTES = Limit("DULY_MAX_VALUE_BYTES", 16 * 2**20, "bytes", "Pass a path or a URL instead")
+EACH_ITEMS = Limit("DULY_MAX_EACH_ITEMS", 1_000_000, "items", "Split the work among several runs")
+CANVAS_DEPTH = Limit("DULY_MAX_CANVAS_DEPTH", 100, "levels", "Nest it less deeply")
+EVENT_BYTES = Limit("DULY_MAX_EVENT_BYTES", 2**20, "bytes", "Pass a path or a URL instead")
+JOBS = Limit("DULY_MAX_JOBS", 100_000, "jobs", "Let one job fan out with each()")

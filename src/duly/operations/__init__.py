@@ -1,0 +1,1 @@
+"""What a person can ask or do. Every interface is a thin layer over these."""

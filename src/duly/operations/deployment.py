@@ -1,0 +1,61 @@
+"""The deployment that an operation works on. It loads the user's code only if it must."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from duly.ledger import Ledger
+from duly.server import PrivateServer
+from duly.workspace import Workspace
+
+if TYPE_CHECKING:
+    from duly.celery.engine import Engine
+    from duly.jobs.catalogue import Catalogue
+
+
+class Deployment:
+    def __init__(self, app: str | None = None) -> None:
+        """`app` names a Celery app as `celery -A` does. Without one, find the workspace."""
+        self._app = app
+        self.workspace = Workspace(Path.cwd()) if app else Workspace.find()
+
+    @property
+    def app_name(self) -> str:
+        own = (self.workspace.root / "workers" / "__init__.py").exists()
+        return self._app or ("workers" if own else "duly.default_app")
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        """Reading history needs no code, unless an adopted app's settings say where it is."""
+        own = self.workspace.root / "workers" / "__init__.py"
+        adopted = self._app or (own.exists() and b"adopt" in own.read_bytes())
+        return self.engine.ledger if adopted else Ledger.of(self.workspace)
+
+    @property
+    def has_history(self) -> bool:
+        """False where reading the ledger would only start a private server with nothing in it."""
+        return not self._uses_private_server or (self.workspace.root / ".duly" / "data").exists()
+
+    def leave_server(self) -> None:
+        if self._uses_private_server:
+            PrivateServer.of(self.workspace).leave()
+
+    @property
+    def _uses_private_server(self) -> bool:
+        return self.ledger.link.url == PrivateServer.of(self.workspace).url
+
+    @cached_property
+    def engine(self) -> Engine:
+        from duly.app import load
+
+        engine = load(self._app)
+        engine.app.loader.import_default_modules()
+        return engine
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        from duly.jobs.catalogue import Catalogue
+
+        return Catalogue.read(self.engine)

@@ -1,0 +1,95 @@
+"""What waits for a person: approvals, interrupted tasks, and effects of unknown outcome."""
+
+import getpass
+import hashlib
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from duly.errors import DulyError, NotFound, UsageError
+from duly.graph.contracts import dump
+from duly.ledger import Ledger
+from duly.operations.views import moment
+
+UNEDITED: Any = object()
+
+_CHOICES = {
+    "approval": ("go on", "cancel the run"),
+    "rerun": ("run it again", "fail the run"),
+    "effect": ("send it now", "go on without sending"),
+}
+
+
+@dataclass
+class Item:
+    id: str
+    kind: str
+    run: str
+    name: str
+    address: str
+    question: str
+    draft: Any
+    if_approved: str
+    if_rejected: str
+    since: datetime | None
+    expires_at: datetime | None
+
+
+def items(ledger: Ledger) -> list[Item]:
+    """Return the inbox, oldest first."""
+    found = [_item(ledger, run, address) for run, address in ledger.history.inbox()]
+    return [item for item in reversed(found) if item]
+
+
+def find(ledger: Ledger, text: str) -> Item:
+    """Return the item that has this id, or the one item of the run whose id starts so."""
+    entries = list(ledger.history.inbox())
+    named = [entry for entry in entries if text in (_id(*entry), entry[0])]
+    named = named or [entry for entry in entries if len(text) >= 4 and entry[0].startswith(text)]
+    if len(named) > 1:
+        raise UsageError(f"{text!r} fits {len(named)} items. Give an id from `duly inbox`.")
+    if not named or not (item := _item(ledger, *named[0])):
+        raise NotFound(f"Nothing in the inbox has the id {text!r}. It may have been answered.")
+    return item
+
+
+def decide(
+    ledger: Ledger,
+    item: Item,
+    *,
+    approved: bool,
+    by: str | None = None,
+    note: str | None = None,
+    edit: Any = UNEDITED,
+) -> None:
+    if edit is not UNEDITED and item.kind != "approval":
+        raise UsageError(f"Item {item.id} has no draft to edit.")
+    edited = None if edit is UNEDITED else dump(edit, "The edit")
+    by = by or getpass.getuser()
+    if not ledger.runs.decide(
+        item.run, item.address, approved=approved, by=by, note=note, edit=edited
+    ):
+        raise DulyError(f"Item {item.id} has just been answered by someone else.")
+
+
+def _id(run: str, address: str) -> str:
+    return hashlib.sha256(f"{address} {run}".encode()).hexdigest()[:10]
+
+
+def _item(ledger: Ledger, run: str, address: str) -> Item | None:
+    step = ledger.history.fields(run, "step", [address]).get(address, {})
+    if step.get("wait") != "person":
+        return None
+    kind = step["asks"]
+    return Item(
+        _id(run, address),
+        kind,
+        run,
+        ledger.runs.get(run)["name"],
+        address,
+        step["reason"],
+        ledger.values.read(run, step["input"]) if kind == "approval" else None,
+        *_CHOICES[kind],
+        moment(step.get("started")),
+        moment(step.get("due")),
+    )

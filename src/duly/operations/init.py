@@ -1,0 +1,83 @@
+"""`duly init`: a new workspace."""
+
+from pathlib import Path
+
+from duly.errors import UsageError
+
+_FILES = {
+    "workers/__init__.py": '''\
+"""The Celery app: `celery -A workers worker | beat | call | result`."""
+
+from duly import App
+
+app = App(__file__)
+''',
+    "flows/__init__.py": '"""Every module here is imported, and its steps and flows are found."""\n',
+    "flows/example.py": '''\
+"""Try it: duly run example --input '{"folder": "."}' --follow"""
+
+from pathlib import Path
+
+from duly import each, flow, step
+
+
+@step
+def find_files(folder: str = ".") -> list[str]:
+    return [str(path) for path in sorted(Path(folder).glob("[!.]*/*.py"))]
+
+
+@step(time_limit=60, autoretry_for=(OSError,), max_retries=2, retry_backoff=1)
+def count_lines(path: str) -> int:
+    return Path(path).read_bytes().count(b"\\n")
+
+
+@step
+def add_up(counts: list[int]) -> str:
+    return f"{sum(counts)} lines in {len(counts)} files"
+
+
+example = flow("example", find_files.s() | each(count_lines.s()) | add_up.s())
+''',
+    "beat/example.toml": """\
+# What runs when. Take the # off a job to turn it on; a running `duly up` notices.
+
+# [example-daily]
+# cron = "0 6 * * *"
+# flow = "example"
+# input = { folder = "." }
+
+# [disk-space]
+# every = "15m"
+# command = "df -h ."
+""",
+    "policies/defaults.toml": """\
+# The zone of jobs that name none. Without it, they use the zone of the host.
+# tz = "Europe/Paris"
+""",
+}
+_IGNORED = (".duly/", ".env", "reports/", "__pycache__/")
+
+
+def init(folder: Path) -> list[str]:
+    """Write the files that a workspace lacks, and return their names. None is overwritten."""
+    written = []
+    try:
+        for name, text in _FILES.items():
+            path = folder / name
+            # An example that its owner has deleted from a folder in use should stay deleted.
+            in_use = "example" in name and any(path.parent.glob(f"[!_]*{path.suffix}"))
+            if not path.exists() and not in_use:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text, encoding="utf-8")
+                written.append(name)
+        ignore = folder / ".gitignore"
+        lines = ignore.read_bytes().splitlines(keepends=True) if ignore.exists() else []
+        if missing := [name for name in _IGNORED if name.encode() not in map(bytes.strip, lines)]:
+            with ignore.open("a", encoding="utf-8") as file:
+                file.write(
+                    "\n" * any(not x.endswith(b"\n") for x in lines) + "\n".join(missing) + "\n"
+                )
+            written.append(ignore.name)
+    except OSError as error:
+        raise UsageError(f"{error.filename} cannot be written: {error.strerror}.") from None
+    return written

@@ -1,0 +1,71 @@
+"""What is running, and whether any work lacks a worker."""
+
+from dataclasses import dataclass
+
+from duly.ledger import Ledger, keys
+from duly.ledger.link import without_secrets
+from duly.ledger.work import LEASE
+
+
+@dataclass
+class Worker:
+    name: str
+    pid: int
+    queues: list[str]
+    executors: int
+    steps: int
+
+
+@dataclass
+class Unserved:
+    """Ready work that no running worker can take."""
+
+    step: str
+    queue: str
+    count: int
+
+    def __str__(self) -> str:
+        return self.step + (f" on the queue {self.queue!r}" if self.queue else "")
+
+
+@dataclass
+class Status:
+    ready: bool
+    server: dict[str, str]
+    workers: list[Worker]
+    beat: bool
+    runs: int
+    open: int
+    inbox: int
+    unserved: list[Unserved]
+
+
+def status(ledger: Ledger) -> Status:
+    info, running, beat = ledger.history.server(), workers(ledger), ledger.history.beat_is_running()
+    version = info.get("valkey_version") or info["redis_version"]
+    program = "Valkey" if "valkey_version" in info else "Redis"
+    server = {"url": without_secrets(ledger.link.url), "version": f"{program} {version}"}
+    return Status(
+        bool(running and beat),
+        server,
+        running,
+        beat,
+        **ledger.history.counts(),
+        unserved=unserved(ledger),
+    )
+
+
+def workers(ledger: Ledger) -> list[Worker]:
+    found: dict[tuple[str, int], Worker] = {}
+    for executor in ledger.history.executors(silent_for=LEASE):
+        name, pid = executor["worker"], executor["worker_pid"]
+        worker = found.setdefault((name, pid), Worker(name, pid, executor["queues"], 0, 0))
+        worker.executors += 1
+        worker.steps += executor["holds"]
+    return [found[key] for key in sorted(found)]
+
+
+def unserved(ledger: Ledger) -> list[Unserved]:
+    executors = [executor["id"] for executor in ledger.history.executors(silent_for=LEASE)]
+    lanes, served = ledger.history.lanes(), ledger.history.lanes_served(executors)
+    return [Unserved(*keys.split_lane(lane), n) for lane, n in lanes.items() if lane not in served]

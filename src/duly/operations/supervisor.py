@@ -1,0 +1,143 @@
+"""Runs `celery worker` and `celery beat` processes, and starts again whichever dies."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from celery.platforms import set_pdeathsig  # type: ignore[attr-defined]
+
+from duly.celery import registry
+from duly.celery.program import plain_tasks
+from duly.errors import DulyError, Unavailable
+from duly.operations import status
+from duly.operations.deployment import Deployment
+from duly.runtime.processes import describe_exit
+
+_STEADY_SECONDS, _LONGEST_PAUSE = 10, 30
+
+
+@dataclass
+class Service:
+    name: str
+    arguments: list[str]
+    process: subprocess.Popen[bytes] | None = None
+    started: float = 0
+    start_at: float = 0
+    failures: int = 0  # in a row, each soon after a start
+
+
+def queues_in_use(deployment: Deployment) -> list[str]:
+    """Return every queue that the deployment's steps, tasks and jobs name."""
+    engine = deployment.engine
+    graphs = [engine.graph(task, task.run_policy.queue, None) for task in registry.tasks.values()]
+    names = {position.node.queue for graph in graphs for position in graph.positions}
+    names |= {job.policy.queue or "" for job in deployment.catalogue.jobs.values()}
+    for task in plain_tasks(engine):
+        options = {"queue": queue} if (queue := getattr(task, "queue", None)) else {}
+        route = engine.app.amqp.router.route(options, task.name)
+        names.add(route["queue"].name if "queue" in route else "")
+    return sorted((names | set(engine.app.amqp.queues)) - {""})
+
+
+class Supervisor:
+    def __init__(
+        self, deployment: Deployment, say: Callable[[str], None], log: str | None = None
+    ) -> None:
+        """The processes print to this one's output, or to `log` under `.duly/logs`."""
+        self._log = log and deployment.workspace.private("logs") / log
+        self.services: list[Service] = []
+        self._deployment, self._say = deployment, say
+        self._output = open(self._log, "a") if self._log else None  # noqa: SIM115
+
+    def add_worker(self, name: str, queues: list[str], concurrency: int | None = None) -> None:
+        arguments = ["worker", "-n", f"{name}@{socket.gethostname()}", "-Q", ",".join(queues)]
+        arguments += ["--without-mingle", "--without-gossip"]
+        arguments += ["-c", str(concurrency)] if concurrency else []
+        self.services.append(Service(name, arguments))
+
+    def add_beat(self) -> None:
+        self.services.append(Service("beat", ["beat"]))
+
+    def tend(self) -> None:
+        """Start what is not running. One that keeps dying waits longer each time."""
+        now = time.monotonic()
+        for service in self.services:
+            if service.process and (code := service.process.poll()) is not None:
+                service.process = None
+                service.failures = (
+                    0 if now - service.started > _STEADY_SECONDS else service.failures + 1
+                )
+                service.start_at = now + min(_LONGEST_PAUSE, 2 ** (service.failures - 3))
+                self._say(f"{service.name} {describe_exit(code)}; starting it again")
+            if not service.process and now >= service.start_at:
+                service.process, service.started = self._spawn(service), now
+
+    def is_ready(self) -> bool:
+        """Whether every worker can take steps, and a scheduler leads. Raise if one cannot start."""
+        if stuck := [service.name for service in self.services if service.failures >= 3]:
+            where = self._log or "its output above"
+            raise DulyError(f"{stuck[0]} keeps stopping as it starts. See {where} for the cause.")
+        try:
+            ledger = self._deployment.ledger
+            pids = {worker.pid for worker in status.workers(ledger)}
+            leads = ledger.history.beat_is_running()
+        except Unavailable:
+            return False
+        return all(
+            service.process and (leads if service.name == "beat" else service.process.pid in pids)
+            for service in self.services
+        )
+
+    def running(self) -> list[subprocess.Popen[bytes]]:
+        return [s.process for s in self.services if s.process and s.process.poll() is None]
+
+    def drain(self) -> None:
+        """Ask everything to stop once its steps in hand are done."""
+        for process in self.running():
+            process.terminate()
+
+    def interrupt(self) -> None:
+        """Stop now. The steps in hand run again at the next start."""
+        for service in self.services:
+            if service.process:
+                service.process.send_signal(
+                    signal.SIGTERM if service.name == "beat" else signal.SIGQUIT
+                )
+        if not self.wait(5):
+            for process in self.running():
+                process.kill()
+                process.wait()
+
+    def wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self.running() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return not self.running()
+
+    def _spawn(self, service: Service) -> subprocess.Popen[bytes]:
+        # Celery's warning for root is about pickle, and about a --uid that `duly up` does not have.
+        quiet = "-Wignore:You're running the worker with superuser"
+        return subprocess.Popen(
+            [
+                sys.executable,
+                quiet,
+                "-m",
+                "celery",
+                "-q",
+                "-A",
+                self._deployment.app_name,
+                *service.arguments,
+            ],
+            cwd=self._deployment.workspace.root,
+            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            start_new_session=True,  # Ctrl-C is for the supervisor to pass on
+            preexec_fn=lambda: set_pdeathsig("SIGTERM"),
+        )

@@ -1,0 +1,69 @@
+"""`duly up`: the whole deployment in the foreground."""
+
+import fcntl
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from duly.errors import DulyError
+from duly.operations import health, status
+from duly.operations.deployment import Deployment
+from duly.operations.supervisor import Supervisor, queues_in_use
+
+
+def up(
+    deployment: Deployment,
+    say: Callable[[str], None],
+    *,
+    workers: int = 1,
+    concurrency: int | None = None,
+    queues: list[str] | None = None,
+    port: int | None = None,
+) -> None:
+    """Run until a signal. The first lets running steps finish, and a second interrupts them."""
+    signals: list[int] = []
+    with _alone(deployment), ExitStack() as stack:
+        queues = queues or queues_in_use(deployment)
+        server = status.status(deployment.ledger).server
+        stack.callback(deployment.leave_server)
+        say(f"ledger: {server['version']} at {server['url']}")
+        probe = stack.enter_context(health.Endpoint(deployment.ledger, port)) if port else None
+        supervisor = Supervisor(deployment, say)
+        for number in range(1, workers + 1):
+            supervisor.add_worker(f"worker{number}", queues, concurrency)
+        supervisor.add_beat()
+        for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:  # as by nohup
+                signal.signal(stop, lambda number, _: signals.append(number))
+        stack.callback(supervisor.interrupt)
+        ready = False
+        while not signals:
+            supervisor.tend()
+            if not ready and (ready := supervisor.is_ready()):
+                jobs = sum(job.policy.is_scheduled for job in deployment.catalogue.jobs.values())
+                say(f"ready: workers {workers}, scheduled jobs {jobs}, queues {', '.join(queues)}")
+            pause = 0.25 if ready else 0.03
+            probe.answer(pause) if probe else time.sleep(pause)
+        with suppress(OSError):  # the terminal may be what has gone
+            say("stopping: running steps may finish; Ctrl-C again interrupts them")
+        supervisor.drain()
+        while len(signals) < 2 and not supervisor.wait(0.1):
+            pass
+
+
+@contextmanager
+def _alone(deployment: Deployment) -> Iterator[None]:
+    with (deployment.workspace.private() / "up.lock").open("a+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.seek(0)
+            raise DulyError(
+                f"duly is already running in {deployment.workspace.root}, as process "
+                f"{lock.read().strip()}. `duly status` shows it."
+            ) from None
+        lock.truncate(0)
+        print(os.getpid(), file=lock, flush=True)
+        yield

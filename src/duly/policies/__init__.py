@@ -1,0 +1,1 @@
+"""What users configure, as validated data: schedules, step options, jobs and settings."""

@@ -1,0 +1,207 @@
+"""One attempt of one step, from its claim to its commit. It does no waiting and knows no process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from celery.canvas import Signature
+from celery.exceptions import Ignore, Retry
+from pydantic_core import from_json, to_json
+
+from duly import limits
+from duly.errors import Skip
+from duly.graph import Node
+from duly.ledger import Ledger, values
+from duly.ledger.work import Claim, Commit, Desk, Dismissed
+from duly.policies.gates import fill
+from duly.policies.steps import DEFAULT_TIME_LIMIT
+from duly.runtime import routing
+from duly.runtime.failures import failure
+from duly.runtime.logs import Log
+from duly.runtime.program import Program, Routine
+from duly.runtime.secrets import storable
+
+current: ContextVar[Attempt | None] = ContextVar("duly_attempt", default=None)
+_UNLIMITED = nullcontext()
+
+
+@dataclass
+class Shift:
+    """What all the attempts of one executor share."""
+
+    program: Program
+    ledger: Ledger
+    desk: Desk
+
+
+class Pause(BaseException):
+    """Ends an attempt with a report of its own, past any `except Exception` in the step."""
+
+    def __init__(self, **report: Any) -> None:
+        self.report = report
+
+
+class Attempt:
+    """Creating one reads the step's input, which may wait out an outage. Do it off the clock."""
+
+    routine: Routine
+    args: list[Any]
+    kwargs: dict[str, Any]
+    progress: list[Any] | None = None  # not yet sent
+    state: dict[str, str] | None = None  # changes to what the job keeps between runs
+    on_guarded: Callable[[], None] | None = None
+    request: Any = None  # Celery's, made if anything asks for it
+    began = 0.0
+    _log: Log | None = None
+    _called = False
+
+    def __init__(self, shift: Shift, claim: Claim) -> None:
+        self.shift, self.claim = shift, claim
+        self.graph = shift.ledger.graphs.load(claim.graph)
+        self.position = self.graph.positions[claim.number]
+        self.node: Node = self.position.node
+        self.is_call = values.is_arguments(claim.input)
+        needed = claim.called or not self.node.immutable
+        stored = claim.input[self.is_call :]
+        self.input = shift.ledger.values.load(claim.run, stored) if needed else b"null"
+        if self.has_code:
+            self.routine = shift.program.routines[self.node.step]
+
+    @property
+    def has_code(self) -> bool:
+        """Whether it runs a user's function, as against only reading a value for the ledger."""
+        return self.node.kind in ("step", "branch")
+
+    @property
+    def time_limit(self) -> float:
+        own = self.node.time_limit or self.routine.policy.time_limit
+        return own or DEFAULT_TIME_LIMIT + (self.soft_time_limit or 0)
+
+    @property
+    def soft_time_limit(self) -> float | None:
+        return self.node.soft_time_limit or self.routine.policy.soft_time_limit
+
+    @property
+    def log(self) -> Log:
+        if self._log is None:
+            self._log = Log(self.claim.address, self.claim.attempt)
+        return self._log
+
+    def arguments(self) -> tuple[list[bytes], dict[str, bytes]]:
+        """Put what came in before the node's own arguments, as Celery does. Each is JSON."""
+        node = self.node
+        if node.immutable and not self.claim.called:
+            args, kwargs = [], {}
+        elif self.is_call or node.spread:
+            given = from_json(self.input)
+            first, named = given if self.is_call else (given, {})
+            args, kwargs = list(map(to_json, first)), {k: to_json(v) for k, v in named.items()}
+        else:
+            args, kwargs = [self.input], {}
+        if self.claim.called or not (node.args or node.kwargs):
+            return args, kwargs
+        own = {name: to_json(value) for name, value in node.kwargs.items()}
+        return [*args, *map(to_json, node.args)], own | kwargs
+
+    def run(
+        self, drive: Callable[[Any], Any], within: AbstractContextManager[Any] = _UNLIMITED
+    ) -> Commit:
+        """Run the attempt here and now, with the step's code inside `within`.
+
+        `drive` takes an async step's coroutine to its end.
+        """
+        token = current.set(self)
+        try:
+            with within:
+                result = self.begin()
+                result = drive(result) if self.routine.is_async else result
+            return self.succeed(result)
+        except BaseException as error:
+            return self.fail(error)
+        finally:
+            current.reset(token)
+
+    def begin(self) -> Any:
+        """Call the step's code, and return what it returns."""
+        if not self.has_code:
+            raise Pause(**routing.route(self))
+        self.args, self.kwargs = self.routine.load(self)
+        if not self.claim.token and self.node.gates and self.node.keyed:
+            named = self.routine.contract.named(self.args, self.kwargs)
+            gates = [gate | {"name": fill(gate["name"], named)} for gate in self.node.gates]
+            raise Pause(outcome="keyed", gates=gates)
+        self._called = True
+        self.shift.program.on_start(self)
+        return self.routine.call(self, self.args, self.kwargs)
+
+    def succeed(self, result: Any) -> Commit:
+        commit = self.commit(outcome="done")
+        if self.node.kind == "branch":
+            commit.update(routing.choose(self, result))
+        elif isinstance(result, Signature):
+            graph = self.shift.program.compile(result, self)
+            limits.VALUE_BYTES.check(len(graph.text), f"The canvas from {self.node.step}")
+            self.shift.ledger.graphs.store(graph)
+            commit["graph"] = graph.hash
+        else:
+            output = self.routine.contract.dump_output(result)
+            commit["value"] = commit.pack(output, f"The output of {self.node.step}")
+        if self.state:
+            commit["state"] = self.state
+        return self._close(commit, result)
+
+    def fail(self, error: BaseException) -> Commit:
+        if isinstance(error, Pause):
+            commit = self.commit(**error.report)
+            commit.fields = commit.pop("fields", {})
+        elif isinstance(error, Dismissed):
+            commit = self.commit(outcome="stopped")
+        elif isinstance(error, Skip | Ignore):
+            reason = str(error) or f"{self.node.step} raised {type(error).__name__}"
+            commit = self.commit(outcome="skipped", reason=storable(reason, 1000))
+        elif isinstance(error, Retry):
+            commit = self._retry(error)
+        else:
+            policy = self.routine.policy if self.has_code else None
+            delay = policy.retry_delay(error, self.claim.retries) if policy else None
+            commit = failure(self.claim, error, delay)
+        return self._close(commit, error)
+
+    def commit(self, **report: Any) -> Commit:
+        return Commit(self.claim.run, self.claim.address, self.claim.attempt, **report)
+
+    def news(self) -> Commit | None:
+        """Return the log lines and progress that the ledger has not seen, if there are any."""
+        report = self._log.take(last=False) if self._log else {}
+        if self.progress:
+            report["progress"], self.progress = self.progress, None
+        return self.commit(**report) if report else None
+
+    def _retry(self, request: Any) -> Commit:
+        """Honour `self.retry()`, which has already counted the retries."""
+        when, now = request.when or 0, self.shift.ledger.history.now
+        delay = max(0, when.timestamp() - now() if isinstance(when, datetime) else when)
+        commit = failure(self.claim, request.exc or request, delay)
+        again = request.sig
+        if again and (list(again.args), again.kwargs) != (self.args, self.kwargs):
+            text = self.routine.contract.dump_arguments(again.args, again.kwargs)
+            name = f"{self.claim.address}:{self.claim.attempt}:arguments"
+            commit["arguments"] = values.pack_arguments(text, name, commit.fields)
+        return commit
+
+    def _close(self, commit: Commit, result: Any) -> Commit:
+        if self._called:
+            self.shift.program.on_end(self, commit["outcome"], result)
+        if self._log:
+            commit.update(self._log.take(last=True))
+        return commit
+
+
+def current_log() -> Log | None:
+    attempt = current.get()
+    return attempt.log if attempt else None

@@ -1,0 +1,197 @@
+"""`current_run()`: what a step can know of its run, and keep in the ledger."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Iterator, MutableMapping
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any, Protocol, TypeVar, cast, overload
+
+from pydantic_core import from_json
+
+from duly.errors import InvalidValue, NotFound, UsageError, suggest
+from duly.graph.contracts import dump
+from duly.runtime import earlier
+from duly.runtime.attempt import Attempt, current
+from duly.runtime.records import NOTHING_SENT, Checkpoint, Effect, Kept
+from duly.runtime.secrets import storable
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+_STATE_KEYS, _STATE_BYTES = 100, 64 * 1024
+Errors = tuple[type[BaseException], ...]
+
+
+class Named(Protocol[T_co]):
+    """A step, as far as its name and the type of its output go."""
+
+    name: str
+
+    def output_type(self) -> T_co: ...
+
+
+def current_run() -> "CurrentRun":
+    """Return the run that the calling step belongs to."""
+    if (attempt := current.get()) is None:
+        raise UsageError(
+            "current_run() works only inside a running step. In a thread that a step has started, "
+            "pass on what the step got from it."
+        )
+    return CurrentRun(attempt)
+
+
+class CurrentRun:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, claim = attempt, attempt.claim
+        self.id = claim.run
+        self.name = claim.name
+        """The name of the job or flow."""
+        self.slot = datetime.fromtimestamp(claim.slot, UTC) if claim.slot else None
+        """The due time that started the run, if a schedule did."""
+        self.attempt = claim.attempt
+        """Counts from 1, over retries and interruptions alike."""
+        self.key = claim.key
+        """Names this step of this run, and is the same in every attempt."""
+        self.lock_token = claim.token or claim.run_token or None
+        """A number that is larger for each new holder of the step's lock, or else the flow's."""
+
+    @property
+    def input(self) -> Any:
+        """What the run was started with."""
+        ledger = self._attempt.shift.ledger
+        return ledger.values.read(self.id, ledger.history.records([self.id])[0]["input"])
+
+    @cached_property
+    def state(self) -> MutableMapping[str, Any]:
+        """What the job or flow keeps between runs. Changes are saved if this run succeeds."""
+        return _State(self._attempt)
+
+    @overload
+    def result(self, step: Named[T]) -> T: ...
+    @overload
+    def result(self, step: str) -> Any: ...
+    def result(self, step: Named[Any] | str) -> Any:
+        """Return the output of an earlier step of this run, as its annotation describes it."""
+        name = step if isinstance(step, str) else step.name
+        names = {p.node.name for p in self._attempt.graph.positions}
+        if found := earlier.output(self._attempt, name):
+            routine = self._attempt.shift.program.routines.get(found[0])
+            return routine.contract.load_one("return", found[1]) if routine else from_json(found[1])
+        raise NotFound(
+            f"No step named {name!r} has finished before this one in run {self.id}."
+            + ("" if name in names else suggest(name, names))
+        )
+
+    def progress(self, done: float, total: float | None = None, note: str = "") -> None:
+        """Say how far the step has come, for `duly show` and `duly run --follow`."""
+        self._attempt.progress = [float(done), float(total or 0), storable(note, 200)]
+
+    def checkpoint(self, key: object, fn: Callable[[], T], *, returns: type[T] | None = None) -> T:
+        """Return `fn()`, calling it only if no attempt of this step has finished it under `key`."""
+        return self._keep(Checkpoint(self._attempt, str(key), fn, returns))
+
+    def once(
+        self,
+        key: object,
+        fn: Callable[[], T],
+        *,
+        returns: type[T] | None = None,
+        lookup: Callable[[], T | None] | None = None,
+        idempotent: bool = False,
+        not_sent: Errors = NOTHING_SENT,
+    ) -> T:
+        """Call `fn`, a write to the outside world, at most once for `key` in any run, in 30 days.
+
+        A crash or an exception can hide whether it was sent. Then `lookup` is asked, and returns
+        the result or None if nothing was sent; or with `idempotent`, it is sent again; or the step
+        waits for a person in the inbox. The exceptions in `not_sent` prove that nothing was sent.
+        """
+        return self._keep(
+            Effect(self._attempt, str(key), fn, returns, lookup, idempotent, not_sent)
+        )
+
+    async def acheckpoint(
+        self, key: object, fn: Callable[[], Awaitable[T]], *, returns: type[T] | None = None
+    ) -> T:
+        """`checkpoint` for a function whose result is awaited."""
+        return await self._akeep(Checkpoint(self._attempt, str(key), fn, returns))
+
+    async def aonce(
+        self,
+        key: object,
+        fn: Callable[[], Awaitable[T]],
+        *,
+        returns: type[T] | None = None,
+        lookup: Callable[[], Awaitable[T | None]] | None = None,
+        idempotent: bool = False,
+        not_sent: Errors = NOTHING_SENT,
+    ) -> T:
+        """`once` for a function whose result is awaited."""
+        return await self._akeep(
+            Effect(self._attempt, str(key), fn, returns, lookup, idempotent, not_sent)
+        )
+
+    def _keep(self, kept: Kept[T]) -> T:
+        def call(function: Callable[[], Any]) -> Any:
+            if inspect.iscoroutine(result := function()):
+                result.close()
+                raise UsageError(f"{kept.key!r} is async: await acheckpoint() or aonce() instead.")
+            return result
+
+        if inspect.iscoroutinefunction(kept.fn):
+            return cast("T", self._akeep(kept))
+        plan = kept.plan()
+        work = next(plan)
+        while callable(work):
+            try:
+                result = call(work)
+            except BaseException as error:
+                work = plan.throw(error)
+            else:
+                work = plan.send(result)
+        return cast("T", work[0])
+
+    async def _akeep(self, kept: Kept[T]) -> T:
+        plan = kept.plan()
+        work = await asyncio.to_thread(next, plan)
+        while callable(work):
+            try:
+                result = work()
+                result = await result if inspect.isawaitable(result) else result
+            except BaseException as error:
+                work = plan.throw(error)
+            else:
+                work = await asyncio.to_thread(plan.send, result)
+        return cast("T", work[0])
+
+
+class _State(MutableMapping[str, Any]):
+    def __init__(self, attempt: Attempt) -> None:
+        self._changes = attempt.state = {} if attempt.state is None else attempt.state
+        self._stored = attempt.shift.desk.state(attempt.claim)
+
+    def _all(self) -> dict[str, str]:
+        return {key: text for key, text in (self._stored | self._changes).items() if text}
+
+    def __getitem__(self, key: str) -> Any:
+        return from_json(self._all()[key])
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        text = dump(value, f"The state {key!r}")
+        if len(text) > _STATE_BYTES or len(self._all().keys() | {key}) > _STATE_KEYS:
+            raise InvalidValue(
+                f"The state {key!r} does not fit: a job keeps up to {_STATE_KEYS} keys of "
+                f"{_STATE_BYTES // 1024} KiB each. Keep a cursor here, and the data elsewhere."
+            )
+        self._changes[key] = text.decode()
+
+    def __delitem__(self, key: str) -> None:
+        if key not in self:
+            raise KeyError(key)
+        self._changes[key] = ""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._all())
+
+    def __len__(self) -> int:
+        return len(self._all())

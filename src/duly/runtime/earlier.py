@@ -1,0 +1,49 @@
+"""Finds the output of a step that ran before the current one."""
+
+from collections.abc import Iterator
+
+from duly.graph import Graph
+from duly.ledger.work import split_address
+from duly.runtime.attempt import Attempt
+
+
+def output(attempt: Attempt, name: str) -> tuple[str, bytes] | None:
+    """Return the full name and the output of the nearest finished step of that name."""
+    ledger, run = attempt.shift.ledger, attempt.claim.run
+    graph, address = attempt.graph, attempt.claim.address
+    while True:
+        prefix = split_address(address)[0]
+        names = dict(_candidates(graph, address, name))
+        for found, record in ledger.history.fields(run, "step", list(names)).items():
+            if record["state"] == "succeeded" and "output" in record:
+                return names[found], ledger.values.load(run, record["output"])
+        if not prefix:
+            return None
+        # Go on in the graph of the step that returned this canvas.
+        address = ledger.history.fields(run, "frame", [prefix])[prefix]["back"]
+        outer = split_address(address)[0]
+        holder = (
+            ledger.history.fields(run, "frame", [outer])[outer] if outer else ledger.runs.get(run)
+        )
+        graph = ledger.graphs.load(holder["graph"])
+
+
+def _candidates(graph: Graph, address: str, name: str) -> Iterator[tuple[str, str]]:
+    """Yield addresses and names, latest first. Steps inside another `each` have no one output."""
+    prefix, number, indices = split_address(address)
+    around = _eaches(graph, number)
+    for other in reversed(range(len(graph.positions))):
+        node = graph.positions[other].node
+        if other != number and (node.name == name or node.name.endswith(f".{name}")):
+            its = _eaches(graph, other)
+            if its == around[: len(its)]:
+                yield prefix + ".".join([str(other), *indices[: len(its)]]), node.name
+
+
+def _eaches(graph: Graph, number: int | None) -> list[int]:
+    """Return the `each` nodes around a node, outermost first."""
+    found: list[int] = []
+    while number is not None and (number := graph.positions[number].up) is not None:
+        if graph.positions[number].node.kind == "each":
+            found.insert(0, number)
+    return found

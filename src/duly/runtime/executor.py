@@ -1,0 +1,173 @@
+"""The executor for sync steps: it runs one at a time, and commits and claims in one round trip."""
+
+import asyncio
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from duly.ledger import keys
+from duly.ledger.work import Claim, Commit, Dismissed
+from duly.runtime import processes
+from duly.runtime.attempt import Attempt, Shift
+from duly.runtime.board import Board
+from duly.runtime.failures import overrun
+
+# A step counts as quick once it has taken under QUICK seconds PROOF times running. Quick steps
+# are claimed BATCH at a time, so that many commits share a round trip and an fsync.
+QUICK, PROOF, BATCH = 0.0005, 3, 100
+# A run keeps its executor for this many round trips or seconds. Then older work goes first.
+STREAK, STREAK_SECONDS = 16, 1.0
+COURIER_SECONDS = 0.05
+
+T = TypeVar("T")
+
+
+class _Leave(BaseException):
+    """Raised by SIGTERM in an executor that is waiting for work."""
+
+
+class Executor:
+    def __init__(self, shift: Shift, board: Board) -> None:
+        self._shift, self._board = shift, board
+        self._claims: deque[Claim] = deque()
+        self._commits: deque[Commit] = deque()
+        self._attempt: Attempt | None = None
+        self._talking = threading.Lock()
+        self._busy = threading.Event()
+        self._quick_runs: dict[str, int] = {}
+        self._quick: dict[str, bool] = {}
+        self._draining = self._idle = False
+
+    def serve(self) -> None:
+        """Work until SIGTERM, then finish the step in hand."""
+        signal.signal(signal.SIGTERM, self._on_term)
+        threading.Thread(target=self._courier, name="courier", daemon=True).start()
+        try:
+            self._work()
+        except (_Leave, Dismissed):
+            self._idle = False
+
+    def _work(self) -> None:
+        streak, streak_began, dry = 0, 0.0, False
+        while not self._draining:
+            streak, now = streak + 1, time.monotonic()
+            if streak > STREAK or now - streak_began > STREAK_SECONDS or dry:
+                streak, streak_began = 0, now
+            if dry:
+                self._busy.clear()
+            with self._talking:
+                self._idle = dry
+                if self._draining:
+                    break
+                claims = self._shift.desk.exchange(
+                    list(_empty(self._commits)),
+                    room=BATCH,
+                    quick=self._quick,
+                    streak=streak > 0,
+                    wait=dry,
+                )
+                self._idle = False
+            if dry and claims:
+                streak_began = time.monotonic()
+            dry = not claims
+            self._claims.extend(claims)
+            if claims and not self._busy.is_set():
+                self._busy.set()
+            for claim in _empty(self._claims):
+                self._commits.append(self._run(claim))
+            processes.reap()
+        self._idle = False
+        if self._commits:
+            with self._talking:
+                self._shift.desk.exchange(list(_empty(self._commits)))
+
+    def _run(self, claim: Claim) -> Commit:
+        began = time.perf_counter()
+        attempt = self._attempt = Attempt(self._shift, claim)
+        if not attempt.has_code:
+            commit = attempt.run(asyncio.run)
+        else:
+            attempt.on_guarded = self._guard
+            self._board.sit(0, attempt.node.step, claim, attempt.time_limit)
+            if soft := attempt.soft_time_limit:
+                commit = attempt.run(asyncio.run, _soft_limit(attempt.node.step, soft))
+            else:
+                commit = attempt.run(asyncio.run)
+            self._board.leave(0)
+        self._attempt = None
+        self._learn(attempt, time.perf_counter() - began)
+        return commit
+
+    def _guard(self) -> None:
+        self._board.amend(0, guarded=True)
+
+    def _learn(self, attempt: Attempt, seconds: float) -> None:
+        lane = keys.lane(attempt.node.queue, attempt.node.step)
+        if seconds > QUICK or attempt.claim.guarded:
+            self._quick_runs[lane] = 0
+            self._quick.pop(lane, None)
+        elif lane not in self._quick:
+            self._quick_runs[lane] = self._quick_runs.get(lane, 0) + 1
+            if self._quick_runs[lane] >= PROOF:
+                self._quick[lane] = True
+
+    def _courier(self) -> None:
+        """While a step is slow, send its log, and hand back whatever is stuck behind it."""
+        while self._busy.wait():
+            before = self._attempt
+            time.sleep(COURIER_SECONDS)
+            attempt = self._attempt
+            if attempt is None or attempt is not before:
+                continue
+            with self._talking:
+                if attempt is not self._attempt:
+                    continue
+                news = attempt.news()
+                unstarted = [
+                    Commit(c.run, c.address, c.attempt, outcome="unstarted")
+                    for c in _empty(self._claims)
+                ]
+                if commits := [*([news] if news else []), *_empty(self._commits), *unstarted]:
+                    try:
+                        self._shift.desk.exchange(commits)
+                    except Dismissed:
+                        return  # the warden hears the same, and ends this process
+
+    def _on_term(self, *_: object) -> None:
+        self._draining = True
+        if self._idle:
+            raise _Leave
+
+
+@contextmanager
+def _soft_limit(step: str, limit: float) -> Iterator[None]:
+    """Raise in the step at its limit. Once it has had its say, end the processes that it left."""
+    began, overran = time.time(), False
+
+    def on_alarm(*_: object) -> None:
+        nonlocal overran
+        overran = True
+        raise overrun(step, limit, soft=True)
+
+    signal.signal(signal.SIGALRM, on_alarm)
+    signal.setitimer(signal.ITIMER_REAL, limit)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        if overran:
+            processes.kill_trees(child.pid for child in processes.children(since=began))
+
+
+def _empty(queue: deque[T]) -> Iterator[T]:
+    """Take items for as long as there are any. Two threads may do so at once."""
+    while queue:
+        try:
+            item = queue.popleft()
+        except IndexError:
+            return
+        yield item

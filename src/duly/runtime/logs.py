@@ -1,0 +1,132 @@
+"""Collects what a step logs and prints, with bounded memory, on its way to the ledger."""
+
+import io
+import logging
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, TextIO
+
+from pydantic_core import to_json
+
+from duly.runtime.secrets import storable
+
+# An attempt keeps its first lines up to these limits, and then only its last ones.
+FIRST_LINES, FIRST_BYTES, LAST_LINES, LINE_LENGTH = 5000, 2**20, 100, 8000
+
+
+class Log:
+    """One attempt's lines. The step's threads write them while another takes them."""
+
+    def __init__(self, address: str, attempt: int) -> None:
+        self._source = (address, attempt)
+        self._lock = threading.RLock()  # a signal handler may print in the middle of a print
+        self._lines: list[str] = []
+        self._last: deque[tuple[float, str, str]] = deque(maxlen=LAST_LINES)
+        self._unfinished: dict[str, str] = {}
+        self._taken = self._count = self._bytes = self._later = 0
+
+    def add(self, level: str, text: str) -> None:
+        with self._lock:
+            if self._count < FIRST_LINES and self._bytes < FIRST_BYTES:
+                self._keep(time.time(), level, text)
+            else:
+                self._later += 1
+                self._last.append((time.time(), level, text[: 2 * LINE_LENGTH]))
+
+    def write(self, stream: str, text: str) -> None:
+        """Take output in whatever pieces it comes."""
+        with self._lock:
+            *lines, rest = (self._unfinished.pop(stream, "") + text).split("\n")
+            if len(rest) > 2 * LINE_LENGTH:
+                lines.append(rest)
+            elif rest:
+                self._unfinished[stream] = rest
+            for line in lines:
+                self.add(stream, line.removesuffix("\r"))
+
+    def take(self, *, last: bool) -> dict[str, Any]:
+        """Return the new lines as part of a commit."""
+        with self._lock:
+            while last and self._unfinished:
+                self.add(*self._unfinished.popitem())
+            if last and (dropped := self._later - len(self._last)):
+                self._keep(self._last[0][0], "warning", f"[{dropped:,} lines left out]")
+            while last and self._last:
+                self._keep(*self._last.popleft())
+            lines, self._lines = self._lines, []
+            self._taken += len(lines)
+            return {"lines": lines, "offset": self._taken - len(lines)} if lines else {}
+
+    def _keep(self, at: float, level: str, text: str) -> None:
+        line = to_json([round(at * 1000), *self._source, level, storable(text, LINE_LENGTH)])
+        self._lines.append(line.decode())
+        self._count += 1
+        self._bytes += len(line)
+
+
+CurrentLog = Callable[[], Log | None]
+
+
+class _Handler(logging.Handler):
+    def __init__(self, current: CurrentLog) -> None:
+        super().__init__()
+        self._current = current
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name != "duly" and (log := self._current()):
+            try:
+                log.add(record.levelname.lower(), self.format(record))
+            except Exception:
+                self.handleError(record)
+
+
+class _Stream(io.TextIOBase):
+    """Stands in for stdout or stderr. Outside a step it writes to the real one."""
+
+    encoding = "utf-8"
+
+    def __init__(self, name: str, real: TextIO, current: CurrentLog) -> None:
+        self._name, self._real, self._current = name, real, current
+        self.buffer = getattr(real, "buffer", None)
+
+    def write(self, text: str) -> int:
+        if log := self._current():
+            log.write(self._name, text)
+            return len(text)
+        return self._real.write(text)
+
+    def writable(self) -> bool:
+        return True
+
+    def flush(self) -> None:
+        self._real.flush()
+
+    def fileno(self) -> int:
+        return self._real.fileno()
+
+
+def capture(current: CurrentLog, packages: Iterable[str]) -> Callable[[], None]:
+    """Send this process's logging and printing to the current step. Return how to stop.
+
+    `packages` are heard from INFO up. Libraries are not: some log every URL, tokens and all.
+    """
+    handler, root, streams = _Handler(current), logging.getLogger(), (sys.stdout, sys.stderr)
+    hooked = [root, *(x for x in [logging.getLogger("celery.task")] if not x.propagate)]
+    for logger in hooked:
+        for other in logger.handlers:  # the worker's own log stays as quiet as it was told to be
+            other.setLevel(other.level or root.level)
+        logger.addHandler(handler)
+    for logger in map(logging.getLogger, {"celery.task", *packages}):
+        logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+    sys.stdout = _Stream("stdout", sys.stdout, current)
+    sys.stderr = _Stream("stderr", sys.stderr, current)
+
+    def release() -> None:
+        sys.stdout, sys.stderr = streams
+        for logger in hooked:
+            logger.removeHandler(handler)
+
+    return release

@@ -1,0 +1,144 @@
+"""Process trees: keeping hold of them, and ending them whole."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def fork(main: Callable[[], object]) -> int:
+    """Run `main` in a new process, and return its pid."""
+    _flush()
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        main()
+        status = 0
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+    finally:
+        _flush()
+        os._exit(status)
+
+
+def _flush() -> None:
+    for stream in (sys.__stdout__, sys.__stderr__):
+        with suppress(OSError, ValueError):
+            if stream:
+                stream.flush()
+
+
+def adopt_orphans() -> None:
+    """On Linux, keep even daemons among this process's descendants when their parents exit."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def reap() -> dict[int, int]:
+    """Collect every child that has exited. Return their exit codes by pid."""
+    codes = {}
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+    return codes
+
+
+def children(since: float = 0) -> list[psutil.Process]:
+    """Return this process's live children, or those started since a time.time()."""
+    found = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.status() != psutil.STATUS_ZOMBIE and _started(child) >= since - 0.02:
+                found.append(child)
+    return found
+
+
+def _started(process: psutil.Process) -> float:
+    return float(process.create_time() + _boot_time_error())
+
+
+@cache
+def _boot_time_error() -> float:
+    """Linux gives start times from a boot time that is cut to whole seconds."""
+    if sys.platform != "linux":
+        return 0
+    return float(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time())
+
+
+def kill_trees(pids: Iterable[int]) -> None:
+    """Kill processes and all below them. Each is stopped first, so that none forks out of reach."""
+    stopped: dict[int, psutil.Process] = {}
+    roots = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            roots.append(psutil.Process(pid))
+    fresh = roots
+    while fresh:
+        for process in fresh:
+            stopped[process.pid] = process
+            with suppress(psutil.Error):
+                process.suspend()
+        fresh = [x for root in roots for x in _descendants(root) if x.pid not in stopped]
+    for process in stopped.values():
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def _descendants(process: psutil.Process) -> list[psutil.Process]:
+    try:
+        return process.children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def signal_group(leader: int, number: signal.Signals) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
+
+
+def group_is_dead(leader: int) -> bool:
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if os.getpgid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True
+
+
+def start_tripwire(leader: int, lifeline: int) -> subprocess.Popen[bytes]:
+    """Put a shell in a process group, to kill the group when the pipe `lifeline` closes.
+
+    It outlives `pkill -9 celery`, which leaves no Python process to clean up.
+    """
+    script = "trap '' TERM INT HUP; read _; kill -s KILL 0"
+    return subprocess.Popen(["/bin/sh", "-c", script], stdin=lifeline, process_group=leader)
+
+
+@cache
+def host_identity() -> str:
+    """Name the space in which this process's pids mean something."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):
+        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+        parts.append(os.readlink("/proc/self/ns/pid"))
+    return " ".join([*parts, str(os.getuid())])
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"was killed by signal {-code}"

@@ -1,0 +1,90 @@
+"""The decisions that depend on a value, which a worker makes because the scripts cannot."""
+
+from __future__ import annotations
+
+import uuid
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import from_json, to_json
+
+from duly import limits
+from duly.errors import InvalidValue
+from duly.graph.contracts import dump
+from duly.ledger import values
+from duly.policies.gates import fill
+
+if TYPE_CHECKING:
+    from duly.runtime.attempt import Attempt
+
+Report = dict[str, Any]
+
+
+def route(attempt: Attempt) -> Report:
+    return {"each": _split, "wait": _listen, "child": _spawn}[attempt.node.kind](attempt)
+
+
+def choose(attempt: Attempt, answer: Any) -> Report:
+    """Return which of a branch's chains its step has picked. The last may be the default."""
+    node = attempt.node
+    case = bool(answer) if node.cases == [True] else from_json(dump(answer, "The case"))
+    if case in node.cases:
+        return {"outcome": "choose", "place": node.cases.index(case)}
+    if len(node.branches) > len(node.cases):
+        return {"outcome": "choose", "place": len(node.cases)}
+    if node.cases == [True]:
+        return {"outcome": "choose"}
+    raise InvalidValue(
+        f"{node.step} chose {case!r}, but the branch has only {', '.join(map(repr, node.cases))}. "
+        "Add that case, or a default."
+    )
+
+
+def items_of(name: str, value: Any) -> list[Any]:
+    """Return what an `each` is to run over, if that is a list and within the limit."""
+    if not isinstance(value, list):
+        raise InvalidValue(f"{name} needs a list, and was given {to_json(value).decode()[:80]}")
+    limits.EACH_ITEMS.check(len(value), f"The input of {name}")
+    return value
+
+
+def only_argument(args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Return the list that a flow which begins with `each` was called with, by name or not."""
+    given = [*args, *kwargs.values()]
+    return given[0] if len(given) == 1 else values.as_one_value(args, kwargs)
+
+
+def _split(attempt: Attempt) -> Report:
+    node, claim = attempt.node, attempt.claim
+    value = node.args if node.immutable else from_json(attempt.input)
+    items = items_of(
+        node.name, only_argument(*value) if attempt.is_call and not node.immutable else value
+    )
+    if size := node.batch:
+        items = [items[first : first + size] for first in range(0, len(items), size)]
+    name, fields = f"{claim.address}:{claim.attempt}", values.Fields()
+    values.pack_items(list(map(to_json, items)), name, fields)
+    page = values.PAGE_ITEMS
+    return {"outcome": "split", "count": len(items), "items": name, "page": page, "fields": fields}
+
+
+def _listen(attempt: Attempt) -> Report:
+    value = from_json(attempt.input)
+    value = values.as_one_value(*value) if attempt.is_call else value
+    names = {"value": value, "run_id": attempt.claim.run} | (
+        value if isinstance(value, dict) else {}
+    )
+    return {"outcome": "listen", "event": fill(attempt.node.text, names)}
+
+
+def _spawn(attempt: Attempt) -> Report:
+    args, kwargs = attempt.arguments()
+    launch = attempt.shift.program.launch(
+        attempt.node.step, list(map(from_json, args)), {k: from_json(v) for k, v in kwargs.items()}
+    )
+    ledger, fields = attempt.shift.ledger, values.Fields()
+    # The same id in every attempt and generation, so a retry finds the child that it had.
+    child = str(uuid.uuid5(uuid.NAMESPACE_URL, attempt.claim.key))
+    spec = launch.spec(child, fields)
+    ledger.graphs.store(launch.graph)
+    ledger.values.save(child, fields)
+    return {"outcome": "spawn", "child": spec}

@@ -1,0 +1,61 @@
+"""What becomes of each step of an executor that has died, or been killed."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from duly.ledger.work import Commit
+from duly.runtime.board import NOBODY, SILENT, Board, Sitting
+from duly.runtime.failures import timeout
+from duly.runtime.program import Program
+
+
+@dataclass
+class Burial:
+    """The report on a dead executor. `cause` and `charged` go for the claims that have no verdict."""
+
+    executor: str
+    verdicts: list[Commit]
+    cause: str | None
+    charged: bool = False
+
+
+def _report(sitting: Sitting, **report: object) -> Commit:
+    return Commit(sitting.claim.run, sitting.claim.address, sitting.claim.attempt, **report)
+
+
+def after_crash(executor: str, board: Board, cause: str) -> Burial:
+    """Any step that was running may be at fault. One that keeps crashing a loop goes on alone."""
+    verdicts = [
+        _report(
+            sitting,
+            outcome="interrupted",
+            reason=cause,
+            charged=True,
+            alone=board.seats > 1 and sitting.claim.crashes > 0,
+        )
+        for sitting in board.sittings()
+    ]
+    return Burial(executor, verdicts, cause, charged=not verdicts)
+
+
+def after_kill(executor: str, board: Board, program: Program, cancelled: Collection[str]) -> Burial:
+    """The warden has killed it over an overdue or cancelled step. Bystanders lose nothing."""
+    sittings, now = list(board.sittings()), time.monotonic()
+    cause = "the process that it shared had to be killed"
+    verdicts = []
+    for sitting in sittings:
+        blocks = sitting.seat == board.blocker
+        if is_cancelled(sitting, cancelled):
+            verdicts.append(_report(sitting, outcome="stopped"))
+        elif sitting.deadline <= now and (blocks or board.blocker == NOBODY or len(sittings) == 1):
+            policy = program.routines[sitting.step].policy
+            verdicts.append(timeout(sitting.claim, sitting.step, policy, sitting.limit))
+        elif blocks or (sitting.deadline <= now and board.blocker == SILENT):
+            # A suspect: in a process of its own, its time limit speaks of it alone.
+            verdicts.append(_report(sitting, outcome="interrupted", reason=cause, alone=True))
+    return Burial(executor, verdicts, cause)
+
+
+def is_cancelled(sitting: Sitting, runs: Collection[str]) -> bool:
+    return sitting.claim.run in runs and not sitting.claim.cleanup

@@ -1,0 +1,266 @@
+"""The warden: a worker's one process that runs no user code and has no threads.
+
+It forks the executors, renews their leases, kills those that overrun, and reports their deaths. It
+is a process of its own so that it outlives `kill -9` of the worker, and cleans up after it.
+"""
+
+import logging
+import os
+import select
+import signal
+import subprocess
+import time
+import uuid
+from collections import deque
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from duly.errors import Unavailable
+from duly.ledger import Ledger, Link
+from duly.ledger.work import BEAT, LONG_LEASE, Desk
+from duly.runtime import logs, processes
+from duly.runtime.attempt import Shift, current_log
+from duly.runtime.board import SILENT, Board
+from duly.runtime.executor import Executor
+from duly.runtime.loop import GRACE, LoopExecutor
+from duly.runtime.program import Program
+from duly.runtime.verdicts import Burial, after_crash, after_kill, is_cancelled
+
+logger = logging.getLogger("duly")
+
+_TICK = 0.1
+_SPARE_SECONDS = 60  # how long an executor beyond the least number may stay idle
+_SELF_STOP = LONG_LEASE - 5
+
+
+@dataclass
+class Crew:
+    """The executors that a worker may have. There is a board for each, made before any fork."""
+
+    worker: str
+    least: int
+    boards: list[Board]
+    loop_board: Board | None
+
+
+@dataclass(eq=False)
+class _Child:
+    id: str
+    pid: int
+    board: Board
+    tripwire: subprocess.Popen[bytes] | None
+    busy_at: float = field(default_factory=time.monotonic)
+    told_to_go: bool = False
+    cancelled_at: float | None = None
+
+    @property
+    def is_loop(self) -> bool:
+        return self.board.seats > 1
+
+
+class Warden:
+    def __init__(self, url: str, program: Program, crew: Crew, worker_pid: int) -> None:
+        self._url, self._program, self._crew, self._worker_pid = url, program, crew, worker_pid
+        # It must never wait long for the server: time limits hold during an outage too.
+        self._ledger = Ledger(Link(url, patience=0, timeout=1.5))
+        self._children: dict[int, _Child] = {}
+        self._burials: deque[Burial] = deque()
+        self._cancelling: Collection[str] = ()
+        self._next_sweep = self._next_hire = 0.0
+        self._unrenewed = 0.0  # seconds spent awake since the last renewal
+        self._stop: signal.Signals | None = None
+        self._wake, self._waker = os.pipe()
+        self._lifeline, self._lifeline_end = os.pipe()
+
+    def serve(self) -> None:
+        """Serve until told to stop: SIGTERM lets running steps finish, and SIGQUIT does not."""
+        os.setsid()
+        processes.adopt_orphans()
+        os.set_blocking(self._waker, False)
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        for number in (signal.SIGTERM, signal.SIGQUIT):
+            signal.signal(number, self._on_stop)
+        try:
+            self._watch()
+        finally:
+            killed = os.getppid() != self._worker_pid
+            for child in list(self._children.values()):
+                self._kill(child)
+                cause = "its worker was killed" if killed else "its worker was shut down"
+                self._burials.append(Burial(child.id, [], cause, charged=killed))
+            self._kill_strays()
+            with suppress(Unavailable):  # then the leases run out instead
+                self._report()
+
+    def _watch(self) -> None:
+        while self._stop != signal.SIGQUIT and os.getppid() == self._worker_pid:
+            began = time.monotonic()
+            self._collect()
+            if self._stop and not self._children:
+                return
+            self._staff()
+            with suppress(Unavailable):
+                self._report()
+                if time.monotonic() >= self._next_sweep:
+                    self._sweep()
+            for child in list(self._children.values()):
+                self._enforce(child)
+            pause = min(_TICK, max(0, self._next_sweep - time.monotonic()))
+            if select.select([self._wake], [], [], pause)[0] and 0 in os.read(self._wake, 4096):
+                self._next_sweep = min(self._next_sweep, time.monotonic() + 0.005)
+            # Capped, so that a host's sleep is not taken for being cut off.
+            self._unrenewed += min(time.monotonic() - began, 5)
+
+    def _sweep(self) -> None:
+        self._next_sweep = time.monotonic() + BEAT
+        children = list(self._children.values())
+        sweep = self._ledger.leases.sweep([child.id for child in children])
+        self._unrenewed, self._cancelling = 0, set(sweep.cancelling)
+        if sweep.next is not None:
+            self._next_sweep = min(self._next_sweep, time.monotonic() + sweep.next)
+        for child in children:
+            # One that is merely new has not enlisted yet, and has nothing on its board.
+            running = (
+                [s for s in child.board.sittings() if s.age > 2] if child.id in sweep.gone else []
+            )
+            if running:
+                logger.warning("This worker was given up for dead. Stopping %s.", running[0].step)
+                self._kill(child)
+        for executor, about in sweep.silent.items():
+            if about["host"] == processes.host_identity() and processes.group_is_dead(about["pid"]):
+                self._burials.append(Burial(executor, [], "its worker was killed", charged=True))
+
+    def _enforce(self, child: _Child) -> None:
+        if self._must_die(child):
+            if child.is_loop:
+                child.board.blocker = SILENT
+                os.kill(child.pid, signal.SIGUSR2)  # asks which step blocks it
+                time.sleep(0.1)
+            # Stopped, it cannot finish this step and start an innocent one before the kill.
+            os.kill(child.pid, signal.SIGSTOP)
+            time.sleep(0.002)
+            if not self._must_die(child):
+                os.kill(child.pid, signal.SIGCONT)
+                return
+            self._kill(child)
+            burial = after_kill(child.id, child.board, self._program, self._cancelling)
+            self._burials.append(burial)
+        elif (
+            self._unrenewed > _SELF_STOP
+            and not self._ledger.link.is_local  # without a network, nobody else has the ledger
+            and any(sitting.guarded for sitting in child.board.sittings())
+        ):
+            self._kill(child)
+            self._burials.append(Burial(child.id, [], "its worker was cut off from the ledger"))
+
+    def _must_die(self, child: _Child) -> bool:
+        now, grace = time.monotonic(), GRACE if child.is_loop else 0
+        deadline = child.board.earliest_deadline()
+        if deadline is not None:
+            child.busy_at = now
+        sittings = child.board.sittings() if self._cancelling else ()
+        cancelled = any(is_cancelled(sitting, self._cancelling) for sitting in sittings)
+        child.cancelled_at = (child.cancelled_at or now) if cancelled else None
+        return any(at is not None and at + grace <= now for at in (deadline, child.cancelled_at))
+
+    def _kill(self, child: _Child) -> None:
+        processes.kill_trees([child.pid])
+        processes.signal_group(child.pid, signal.SIGKILL)
+        del self._children[child.pid]
+        child.board.pid = 0
+        if child.tripwire:
+            child.tripwire.wait()
+
+    def _collect(self) -> None:
+        for pid, code in processes.reap().items():
+            if child := self._children.get(pid):
+                cause = f"its process {processes.describe_exit(code)}"
+                burial = after_crash(child.id, child.board, cause)
+                if code == 0 and not burial.verdicts:
+                    burial.cause = None
+                else:
+                    logger.warning("Executor %s %s.", child.id, processes.describe_exit(code))
+                if burial.cause and not burial.verdicts:
+                    self._next_hire = time.monotonic() + 1  # it may be failing as it starts
+                self._burials.append(burial)
+                self._kill(child)
+                self._kill_strays()
+
+    def _kill_strays(self) -> None:
+        """Kill what dead executors have left behind, which Linux has made this process's children."""
+        ours = {*self._children, *(c.tripwire.pid for c in self._children.values() if c.tripwire)}
+        processes.kill_trees({child.pid for child in processes.children()} - ours)
+
+    def _report(self) -> None:
+        while self._burials:
+            burial = self._burials[0]
+            self._ledger.leases.bury(
+                burial.executor, burial.verdicts, burial.cause, charged=burial.charged
+            )
+            self._burials.popleft()
+            self._next_sweep = 0  # a retry may be due before the next beat
+
+    def _staff(self) -> None:
+        """Keep the least number of executors, and more, up to the most, while all are busy."""
+        now, crew = time.monotonic(), self._crew
+        staying = [child for child in self._children.values() if not child.told_to_go]
+        plain = [child for child in staying if not child.is_loop]
+        spare = [child for child in plain[crew.least :] if now - child.busy_at > _SPARE_SECONDS]
+        for child in staying if self._stop else spare:
+            child.told_to_go = True
+            os.kill(child.pid, signal.SIGTERM)
+        if self._stop or now < self._next_hire:
+            return
+        used = [child.board for child in self._children.values()]
+        free = [board for board in crew.boards if board not in used]
+        wanted = max(0, crew.least - len(plain))
+        if free and all(any(s.age > _TICK for s in child.board.sittings()) for child in plain):
+            wanted = max(wanted, len(plain))
+        for board in [*free[:wanted], crew.loop_board]:
+            if board and board not in used:
+                self._hire(board)
+
+    def _hire(self, board: Board) -> None:
+        name = f"{self._crew.worker}#{uuid.uuid4().hex[:8]}"
+        board.open()
+        pid = processes.fork(lambda: self._execute(name, board))
+        tripwire = None
+        with suppress(OSError):  # it has died already, which _collect will see
+            os.setpgid(pid, pid)
+            tripwire = processes.start_tripwire(pid, self._lifeline)
+        self._children[pid] = _Child(name, pid, board, tripwire)
+
+    def _execute(self, name: str, board: Board) -> None:
+        """Be an executor. This runs in the new process."""
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+        for descriptor in (self._wake, self._lifeline, self._lifeline_end):
+            os.close(descriptor)
+        processes.adopt_orphans()
+        board.pid, program, shared = os.getpid(), self._program, board.seats > 1
+        program.on_process_start(name)
+        logs.capture(current_log, program.packages())
+        ledger = Ledger.patient(self._url)
+        desk = Desk(ledger.link, ledger.values, name, program.lanes(shared=shared))
+        desk.on_timer = self._nudge
+        about = {"worker": self._crew.worker, "worker_pid": self._worker_pid, "pid": os.getpid()}
+        desk.enlist(about | {"host": processes.host_identity(), "queues": program.queues})
+        try:
+            (LoopExecutor if shared else Executor)(Shift(program, ledger, desk), board).serve()
+        finally:
+            program.on_process_end()
+
+    def _nudge(self, seconds: float) -> None:
+        """From an executor: have the warden sweep now if a timer is due before its next beat."""
+        if seconds < BEAT:
+            with suppress(OSError):
+                os.write(self._waker, b"\0")
+
+    def _on_stop(self, number: int, _: object) -> None:
+        if self._stop != signal.SIGQUIT:
+            self._stop = signal.Signals(number)

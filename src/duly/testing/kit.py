@@ -1,0 +1,182 @@
+"""The real ledger and runtime over fakeredis, driven one step at a time by a test."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, Self
+
+import fakeredis
+from celery import current_app
+
+from duly.celery import registry
+from duly.celery.engine import Engine
+from duly.celery.program import CeleryProgram
+from duly.celery.steps import Seconds
+from duly.celery.tasks import AnyTask
+from duly.errors import DulyError
+from duly.ledger import Ledger, Link, Record, keys
+from duly.ledger.runs import Runs
+from duly.ledger.work import Commit, Desk
+from duly.operations import inbox, runs
+from duly.operations.views import RunView
+from duly.policies.durations import seconds
+from duly.runtime import logs
+from duly.runtime.attempt import Attempt, Shift, current_log
+from duly.runtime.program import Routine
+
+_EXECUTOR = "test#0"
+_MOST_SKIPS = 100_000
+Run = RunView | str
+
+
+class Kit:
+    """While it is open, every flow in the process runs on it, `.delay().get()` included.
+
+    Steps run one at a time, and their time limits are not enforced.
+    """
+
+    def __init__(self, *, url: str | None = None) -> None:
+        """With `url`, use that empty Redis in place of fakeredis."""
+        self._now = time.time()
+        pool = (
+            None
+            if url
+            else fakeredis.FakeRedis(server=fakeredis.FakeServer(), protocol=2).connection_pool
+        )
+        self.ledger = Ledger(Link(url or "redis://fakeredis", pool=pool, clock=lambda: self._now))
+        self.ledger.runs = _DrivenRuns(self.ledger, self.settle)
+        self._stand_ins: dict[str, Callable[..., Any]] = {}
+
+    def __enter__(self) -> Self:
+        self._outer = registry.engine
+        app = self._outer.app if self._outer else current_app._get_current_object()  # type: ignore[attr-defined]
+        self._engine = Engine(app, lambda: self.ledger)
+        self._engine.activate()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        registry.engine = self._outer
+
+    @property
+    def now(self) -> datetime:
+        """The ledger's time, which stands still until something skips it ahead."""
+        return datetime.fromtimestamp(self._now, UTC)
+
+    def replace(self, step: AnyTask | str, stand_in: Callable[..., Any]) -> None:
+        """Call `stand_in` in place of a step's code. Its annotations and policy still hold."""
+        self._stand_ins[step if isinstance(step, str) else step.name] = stand_in
+
+    def run(self, flow: AnyTask, /, *args: Any, **kwargs: Any) -> RunView:
+        """Run a flow until it ends, or waits for an event or a person. Sleeps and backoff are skipped."""
+        return self.show(flow.apply_async(args, kwargs).id)
+
+    def show(self, run: Run, *, settle: bool = True) -> RunView:
+        """Return a run as it stands, by default once nothing more can happen by itself."""
+        if settle:
+            self.settle()
+        return runs.show(self.ledger, _id(run))[0]
+
+    def emit(self, event: str, payload: Any = None) -> None:
+        runs.emit(self.ledger, event, payload)
+
+    def approve(self, run: Run, *, edit: Any = inbox.UNEDITED) -> RunView:
+        item = inbox.find(self.ledger, _id(run))
+        inbox.decide(self.ledger, item, approved=True, by="test", edit=edit)
+        return self.show(run)
+
+    def reject(self, run: Run) -> RunView:
+        inbox.decide(self.ledger, inbox.find(self.ledger, _id(run)), approved=False, by="test")
+        return self.show(run)
+
+    def cancel(self, run: Run) -> RunView:
+        runs.cancel(self.ledger, runs.find(self.ledger, _id(run)))
+        return self.show(run)
+
+    def retry(self, run: Run, *, from_step: AnyTask | str | None = None) -> RunView:
+        name = getattr(from_step, "name", from_step)
+        runs.retry(self.ledger, runs.find(self.ledger, _id(run)), str(name) if name else None)
+        return self.show(run)
+
+    def advance(self, by: Seconds) -> None:
+        """Let exactly this much time pass. Unlike skipping, it lets timeouts run out."""
+        until = self._now + seconds(by)
+        self._work()
+        while timers := [due for _, due in self.ledger.history.timers(1) if due <= until]:
+            self._now = max(self._now, timers[0])
+            self._work()
+        self._now = until
+
+    def settle(self) -> None:
+        """Run all that can run, skipping ahead through sleeps, backoff and rate limits."""
+        for _ in range(_MOST_SKIPS):
+            self._work()
+            if (due := self._next_pause_end()) is None:
+                return
+            self._now = max(self._now, due)
+        raise DulyError("The flow never stops sleeping. Start it with .delay(), and use advance().")
+
+    def _next_pause_end(self) -> float | None:
+        for entry, due in self.ledger.history.timers(1000):
+            address, _, run = entry.partition(" ")
+            step = self.ledger.history.fields(run, "step", [address]).get(address, {})
+            if step.get("wait") not in ("event", "person"):
+                return due
+        return None
+
+    def _work(self) -> None:
+        program = CeleryProgram(self._engine, "test", [])
+        program.prepare()
+        for name, stand_in in self._stand_ins.items():
+            program.routines[name] = _StandIn(program.routines[name], stand_in)
+        release = logs.capture(current_log, program.packages())
+        try:
+            while self._round(program):
+                pass
+        finally:
+            release()
+
+    def _round(self, program: CeleryProgram) -> bool:
+        """Fire due timers and run what is ready. Return whether there may be more to do."""
+        ledger = self.ledger
+        sweep = ledger.leases.sweep([_EXECUTOR])
+        known = set(program.lanes(shared=False)) | {
+            keys.lane("", name) for name in program.routines
+        }
+        lanes = [x for x in ledger.history.lanes() if keys.lane("", keys.split_lane(x)[0]) in known]
+        desk = Desk(ledger.link, ledger.values, _EXECUTOR, lanes)
+        desk.enlist({"worker": "test", "worker_pid": 0, "pid": 0, "host": "", "queues": []})
+        shift, commits = Shift(program, ledger, desk), list[Commit]()
+        while claims := desk.exchange(commits, room=1, streak=False):
+            commits = [Attempt(shift, claim).run(asyncio.run) for claim in claims]
+        return bool(lanes or commits) or (sweep.next is not None and sweep.next <= 0)
+
+
+class _StandIn(Routine):
+    def __init__(self, real: Routine, function: Callable[..., Any]) -> None:
+        self.name, self.policy, self.contract = real.name, real.policy, real.contract
+        self.is_async = inspect.iscoroutinefunction(function)
+        self._real, self._function = real, function
+
+    def load(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any]]:
+        return self._real.load(attempt)
+
+    def call(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        return self._function(*args, **kwargs)
+
+
+class _DrivenRuns(Runs):
+    """Waiting for a run is what makes it run."""
+
+    def __init__(self, ledger: Ledger, settle: Callable[[], None]) -> None:
+        super().__init__(ledger.link, ledger.graphs, ledger.values)
+        self._settle = settle
+
+    def wait(self, run: str, timeout: float | None = None) -> Record:
+        self._settle()
+        return self.get(run)
+
+
+def _id(run: Run) -> str:
+    return run if isinstance(run, str) else run.id

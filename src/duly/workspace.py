@@ -1,0 +1,59 @@
+"""A workspace: the folder that holds a deployment's flows, jobs and data."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from dotenv import load_dotenv
+
+from duly.errors import UsageError
+
+# Common folder names alone would claim other projects, so each needs a file of its kind.
+_SIGNS = ("beat/*.toml", "flows/*.py", "workers/__init__.py", ".duly/data")
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @classmethod
+    def find(cls, start: Path | None = None) -> Self:
+        """Return the workspace that holds `start`, by default the current folder."""
+        start = (start or Path.cwd()).resolve()
+        for folder in (start, *start.parents):
+            if any(any(folder.glob(sign)) for sign in _SIGNS):
+                return cls(folder)
+        raise UsageError(
+            f"{start} is not in a duly workspace: neither it nor a folder above it has flows/ or "
+            "beat/. Change to your workspace, or make one with `duly init`."
+        )
+
+    def load_env(self) -> None:
+        """Add the variables in `.env` that the environment does not set already."""
+        try:
+            load_dotenv(self.root / ".env", encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise UsageError(f"{self.root / '.env'} is not UTF-8. Save it as UTF-8.") from None
+
+    def outside_url(self) -> str | None:
+        """Return the URL of the Redis that the user named, or None for the private server."""
+        self.load_env()
+        return os.environ.get("DULY_REDIS_URL", "").strip() or None
+
+    def private(self, *parts: str) -> Path:
+        """Return a folder under `.duly`, which only its owner can enter."""
+        home = self.root / ".duly"
+        home.mkdir(mode=0o700, exist_ok=True)
+        folder = home.joinpath(*parts)
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def files(self, folder: str, pattern: str) -> list[Path]:
+        """List a folder's files, without the hidden copies that editors and macOS leave."""
+        base = self.root / folder
+        return sorted(
+            path
+            for path in base.rglob(pattern)
+            if not any(part.startswith(".") for part in path.relative_to(base).parts)
+        )

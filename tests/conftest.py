@@ -1,0 +1,45 @@
+import pytest
+
+from duly.celery import registry
+from duly.testing.kit import Kit
+from support import Server, Site
+
+
+@pytest.fixture
+def server(tmp_path):
+    server = Server(tmp_path / "redis")
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def site(tmp_path, server):
+    """A workspace on a real server of its own, which the test may kill."""
+    site = Site(tmp_path / "site", server)
+    yield site
+    site.close()
+
+
+@pytest.fixture
+def private_site(tmp_path):
+    """A workspace with default settings, and so with the private server."""
+    site = Site(tmp_path / "site")
+    yield site
+    site.close()
+
+
+@pytest.fixture
+def kit(server):
+    """The test kit on a real server: real scripts, no workers, and a clock that skips."""
+    with Kit(url=server.url) as kit:
+        yield kit
+
+
+@pytest.fixture(autouse=True)
+def _forget_definitions():
+    """Steps and flows that a test defines end with it."""
+    before = dict(registry.tasks)
+    yield
+    for name, task in list(registry.tasks.items()):
+        if name not in before and not task.origin.lasting:
+            del registry.tasks[name]
