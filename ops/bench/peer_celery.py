@@ -1,0 +1,66 @@
+"""Stock Celery canvas on Redis, which is both broker and result backend.
+
+It runs in duly's own environment, and so on the same Celery, kombu and Redis client.
+"""
+
+import contextlib
+import os
+from functools import partial
+from typing import Any
+
+import celery
+from celery.signals import worker_ready
+
+import rig
+import steps
+
+VERSION = celery.__version__
+DURABLE = rig.option("config", "durable", "default") == "durable"
+FSYNC = rig.option("fsync", "everysec" if DURABLE else "off", "off", "everysec", "always")
+POOL = rig.option("pool", "solo", "prefork", "threads")
+CONCURRENCY = rig.option("concurrency", 1)
+PORT = rig.port("redis")
+URL = f"redis://{rig.HOST}:{PORT}"
+
+app = celery.Celery(broker=URL, backend=URL)
+app.conf.update(
+    task_acks_late=DURABLE,
+    task_reject_on_worker_lost=DURABLE,
+    worker_prefetch_multiplier=rig.option("prefetch", 4),
+    broker_transport_options={  # kombu's defaults; every `throttle`th 10 s tick redelivers
+        "visibility_timeout": rig.option("visibility", 3600),
+        "unacked_restore_throttle": rig.option("throttle", 10),
+    },
+)
+fetch, analyze, recommend, item, join = (
+    app.task(body) for body in (steps.fetch, steps.analyze, steps.recommend, steps.item, steps.join)
+)
+
+
+def serve() -> str:
+    return f"{rig.redis(PORT, FSYNC)}, {'late' if DURABLE else 'early'} acks"
+
+
+def work() -> None:
+    worker_ready.connect(rig.worker_ready)
+    flags = f"-P {POOL} -c {CONCURRENCY} -n {os.environ['PEERS_WORKER']}@peers -l WARNING"
+    app.worker_main(f"worker {flags} --without-mingle --without-gossip --without-heartbeat".split())
+
+
+def connect() -> None:
+    """Celery connects on first use."""
+
+
+def outcome(result: Any) -> Any:
+    """A bare `get()` is quadratic in a chord's size, and hangs if it misses the notification."""
+    while True:
+        with contextlib.suppress(celery.exceptions.TimeoutError):
+            return result.get(timeout=1, follow_parents=False)
+
+
+def chain(doc: steps.Doc) -> rig.Result:
+    return partial(outcome, celery.chain(fetch.s(doc), analyze.s(), recommend.s()).delay())
+
+
+def fanout(n: int) -> rig.Result:
+    return partial(outcome, celery.chord([item.s(i) for i in range(n)], join.s()).delay())

@@ -1,0 +1,50 @@
+"""duly as a user meets it: the public API, a workspace, and `celery worker` with no tuning."""
+
+import os
+import sys
+from importlib.metadata import version
+
+from celery.signals import worker_ready
+
+import rig
+import steps
+from duly import App, each, flow, step
+
+VERSION = version("duly")
+FSYNC = rig.option("fsync", "everysec", "always")
+PORT = rig.port("redis")
+WORKSPACE = {
+    "workers/__init__.py": "from duly import App\n\napp = App(__file__)\n",
+    "flows/__init__.py": f"import {__name__}\n",
+}
+os.environ["DULY_REDIS_URL"] = f"redis://{rig.HOST}:{PORT}"
+
+fetch, analyze, recommend = step(steps.fetch), step(steps.analyze), step(steps.recommend)
+item, join = step(steps.item), step(steps.join)
+chain_flow = flow("chain", fetch.s() | analyze.s() | recommend.s())
+fanout_flow = flow("fanout", each(item.s()) | join.s())
+worker_ready.connect(rig.worker_ready)
+
+
+def serve() -> str:
+    for name, text in WORKSPACE.items():
+        (rig.DIR / name).parent.mkdir()
+        (rig.DIR / name).write_text(text)
+    return rig.redis(PORT, FSYNC)
+
+
+def work() -> None:
+    flags = f"-n {os.environ['PEERS_WORKER']}@peers --without-mingle --without-gossip"
+    os.execv(sys.executable, [sys.executable, *f"-m celery -A workers worker {flags}".split()])
+
+
+def connect() -> None:
+    App(rig.DIR)
+
+
+def chain(doc: steps.Doc) -> rig.Result:
+    return chain_flow.delay(doc).get
+
+
+def fanout(n: int) -> rig.Result:
+    return fanout_flow.delay(list(range(n))).get

@@ -1,0 +1,173 @@
+"""The workloads. run.py starts this module in the peer's interpreter, as the client."""
+
+import contextlib
+import importlib
+import json
+import math
+import os
+import shutil
+import signal
+import sys
+import time
+import traceback
+from collections import Counter
+from time import perf_counter as now
+from typing import Any
+
+import psutil
+
+import rig
+from steps import Doc
+
+WORKERS = rig.option("workers", 2)
+RESTART = rig.option("restart", "no", "yes") == "yes"
+CAP_S, CRASH_CAP_S = rig.option("cap", 120), 90
+
+
+class Overdue(BaseException):
+    """The time cap passed. Not an Exception, so that no client's retry loop swallows it."""
+
+
+def overdue(*_: object) -> None:
+    raise Overdue
+
+
+def start_worker(peer: Any, name: str) -> None:
+    code = f"import {peer.__name__} as peer; peer.work()"
+    rig.spawn(name, sys.executable, "-c", code, env={**os.environ, "PEERS_WORKER": name})
+
+
+def start_workers(peer: Any, count: int) -> None:
+    for index in range(count):  # one by one, so that only the first migrates the schema
+        start_worker(peer, f"worker{index}")
+        rig.wait((rig.DIR / f"worker{index}.ready").exists)
+    peer.connect()
+
+
+def check(output: object, expected: Doc) -> None:
+    if output != expected:
+        raise RuntimeError(f"wrong output: {output!r}, expected {expected!r}")
+
+
+def submit(peer: Any, index: int, **extra: str) -> rig.Result:
+    doc = {"id": index, "topic": "weekly report", "done": [], **extra}
+    result = peer.chain(doc)
+    return lambda: check(result(), {**doc, "done": ["fetch", "analyze", "recommend"]})
+
+
+def warm_up(peer: Any) -> None:
+    start_workers(peer, WORKERS)
+    for verify in [submit(peer, -1 - index) for index in range(8)]:
+        verify()
+    signal.alarm(CAP_S)
+
+
+def cpu_seconds() -> dict[str, float]:
+    used = {"client": time.process_time(), "workers": 0.0, "server": 0.0}
+    for name in rig.PROCESSES:
+        for process in rig.tree(name):
+            with contextlib.suppress(psutil.Error):
+                used["workers" if "worker" in name else "server"] += sum(process.cpu_times()[:4])
+    return used
+
+
+def chain(peer: Any, n: int) -> Doc:
+    warm_up(peer)
+    before, start = cpu_seconds(), now()
+    pending = [submit(peer, index) for index in range(n)]
+    submitted = now() - start
+    for verify in pending:
+        verify()
+    elapsed = now() - start
+    cpu = {f"{role}_cpu_ms": (s - before[role]) / n * 1e3 for role, s in cpu_seconds().items()}
+    cores = sum(cpu.values()) * n / 1e3 / elapsed
+    return {"runs_per_s": n / elapsed, "submit_s": submitted, "cores_used": cores, **cpu}
+
+
+def latency(peer: Any, n: int) -> Doc:
+    warm_up(peer)
+    samples = []
+    for index in range(n):
+        time.sleep(0.005 + index * 0.0061 % 0.02)  # do not fall into step with a polling loop
+        start = now()
+        submit(peer, index)()
+        samples.append((now() - start) * 1e3)
+    return {f"p{p}_ms": sorted(samples)[math.ceil(n * p / 100) - 1] for p in (50, 99)}
+
+
+def fanout(peer: Any, n: int) -> Doc:
+    warm_up(peer)
+    start = now()
+    check(peer.fanout(n)(), {"count": n, "ordered": True})
+    return {"seconds": now() - start, "steps_per_s": n / (now() - start)}
+
+
+def crash(peer: Any, _: int) -> Doc:
+    start_workers(peer, 2)
+    trace = rig.DIR / "trace"
+    trace.touch()
+    verify = submit(peer, 0, trace=str(trace))
+    rig.wait(lambda: "analyze" in trace.read_text())
+    time.sleep(1)
+    pid = int(trace.read_text().split()[-1])
+    victim = next(name for name in rig.PROCESSES if pid in [p.pid for p in rig.tree(name)])
+    rig.stop(victim)
+    start, seconds = now(), None
+    if RESTART:
+        start_worker(peer, victim)
+    signal.alarm(CRASH_CAP_S)
+    with contextlib.suppress(Overdue):
+        verify()
+        seconds = now() - start
+    runs = Counter(trace.read_text().split()[::2])
+    return {"seconds": seconds, "step_executions": runs}
+
+
+def footprint(peer: Any, _: int) -> Doc:
+    start_workers(peer, 1)
+    submit(peer, 0)()
+    cold = now() - rig.STARTED[0]
+    time.sleep(3)
+    memory = [process.memory_full_info() for name in rig.PROCESSES for process in rig.tree(name)]
+    sizes = {f"{key}_mib": sum(getattr(m, key) for m in memory) / 2**20 for key in ("rss", "pss")}
+    before = cpu_seconds()
+    time.sleep(3)
+    idle = sum(used - before[role] for role, used in cpu_seconds().items() if role != "client") / 3
+    return {"cold_start_s": cold, **sizes, "processes": len(memory), "idle_cpu_pct": idle * 100}
+
+
+def main(module: str, workload: str, count: str) -> int:
+    signal.signal(signal.SIGALRM, overdue)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    peer = importlib.import_module(module)
+    if unknown := sorted(rig.GIVEN.keys() - rig.OPTIONS.keys()):
+        sys.exit(f"unknown options {unknown}; the options are {rig.OPTIONS}")
+    n = int(count) or {"chain": 1000, "latency": 200, "fanout": 1000}.get(workload, 1)
+    durability = None
+    try:
+        signal.alarm(600)  # may include installing a server
+        durability = peer.serve()
+        signal.alarm(CAP_S)
+        figures = globals()[workload](peer, n)
+    except Overdue:
+        figures = {"timed_out_s": CAP_S}
+    finally:
+        signal.alarm(0)
+        for name in reversed(list(rig.PROCESSES)):
+            rig.stop(name)
+    figures = {key: round(v, 4) if isinstance(v, float) else v for key, v in figures.items()}
+    line = {"peer": module.removeprefix("peer_"), "version": peer.VERSION, "workload": workload}
+    line |= {"n": n, "durability": durability, "options": rig.OPTIONS, "figures": figures}
+    print(json.dumps(line), flush=True)
+    shutil.rmtree(rig.DIR, ignore_errors=True)
+    return int("timed_out_s" in figures)
+
+
+if __name__ == "__main__":
+    status = 1
+    try:
+        status = main(*sys.argv[1:])
+    except BaseException as error:
+        traceback.print_exception(error, limit=0 if isinstance(error, SystemExit) else None)
+        print(f"logs are in {rig.DIR}", file=sys.stderr, flush=True)
+    os._exit(status)  # client libraries' exit hooks would wait for servers that are gone
