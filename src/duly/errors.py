@@ -19,6 +19,8 @@ class UsageError(DulyError):
 class DefinitionError(UsageError, TypeError):
     """A step, flow or job cannot work as it is written."""
 
+    option: str | None = None  # the one at fault, by which its line can be found
+
 
 class InvalidValue(UsageError, ValueError):
     """A value does not fit its annotation, cannot be stored, or is past a limit."""

@@ -21,19 +21,21 @@ class FlowOptions(AdmissionOptions, total=False):
     every: Seconds
     tz: str
     input: Any
-    overlap: Literal["skip", "queue", "allow"]
+    overlap: Literal["skip", "queue", "replace", "allow"]
+    max_late: Seconds
+    on_failure: str
+    exact: bool
     catch_up: Literal["latest", "all", "none"]
 
 
 class Flow(DurableTask):
     job: JobPolicy | None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Start a run, as calling a Celery chain does."""
-        message = self.__bound__ and not self.request.called_directly
-        return self.run(*args, **kwargs) if message else self.apply_async(args, kwargs)
+        return self.run(*args, **kwargs) if self._is_a_message() else self.apply_async(args, kwargs)
 
-    def delay(self, *args: Any, **kwargs: Any) -> "AsyncResult[Any]":
+    def delay(self, /, *args: Any, **kwargs: Any) -> "AsyncResult[Any]":
         """Start a run. The arguments go to the first steps."""
         return self.apply_async(args, kwargs)
 

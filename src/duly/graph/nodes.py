@@ -167,6 +167,13 @@ class Graph:
         return self._handlers[text]
 
 
+def first_nodes(chain: Chain) -> list[Node]:
+    """Return the nodes that get a chain's input."""
+    if chain[0].kind != "group":
+        return chain[:1]
+    return [node for branch in chain[0].branches for node in first_nodes(branch)]
+
+
 def rewrite(chain: Chain, change: Callable[[Node], Node]) -> Chain:
     """Return a copy of `chain` in which `change` has seen every node, innermost first."""
 

@@ -1,6 +1,6 @@
 """The jobs that a deployment defines, in `beat/*.toml` and with `flow(cron=...)`."""
 
-import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -10,138 +10,159 @@ from duly.celery import registry
 from duly.celery.engine import Engine
 from duly.celery.flows import Flow
 from duly.errors import DefinitionError, NotFound, UsageError, suggest
-from duly.graph import Graph
-from duly.graph.contracts import dump
-from duly.jobs.command import command
+from duly.jobs import stagger
+from duly.jobs.job import Job, as_arguments, find_flow, flow_names
 from duly.ledger import Launch
-from duly.policies.files import Settings, read_settings, read_toml
-from duly.policies.gates import Admission, Gate, fill
+from duly.policies.files import line_of, parse_toml, read_text
 from duly.policies.jobs import JobPolicy, check_name
-from duly.workspace import Workspace
-
-
-def as_arguments(given: Any) -> tuple[list[Any], dict[str, Any]]:
-    """Read a job's or the command line's input: a table names arguments, and anything else is one."""
-    if isinstance(given, dict):
-        return [], given
-    return [] if given is None else [given], {}
-
-
-def find_flow(engine: Engine, name: str, catalogue: "Catalogue | None" = None) -> Flow:
-    """Return a flow. With the `catalogue`, the name could as well have been a job's."""
-    if isinstance(task := registry.tasks.get(name), Flow):
-        return task
-    names = {each.name for each in registry.tasks.values() if isinstance(each, Flow)}
-    unread = [f"{file} did not load: {why}" for file, why in engine.broken.items()]
-    if catalogue:
-        names, unread = names | set(catalogue.jobs), catalogue.problems
-    kind = "job or flow" if catalogue else "flow"
-    raise NotFound("\n".join([f"No {kind} is named {name!r}.{suggest(name, names)}", *unread]))
-
-
-@dataclass(frozen=True)
-class Job:
-    name: str
-    policy: JobPolicy
-    source: str  # the file that defines it
-
-    def launch(self, engine: Engine, given: Any = None) -> Launch:
-        """Prepare a run, with the job's own input unless other input is given."""
-        policy = self.policy
-        if isinstance(given, dict) and isinstance(policy.input, dict):
-            given = policy.input | given
-        args, kwargs = as_arguments(policy.input if given is None else given)
-        gates = Admission(lock=policy.lock).gates(self.name)
-        if policy.flow:
-            task = find_flow(engine, policy.flow)
-            launch = engine.launch(
-                task, args, kwargs, queue=policy.queue, time_limit=policy.timeout, gates=gates
-            )
-        else:
-            [node] = engine.bind(command.chain, policy.queue, policy.timeout)
-            node.args, node.immutable, node.interrupted = [policy.command, policy.cwd], True, "fail"
-            gates = [gate | {"name": fill(gate["name"], kwargs)} for gate in gates]
-            launch = Launch("", Graph([node]), dump([args, kwargs], "The input"), gates)
-        launch.name = self.name
-        if policy.overlap != "allow":
-            same = dump([args, sorted(kwargs.items())], "The input")
-            name = f"the last run of {self.name} ({hashlib.sha256(same).hexdigest()[:8]})"
-            launch.gates = [Gate(name=name, limit=1, skips=policy.overlap == "skip"), *launch.gates]
-        return launch
+from duly.policies.settings import Settings, read_settings
 
 
 @dataclass
 class Catalogue:
     """The jobs that could be read. A fault in one job or file leaves the others as they are."""
 
+    engine: Engine
+    settings: Settings
     jobs: dict[str, Job] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
-    # What could not be read. These jobs, and the jobs of these files, go on as last published.
+    # What could not be read, and why. These go on as they were last published.
     faulty_jobs: dict[str, str] = field(default_factory=dict)
-    faulty_files: set[str] = field(default_factory=set)
+    faulty_files: dict[str, str] = field(default_factory=dict)
+    _texts: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, engine: Engine) -> Self:
         """Read every job. Only a fault in `policies/`, on which all of them depend, is raised."""
         engine.app.loader.import_default_modules()
-        workspace, catalogue = engine.workspace, cls(faulty_files=set(engine.broken))
-        catalogue.problems += [f"{file} did not load: {why}" for file, why in engine.broken.items()]
+        workspace = engine.workspace
         settings = read_settings(workspace) if workspace else Settings(tz=str(engine.app.timezone))
-        for task in list(registry.tasks.values()):
-            if isinstance(task, Flow) and task.job:
-                catalogue._add(
-                    engine, settings, task.name, task.job, _relative(task.origin.file, workspace)
-                )
-        for path in workspace.files("beat", "*.toml") if workspace else ():
-            source = _relative(path, workspace)
+        self = cls(engine, settings)
+        self.faulty_files |= {
+            file: f"{file} did not load: {why}" for file, why in engine.broken.items()
+        }
+        for name, table, source in self._definitions():
             try:
-                tables = read_toml(path, source)
-            except DefinitionError as error:
-                catalogue.problems.append(str(error))
-                catalogue.faulty_files.add(source)
-                continue
-            limits.JOBS.check(len(catalogue.jobs) + len(tables), "The workspace")
-            for name, table in tables.items():
-                catalogue._add(engine, settings, name, table, source)
-        return catalogue
+                self._claim_name(name)
+                self.jobs[name] = self.parse(name, table, source)
+            except UsageError as error:
+                self._refuse(name, source, error)
+        self._link_followers()
+        if settings.stagger:
+            stagger.spread(list(self.jobs.values()), engine.ledger)
+        return self
+
+    @property
+    def problems(self) -> list[str]:
+        return [*self.faulty_files.values(), *self.faulty_jobs.values()]
+
+    def parse(self, name: str, table: Any, source: str) -> Job:
+        """Return a definition as a job, without adding it. Raise what is wrong with it."""
+        if not isinstance(table, JobPolicy):
+            table = JobPolicy.parse({"tz": self.settings.tz} | _table(check_name(name), table))
+        policy = table if table.tz else table.model_copy(update={"tz": self.settings.tz})
+        self.settings.failure_policy(policy.on_failure)
+        job = Job(name, policy, source, self.settings)
+        if policy.flow and policy.is_scheduled:
+            job.launch(self.engine)  # nobody will be there to give it other input
+        elif policy.flow:
+            find_flow(self.engine, policy.flow)
+        return job
 
     def find(self, name: str) -> Job | None:
         if name in self.faulty_jobs:
             raise DefinitionError(self.faulty_jobs[name])
         return self.jobs.get(name)
 
-    def _add(self, engine: Engine, settings: Settings, name: str, table: Any, source: str) -> None:
-        where = f"{source}: job {name!r}"
-        try:
-            if name in self.jobs:
-                raise DefinitionError(
-                    f"{self.jobs.pop(name).source} has a job of that name too. Rename one."
+    def get(self, name: str) -> Job:
+        if not (job := self.find(name)):
+            raise self._unknown("job", name, set(self.jobs))
+        return job
+
+    def launch(self, name: str, given: Any = None) -> Launch:
+        """Prepare a run of a job, or else of a flow."""
+        if job := self.find(name):
+            return job.launch(self.engine, given)
+        if name not in flow_names():
+            raise self._unknown("job or flow", name, {*self.jobs, *flow_names()})
+        return self.engine.launch(find_flow(self.engine, name), *as_arguments(given))
+
+    def _unknown(self, kind: str, name: str, names: set[str]) -> NotFound:
+        return NotFound(
+            "\n".join([f"No {kind} is named {name!r}.{suggest(name, names)}", *self.problems])
+        )
+
+    def _definitions(self) -> Iterator[tuple[str, Any, str]]:
+        workspace = self.engine.workspace
+        for task in list(registry.tasks.values()):
+            if isinstance(task, Flow) and task.job:
+                yield task.name, task.job, self._relative(Path(task.origin.file))
+        for path in workspace.files("beat", "*.toml") if workspace else ():
+            source = self._relative(path)
+            try:
+                self._texts[source] = read_text(path, source)
+                tables = parse_toml(self._texts[source], source)
+                limits.JOBS.check(len(self.jobs) + len(tables), f"With {source}, the workspace")
+            except UsageError as error:
+                self.faulty_files[source] = str(error)
+            else:
+                yield from ((name, table, source) for name, table in tables.items())
+
+    def _claim_name(self, name: str) -> None:
+        """Neither of two jobs of one name is taken: there is no telling which was meant."""
+        if name in self.jobs or name in self.faulty_jobs:
+            other = self.jobs.pop(name).source if name in self.jobs else "Another file"
+            raise DefinitionError(f"{other} has a job of that name too. Rename one.")
+
+    def _link_followers(self) -> None:
+        for job in [job for job in self.jobs.values() if job.policy.after]:
+            trail = [job.name]
+            while (
+                (leader := self.jobs.get(trail[-1]))
+                and leader.policy.after
+                and trail[-1] not in trail[:-1]
+            ):
+                trail.append(leader.policy.after)
+            if trail[-1] in trail[:-1]:
+                problem = f"`after` goes round in a circle: {' after '.join(trail)}."
+            elif len(trail) > _LONGEST_TRAIL:
+                problem = (
+                    f"more than {_LONGEST_TRAIL} jobs run one `after` another. Make them a flow."
                 )
-            policy = table if isinstance(table, JobPolicy) else _parse(check_name(name), table)
-            job = Job(name, policy.model_copy(update={"tz": policy.tz or settings.tz}), source)
-            if policy.is_scheduled:
-                job.launch(engine)
-            elif policy.flow:  # on demand, it may get its input later
-                find_flow(engine, policy.flow)
-            self.jobs[name] = job
-        except UsageError as error:
-            self.faulty_jobs[name] = f"{where}: {str(error).removeprefix(': ')}"
-            self.problems.append(self.faulty_jobs[name])
+            elif trail[1] in self.jobs:
+                self.jobs[trail[1]].followers.append(job)
+                continue
+            elif trail[1] in self.faulty_jobs:
+                continue
+            else:
+                problem = f"after = {trail[1]!r} names no job.{suggest(trail[1], self.jobs)}"
+            self._refuse(job.name, job.source, DefinitionError(problem))
+        for name in self.faulty_jobs:
+            self.jobs.pop(name, None)
+
+    def _refuse(self, name: str, source: str, error: UsageError) -> None:
+        # Finding a line reads the file, which thousands of faults must not each do.
+        text = self._texts.get(source, "") if len(self.faulty_jobs) < 100 else ""
+        line = line_of(text, name, getattr(error, "option", None))
+        self.faulty_jobs[name] = (
+            f"{source}{f', line {line}' if line else ''}: job {name!r}: {error}"
+        )
+
+    def _relative(self, path: Path) -> str:
+        workspace = self.engine.workspace
+        inside = workspace and path.is_relative_to(workspace.root)
+        return str(path.relative_to(workspace.root) if workspace and inside else path)
 
 
-def _parse(name: str, table: Any) -> JobPolicy:
+_LONGEST_TRAIL = 50
+
+
+def _table(name: str, table: Any) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise DefinitionError("this is not a table. Start each job with a line such as [my-job].")
     for key, inner in table.items():
-        if (
-            isinstance(inner, dict)
-            and key not in JobPolicy.model_fields
-            and {"flow", "command"} & {*inner}
-        ):
-            raise DefinitionError(f'TOML reads a dot as nesting. Quote the name: ["{name}.{key}"].')
-    return JobPolicy.parse(table, "")
-
-
-def _relative(path: str | Path, workspace: Workspace | None) -> str:
-    inside = workspace and Path(path).is_relative_to(workspace.root)
-    return str(Path(path).relative_to(workspace.root) if workspace and inside else path)
+        nested = isinstance(inner, dict) and inner.keys() & {"flow", "command", "prompt"}
+        if nested and key not in JobPolicy.model_fields:
+            raise DefinitionError(
+                f'TOML reads a dot as nesting. Write [{key}] or ["{name}.{key}"].'
+            )
+    return table

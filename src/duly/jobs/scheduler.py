@@ -42,6 +42,7 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
         self._lock = get_redis(app).lock(conf.lock_key, timeout=LOCK_SECONDS, blocking=False)
         # Or RedBeat would block for the lock as beat starts, and exit on losing it.
         self.lock_key = None
+        self._prefix = conf.key_prefix
         self._renew_at = 0.0
         self._files: object = None  # the workspace's files as last published
         self._outage = False
@@ -88,7 +89,7 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
             catalogue = Catalogue.read(self._engine)
         except UsageError as error:
             logger.error("%s The jobs go on as they were.", error)
-            self._clock.timetable.publish([], self._lock.name)
+            self._clock.timetable.publish([], self._prefix)
             return
         for problem in catalogue.problems:
             logger.error("%s", problem)

@@ -1,13 +1,16 @@
-"""What to do about a job's due slots: which to run, and how to record the ones that were missed."""
+"""What to do about a job's due slots: which to run, and how to record those that were missed."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain
 
+from duly.policies.durations import in_words
 from duly.policies.jobs import CatchUp
 from duly.policies.schedules import Schedule
 
-ON_TIME = 60  # seconds late that a slot may be, and not count as missed under catch_up = "none"
+NEVER = 2**40
+ON_TIME = 60  # seconds late that a slot may be under catch_up = "none", unless `max_late` says
+_ONE_SHOT_LATE = 86_400  # an old `at` in a fresh clone must not fire
 _SINGLY, _AT_ONCE = 100, 5000
 
 
@@ -15,34 +18,40 @@ _SINGLY, _AT_ONCE = 100, 5000
 class Slot:
     at: int
     missed: str | None = None  # why it is only recorded
+    count: int = 1  # one record may stand for many missed slots, up to `last`
+    last: int | None = None
 
 
 def run_id(job: str, slot: int) -> str:
     """One id for a job and a slot, which is what lets the ledger accept each only once."""
-    return f"{job}@{_iso(slot)}"
+    return f"{job}@{datetime.fromtimestamp(slot, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def due_slots(
-    schedule: Schedule, catch_up: CatchUp, first: int, now: float
+    schedule: Schedule, catch_up: CatchUp, max_late: float | None, first: int, now: float
 ) -> tuple[list[Slot], int]:
-    """Return the slots from `first` to `now`, or the oldest of very many, and the one that follows."""
-    due: list[int] = []
-    following = 2**40  # if no date ever matches again
+    """Return the slots from `first` to `now`, or the oldest of very many, and the next one."""
+    default = ON_TIME if catch_up == "none" else _ONE_SHOT_LATE if schedule.at else NEVER
+    limit, due, following = max_late or default, list[int](), NEVER
     for slot in chain([first], schedule.slots(first)):
-        if slot > now or len(due) == (_SINGLY if catch_up == "all" else _AT_ONCE):
+        runs_so_far = catch_up == "all" and len(due) >= _SINGLY and now - due[-_SINGLY] <= limit
+        if slot > now or len(due) == _AT_ONCE or runs_so_far:
             following = slot
             break
         due.append(slot)
-    if catch_up == "all":
-        return [Slot(slot) for slot in due], following
-    why = f"missed: no scheduler was running, and catch_up is {catch_up!r}"
-    slots = [Slot(slot, why) for slot in due[-_SINGLY:]]
+
+    def why_missed(slot: int) -> str | None:
+        if now - slot > limit:
+            rule = f"max_late is {in_words(limit)}" if max_late else f"catch_up is {catch_up!r}"
+            rule = "that is over a day" if limit == _ONE_SHOT_LATE and not max_late else rule
+            return f"missed: no scheduler ran until {in_words(round(now - slot))} later, and {rule}"
+        if catch_up != "all" and (slot != due[-1] or following <= now):
+            return (
+                f"missed: no scheduler ran until a later slot was due, and catch_up is {catch_up!r}"
+            )
+        return None
+
+    slots = [Slot(slot, why_missed(slot)) for slot in due[-_SINGLY:]]
     if older := due[:-_SINGLY]:  # one record, or a long outage of a frequent job would fill memory
-        slots.insert(0, Slot(older[0], f"{why} ({len(older):,} slots, to {_iso(older[-1])})"))
-    if following > now and (catch_up == "latest" or now - due[-1] <= ON_TIME):
-        slots[-1] = Slot(due[-1])
+        slots.insert(0, Slot(older[0], why_missed(older[0]), len(older), older[-1]))
     return slots, following
-
-
-def _iso(slot: int) -> str:
-    return f"{datetime.fromtimestamp(slot, UTC):%Y-%m-%dT%H:%M:%SZ}"

@@ -5,7 +5,9 @@ from typing import Self
 
 from duly.ledger.graphs import Graphs
 from duly.ledger.history import History
+from duly.ledger.jobs import Jobs
 from duly.ledger.link import Link
+from duly.ledger.notices import Notices
 from duly.ledger.runs import Launch, Record, Runs
 from duly.ledger.values import Values
 from duly.ledger.work import Leases
@@ -22,6 +24,8 @@ class Ledger:
         self.values = Values(link)
         self.runs = Runs(link, self.graphs, self.values)
         self.history = History(link)
+        self.jobs = Jobs(link)
+        self.notices = Notices(link)
         self.leases = Leases(link)
 
     @classmethod

@@ -18,18 +18,18 @@ class Graphs:
         self._link = link
         self.load = lru_cache(maxsize=256)(self._load)
 
-    def store(self, graph: Graph) -> None:
-        key = keys.GRAPH + graph.hash
-        if self._link.call("HEXISTS", key, "text"):
-            return
-        routes = [
-            (number, to_json(_route(graph, number))) for number in range(len(graph.positions))
-        ]
-        commands: list[Command] = [
-            ("HSET", key, *(x for pair in routes[first : first + _CHUNK] for x in pair))
-            for first in range(0, len(routes), _CHUNK)
-        ]
-        self._link.pipeline([*commands, ("HSET", key, "text", graph.text)])  # last: it means whole
+    def store(self, *graphs: Graph) -> None:
+        distinct = {keys.GRAPH + graph.hash: graph for graph in graphs}
+        known = self._link.pipeline([("HEXISTS", key, "text") for key in distinct])
+        commands: list[Command] = []
+        for (key, graph), stored in zip(distinct.items(), known, strict=True):
+            numbers = () if stored else range(len(graph.positions))
+            for first in range(0, len(numbers), _CHUNK):
+                routes = ((n, to_json(_route(graph, n))) for n in numbers[first : first + _CHUNK])
+                commands.append(("HSET", key, *(x for pair in routes for x in pair)))
+            if not stored:
+                commands.append(("HSET", key, "text", graph.text))  # last: it means whole
+        self._link.pipeline(commands)
 
     def _load(self, digest: str) -> Graph:
         return Graph.from_text(self._link.call("HGET", keys.GRAPH + digest, "text"))

@@ -42,6 +42,11 @@ class History:
             if record
         ]
 
+    def opened(self, after: float, until: float) -> Iterator[Record]:
+        """Yield the runs that began in a span of seconds, and have not ended."""
+        for ids in self._pages(keys.OPEN, until * 1000, after * 1000):
+            yield from self.records(ids)
+
     def latest(self, names: Sequence[str]) -> dict[str, Record]:
         """Return the newest run of each name that has any."""
         replies = self._link.pipeline([("ZRANGE", keys.RUNS_OF + name, -1, -1) for name in names])
@@ -116,24 +121,24 @@ class History:
         return dict(zip(indexes, sizes, strict=True))
 
     def beat_is_running(self) -> bool:
-        lock = self._link.call("HGET", keys.META, "beat_lock")
-        return bool(lock and self._link.call("EXISTS", lock))
+        prefix = self._link.call("HGET", keys.META, "beat_prefix")
+        return bool(prefix and self._link.call("EXISTS", prefix + b":lock"))
 
     def server(self) -> dict[str, str]:
         """Return the server's INFO."""
         lines = self._link.call("INFO").decode().splitlines()
         return dict(line.split(":", 1) for line in lines if ":" in line)
 
-    def _pages(self, index: str) -> Iterator[list[str]]:
+    def _pages(self, index: str, top: Any = "+inf", bottom: Any = "-inf") -> Iterator[list[str]]:
         """Page through a sorted set from the top, by score, so that it may change meanwhile."""
-        top, size = b"+inf", 25
+        size = 25
         seen: set[bytes] = set()
         while True:
             page = self._link.call(
                 "ZRANGE",
                 index,
                 top,
-                "-inf",
+                bottom,
                 "BYSCORE",
                 "REV",
                 "LIMIT",

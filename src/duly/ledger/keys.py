@@ -1,7 +1,7 @@
 """Every key of the ledger, and what it holds. Times are milliseconds since the epoch.
 
     duly:meta               hash   format, ticket (a counter), pulse (the last heartbeat),
-                                   beat_lock (the key of the schedulers' lock)
+                                   beat_prefix (of RedBeat's keys)
     duly:graph:HASH         hash   text: the graph. NUMBER: what the scripts need of each node
     duly:run:ID             hash   everything about one run but its log:
         run                          its record, as JSON
@@ -16,6 +16,7 @@
         cleanup:N                    the stack of undo steps and error handlers
         checkpoint:ADDRESS:ERA:KEY   a value from checkpoint()
         heard:EVENT                  the frame that took an event
+        followers                    the runs of the jobs that come `after` it
         staged                       state to save if the run succeeds
     duly:log:ID             list   a run's log lines, each [time, address, attempt, level, text]
     duly:parked:ID          set    a run's waiting steps, as entries ("ADDRESS ID")
@@ -41,7 +42,11 @@
     duly:receipt:TOKEN      string the answer to a request that may be sent again (expires)
     duly:effect:KEY         string an effect's intent, or its result (which expires)
     duly:state:NAME         hash   what a flow or job keeps between runs
-    duly:jobs               hash   the published jobs: name -> the file that defines it
+    duly:jobs               hash   the published jobs: name -> the jobs and files it is made from
+    duly:paused             set    the jobs that `duly pause` has paused
+    duly:stagger            hash   "JOB CLOCK" -> its automatic offset, in seconds
+    duly:journal            list   events that have yet to be written to the log files
+    duly:notices            hash   inbox items that no step waits on; their entry is "notice KEY"
 
 Done runs are announced on the channel duly:done:ID. Job entries and the schedulers' lock are
 RedBeat's own keys.
@@ -69,6 +74,10 @@ KNOWS = "duly:knows:"
 HELD = "duly:held:"
 STATE = "duly:state:"
 JOBS = "duly:jobs"
+PAUSED = "duly:paused"
+STAGGER = "duly:stagger"
+JOURNAL = "duly:journal"
+NOTICES = "duly:notices"
 DONE = "duly:done:"
 
 KEEP_MS = 30 * 86_400_000  # how long the keys of events and effects last

@@ -31,25 +31,39 @@ class Launch:
     delay: float | None = None
     at: float | None = None
     expires: float | None = None
+    slot: int | None = None
+    job: Record | None = None  # for a job's run: its failure policy; lua/lib/jobs.lua reads it
+    followers: Sequence["Launch"] = ()
 
-    def spec(self, run: str, fields: values.Fields) -> Record:
-        """Return the run as the scripts take it. Large input goes into `fields`."""
-        large = len(self.arguments) > values.INLINE_BYTES
-        # The name is unique, or a second caller's input would overwrite the first one's.
-        name = f"input:{uuid.uuid4().hex}" if large else ""
-        spec = {
-            "id": run,
+    def template(self) -> Record:
+        """Return the run as the scripts take it, but for its id and its input."""
+        template = {
             "name": self.name,
             "graph": self.graph.hash,
-            "input": values.pack_arguments(self.arguments, name, fields),
             "gates": self.gates or None,
             "guarded": any(gate.get("lock") for gate in self.gates) or None,
             "priority": self.priority,
             "delay": milliseconds(self.delay),
             "due": milliseconds(self.at),
             "expires": milliseconds(self.expires),
+            "slot": self.slot,
+            "job": self.job,
+            "followers": [follower.template() for follower in self.followers] or None,
         }
-        return {name: value for name, value in spec.items() if value is not None}
+        return {name: value for name, value in template.items() if value is not None}
+
+    def spec(self, run: str, fields: values.Fields) -> Record:
+        return spec_of(self.template(), self.arguments, run, fields)
+
+    def graphs(self) -> list[Graph]:
+        return [self.graph, *(graph for other in self.followers for graph in other.graphs())]
+
+
+def spec_of(template: Record, arguments: bytes, run: str, fields: values.Fields) -> Record:
+    """Complete a template. Large input goes into `fields`."""
+    # Under a name of its own, or a second caller's input would overwrite the first one's.
+    name = f"input:{uuid.uuid4().hex}" if len(arguments) > values.INLINE_BYTES else ""
+    return template | {"id": run, "input": values.pack_arguments(arguments, name, fields)}
 
 
 class Runs:
@@ -59,6 +73,8 @@ class Runs:
     def submit(self, launch: Launch, run: str | None = None) -> str:
         """Record a run and return its id. The same id with the same input is the same run."""
         run = str(uuid.uuid4()) if run is None else _checked_id(run)
+        if launch.followers:
+            self._graphs.store(*launch.graphs())
         fields: values.Fields = {}
         request = {"run": launch.spec(run, fields)}
         outcome = self._link.run("submit", request, list(values.store(run, fields)))["outcome"]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic_core import from_json
+
 from duly.ledger import keys, values
 from duly.ledger.link import Link
 
@@ -24,27 +26,29 @@ class Timetable:
     def __init__(self, link: Link, schedule: str) -> None:
         self._link, self._schedule = link, schedule
 
-    def published(self) -> dict[str, str]:
-        """Return the file of each published job."""
-        found: dict[str, str] = {}
+    def published(self) -> dict[str, list[str]]:
+        """Return each published job, with the jobs and files that its entry was made from."""
+        found: dict[str, list[str]] = {}
         cursor = None
         while cursor != b"0":
             cursor, pairs = self._link.call("HSCAN", keys.JOBS, cursor or 0, "COUNT", 1000)
-            found |= {k.decode(): v.decode() for k, v in zip(pairs[::2], pairs[1::2], strict=True)}
+            found |= {
+                k.decode(): from_json(v) for k, v in zip(pairs[::2], pairs[1::2], strict=True)
+            }
         return found
 
-    def publish(self, entries: Sequence[dict[str, Any]], lock: str) -> None:
-        """Store or remove entries; lua/publish.lua has their fields. `lock` is RedBeat's key."""
+    def publish(self, entries: Sequence[dict[str, Any]], prefix: str) -> None:
+        """Store or remove entries; lua/publish.lua has their fields. `prefix` is RedBeat's."""
         for first in range(0, len(entries), _CHUNK):
             request = {"schedule": self._schedule, "entries": entries[first : first + _CHUNK]}
             self._link.run("publish", request)
-        self._link.call("HSET", keys.META, "beat_lock", lock)
+        self._link.call("HSET", keys.META, "beat_prefix", prefix)
 
     def look(self, most: int) -> tuple[bool, float, list[Due], float | None]:
         """Return whether jobs were ever published, the time, what is due, and the next due time."""
         known, time, first = self._link.pipeline(
             [
-                ("HEXISTS", keys.META, "beat_lock"),
+                ("HEXISTS", keys.META, "beat_prefix"),
                 ("TIME",),
                 ("ZRANGE", self._schedule, 0, "+inf", "BYSCORE", "LIMIT", 0, most, "WITHSCORES"),
             ]

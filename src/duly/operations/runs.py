@@ -43,14 +43,7 @@ class LogLine:
 
 def start(deployment: Deployment, name: str, given: Any = None, key: str | None = None) -> str:
     """Start a job, or else a flow, and return the run's id."""
-    from duly.jobs.catalogue import as_arguments, find_flow
-
-    engine, catalogue = deployment.engine, deployment.catalogue
-    if job := catalogue.find(name):
-        launch = job.launch(engine, given)
-    else:
-        launch = engine.launch(find_flow(engine, name, catalogue), *as_arguments(given))
-    return engine.ledger.runs.submit(launch, key)
+    return deployment.engine.ledger.runs.submit(deployment.catalogue.launch(name, given), key)
 
 
 def find(ledger: Ledger, text: str) -> Record:

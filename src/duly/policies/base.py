@@ -1,27 +1,43 @@
 """The base of every policy model, and how its faults are put into words."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from duly.errors import DefinitionError, suggest
+from duly.secrets import redact
 
 
 class Policy(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any], where: str) -> Self:
+    def parse(cls, options: Mapping[str, Any], where: str = "") -> Self:
         """Validate `options`. `where` opens the message if they are wrong."""
-        for name in options:
-            if name not in cls.model_fields:
-                hint = suggest(name, cls.model_fields)
-                raise DefinitionError(f"{where}: unknown option {name!r}.{hint}")
         try:
             return cls.model_validate(options)
         except ValidationError as error:
-            raise DefinitionError(f"{where}: {explain(error)}") from None
+            faults = error.errors()
+            unknown = [fault["loc"] for fault in faults if fault["type"] == "extra_forbidden"]
+            path = [str(part) for part in (unknown[0] if unknown else faults[0]["loc"])]
+            hint = suggest(path[-1], _options_at(cls, path[:-1])) if unknown else ""
+            message = f"unknown option {'.'.join(path)!r}.{hint}" if unknown else explain(error)
+            refusal = DefinitionError(f"{where}: {message}" if where else message)
+            refusal.option = path[0] if path else None
+            raise refusal from None
+
+
+def _options_at(model: type[BaseModel], path: list[str]) -> list[str]:
+    """Return the options of the model that a path leads to, through any tables of models."""
+    for part in path:
+        hints = [model.model_fields[part].annotation] if part in model.model_fields else []
+        while hints:
+            if isinstance(hint := hints.pop(), type) and issubclass(hint, BaseModel):
+                model = hint
+                break
+            hints += get_args(hint)
+    return [field.alias or name for name, field in model.model_fields.items()]
 
 
 def explain(error: ValidationError, *path: str) -> str:
@@ -30,7 +46,7 @@ def explain(error: ValidationError, *path: str) -> str:
     for fault in error.errors(include_url=False)[:3]:
         field = ".".join(map(str, (*path, *fault["loc"])))
         message = fault["msg"].removeprefix("Value error, ")
-        value = repr(fault["input"])
+        value = redact(repr(fault["input"]))
         if fault["type"] == "missing":
             faults.append(f"{field} is missing")
         elif field:

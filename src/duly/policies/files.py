@@ -1,44 +1,61 @@
 """Reads the TOML files under `beat/` and `policies/`."""
 
+import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
-import tzlocal
-from pydantic import Field
-
 from duly.errors import DefinitionError
-from duly.policies.base import Policy
-from duly.policies.schedules import Zone
-from duly.workspace import Workspace
 
 
-class Settings(Policy):
-    """Everything in `policies/`, merged."""
-
-    tz: Zone = Field(default_factory=lambda: tzlocal.get_localzone_name() or "UTC")
-
-
-def read_toml(path: Path, name: str) -> dict[str, Any]:
+def read_text(path: Path, name: str) -> str:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise DefinitionError(f"{name} is not UTF-8. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise DefinitionError(f"{name} is not valid TOML: {error}.") from None
     except OSError as error:
         raise DefinitionError(f"{name} cannot be read: {error.strerror}.") from None
 
 
-def read_settings(workspace: Workspace) -> Settings:
-    merged: dict[str, Any] = {}
-    sources: dict[str, str] = {}
-    for path in workspace.files("policies", "*.toml"):
-        name = str(path.relative_to(workspace.root))
-        options = read_toml(path, name)
-        Settings.parse(options, name)
-        for option in options:
-            if sources.setdefault(option, name) != name:
-                raise DefinitionError(f"{name}: {sources[option]} sets {option!r} too. Keep one.")
-        merged |= options
-    return Settings.model_validate(merged)
+def parse_toml(text: str, name: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        found = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(found[1]) - 1] if found else ""
+        hint = ""
+        if re.search("[\u2018\u2019\u201c\u201d\u00a0]", line):
+            hint = " The line has a curly quote or a no-break space: type a plain one."
+        elif "\\" in line:
+            hint = " Between double quotes a backslash must be doubled; between single quotes, not."
+        elif re.match(r"""\s*[\w-]+\s*=\s*[^\s"'\[{]""", line):
+            hint = ' Text goes in quotes, as in every = "15m".'
+        raise DefinitionError(f"{name} is not valid TOML: {error}.{hint}") from None
+
+
+def read_toml(path: Path, name: str) -> dict[str, Any]:
+    return parse_toml(read_text(path, name), name)
+
+
+def line_of(text: str, table: str, key: str | None = None) -> int | None:
+    """Return the line on which a table begins, or on which it sets `key`."""
+    header = re.search(rf"""(?m)^[ \t]*\[\s*["']?{re.escape(table)}["']?\s*[.\]]""", text)
+    if not header:
+        return None
+    body = re.split(r"(?m)^[ \t]*\[", text[header.end() :], maxsplit=1)[0]
+    setting = re.search(rf"(?m)^[ \t]*{re.escape(key)}\s*=", body) if key else None
+    return text.count("\n", 0, header.end() + (setting.start() if setting else 0)) + 1
+
+
+def expand(text: str, where: str) -> str:
+    """Replace ${NAME} from the environment. $${ stands for a plain ${."""
+
+    def value(found: re.Match[str]) -> str:
+        if found[1] and found[1] not in os.environ:
+            raise DefinitionError(
+                f"{where} needs {found[1]}. Set it in the environment or in .env."
+            )
+        return os.environ[found[1]] if found[1] else "${"
+
+    return re.sub(r"\$\$\{|\$\{(\w+)\}", value, text)

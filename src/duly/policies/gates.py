@@ -17,7 +17,7 @@ class Gate(TypedDict):
     limit: int
     per: NotRequired[int]  # a rate's window, in milliseconds
     lock: NotRequired[bool]
-    skips: NotRequired[bool]  # a run that finds it closed is skipped, and does not wait
+    overlap: NotRequired[str]  # what a run does that finds it closed: "skip", "replace", or wait
 
 
 def _template(text: str) -> str:

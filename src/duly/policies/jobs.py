@@ -1,17 +1,21 @@
-"""A job as its author writes it: a schedule, the work, and the policies between them."""
+"""A job as its author writes it: a trigger, the work, and the policies between them."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from duly.errors import DefinitionError
-from duly.policies.durations import TimeLimit
+from duly.policies.base import Policy
+from duly.policies.durations import Duration, TimeLimit
 from duly.policies.gates import Name, Template
+from duly.policies.prompts import PromptOptions
 from duly.policies.schedules import Schedule
 
 CatchUp = Literal["latest", "all", "none"]
-Overlap = Literal["skip", "queue", "allow"]
+Overlap = Literal["skip", "queue", "replace", "allow"]
+Line = Annotated[str, Field(pattern=r"^[^\x00]*[^\s\x00][^\x00]*$")]
+_WORK = ("flow", "command", "prompt", "prompt_file")
 
 
 def check_name(name: object) -> str:
@@ -23,21 +27,68 @@ def check_name(name: object) -> str:
     return name
 
 
-class JobPolicy(Schedule):
+def _as_text(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
+class FailurePolicy(Policy):
+    """What follows when a step of a job has failed, after any retries of its own."""
+
+    tries: PositiveInt = 1
+    delay: Duration = 60
+    backoff: Annotated[float, Field(ge=1, le=100)] = 2
+    then: Literal["next", "alert", "review"] = "next"
+
+
+FAILURE_POLICIES: dict[str, dict[str, Any]] = {
+    "next": {},
+    "retry": {"tries": 3, "then": "alert"},
+    "review": {"then": "review"},
+}
+
+
+class JobPolicy(Schedule, PromptOptions):
+    description: str | None = None
+    after: Name | None = None
+    paused: bool = False
+    exact: bool = False  # never staggered
+    imported: dict[str, str] | None = None  # where `duly import` found it
+
+    when: Line | None = None
+    hydrate: Line | None = None
     flow: Name | None = None
     input: Any = None
-    command: str | None = None
+    command: Line | None = None
+    stdin: str | None = None
+    shell: Line = "/bin/sh"
     cwd: str | None = None
+    env: dict[
+        Annotated[str, Field(pattern=r"^[^=\x00]+$")], Annotated[str, BeforeValidator(_as_text)]
+    ] = {}
+    inherit_env: bool = True
+
     timeout: TimeLimit | None = None
     queue: Name | None = None
     lock: Template | None = None
     overlap: Overlap = "skip"
     catch_up: CatchUp = "latest"
+    max_late: TimeLimit | None = None
+    on_failure: Name = "next"
 
     @model_validator(mode="after")
-    def _one_kind_of_work(self) -> Self:
-        if bool(self.flow) == bool(self.command and self.command.strip()):
-            raise ValueError("give it exactly one of `flow` and `command`")
-        if self.flow and self.cwd:
+    def _coherent(self) -> Self:
+        if sum(bool(getattr(self, name)) for name in _WORK) != 1:
+            raise ValueError("give it exactly one of `command`, `flow`, `prompt` and `prompt_file`")
+        if self.after and self.is_scheduled:
+            raise ValueError("it has both `after` and a schedule. Keep one")
+        if self.flow and self.cwd and not (self.when or self.hydrate):
             raise ValueError("`cwd` is for commands; a flow's steps run in the workspace's root")
+        if self.stdin is not None and (not self.command or self.hydrate):
+            raise ValueError("`stdin` is for a `command` that has no `hydrate` to feed it")
+        given = sorted(self.model_fields_set & set(PromptOptions.model_fields))
+        if given and (self.flow or self.command):
+            raise ValueError(f"`{given[0]}` is for a job with a prompt")
         return self
+
+    def in_words(self) -> str:
+        return f"After {self.after} succeeds" if self.after else super().in_words()

@@ -1,13 +1,15 @@
-"""Schedules: which instants are a job's slots."""
+"""Schedules: which instants are a job's slots. Slots are whole seconds since the epoch."""
 
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from itertools import count
-from typing import Annotated, Self
+from functools import lru_cache
+from itertools import count, takewhile
+from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from duly.errors import suggest
 from duly.policies.base import Policy
@@ -24,76 +26,134 @@ _MACROS = {
 }
 
 
+@lru_cache(maxsize=4096)
+def _expression(text: str) -> str:
+    """Return cron text as cronsim reads it, to which Sunday at the end of a range is only 7."""
+    *fields, days = _MACROS.get(text.lower(), text).split() or [""]
+    return " ".join([*fields, re.sub(r"(?i)\b(?!(?:0|sun)-)(\w+)-(?:0|sun)\b", r"\1-7", days)])
+
+
+@lru_cache(maxsize=4096)
 def _cron(text: str) -> str:
-    expression = _MACROS.get(text.strip().lower(), " ".join(text.split()))
+    text = " ".join(text.split())
+    if text.startswith("@") and text.lower() not in _MACROS:
+        raise ValueError(f"it names no times.{suggest(text, _MACROS)}".rstrip("."))
     try:
-        next(CronSim(expression, datetime.now(UTC)))
+        next(CronSim(_expression(text), datetime.now(UTC)))
     except CronSimError as error:
         raise ValueError(
-            f"{str(error).lower()}; write minute, hour, day of month, month and day of week, "
-            'such as "30 6 * * 1-5"'
+            f"{str(error).lower()}, or it could never fire. Write minute, hour, day of month, "
+            'month and day of week, as in "30 6 * * 1-5"; a sixth field, for seconds, goes first'
         ) from None
     except StopIteration:
         raise ValueError("no date matches it, so it would never fire") from None
-    return expression
+    return text
 
 
 def _zone(name: str) -> str:
     try:
         ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        zones = {zone.lower(): zone for zone in available_timezones()}
-        city = name.lower().replace(" ", "_")
-        alike = [zone for key, zone in zones.items() if city in (key, key.rpartition("/")[2])]
-        hint = f" Did you mean {alike[0]!r}?" if alike else suggest(name, zones.values())
+        zones, city = available_timezones(), name.lower().replace(" ", "_")
+        alike = [
+            zone for zone in sorted(zones) if city in (zone.lower(), zone.lower().split("/")[-1])
+        ]
+        hint = f" Did you mean {alike[0]!r}?" if alike else suggest(name, zones)
         hint = hint if "mean" in hint else ""
         raise ValueError(f'not an IANA time zone such as "Europe/Paris".{hint}') from None
     return name
 
 
-def _interval(total: float) -> float:
+def _whole(total: float) -> float:
     if total < 1 or total % 1:
         raise ValueError("it must be a whole number of seconds, one or more")
     return total
 
 
+def _moment(value: Any) -> datetime:
+    try:
+        return value if isinstance(value, datetime) else datetime.fromisoformat(str(value).strip())
+    except ValueError:
+        raise ValueError('write a date and a time such as "2027-03-01T09:00"') from None
+
+
 Zone = Annotated[str, AfterValidator(_zone)]
+Moment = Annotated[datetime, BeforeValidator(_moment)]
 
 
 class Schedule(Policy):
-    """A cron expression in a zone, or a fixed interval. With neither there are no slots."""
+    """A cron expression, an interval or one instant. With none of them there are no slots."""
 
     cron: Annotated[str, AfterValidator(_cron)] | None = None
-    every: Annotated[Duration, AfterValidator(_interval)] | None = None
+    every: Annotated[Duration, AfterValidator(_whole)] | None = None
+    at: Moment | None = None
     tz: Zone | None = None
+    anchor: Moment | None = None  # one of the slots of `every`; by default the epoch
+    offset: Duration = 0  # added to every slot
 
     @model_validator(mode="after")
     def _one_clock(self) -> Self:
-        if self.cron and self.every:
-            raise ValueError("it has both `cron` and `every`. Keep one")
+        if len(given := [name for name in ("cron", "every", "at") if getattr(self, name)]) > 1:
+            raise ValueError(f"it has both `{given[0]}` and `{given[1]}`. Keep one")
+        if self.anchor and not self.every:
+            raise ValueError("`anchor` places the slots of `every`, so give that too")
         return self
 
     @property
     def is_scheduled(self) -> bool:
-        return bool(self.cron or self.every)
+        return bool(self.cron or self.every or self.at)
 
     @property
     def zone(self) -> ZoneInfo:
         return ZoneInfo(self.tz or "UTC")
 
+    def clock(self) -> dict[str, Any]:
+        """Return, as JSON values, just what decides the slots."""
+        return self.model_dump(
+            mode="json", include=set(Schedule.model_fields), exclude_defaults=True
+        )
+
+    def instant(self, moment: datetime) -> float:
+        """Return seconds since the epoch. A time without an offset is in this schedule's zone."""
+        return moment.replace(tzinfo=moment.tzinfo or self.zone).timestamp()
+
     def slots(self, after: float) -> Iterator[int]:
-        """Yield the slots later than `after`, in order. All are seconds since the epoch."""
+        """Yield the slots later than `after`, in order."""
+        offset = int(self.offset)
+        for slot in self._unshifted(after - offset):
+            # Started inside a repeated hour, cronsim can step back in time. And it gives every
+            # time that a skipped hour held as the same instant.
+            if slot + offset > after:
+                yield (after := slot + offset)
+
+    def last_slot(self, until: float) -> int | None:
+        """Return the latest slot that is not after `until`."""
+        for window in (60 * 8**power for power in range(9)):
+            if found := list(takewhile(until.__ge__, self.slots(until - window))):
+                return found[-1]
+        return None
+
+    def _unshifted(self, after: float) -> Iterator[int]:
         if self.every:
             # Multiples of the interval: every scheduler agrees on them, and nothing can drift.
-            interval = int(self.every)
-            yield from count((int(after) // interval + 1) * interval, interval)
+            interval, anchor = int(self.every), int(self.instant(self.anchor)) if self.anchor else 0
+            yield from count(anchor + (int(after - anchor) // interval + 1) * interval, interval)
+        elif self.at:
+            yield int(self.instant(self.at))
         elif self.cron:
-            for moment in CronSim(self.cron, datetime.fromtimestamp(after, self.zone)):
-                # Started inside a repeated hour, cronsim can step back in time.
-                if moment.timestamp() > after:
-                    yield int(moment.timestamp())
+            for moment in CronSim(_expression(self.cron), datetime.fromtimestamp(after, self.zone)):
+                yield int(moment.timestamp())
 
     def in_words(self) -> str:
+        later = f", plus {in_words(self.offset)}" if self.offset else ""
         if self.cron:
-            return f"{CronSim(self.cron, datetime.now(UTC)).explain()} ({self.zone})"
-        return f"Every {in_words(self.every)}" if self.every else "On demand"
+            return f"{_explained(_expression(self.cron))}{later} ({self.zone})"
+        if self.at:
+            local = datetime.fromtimestamp(self.instant(self.at), self.zone)
+            return f"Once, at {local:%Y-%m-%d %H:%M}{later} ({self.zone})"
+        return f"Every {in_words(self.every)}{later}" if self.every else "On demand"
+
+
+@lru_cache(maxsize=4096)
+def _explained(expression: str) -> str:
+    return CronSim(expression, datetime.now(UTC)).explain()

@@ -24,7 +24,7 @@ from duly.runtime import routing
 from duly.runtime.failures import failure
 from duly.runtime.logs import Log
 from duly.runtime.program import Program, Routine
-from duly.runtime.secrets import storable
+from duly.secrets import storable
 
 current: ContextVar[Attempt | None] = ContextVar("duly_attempt", default=None)
 _UNLIMITED = nullcontext()

@@ -14,7 +14,7 @@ from duly.graph.contracts import dump
 from duly.runtime import earlier
 from duly.runtime.attempt import Attempt, current
 from duly.runtime.records import NOTHING_SENT, Checkpoint, Effect, Kept
-from duly.runtime.secrets import storable
+from duly.secrets import storable
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -60,6 +60,11 @@ class CurrentRun:
         """What the run was started with."""
         ledger = self._attempt.shift.ledger
         return ledger.values.read(self.id, ledger.history.records([self.id])[0]["input"])
+
+    @property
+    def value(self) -> Any:
+        """What came to this step, even if its signature is immutable and leaves it out."""
+        return self._attempt.shift.ledger.values.read(self.id, self._attempt.claim.input)
 
     @cached_property
     def state(self) -> MutableMapping[str, Any]:

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from duly.ledger.work import Claim, Commit
 from duly.policies.durations import in_words
 from duly.policies.steps import StepPolicy
-from duly.runtime.secrets import storable
+from duly.secrets import storable
 
 _ENGINE = str(Path(__file__).parents[1])
 _MESSAGE, _TRACEBACK = 10_000, 50_000

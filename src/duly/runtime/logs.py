@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from pydantic_core import to_json
 
-from duly.runtime.secrets import storable
+from duly.secrets import storable
 
 # An attempt keeps its first lines up to these limits, and then only its last ones.
 FIRST_LINES, FIRST_BYTES, LAST_LINES, LINE_LENGTH = 5000, 2**20, 100, 8000

@@ -36,6 +36,7 @@ local function claim(step)
   room = room - 1
   step.state, step.held, step.executor = 'running', true, executor
   step.attempt, step.started, step.ended = (step.attempt or 0) + 1, now, nil
+  if run.job and not run.started then journal_run(run, 'started') end
   run.started = run.started or now
   tally(run, 'running', 1)
   if step.token then start_rates(step) end

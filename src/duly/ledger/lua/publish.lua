@@ -2,7 +2,7 @@
 --
 -- request: schedule (RedBeat's sorted set), and entries, each with name and key, and either
 --            remove = true, or
---            source, definition, version, clock (its schedule as text) and first (its next slot)
+--            parts, definition, version, clock (its schedule as text) and first (its next slot)
 
 for _, entry in ipairs(request.entries) do
   if entry.remove then
@@ -11,11 +11,11 @@ for _, entry in ipairs(request.entries) do
     call('DEL', entry.key)
   else
     local version, clock = unpack(call('HMGET', entry.key, 'version', 'clock'))
-    if clock ~= entry.clock or not call('ZSCORE', request.schedule, entry.key) then
+    if clock ~= entry.clock or (tonumber(call('ZSCORE', request.schedule, entry.key)) or -1) < 0 then
       call('ZADD', request.schedule, entry.first, entry.key)
     end
+    call('HSET', 'duly:jobs', entry.name, entry.parts)
     if version ~= entry.version then
-      call('HSET', 'duly:jobs', entry.name, entry.source)
       call('HSET', entry.key, 'definition', entry.definition, 'version', entry.version, 'clock', entry.clock)
     end
   end

@@ -38,7 +38,8 @@ local function recall(run, address, since)
   if not old then return attach(run, address, step) end
   free_gates(old)
   if (old.era or 0) >= (since or 0) and not old.undone and not (run.redo or {})[old.node.name] then
-    old.was, old.retries, old.crashes, old.listed = old.was or old.state, nil, nil, nil
+    old.was = old.was or old.state
+    old.retries, old.tries, old.crashes, old.listed = nil, nil, nil, nil
     return old
   end
   for _, field in ipairs({ 'attempt', 'started', 'ended', 'executor', 'lines' }) do
@@ -197,10 +198,23 @@ function end_item(step, verdict, made)
   return true
 end
 
+-- A job's failure policy gives a failed step further tries, so the work before it is not redone.
+local function try_again(step)
+  local policy, tries = step.run.job and step.run.job.on_failure, step.tries or 1
+  if not policy or tries >= policy.tries or not step.node.lane or step.cleanup then return false end
+  file_attempt(step, 'failed', step.error)
+  step.tries, step.error, step.crashes = tries + 1, nil, nil
+  local delay = math.min(policy.delay * policy.backoff ^ (tries - 1), 86400)
+  local reason = 'waiting for try ' .. step.tries .. ' of ' .. policy.tries
+  park(step, 'timer', reason, now + math.floor(delay * 1000))
+  return true
+end
+
 local function fail(step, error)
   local run = step.run
   step.state, step.error, step.ended = 'failed', error, now
   save(step)
+  if live(step) and try_again(step) then return end
   if not live(step) or end_item(step, '!' .. error, run.generation) then return end
   if step.cleanup then
     run.cleaning, run.unclean = nil, step.address
@@ -273,12 +287,17 @@ function starters.start(step)
   end
   step.gates = run.gates
   local gate = step.gates and first_closed(step)
-  if gate and gate.skips then
+  local overlap = gate and gate.overlap
+  if overlap == 'skip' then
     local holder = call('ZRANGE', 'duly:gate:' .. gate.name, 0, 0)[1] or ''
-    stop(run, 'skipped', 'overlap: run ' .. string.sub(holder, #'start ' + 1) .. ' had not ended')
-  elseif not step.gates or admit(step) then
-    admitted(step)
+    return stop(run, 'skipped', 'overlap: run ' .. string.sub(holder, #'start ' + 1) .. ' had not ended')
   end
+  for _, key in ipairs(overlap == 'replace' and { 'duly:line:', 'duly:gate:' } or {}) do
+    for _, entry in ipairs(call('ZRANGE', key .. gate.name, 0, 99)) do
+      stop(load_entry(entry).run, 'cancelled', 'overlap: replaced by run ' .. run.id)
+    end
+  end
+  if not step.gates or admit(step) then admitted(step) end
 end
 
 function admitted(step)

@@ -3,6 +3,8 @@
 -- stop() decides how a run ends. It closes once its cleanup (error handlers, then undo steps, last
 -- first) has run, and cleanup starts only when no other step is running.
 
+local job_ended -- in jobs.lua
+
 local function begin(run)
   local address = (run.gates or run.due) and 'start' or '0'
   call('ZADD', OPEN, now, run.id)
@@ -13,7 +15,8 @@ end
 local function record_run(spec)
   local run = track(spec.id, spec)
   put(run, 'input', spec.input)
-  run.id, run.input, run.created = nil, nil, now
+  if spec.followers then put(run, 'followers', spec.followers) end
+  run.id, run.input, run.followers, run.created = nil, nil, nil, now
   if run.delay then run.due, run.delay = now + run.delay, nil end
   -- The microseconds order runs that share a millisecond, and `changed` those of one script.
   local order = now * 1000 + microseconds + #changed
@@ -28,7 +31,7 @@ end
 
 local OF_ONE_GENERATION = {
   'ending', 'ended', 'output', 'error', 'failed', 'reason', 'cleanups', 'cleaning', 'unclean',
-  'listed', 'due', 'expires',
+  'listed', 'due', 'expires', 'missed', 'slots', 'last_slot',
 }
 
 -- Start the next generation of an ended run. Steps whose names are in `redo` run anew.
@@ -36,12 +39,13 @@ local function reopen(run, redo, anew)
   call('ZREM', 'duly:ended:' .. run.state, run.id)
   run.generation, run.redo = (run.generation or 0) + 1, redo
   for _, field in ipairs(OF_ONE_GENERATION) do run[field] = nil end
-  for _, gate in ipairs(run.gates or {}) do gate.skips = nil end
+  for _, gate in ipairs(run.gates or {}) do gate.overlap = nil end
+  if run.job then clear_notice('review:' .. run.id) end
   if anew then run.era = run.generation end
   begin(run)
 end
 
--- A child's value, in a form that its parent's readers can follow.
+-- A run's value, in a form that the readers of another run can follow.
 local function lend(child, value)
   return string.match(value, '^[@*+>(]') and '>' .. #child.id .. ':' .. child.id .. value or value
 end
@@ -66,6 +70,8 @@ local function close(run)
     end
   end
   call('PUBLISH', 'duly:done:' .. run.id, cjson.encode(run))
+  if run.job or run.state == 'failed' then journal_run(run, run.missed and 'missed' or run.state) end
+  if run.job then job_ended(run) end
   local step = run.parent and load_entry(run.parent)
   if step and step.wait == 'child' then
     -- Through the timers when the budget is spent, so that a deep family ends in short scripts.

@@ -1,0 +1,31 @@
+-- Telling people: the journal, which becomes the log files, and notices in the inbox.
+
+local JOURNAL_LENGTH = 100000 -- for a deployment whose scheduler, which empties it, never runs
+
+local function journal(event)
+  event.at = now
+  if call('RPUSH', 'duly:journal', cjson.encode(event)) > JOURNAL_LENGTH then
+    call('LPOP', 'duly:journal')
+  end
+end
+
+local function journal_run(run, event)
+  journal({
+    event = event, name = run.name, run = run.id, slot = run.slot, started = run.started,
+    text = run.reason, error = run.error,
+  })
+end
+
+-- One key is one item. Posted again it is brought up to date, and nobody is told twice.
+local function notify(key, notice)
+  notice.at = now
+  call('HSET', 'duly:notices', key, cjson.encode(notice))
+  local new = call('ZADD', INBOX, 'NX', now, 'notice ' .. key) == 1
+  if new then journal({ event = notice.kind, name = notice.name, run = notice.run, text = notice.text }) end
+  return new
+end
+
+local function clear_notice(key)
+  call('ZREM', INBOX, 'notice ' .. key)
+  return call('HDEL', 'duly:notices', key) == 1
+end

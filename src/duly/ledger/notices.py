@@ -1,0 +1,31 @@
+"""Inbox items that no step waits on: alerts, and failed runs under review."""
+
+from typing import Any
+
+from pydantic_core import from_json
+
+from duly.ledger import keys
+from duly.ledger.link import Link
+
+ADDRESS = "notice"  # stands where an inbox entry has a step's address, and its key for the run
+
+
+class Notices:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def post(self, key: str, name: str, text: str, run: str | None = None) -> bool:
+        """Raise an alert about a job, flow or provider. One key is one item, however often posted.
+
+        Return whether it is new.
+        """
+        notice = {"kind": "alert", "name": name, "text": text} | ({"run": run} if run else {})
+        return bool(self._link.run("notice", {"key": key, "notice": notice})["changed"])
+
+    def clear(self, key: str) -> bool:
+        """Take an item out of the inbox. Return whether it was there."""
+        return bool(self._link.run("notice", {"key": key})["changed"])
+
+    def get(self, key: str) -> dict[str, Any] | None:
+        text = self._link.call("HGET", keys.NOTICES, key)
+        return dict(from_json(text)) if text else None

@@ -1,0 +1,70 @@
+"""The workspace's settings: everything in `policies/*.toml`, merged."""
+
+from typing import Annotated, Any
+
+import tzlocal
+from pydantic import Field
+
+from duly.errors import DefinitionError, suggest
+from duly.policies.base import Policy
+from duly.policies.durations import TimeLimit
+from duly.policies.files import expand, read_toml
+from duly.policies.jobs import FAILURE_POLICIES, FailurePolicy
+from duly.policies.schedules import Zone
+from duly.workspace import Workspace
+
+
+class Watchdog(Policy):
+    late_after: TimeLimit = 300
+    ping: Annotated[str, Field(pattern=r"^https?://", repr=False)] | None = None
+    every: TimeLimit = 60
+
+
+class Settings(Policy):
+    tz: Zone = Field(default_factory=lambda: tzlocal.get_localzone_name() or "UTC")
+    stagger: bool = False
+    on_failure: dict[str, FailurePolicy] = {}
+    watchdog: Watchdog = Field(default_factory=Watchdog)
+
+    def failure_policy(self, name: str) -> FailurePolicy:
+        if name not in (known := {*self.on_failure, *FAILURE_POLICIES}):
+            raise DefinitionError(f"on_failure = {name!r} names no policy.{suggest(name, known)}")
+        return self.on_failure.get(name) or FailurePolicy(**FAILURE_POLICIES[name])
+
+
+def read_settings(workspace: Workspace) -> Settings:
+    workspace.load_env()
+    merged: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for path in workspace.files("policies", "*.toml"):
+        name = str(path.relative_to(workspace.root))
+        options = _expanded(read_toml(path, name), name)
+        Settings.parse(options, name)
+        _merge(merged, options, name, sources)
+    return Settings.model_validate(merged)
+
+
+def _expanded(value: Any, file: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _expanded(inner, file) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_expanded(inner, file) for inner in value]
+    return expand(value, file) if isinstance(value, str) else value
+
+
+def _merge(
+    into: dict[str, Any],
+    options: dict[str, Any],
+    file: str,
+    sources: dict[str, str],
+    path: str = "",
+) -> None:
+    """Tables of one name add up across files. A value that two files set is an error."""
+    for key, value in options.items():
+        if isinstance(value, dict) and isinstance(into.setdefault(key, {}), dict):
+            sources.setdefault(path + key, file)
+            _merge(into[key], value, file, sources, f"{path}{key}.")
+        elif sources.setdefault(path + key, file) != file:
+            raise DefinitionError(f"{file}: {sources[path + key]} sets {path + key} too. Keep one.")
+        else:
+            into[key] = value
