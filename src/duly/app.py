@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from celery import Celery, signals
 from celery.app.utils import find_app
 
-from duly.celery import backend, registry, urls, worker
+from duly.celery import backend, registry, transport, urls, worker
 from duly.celery.control import Control
 from duly.celery.engine import Engine
 from duly.celery.program import plain_tasks
@@ -26,7 +26,6 @@ from duly.workspace import Workspace
 AnyApp = TypeVar("AnyApp", bound=Celery)
 
 _SETTINGS = {
-    "broker_transport": "duly.celery.transport:Transport",
     "broker_connection_retry_on_startup": True,
     "broker_connection_max_retries": None,
     "broker_channel_error_retry": True,
@@ -148,7 +147,8 @@ def load(spec: str | None = None) -> Engine:
 
 def _install(engine: Engine, all_runs: Callable[[], bool]) -> None:
     app: Any = engine.app
-    app.backend_cls = backend.factory(engine, app.backend_cls, all_runs)
+    app.backend_cls = backend.factory(app.backend_cls, all_runs)
+    app.connection_for_read = transport.mended(app.connection_for_read)
     if app.control_cls == Celery.control_cls:
         app.control_cls = Control
     worker.install(engine)

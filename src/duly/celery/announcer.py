@@ -1,7 +1,6 @@
 """Tells Celery's signals, task hooks and event stream of each step, under the step's own name."""
 
 import logging
-import os
 import time
 from collections.abc import Callable
 from functools import cached_property
@@ -9,6 +8,7 @@ from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from celery import Celery, signals, states
+from celery.canvas import Signature
 
 from duly.celery.requests import request_of
 from duly.runtime.attempt import Attempt
@@ -29,27 +29,25 @@ class Announcer:
         attempt.began = time.monotonic()
         if signals.task_prerun.receivers:
             signals.task_prerun.send(sender=task, task_id=key, task=task, args=args, kwargs=kwargs)
-        if attempt.node.adopted:
-            task.before_start(key, args, kwargs)
-        if self._events_on():
+        if self._events_on() and task.send_events:
             known = {
                 "name": task.name,
                 "root_id": attempt.claim.run,
                 "retries": attempt.claim.retries,
             }
             self._send("task-received", uuid=key, args="(...)", kwargs="{...}", **known)
-            self._send("task-started", uuid=key, pid=os.getpid())
+            self._send("task-started", uuid=key)
+        if attempt.node.adopted:
+            self._app.loader.on_task_init(key, task)
+            task.before_start(key, args, kwargs)
 
     def ended(self, task: Any, attempt: Attempt, outcome: str, result: Any) -> None:
         if attempt.node.adopted or any(signal.receivers for signal in _ENDINGS):
-            try:
-                self._signal(task, attempt, _state(outcome, result), result)
-            except Exception:  # the step's own outcome stands
-                logger.exception("A hook of %s failed.", task.name)
-        if self._events_on():
-            key, state = attempt.claim.key, _state(outcome, result)
+            self._signal(task, attempt, _state(attempt, outcome, result), result)
+        if self._events_on() and task.send_events:
+            key, state = attempt.claim.key, _state(attempt, outcome, result)
             if state in (states.FAILURE, states.RETRY):
-                error = describe(result)
+                error = describe(getattr(result, "exc", None) or result)
                 text = f"{error['type']}({error['message']!r})"
                 kind = "task-failed" if state == states.FAILURE else "task-retried"
                 self._send(kind, uuid=key, exception=text, traceback=error["traceback"])
@@ -57,35 +55,26 @@ class Announcer:
                 self._send("task-succeeded", uuid=key, runtime=time.monotonic() - attempt.began)
 
     def _signal(self, task: Any, attempt: Attempt, state: str, result: Any) -> None:
-        key, args, kwargs = attempt.claim.key, attempt.args, attempt.kwargs
+        key, call = attempt.claim.key, {"args": attempt.args, "kwargs": attempt.kwargs}
         info = None
         if isinstance(result, BaseException):
             info = ExceptionInfo((type(result), result, result.__traceback__))
         if state == states.SUCCESS:
-            task.on_success(result, key, args, kwargs)
-            signals.task_success.send(sender=task, result=result)
+            _call(task.on_success, result, key, *call.values())
+            runtime = time.monotonic() - attempt.began
+            signals.task_success.send(task, result=result, runtime=runtime)
         elif state == states.RETRY:
-            task.on_retry(getattr(result, "exc", None) or result, key, args, kwargs, info)
-            signals.task_retry.send(
-                sender=task, request=request_of(attempt), reason=result, einfo=info
-            )
+            _call(task.on_retry, getattr(result, "exc", result), key, *call.values(), info)
+            signals.task_retry.send(task, request=request_of(attempt), reason=result, einfo=info)
         elif state == states.FAILURE:
-            task.on_failure(result, key, args, kwargs, info)
-            signals.task_failure.send(
-                sender=task, task_id=key, exception=result, args=args, kwargs=kwargs,
-                traceback=result.__traceback__, einfo=info,
-            )  # fmt: skip
+            _call(task.on_failure, result, key, *call.values(), info)
+            failure = {"exception": result, "traceback": result.__traceback__, "einfo": info}
+            signals.task_failure.send(task, task_id=key, **failure, **call)
         if state in states.READY_STATES:
-            task.after_return(state, result, key, args, kwargs, info)
-        signals.task_postrun.send(
-            sender=task,
-            task_id=key,
-            task=task,
-            args=args,
-            kwargs=kwargs,
-            retval=result,
-            state=state,
-        )
+            _call(task.after_return, state, result, key, *call.values(), info)
+        signals.task_postrun.send(task, task_id=key, task=task, retval=result, state=state, **call)
+        if attempt.node.adopted:
+            _call(self._app.loader.on_process_cleanup)
 
     @cached_property
     def _dispatcher(self) -> Any:
@@ -102,7 +91,14 @@ class Announcer:
             self.__dict__.pop("_dispatcher", None)
 
 
-def _state(outcome: str, result: Any) -> str:
-    return _STATES.get(
-        outcome, states.IGNORED if isinstance(result, BaseException) else states.SUCCESS
-    )
+def _call(hook: Callable[..., object], *args: Any) -> None:
+    try:
+        hook(*args)
+    except Exception:  # the step's own outcome stands, and the signals that clean up must follow
+        logger.exception("The hook %r failed.", hook)
+
+
+def _state(attempt: Attempt, outcome: str, result: Any) -> str:
+    replaced = attempt.node.adopted and isinstance(result, Signature)
+    unfinished = replaced or isinstance(result, BaseException)
+    return _STATES.get(outcome, states.IGNORED if unfinished else states.SUCCESS)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from celery import Celery, current_app, exceptions, states
 from celery.app.backends import by_url
 from celery.backends.base import DisabledBackend
+from celery.result import GroupResult
 from pydantic_core import from_json
 
 from duly.celery import dialect, registry
@@ -33,16 +34,17 @@ _STATES = {
 
 def runs_only(app: Celery, engine: Engine) -> Any:
     """Return the backend for results that are known to be runs, which spares them a look-up."""
-    return _with_runs(DisabledBackend)(app=app, engine=engine, all_runs=lambda: True)
+    return _with_runs(DisabledBackend)(app=app, engine=lambda: engine, all_runs=lambda: True)
 
 
-def factory(engine: Engine, inner: Any, all_runs: Callable[[], bool]) -> Callable[..., Any]:
+def factory(inner: Any, all_runs: Callable[[], bool]) -> Callable[..., Any]:
     """Return what Celery calls to make an app's backend. `inner` is its `backend_cls` so far."""
 
     def make(app: Celery, url: str | None = None) -> Any:
         found: Any = by_url(inner or app.conf.result_backend, app.loader)
         base, url = found
-        return _with_runs(base)(app=app, url=url, engine=engine, all_runs=all_runs)
+        # The engine is looked up each time, because the test kit puts its own in place.
+        return _with_runs(base)(app=app, url=url, engine=registry.current_engine, all_runs=all_runs)
 
     return make
 
@@ -61,7 +63,9 @@ else:
 class _Runs(_Backend):  # type: ignore[misc]
     """Reads runs. Celery's own writes go to the base class, and so can never change one."""
 
-    def __init__(self, *, engine: Engine, all_runs: Callable[[], bool], **options: Any) -> None:
+    def __init__(
+        self, *, engine: Callable[[], Engine], all_runs: Callable[[], bool], **options: Any
+    ) -> None:
         self._engine = engine
         self._all_runs = all_runs  # whether an id can only be a run's
         super().__init__(**options)
@@ -70,16 +74,22 @@ class _Runs(_Backend):  # type: ignore[misc]
         return _current_backend, ()
 
     def _find(self, run: str) -> Record | None:
-        return self._engine.ledger.runs.find(run) if self._engine.has_ledger else None
+        engine = self._engine()
+        return engine.ledger.runs.find(run) if engine.has_ledger else None
 
     def _is_run(self, run: str) -> bool:
         return self._all_runs() or self._find(run) is not None
 
-    def get_task_meta(self, task_id: str, cache: bool = True) -> Any:
+    def get_task_meta(self, task_id: str, *args: Any, **options: Any) -> Any:
         with plainly_on_the_command_line():
             if record := self._find(task_id):
                 return self._meta(task_id, record)
-        return super().get_task_meta(task_id, cache)
+        return super().get_task_meta(task_id, *args, **options)
+
+    def forget(self, task_id: str) -> None:
+        """A run stays: it is history, and its id is an idempotency key."""
+        if not self._is_run(task_id):
+            super().forget(task_id)
 
     def task_result_exists(self, task_id: str) -> bool:
         return self._find(task_id) is not None or super().task_result_exists(task_id)
@@ -90,23 +100,31 @@ class _Runs(_Backend):  # type: ignore[misc]
         return result if is_run else super().add_pending_result(result, *args, **options)
 
     def wait_for_pending(self, result: Any, **options: Any) -> Any:
-        if not self._is_run(result.id):
-            return super().wait_for_pending(result, **options)
-        result._maybe_set_cache(self._wait(result.id, options))
-        return result.maybe_throw(
-            propagate=options.get("propagate", True), callback=options.get("callback")
-        )
+        if self._is_run(result.id):
+            result._maybe_set_cache(self._wait(result.id, options))
+            return result.maybe_throw(options.get("propagate", True), options.get("callback"))
+
+        def look_again() -> None:
+            """The id of a message that is still in its queue may yet become a run's."""
+            if record := self._find(result.id):
+                result._maybe_set_cache(self._meta(result.id, record))
+            if theirs := options.get("on_interval"):
+                theirs()
+
+        return super().wait_for_pending(result, **options | {"on_interval": look_again})
 
     def iter_native(self, result: Any, **options: Any) -> Iterator[tuple[str, Any]]:
-        if not all(self._is_run(each.id) for each in result.results):
+        # Celery makes no group of runs, and so a large one of plain tasks needs no look-ups.
+        if isinstance(result, GroupResult) or not any(self._is_run(x.id) for x in result.results):
             yield from super().iter_native(result, **options)
             return
         for each in result.results:
-            yield each.id, self._wait(each.id, options)
+            each.get(options.get("timeout"), propagate=False, disable_sync_subtasks=False)
+            yield each.id, each.backend.get_task_meta(each.id)
 
     def _wait(self, run: str, options: dict[str, Any]) -> dict[str, Any]:
         with plainly_on_the_command_line():
-            runs = self._engine.ledger.runs
+            runs = self._engine().ledger.runs
             record = (
                 runs.get(run) if _is_own_ending(run) else runs.wait(run, options.get("timeout"))
             )
@@ -116,7 +134,7 @@ class _Runs(_Backend):  # type: ignore[misc]
         return meta
 
     def _meta(self, run: str, record: Record) -> dict[str, Any]:
-        ledger = self._engine.ledger
+        ledger = self._engine().ledger
         state = record["ending"] if _is_own_ending(run) else record["state"]
         meta = {"task_id": run, "name": record["name"], "status": _STATES[state], "result": None}
         meta |= {"traceback": None, "children": [], "date_done": None}

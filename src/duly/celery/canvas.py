@@ -1,9 +1,8 @@
 """Compiles a Celery canvas to duly's nodes, with the meaning that Celery gives it."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from datetime import datetime
 from typing import Any
 
 from celery import Task
@@ -13,35 +12,32 @@ from kombu.utils.functional import maybe_list
 from duly import limits
 from duly.celery import dialect, registry
 from duly.celery.controls import CONTROL
+from duly.celery.options import Options, heads
 from duly.celery.steps import Step
-from duly.celery.tasks import MOOT_OPTIONS
 from duly.errors import DefinitionError, InvalidValue
-from duly.graph import Chain, Node, fit
+from duly.graph import Chain, Graph, Node, fit
 from duly.graph.contracts import Contract, dump
-from duly.policies.durations import Duration, TimeLimit, instant
-from duly.policies.gates import Admission
 from duly.runtime.program import LISTEN, SPLIT
 
 
-class _Options(Admission):
-    """What `.set()` may say of a signature."""
-
-    time_limit: TimeLimit | None = None
-    soft_time_limit: TimeLimit | None = None
-    countdown: Duration | None = None
-    eta: datetime | None = None
-    expires: Any = None
-    rerun: bool | None = None
-
-
-def compile_canvas(canvas: Any, name: str) -> Chain:
-    """Return a canvas as a chain of nodes. Refuse one that could not work."""
+def compile_canvas(canvas: Any, name: str, *, returned: bool = False) -> Chain:
+    """Return a flow's canvas, or one that a step has `returned`, as nodes. Refuse a faulty one."""
     try:
         chain = _chain(canvas, 1) or [Node("group")]
+        if not returned and canvas["task"] == "celery.group" and _holds_one_list(chain):
+            chain = [
+                replace(x, handlers=x.handlers + chain[0].handlers) for x in chain[0].branches[0]
+            ]
         fit.check(chain, contract_of)
     except (DefinitionError, InvalidValue) as error:
         raise DefinitionError(f"In {name!r}: {error}") from None
     return chain
+
+
+def _holds_one_list(chain: Chain) -> bool:
+    """Celery gives the caller of a group whose only member ends in a group that inner result."""
+    ends = [branch[-1] for branch in chain[0].branches]
+    return len(chain) == len(ends) == 1 and ends[0].kind == "group" and not ends[0].through
 
 
 def contract_of(name: str) -> Contract | None:
@@ -65,75 +61,38 @@ def _signature(canvas: Any) -> Signature[Any]:
 def _chain(canvas: Any, depth: int) -> Chain:
     limits.CANVAS_DEPTH.check(depth, "The canvas")
     signature = _signature(canvas)
-    options = {
-        k: v for k, v in signature.options.items() if v is not None and k not in MOOT_OPTIONS
-    }
-    links, handlers = (maybe_list(options.pop(name, [])) for name in ("link", "link_error"))
+    options = dict(signature.options)
+    links, handlers = (maybe_list(options.pop(name, None)) or [] for name in ("link", "link_error"))
     undo = options.pop("undo", None)
-    if options.get("serializer") == "json":
-        del options["serializer"]
-    chain = _COMPILERS.get(signature["task"], _task)(signature, depth)
-    if chain and options:
-        _configure(chain, _Options.parse(options, f"The signature of {chain[0].name}"))
+    if not (chain := _COMPILERS.get(signature["task"], _task)(signature, depth)):
+        return chain
+    if options:
+        Options.of(options, f"The signature of {chain[0].name}").apply(chain)
     for node in chain if handlers else ():
-        node.handlers += [_chain(handler, depth + 1) for handler in handlers]
+        node.handlers += _members(handlers, depth)
     if undo is not None:
         chain[-1].undo = [_chain(undo.s() if isinstance(undo, Task) else undo, depth + 1)]
     if links:
-        chain.append(Node("group", branches=[_chain(x, depth + 1) for x in links], through=True))
+        # As in Celery, a callback that fails spoils nothing. But only a failed run calls errbacks.
+        callbacks = _members(links, depth)
+        harmless = not any(node.handlers for callback in callbacks for node in callback)
+        chain.append(Node("group", branches=callbacks, through=True, keeps_errors=harmless))
     return chain
 
 
-def _configure(chain: Chain, options: _Options) -> None:
-    """Apply a signature's options. Those of time go to its start, and the rest to all of it."""
-    for node in _heads(chain):
-        if node.kind not in ("sleep", "approval"):
-            node.delay = options.countdown or node.delay
-            node.at = instant(options.eta) if options.eta else node.at
-        if isinstance(options.expires, int | float):
-            node.expires_in = options.expires - (options.countdown or 0)
-        elif options.expires:
-            node.expires = instant(options.expires)
-    if (options.lock or options.concurrency or options.rate_limit) and (
-        len(chain) > 1 or chain[0].kind != "step"
-    ):
-        raise DefinitionError("A lock or a limit goes on one step, or on the flow as a whole.")
-    if gates := options.gates(chain[0].step):
-        chain[0].gates = [*chain[0].gates, *gates]
-    for node in _all(chain):
-        node.queue = options.queue if options.queue and not node.pinned else node.queue
-        node.pinned = node.pinned or bool(options.queue)
-        node.priority = node.priority if options.priority is None else options.priority
-        node.time_limit = node.time_limit or options.time_limit
-        node.soft_time_limit = node.soft_time_limit or options.soft_time_limit
-        if options.rerun is not None:
-            node.interrupted = "rerun" if options.rerun else "ask"
-
-
-def _heads(chain: Chain) -> Iterable[Node]:
-    if chain[0].kind != "group":
-        return chain[:1]
-    return [head for branch in chain[0].branches for head in _heads(branch)]
-
-
-def _all(chain: Chain) -> Iterable[Node]:
-    for node in chain:
-        yield node
-        for branch in node.branches:
-            yield from _all(branch)
-
-
 def _prepend(signature: Signature[Any], chain: Chain) -> Chain:
-    """Give a chain or a chord's own arguments to its first tasks, as `.clone(args)` means."""
-    for node in _heads(chain) if chain and (signature.args or signature.immutable) else ():
-        if not node.immutable:
+    """Give a chain or a chord's own arguments to its first tasks."""
+    for node in heads(chain) if signature.args or signature.immutable else ():
+        if not node.immutable and node.kind != "each":
             node.args = [*_plain(signature.args, node), *node.args]
+            node.immutable = signature.immutable
     return chain
 
 
 def _sequence(signature: Signature[Any], depth: int) -> Chain:
     chain: Chain = []
-    for part in map(_signature, signature.kwargs["tasks"]):
+    parts = list(map(_signature, signature.kwargs["tasks"]))
+    for part in parts:
         # In a chain, Celery takes a group of one for its member, and passes over an empty one.
         members = list(part.kwargs["tasks"]) if part.task == "celery.group" else None
         if members is None or len(members) > 1:
@@ -152,8 +111,8 @@ def _members(tasks: Any, depth: int) -> list[Chain]:
             for inner in (node for branch in chain[0].branches for node in branch):
                 inner.handlers += chain[0].handlers
             branches += chain[0].branches
-        elif chain:
-            branches.append(chain)
+        elif chain or member.kwargs["tasks"]:
+            branches.append(chain or [Node("group")])  # a chain of empty groups gives []
     return branches
 
 
@@ -165,23 +124,32 @@ def _chord(signature: Signature[Any], depth: int) -> Chain:
     if (body := signature.kwargs.get("body")) is None:
         raise DefinitionError("A chord has no body. Write chord(header, body).")
     header = Node("group", branches=_members(signature.kwargs["header"], depth))
-    rest = _chain(body, depth + 1)
-    header.handlers += rest[0].handlers if rest else []  # a body's errbacks hear of its header too
+    rest = _chain(body, depth + 1) or [Node("group")]
+    for node in (rest[0], *heads(rest)):  # a body's errbacks hear of its header too
+        header.handlers += node.handlers
     return _prepend(signature, [header, *rest])
 
 
-def _map(signature: Signature[Any], depth: int, items: list[Any] | None = None) -> Chain:
-    """Celery's map and starmap call their task in turn, with the item alone."""
+def _in_turn(signature: Signature[Any], depth: int) -> Node:
+    """Celery's map, starmap and chunks call their task item by item, with the item alone."""
     (call,) = _task(Signature(_signature(signature.kwargs["task"]).task), depth + 1)
     call.spread = signature.task != "celery.map"
-    given = _plain(list(signature.kwargs["it"]) if items is None else items, call)
-    return [Node("each", SPLIT, given, immutable=True, branches=[[call]], limit=1)]
+    return Node("each", SPLIT, branches=[[call]], limit=1)
+
+
+def _map(signature: Signature[Any], depth: int) -> Chain:
+    each = _in_turn(signature, depth)
+    items = _plain(list(signature.kwargs["it"]), each.branches[0][0])
+    return [replace(each, args=items, immutable=True)]
 
 
 def _chunks(signature: Signature[Any], depth: int) -> Chain:
-    items, size = list(signature.kwargs["it"]), signature.kwargs["n"]
+    each, size = _in_turn(signature, depth), signature.kwargs["n"]
+    if not isinstance(size, int) or size < 1:
+        raise DefinitionError(f"chunks() needs a size of 1 or more, not {size!r}.")
+    items = _plain(list(signature.kwargs["it"]), each.branches[0][0])
     parts = [items[first : first + size] for first in range(0, len(items), size)]
-    return [Node("group", branches=[_map(signature, depth + 1, part) for part in parts])]
+    return [Node("each", SPLIT, parts, immutable=True, branches=[[each]])]
 
 
 def _control(signature: Signature[Any], depth: int) -> Chain:
@@ -203,15 +171,28 @@ def _task(signature: Signature[Any], depth: int) -> Chain:
         node.kind, node.queue, node.priority = "step", policy.queue or "", policy.priority
         node.gates, node.max_crashes = policy.gates(task.name), policy.max_crashes
         node.undo = [] if task.undo is None else [_chain(task.undo, depth + 1)]
-    elif task is None:
+    elif task:
+        node.adopted = Graph(task.chain).adopts  # so its values are in kombu's dialect
+    else:
         node.adopted, node.interrupted = True, ""  # the engine asks the task, once there is an app
+        _refuse_pickle(getattr(signature, "_type", None))  # `.type` would need the app now
     node.args, node.kwargs = _plain(list(signature.args), node), _plain(signature.kwargs, node)
     return [node]
 
 
+def _refuse_pickle(task: Any) -> None:
+    """A task that picks pickle for itself has values that JSON cannot carry."""
+    if task and task.serializer == "pickle" != task.app.conf.task_serializer:
+        raise DefinitionError(f"{task.name} asks for pickle, but a flow's values travel as JSON.")
+
+
 def _plain(value: list[Any] | tuple[Any, ...] | Mapping[str, Any], node: Node) -> Any:
     subject = f"An argument of {node.name}"
-    return json.loads((dialect.dump if node.adopted else dump)(value, subject)) if value else value
+    return (
+        json.loads((dialect.dump_input if node.adopted else dump)(value, subject))
+        if value
+        else value
+    )
 
 
 _COMPILERS = {

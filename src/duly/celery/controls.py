@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from celery.canvas import Signature
 from pydantic import BaseModel, PositiveInt
@@ -15,8 +15,11 @@ from duly.policies.durations import Duration, instant
 from duly.policies.gates import Template
 
 CONTROL = "duly.control"
-Canvas = Signature
-"""Annotate a step that returns more work with it: `-> int | Canvas`."""
+if TYPE_CHECKING:
+    Canvas = Signature[Any]
+    """Annotate a step that returns more work with it: `-> int | Canvas`."""
+else:
+    Canvas = Signature
 _NO_DEFAULT: Any = object()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kombu.utils import json
-from pydantic_core import from_json
+from pydantic_core import from_json, to_jsonable_python
 
 from duly.errors import InvalidValue
 from duly.graph import contracts
@@ -12,15 +12,35 @@ from duly.graph import contracts
 MARK = b'"__type__"'
 
 
-def dump(value: Any, subject: str) -> bytes:
+class _InputEncoder(json.JSONEncoder):
+    """Also writes models and dataclasses, since the input of a flow may be meant for a step."""
+
+    def default(self, o: Any) -> Any:
+        try:
+            return super().default(o)
+        except TypeError:
+            return to_jsonable_python(o, round_trip=True, bytes_mode="base64")
+
+
+def dump(value: Any, subject: str, encoder: type[json.JSONEncoder] = json.JSONEncoder) -> bytes:
     try:
-        return json.dumps(value).encode()
+        return json.dumps(value, cls=encoder).encode()
     except (TypeError, ValueError) as error:
         raise InvalidValue(f"{subject} cannot be stored as JSON: {error}") from None
 
 
+def dump_input(value: Any, subject: str) -> bytes:
+    return dump(value, subject, _InputEncoder)
+
+
 def load(text: bytes) -> Any:
     return json.loads(text) if MARK in text else from_json(text)
+
+
+def load_arguments(
+    args: Sequence[bytes], kwargs: Mapping[str, bytes]
+) -> tuple[list[Any], dict[str, Any]]:
+    return list(map(load, args)), {name: load(text) for name, text in kwargs.items()}
 
 
 def to_plain(text: bytes) -> bytes:
@@ -32,7 +52,7 @@ class Contract(contracts.Contract):
     """An adopted task's contract: its annotations are not enforced."""
 
     def load(self, args: Sequence[bytes], kwargs: Mapping[str, bytes]) -> Any:
-        return list(map(load, args)), {name: load(text) for name, text in kwargs.items()}
+        return load_arguments(args, kwargs)
 
     def load_one(self, name: str, text: bytes) -> Any:
         return load(text)
@@ -41,4 +61,4 @@ class Contract(contracts.Contract):
         return dump(value, f"The output of {self.name}")
 
     def dump_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bytes:
-        return dump([args, kwargs], f"The input of {self.name}")
+        return dump_input([args, kwargs], f"The input of {self.name}")

@@ -11,13 +11,12 @@ from typing import Any
 from celery import Celery
 from celery.result import AsyncResult
 
-from duly.celery import dialect, inputs, registry
+from duly.celery import binding, dialect, inputs, registry
 from duly.celery.backend import runs_only
 from duly.celery.tasks import DurableTask
 from duly.errors import InvalidValue, UsageError
-from duly.graph import Chain, Graph, Node
+from duly.graph import Chain, Graph
 from duly.graph.contracts import dump
-from duly.graph.nodes import rewrite
 from duly.ledger import Launch, Ledger
 from duly.policies.durations import instant
 from duly.policies.gates import Admission, Gate, fill
@@ -83,7 +82,7 @@ class Engine:
             raise InvalidValue(f"{task.name} takes its args as a list, and its kwargs as a dict.")
         policy = task.run_policy
         graph = self.graph(task, queue or policy.queue, time_limit)
-        write = dialect.dump if graph.adopts else dump
+        write = dialect.dump_input if graph.adopts else dump
         arguments = write([args, kwargs], f"The input of {task.name}")
         named = inputs.check(self.app, task.chain, arguments, adopts=graph.adopts)
         filled = [g | {"name": fill(g["name"], named)} for g in (*gates, *policy.gates(task.name))]
@@ -111,37 +110,4 @@ class Engine:
         return Graph(self.bind(task.chain, queue, time_limit))
 
     def bind(self, chain: Chain, queue: str | None, time_limit: float | None = None) -> Chain:
-        """Settle what depends on the app: each step's queue, and what adopted tasks ask for."""
-        default = self.app.conf.task_default_queue
-
-        def settle(node: Node) -> Node:
-            node.pinned = False
-            if node.kind not in ("step", "branch"):
-                node.queue = ""  # any worker may do it
-                return node
-            if node.adopted:
-                self._adopt(node)
-            if not node.queue:
-                route = self.app.amqp.router.route({}, node.step, tuple(node.args), node.kwargs)
-                routed = route["queue"].name if "queue" in route else default
-                node.queue = routed if routed != default else queue or default
-            node.time_limit = node.time_limit or time_limit
-            return node
-
-        return rewrite(chain, settle)
-
-    def _adopt(self, node: Node) -> None:
-        task = self.app.tasks.get(node.step)
-
-        def option(name: str) -> Any:
-            return getattr(task, name, None)
-
-        safe = option("acks_late") or option("retry_on_worker_lost")
-        node.interrupted = node.interrupted or ("rerun" if safe else "ask")
-        node.queue = node.queue or getattr(option("queue"), "name", option("queue")) or ""
-        node.priority = option("priority") if node.priority is None else node.priority
-        if node.expires_in is None and isinstance(option("expires"), int | float):
-            node.expires_in = option("expires")
-        if option("rate_limit"):
-            rate = Admission.parse({"rate_limit": option("rate_limit")}, node.step)
-            node.gates = [*node.gates, *rate.gates(node.step)]
+        return binding.bind(self.app, chain, queue, time_limit)

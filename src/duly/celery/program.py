@@ -8,18 +8,19 @@ import billiard
 from celery import signals
 from celery.canvas import Signature
 from celery.concurrency.prefork import process_initializer
+from pydantic_core import to_json
 
-from duly.celery import registry
+from duly.celery import dialect, registry
 from duly.celery.announcer import Announcer
 from duly.celery.canvas import compile_canvas
 from duly.celery.engine import Engine
 from duly.celery.flows import Flow
-from duly.celery.routines import AdoptedRoutine, StepRoutine, TaskRoutine
+from duly.celery.routines import AdoptedRoutine, StepRoutine, TaskRoutine, TimeLimits
 from duly.celery.steps import Step
 from duly.celery.tasks import AnyTask, DurableTask
 from duly.graph import Graph
 from duly.ledger import Launch, keys
-from duly.runtime.attempt import Attempt
+from duly.runtime.attempt import Attempt, current
 from duly.runtime.program import LISTEN, SPLIT, Routine
 
 
@@ -39,10 +40,11 @@ class CeleryProgram:
         hostname: str,
         queues: list[str],
         events_on: Callable[[], object] = bool,
+        time_limits: TimeLimits = (None, None),
     ) -> None:
         self._engine, self._hostname, self.queues = engine, hostname, queues
         self._announcer = Announcer(engine.app, hostname, events_on)
-        found: list[TaskRoutine] = [AdoptedRoutine(task) for task in plain_tasks(engine)]
+        found: list[TaskRoutine] = [AdoptedRoutine(x, time_limits) for x in plain_tasks(engine)]
         found += [StepRoutine(task) for task in registry.tasks.values() if isinstance(task, Step)]
         self._tasks = {routine.name: routine.task for routine in found}
         self.routines: dict[str, Routine] = {routine.name: routine for routine in found}
@@ -61,10 +63,12 @@ class CeleryProgram:
 
     def compile(self, canvas: Signature[Any], attempt: Attempt) -> Graph:
         node = attempt.node
-        chain = self._engine.bind(compile_canvas(canvas, node.step), node.queue)
-        return Graph(chain, owner=attempt.claim.run)
+        chain = compile_canvas(canvas, node.step, returned=True)
+        return Graph(self._engine.bind(chain, node.queue), owner=attempt.claim.run)
 
     def launch(self, flow: str, args: list[Any], kwargs: dict[str, Any]) -> Launch:
+        if (parent := current.get()) and parent.graph.adopts:
+            args, kwargs = dialect.load(to_json([args, kwargs]))
         return self._engine.launch(registry.tasks[flow], args, kwargs)
 
     def prepare(self) -> None:

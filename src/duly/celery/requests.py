@@ -4,7 +4,9 @@ from typing import Any, NoReturn
 
 from celery.app.task import Context
 from celery.canvas import Signature
+from celery.exceptions import Retry
 
+from duly.policies.durations import CENTURY
 from duly.runtime.attempt import Attempt, current
 
 
@@ -19,7 +21,14 @@ class _Unsent(Signature):
     """The signature that `Task.retry` sends. The ledger holds the retry instead."""
 
     def apply_async(self, *args: Any, **options: Any) -> Any:
-        return None
+        if attempt := current.get():
+            request_of(attempt).update(pending_retry=self)
+
+
+def raise_pending_retry(attempt: Attempt) -> None:
+    """In Celery a retry is on its way even if the task catches `Retry`, or says `throw=False`."""
+    if again := attempt.request and attempt.request.get("pending_retry"):
+        raise Retry(when=again.options["eta"] or again.options["countdown"], sig=again)
 
 
 class InLedger:
@@ -51,7 +60,7 @@ class InLedger:
 
 def request_of(attempt: Attempt) -> Context:
     if attempt.request is None:
-        claim, node = attempt.claim, attempt.node
+        claim, node, hard = attempt.claim, attempt.node, attempt.time_limit
         attempt.request = Context(
             id=claim.key,
             task=node.step,
@@ -61,7 +70,7 @@ def request_of(attempt: Attempt) -> Context:
             retries=claim.retries,
             called_directly=False,
             hostname=attempt.shift.desk.executor.rpartition("#")[0],
-            timelimit=(attempt.time_limit, attempt.soft_time_limit),
+            timelimit=(None if hard == CENTURY else hard, attempt.soft_time_limit),
             delivery_info={"exchange": "", "routing_key": node.queue, "priority": node.priority},
         )
     request: Context = attempt.request

@@ -1,15 +1,17 @@
 """Calls steps and adopted tasks for the runtime."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from celery._state import pop_current_task, push_current_task  # type: ignore[attr-defined]
-from celery.app.task import Context
-from pydantic_core import from_json, to_json
+from celery.canvas import Signature
+from celery.exceptions import Reject, Retry
+from celery.result import AsyncResult, GroupResult
+from pydantic_core import to_json
 
-from duly.celery import dialect
-from duly.celery.backend import rebuild
-from duly.celery.requests import InLedger, Replaced
+from duly.celery import dialect, django, errbacks
+from duly.celery.requests import InLedger, Replaced, raise_pending_retry
 from duly.celery.steps import Step
 from duly.celery.tasks import AnyTask
 from duly.policies.durations import CENTURY
@@ -18,47 +20,58 @@ from duly.runtime.attempt import Attempt
 from duly.runtime.program import Routine
 
 Call = tuple[list[Any], dict[str, Any]]
+TimeLimits = tuple[float | None, float | None]  # hard and soft
 
 
 class TaskRoutine(Routine):
     task: AnyTask
+    _function: Callable[..., Any]
+    _own: tuple[AnyTask, ...] = ()  # what goes before the arguments
 
     def load(self, attempt: Attempt) -> Call:
         args, kwargs = attempt.arguments()
-        hears_error = attempt.claim.cleanup and attempt.graph.opens_handler(attempt.claim.number)
-        if not hears_error or attempt.node.immutable or attempt.claim.called:
+        if not (attempt.claim.cleanup and errbacks.hears_error(attempt)):
             return self._load(attempt, args, kwargs)
-        # Celery gives an errback the id alone if it takes one argument, and else three.
-        parameters = self.contract.signature.parameters.values()
-        wanted = sum(
-            3 if p.kind is p.VAR_POSITIONAL else p.kind < p.VAR_POSITIONAL for p in parameters
-        )
-        if wanted - len(args) < 2:
-            return self._load(attempt, [to_json(attempt.claim.run), *args[1:]], kwargs)
-        error = from_json(args[0])
-        request = Context(id=attempt.claim.run, root_id=attempt.claim.run, task=attempt.claim.name)
-        heard = [request, rebuild(error, self.task.backend), error.get("traceback")]
-        return [*heard, *map(dialect.load, args[1:])], {
-            k: dialect.load(v) for k, v in kwargs.items()
-        }
+        error, *args = args
+        if not errbacks.wants_details(self.task, self.contract.signature, args, kwargs):
+            return self._load(attempt, [to_json(attempt.claim.run), *args], kwargs)
+        rest, named = dialect.load_arguments(args, kwargs)
+        return [*errbacks.details(self.task, attempt, error), *rest], named
 
     def _load(self, attempt: Attempt, args: list[bytes], kwargs: dict[str, bytes]) -> Call:
         return self.contract.load(args, kwargs)
 
+    def call(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if self.is_async and self._own:
+            return self._await(attempt, args, kwargs)
+        push_current_task(self.task)
+        try:
+            result = self._function(*self._own, *args, **kwargs)
+        except Replaced as replaced:
+            return replaced.canvas
+        finally:
+            pop_current_task()
+        if attempt.request:
+            raise_pending_retry(attempt)
+        return result
+
+    async def _await(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            result = await self._function(*self._own, *args, **kwargs)
+        except Replaced as replaced:
+            return replaced.canvas
+        raise_pending_retry(attempt)
+        return result
+
 
 class StepRoutine(TaskRoutine):
     def __init__(self, step: Step[..., Any, Any]) -> None:
-        self.task, self.name, self.policy, self.contract = (
-            step,
-            step.name,
-            step.policy,
-            step.contract,
-        )
-        self.function = step.function
-        self.is_async = inspect.iscoroutinefunction(inspect.unwrap(self.function)) or (
-            inspect.iscoroutinefunction(self.function)
-        )
-        self._own = [step] if step.bound else []
+        self.task, self.name = step, step.name
+        self.policy, self.contract = step.policy, step.contract
+        function = step.function
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
+        self._function = django.with_own_connections(function) if self.is_async else function
+        self._own = (step,) if step.bound else ()
 
     def _load(self, attempt: Attempt, args: list[bytes], kwargs: dict[str, bytes]) -> Call:
         if attempt.graph.adopts:
@@ -66,41 +79,32 @@ class StepRoutine(TaskRoutine):
             kwargs = {name: dialect.to_plain(text) for name, text in kwargs.items()}
         return self.contract.load(args, kwargs)
 
-    def call(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if self.is_async and self._own:
-            return self._await(args, kwargs)
-        push_current_task(self.task)
-        try:
-            return self.function(*self._own, *args, **kwargs)
-        except Replaced as replaced:
-            return replaced.canvas
-        finally:
-            pop_current_task()
-
-    async def _await(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        try:
-            return await self.function(*self._own, *args, **kwargs)
-        except Replaced as replaced:
-            return replaced.canvas
-
 
 class AdoptedRoutine(TaskRoutine):
     """A plain Celery task. Its own `autoretry_for` calls `retry`, so it needs no policy for that."""
 
     is_async = False
 
-    def __init__(self, task: AnyTask) -> None:
-        self.task, self.name = task, task.name
+    def __init__(self, task: AnyTask, worker_limits: TimeLimits) -> None:
+        self.task, self.name, self._function = task, task.name, self._as_celery_would
         self.contract = dialect.Contract(task.name, task.run)
+        hard, soft = worker_limits
         self.policy = StepPolicy.model_construct(
-            time_limit=task.time_limit or CENTURY, soft_time_limit=task.soft_time_limit
+            time_limit=task.time_limit or hard or CENTURY,
+            soft_time_limit=task.soft_time_limit or soft,
         )
 
-    def call(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _as_celery_would(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self.task(*args, **kwargs)
-        except Replaced as replaced:
-            return replaced.canvas
+            result = self.task(*args, **kwargs)
+        except Reject as rejection:
+            if getattr(rejection, "requeue", False) and self.task.acks_late:
+                raise Retry(exc=rejection, sig=self.task.signature_from_request()) from None
+            raise
+        # To Celery these are data. Only a step goes on with a canvas that it returns.
+        if isinstance(result, AsyncResult | GroupResult):
+            return result.as_tuple()
+        return dict(result) if isinstance(result, Signature) else result
 
     def prepare(self) -> None:
         """Let the task's `request`, `retry` and `replace` find the ledger. Executors do this."""

@@ -71,13 +71,22 @@ class Step(InLedger, DurableTask, Generic[P, R, T]):
     bound: bool
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if self.__bound__ and not self.request.called_directly and not self._attempt():
+        if self._is_a_message() and not self._attempt():
             return self.run(*args, **kwargs)  # type: ignore[no-any-return]
         return self.function(*[self] * self.bound, *args, **kwargs)  # type: ignore[no-any-return]
 
     def delay(self, *args: P.args, **kwargs: P.kwargs) -> "AsyncResult[Any]":
         """Start a run of this one step."""
         return self.apply_async(args, kwargs)
+
+    def si(self, *args: P.args, **kwargs: P.kwargs) -> Signature[Any]:
+        """Return a signature with these arguments alone, whatever comes before it."""
+        return self.signature(args, kwargs, immutable=True)
+
+    def apply(self, *args: Any, **options: Any) -> Any:
+        """Call the function here and now, with no run, and return Celery's `EagerResult`."""
+        self.app.tasks.setdefault(self.name, self)
+        return Task.apply(self, *args, **options)
 
     def output_type(self) -> T:
         """For type checkers, which learn from it what `current_run().result(step)` is."""

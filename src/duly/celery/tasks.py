@@ -12,19 +12,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 from celery import Task
 from celery.canvas import Signature
+from celery.exceptions import Reject
 from celery.result import AsyncResult
 
 from duly.celery import registry
-from duly.errors import DulyError, UsageError
+from duly.celery.options import that_matter
+from duly.errors import DulyError, Unavailable, UsageError
 from duly.graph import Chain
 from duly.policies.gates import Admission
 
-# Options about messages, which a run has none of.
-MOOT_OPTIONS = frozenset(
-    {"producer", "connection", "publisher", "retry", "retry_policy", "compression", "shadow"}
-    | {"ignore_result", "add_to_parent", "result_cls", "task_type", "router", "route_name"}
-    | {"delivery_mode", "mandatory", "immediate", "reply_to"}
-)
+_OF_A_CANVAS = ("chain", "chord", "group_id", "link", "link_error")
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class DurableTask(AnyTask):
     run_policy: Admission = Admission()
 
     # For a message that names this task, from a sender that does not use duly: see `run`.
-    acks_late = ignore_result = True
+    acks_late = ignore_result = store_errors_even_if_ignored = True
     typing = False
 
     def signature(self, args: Any = None, *more: Any, **options: Any) -> Signature[Any]:
@@ -84,6 +81,9 @@ class DurableTask(AnyTask):
             engine.time(launch, countdown=countdown, eta=eta, expires=expires, priority=priority)
         return engine.result(engine.ledger.runs.submit(launch, task_id))
 
+    def apply(self, *args: Any, **options: Any) -> Any:
+        raise UsageError(f"{self.name} cannot run without a ledger. In tests, use `duly_kit`.")
+
     def delay_on_commit(self, *args: Any, **kwargs: Any) -> None:
         """In Django, start the run when the current transaction commits, and never if it does not."""
         self.apply_async_on_commit(args, kwargs)
@@ -94,19 +94,27 @@ class DurableTask(AnyTask):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Turn a message into a run of the same id."""
-        self.apply_async(args, kwargs, self.request.id)
+        request = self.request
+        # What Celery would call next would get no result, and get it too early.
+        self._check_options({"chain": request.chain or request.chord or request.callbacks})
+        try:
+            self.apply_async(args, kwargs, request.id)
+        except Unavailable as error:
+            raise Reject(str(error), requeue=True) from None
+
+    def _is_a_message(self) -> bool:
+        """Whether Celery is calling it for a message, as against code calling it as a function."""
+        return self.__bound__ and not (self.request.called_directly or self.request.is_eager)
 
     def _check_options(self, options: Mapping[str, Any]) -> None:
-        for name, value in options.items():
-            if name in ("chain", "chord", "group_id", "link", "link_error") and value:
-                raise UsageError(
-                    f"{self.name} is part of a canvas that Celery is running by itself. "
-                    "Wrap the canvas in flow(NAME, canvas), and call that."
-                )
-            beat = name == "headers" and value == {"celery_beat_task": True}
-            if value and not (
-                name in MOOT_OPTIONS or beat or (name, value) == ("serializer", "json")
-            ):
+        asked = that_matter(options, self.name)
+        if asked.keys() & _OF_A_CANVAS:
+            raise UsageError(
+                f"{self.name} is part of a canvas that Celery is running by itself. "
+                "Wrap the canvas in flow(NAME, canvas), and call that."
+            )
+        for name, value in asked.items():
+            if value:
                 raise UsageError(f"{self.name} cannot honour {name}={value!r}. Leave it out.")
 
 

@@ -1,9 +1,11 @@
 """Kombu's Redis transport, without the fault that ends a busy worker when Redis restarts.
 
 After a lost connection, kombu 5.7 tries to restore a worker's unacknowledged messages through a
-client that it has already dropped, and the worker exits. Only plain tasks use messages.
+client that it has already dropped, and the worker exits. Only plain tasks use messages, but the
+worker would take its steps down with it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from kombu.transport import redis
@@ -27,5 +29,13 @@ class Channel(redis.Channel):
     QoS = QoS
 
 
-class Transport(redis.Transport):
-    Channel = Channel
+def mended(connect: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap an app's `connection_for_read`. Kombu ignores `broker_transport` for a unix socket."""
+
+    def connect_and_mend(*args: Any, **options: Any) -> Any:
+        connection = connect(*args, **options)
+        if connection.get_transport_cls() is redis.Transport:
+            connection.transport.Channel = Channel
+        return connection
+
+    return connect_and_mend

@@ -34,6 +34,10 @@ logger = logging.getLogger("duly")
 # Without -c, a worker has an executor a core, and adds more while steps keep all of them busy.
 # Otherwise two slow commands would hold up every other job on a small host.
 MOST_EXECUTORS = 16
+_GREEN = (
+    "Steps cannot run in a gevent or eventlet worker, whose patches break time limits. "
+    "Start one without -P, and write `async def` steps for work that mostly waits."
+)
 
 
 class NoPool(BasePool):
@@ -62,19 +66,23 @@ class Executors(bootsteps.StartStopStep):
     def include_if(self, worker: Any) -> bool:
         if not self.engine.has_ledger:
             logger.warning("This worker runs no flows until DULY_REDIS_URL names a Redis for them.")
-        return self.engine.has_ledger
+            return False
+        if worker.pool_cls.is_green:
+            if self.engine.workspace:
+                raise UsageError(_GREEN)
+            logger.warning("This worker runs only plain tasks. %s", _GREEN)
+            return False
+        return True
 
     def start(self, worker: Any) -> None:
-        if worker.pool.is_green:
-            raise UsageError(
-                "Steps cannot run in a gevent or eventlet worker, whose patches break time limits. "
-                "Leave out -P, and write `async def` steps for work that mostly waits."
-            )
         for module, problem in self.engine.broken.items():
             logger.error("The steps of %s will wait for another worker. %s", module, problem)
         self._events[0] = bool(worker.task_events)
         queues = list(worker.app.amqp.queues.consume_from)
-        program = CeleryProgram(self.engine, worker.hostname, queues, lambda: self._events[0])
+        limits = worker.time_limit, worker.soft_time_limit
+        program = CeleryProgram(
+            self.engine, worker.hostname, queues, lambda: self._events[0], limits
+        )
         least = max(1, worker.min_concurrency)
         most = worker.max_concurrency or (least if self._sized else max(least, MOST_EXECUTORS))
         has_async = any(routine.is_async for routine in program.routines.values())

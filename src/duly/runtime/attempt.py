@@ -14,10 +14,11 @@ from celery.exceptions import Ignore, Retry
 from pydantic_core import from_json, to_json
 
 from duly import limits
-from duly.errors import Skip
+from duly.errors import InvalidValue, Skip
 from duly.graph import Node
 from duly.ledger import Ledger, values
 from duly.ledger.work import Claim, Commit, Desk, Dismissed
+from duly.policies.durations import instant
 from duly.policies.gates import fill
 from duly.policies.steps import DEFAULT_TIME_LIMIT
 from duly.runtime import routing
@@ -164,7 +165,7 @@ class Attempt:
         elif isinstance(error, Skip | Ignore):
             reason = str(error) or f"{self.node.step} raised {type(error).__name__}"
             commit = self.commit(outcome="skipped", reason=storable(reason, 1000))
-        elif isinstance(error, Retry):
+        elif isinstance(error, Retry) and getattr(error, "sig", None):  # else it would never end
             commit = self._retry(error)
         else:
             policy = self.routine.policy if self.has_code else None
@@ -185,11 +186,15 @@ class Attempt:
     def _retry(self, request: Any) -> Commit:
         """Honour `self.retry()`, which has already counted the retries."""
         when, now = request.when or 0, self.shift.ledger.history.now
-        delay = max(0, when.timestamp() - now() if isinstance(when, datetime) else when)
+        delay = max(0, instant(when) - now() if isinstance(when, datetime | str) else when)
         commit = failure(self.claim, request.exc or request, delay)
-        again = request.sig
-        if again and (list(again.args), again.kwargs) != (self.args, self.kwargs):
-            text = self.routine.contract.dump_arguments(again.args, again.kwargs)
+        again = list(request.sig.args), request.sig.kwargs
+        # The step may have changed its arguments in place. An errback's cannot be stored.
+        if again != ((self.args, self.kwargs) if self.claim.cleanup else self.routine.load(self)):
+            try:
+                text = self.routine.contract.dump_arguments(*again)
+            except InvalidValue as error:
+                return failure(self.claim, error, None)
             name = f"{self.claim.address}:{self.claim.attempt}:arguments"
             commit["arguments"] = values.pack_arguments(text, name, commit.fields)
         return commit

@@ -1,0 +1,63 @@
+"""What a `link_error` task is called with."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from inspect import Signature, ismethod
+from typing import Any
+
+from celery.app.task import Context
+from pydantic_core import from_json
+
+from duly.celery import dialect
+from duly.celery.backend import rebuild
+from duly.celery.tasks import AnyTask
+from duly.ledger.work import split_address
+from duly.runtime.attempt import Attempt
+
+
+def hears_error(attempt: Attempt) -> bool:
+    """Whether an attempt's first argument is the error that has ended its run."""
+    claim = attempt.claim
+    opens = attempt.graph.opens_handler(claim.number)
+    return opens and not attempt.node.immutable and not claim.called
+
+
+def wants_details(
+    task: AnyTask, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> bool:
+    """Whether it takes a request, an exception and a traceback before `args`, and not just an id."""
+
+    def takes(count: int) -> bool:
+        with suppress(TypeError):
+            return bool(signature.bind(*range(count), *args, **kwargs))
+        return False
+
+    # Celery never gives a bound task the three, so one that can do with the id expects that.
+    bound = ismethod(getattr(task, "__wrapped__", None))
+    return takes(3) and not (bound and takes(1))
+
+
+def details(task: AnyTask, attempt: Attempt, error: bytes) -> list[Any]:
+    record = from_json(error)
+    return [_failed_request(attempt), rebuild(record, task.backend), record.get("traceback")]
+
+
+def _failed_request(attempt: Attempt) -> Context:
+    """Describe the step that failed. Its id is the run's, which is what `AsyncResult` knows."""
+    ledger, run = attempt.shift.ledger, attempt.claim.run
+    record = ledger.runs.get(run)
+    address = record["failed"]
+    frame, number, _ = split_address(address)
+    graph = (ledger.history.fields(run, "frame", [frame])[frame] if frame else record)["graph"]
+    step = ledger.history.fields(run, "step", [address])[address]
+    name = ledger.graphs.load(graph).positions[number].node.name
+    request = Context(id=run, root_id=run, task=name, retries=step.get("retries", 0))
+    args: list[bytes] = []
+    kwargs: dict[str, bytes] = {}
+    if name in attempt.shift.program.routines:
+        claim = attempt.claim._replace(
+            graph=graph, address=address, input=step["input"], called=step.get("called", False)
+        )
+        args, kwargs = Attempt(attempt.shift, claim).arguments()
+    request.args, request.kwargs = dialect.load_arguments(args, kwargs)
+    return request
