@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -38,6 +39,16 @@ class Json(click.ParamType[Any]):
             )
 
 
+class Moment(click.ParamType[datetime]):
+    name = "ISO"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> datetime:
+        try:
+            return datetime.fromisoformat(value)
+        except ValueError:
+            self.fail(f"{value!r} is not a date or a time such as 2027-03-01 or 2027-03-01T09:00.")
+
+
 class Seconds(click.ParamType[float]):
     name = "TIME"
 
@@ -45,6 +56,6 @@ class Seconds(click.ParamType[float]):
         from duly.policies.durations import seconds
 
         try:
-            return seconds(value)
+            return seconds(float(value) if value.isdecimal() else value)
         except ValueError as error:
             self.fail(f"{value!r}: {error}.")

@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 _COLOURS = {"succeeded": "green", "failed": "red", "running": "cyan", "waiting": "yellow"}
-_COLOURS |= {"cancelled": "magenta", "missed": "red"}
+_COLOURS |= {"cancelled": "magenta", "missed": "red", "late": "red", "unrecorded": "red"}
+_COLOURS |= {"ok": "green", "warning": "yellow", "error": "red"}
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|([\x00-\x08\x0b-\x1f\x7f-\x9f])")
 
 

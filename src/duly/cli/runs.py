@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from duly.cli import drawing, output
+from duly.cli import costs, drawing, output
 from duly.cli.options import Json, Seconds, deployment, json_option
 from duly.errors import DulyError, UsageError
 
@@ -28,18 +28,49 @@ _follow = click.option(
 @click.argument("name")
 @click.option("--input", "given", type=Json(), help="An object of arguments, one value, or @FILE.")
 @click.option("--idempotency-key", "key", help="The run's id. The same key twice is one run.")
+@click.option("--slot", help='Run a job\'s slot, unless it has run: "latest", or its time.')
+@click.option(
+    "--sample",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Try it on its first N items, deliver nothing, and project the cost.",
+)
 @_follow
 @json_option
-def run(name: str, given: Any, key: str | None, follow: bool, as_json: bool) -> None:
+def run(
+    name: str,
+    slot: str | None,
+    given: Any,
+    key: str | None,
+    sample: int | None,
+    follow: bool,
+    as_json: bool,
+) -> None:
     """Start a job or a flow now."""
     from duly.operations import runs
 
     here = deployment()
-    _report(here, runs.start(here, name, given, key), follow, as_json)
+    if sample and (slot or key):
+        raise UsageError("A sample must not take a real run's id. Leave out --slot and the key.")
+    if sample:
+        from duly.operations import samples
+
+        return _report(here, samples.start(here, name, given, sample), True, as_json, sample=True)
+    if slot and (key or given is not None):
+        raise UsageError(
+            "A slot has its own id and the job's input. Leave out --slot, or the others."
+        )
+    if slot:
+        from duly.operations.scheduling import run_slot
+
+        return _report(here, run_slot(here, name, slot), follow, as_json)
+    return _report(here, runs.start(here, name, given, key), follow, as_json)
 
 
-def _report(here: Deployment, run_id: str, follow: bool, as_json: bool) -> None:
-    from duly.operations import runs
+def _report(
+    here: Deployment, run_id: str, follow: bool, as_json: bool, *, sample: bool = False
+) -> None:
+    from duly.operations import runs, samples
 
     if follow:
         from duly.operations.follow import follow as follow_run
@@ -53,14 +84,17 @@ def _report(here: Deployment, run_id: str, follow: bool, as_json: bool) -> None:
             )
             raise click.exceptions.Exit(130) from None
     view, _ = runs.show(here.ledger, run_id, most=None if as_json else 0, details=as_json)
+    projection = samples.project(here, run_id) if sample and view.state == "succeeded" else None
     if as_json:
-        output.print_json(view)
+        output.print_json(vars(view) | {"sample": projection} if sample else view)
     elif not follow:
         click.echo(run_id)
     elif view.state == "succeeded":
         click.echo(output.value_text(view.output).rstrip("\n"))
     elif view.error:
         output.note(output.plain(view.traceback or view.error).rstrip())
+    if projection and not as_json:
+        click.echo(f"\n{costs.projection_text(projection)}")
     if view.reason and not as_json:
         output.note(f"{view.state}: {output.plain(view.reason)}")
     if follow and view.state in ("failed", "cancelled"):

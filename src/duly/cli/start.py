@@ -72,4 +72,21 @@ def status(as_json: bool) -> None:
     raise click.exceptions.Exit(0 if now.ready else 1)
 
 
-COMMANDS = [init, demo, up, status]
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Check the set-up, and give a fix for each fault. Exits 1 on an error."""
+    from duly.operations.doctor import doctor
+
+    findings = doctor(deployment())
+    if as_json:
+        output.print_json(findings)
+    else:
+        told = (
+            (x, output.plain(x.message) + (f" Fix: {x.fix}" if x.fix else "")) for x in findings
+        )
+        output.print_table([], ((output.state_text(x.level), x.check, text) for x, text in told))
+    raise click.exceptions.Exit(any(finding.level == "error" for finding in findings))
+
+
+COMMANDS = [init, demo, up, status, doctor]

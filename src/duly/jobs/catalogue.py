@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from duly import limits
+from duly.agents import check_job
 from duly.celery import registry
 from duly.celery.engine import Engine
 from duly.celery.flows import Flow
@@ -28,11 +29,17 @@ class Catalogue:
     # What could not be read, and why. These go on as they were last published.
     faulty_jobs: dict[str, str] = field(default_factory=dict)
     faulty_files: dict[str, str] = field(default_factory=dict)
+    _sources: dict[str, str] = field(default_factory=dict)
     _texts: dict[str, str] = field(default_factory=dict)
+    _tables: dict[str, dict[str, Any]] = field(default_factory=dict)  # by a file's text
+    _parsed: dict[str, tuple[Any, JobPolicy | None]] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, engine: Engine) -> Self:
-        """Read every job. Only a fault in `policies/`, on which all of them depend, is raised."""
+    def read(cls, engine: Engine, before: Self | None = None) -> Self:
+        """Read every job. Only a fault in `policies/`, on which all of them depend, is raised.
+
+        What has not changed since `before` is not worked out again.
+        """
         engine.app.loader.import_default_modules()
         workspace = engine.workspace
         settings = read_settings(workspace) if workspace else Settings(tz=str(engine.app.timezone))
@@ -40,10 +47,18 @@ class Catalogue:
         self.faulty_files |= {
             file: f"{file} did not load: {why}" for file, why in engine.broken.items()
         }
-        for name, table, source in self._definitions():
+        before = before if before and before.settings == settings else cls(engine, settings)
+        for name, table, source in self._definitions(before):
+            self._sources[name] = source
             try:
                 self._claim_name(name)
-                self.jobs[name] = self.parse(name, table, source)
+                known, policy = before._parsed.get(name, (None, None))
+                policy = (
+                    policy if policy and known == table else self.parse(name, table, source).policy
+                )
+                self._parsed[name] = table, policy
+                check_job(policy, settings, self._root)  # its prompt's file may have changed
+                self.jobs[name] = Job(name, policy, source, settings)
             except UsageError as error:
                 self._refuse(name, source, error)
         self._link_followers()
@@ -55,12 +70,17 @@ class Catalogue:
     def problems(self) -> list[str]:
         return [*self.faulty_files.values(), *self.faulty_jobs.values()]
 
+    @property
+    def _root(self) -> Path:
+        return self.engine.workspace.root if self.engine.workspace else Path.cwd()
+
     def parse(self, name: str, table: Any, source: str) -> Job:
         """Return a definition as a job, without adding it. Raise what is wrong with it."""
         if not isinstance(table, JobPolicy):
             table = JobPolicy.parse({"tz": self.settings.tz} | _table(check_name(name), table))
         policy = table if table.tz else table.model_copy(update={"tz": self.settings.tz})
         self.settings.failure_policy(policy.on_failure)
+        check_job(policy, self.settings, self._root)
         job = Job(name, policy, source, self.settings)
         if policy.flow and policy.is_scheduled:
             job.launch(self.engine)  # nobody will be there to give it other input
@@ -78,6 +98,10 @@ class Catalogue:
             raise self._unknown("job", name, set(self.jobs))
         return job
 
+    def source_of(self, name: str) -> str:
+        """Return the file of a job, faulty or not."""
+        return self._sources.get(name) or self.get(name).source
+
     def launch(self, name: str, given: Any = None) -> Launch:
         """Prepare a run of a job, or else of a flow."""
         if job := self.find(name):
@@ -91,7 +115,7 @@ class Catalogue:
             "\n".join([f"No {kind} is named {name!r}.{suggest(name, names)}", *self.problems])
         )
 
-    def _definitions(self) -> Iterator[tuple[str, Any, str]]:
+    def _definitions(self, before: Self) -> Iterator[tuple[str, Any, str]]:
         workspace = self.engine.workspace
         for task in list(registry.tasks.values()):
             if isinstance(task, Flow) and task.job:
@@ -99,8 +123,8 @@ class Catalogue:
         for path in workspace.files("beat", "*.toml") if workspace else ():
             source = self._relative(path)
             try:
-                self._texts[source] = read_text(path, source)
-                tables = parse_toml(self._texts[source], source)
+                text = self._texts[source] = read_text(path, source)
+                tables = self._tables[text] = before._tables.get(text) or parse_toml(text, source)
                 limits.JOBS.check(len(self.jobs) + len(tables), f"With {source}, the workspace")
             except UsageError as error:
                 self.faulty_files[source] = str(error)

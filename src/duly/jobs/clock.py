@@ -36,8 +36,10 @@ class Clock:
         self.timetable = Timetable(engine.ledger.link, redbeat.schedule_key)
         self._published: dict[str, object] = {}  # so that an edit costs only the jobs it changed
 
-    def publish(self, catalogue: Catalogue, *, afresh: bool = False) -> None:
+    def publish(self, catalogue: Catalogue | None, *, afresh: bool = False) -> None:
         """Make the published jobs those of `catalogue`. What could not be read is left alone."""
+        if catalogue is None:
+            return self.timetable.publish([], self._redbeat.key_prefix)
         ledger, before = self._engine.ledger, {} if afresh else self._published
         now, stored = ledger.history.now(), self.timetable.published()
         faulty = {*catalogue.faulty_files, *catalogue.faulty_jobs}
@@ -60,6 +62,7 @@ class Clock:
         ledger.graphs.store(*graphs)
         self.timetable.publish(entries, self._redbeat.key_prefix)
         self._published = published
+        return None
 
     def _entry(
         self, job: Job, template: dict[str, Any], arguments: bytes, now: float

@@ -16,15 +16,17 @@ from kombu.exceptions import OperationalError
 from redbeat.schedulers import RedBeatScheduler, ensure_conf, get_redis
 
 from duly.celery import registry
-from duly.errors import Unavailable, UsageError
-from duly.jobs.catalogue import Catalogue
+from duly.errors import Unavailable
+from duly.jobs import journal
 from duly.jobs.clock import Clock
+from duly.jobs.publisher import Publisher
+from duly.jobs.watchdog import Watchdog
 from duly.ledger.timetable import Due
 
 logger = logging.getLogger("duly")
 
 LOCK_SECONDS, RENEW_SECONDS, TICK_SECONDS = 3, 1, 0.5
-_AT_ONCE = 1000
+_AT_ONCE, _QUIET_SECONDS = 1000, 0.1
 
 
 def settings(url: str) -> dict[str, Any]:
@@ -42,9 +44,10 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
         self._lock = get_redis(app).lock(conf.lock_key, timeout=LOCK_SECONDS, blocking=False)
         # Or RedBeat would block for the lock as beat starts, and exit on losing it.
         self.lock_key = None
-        self._prefix = conf.key_prefix
+        self._publisher = Publisher(self._engine, self._clock)
+        self._watchdog = Watchdog(self._engine.ledger)
         self._renew_at = 0.0
-        self._files: object = None  # the workspace's files as last published
+        self._started = False
         self._outage = False
 
     def tick(self, **_: Any) -> float:
@@ -60,12 +63,14 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
         return pause
 
     def _tick(self) -> float:
-        if (files := self._look_at_files()) != self._files:
-            self._publish()
-            self._files = files
+        if not self._started:
+            self.setup_schedule()  # Celery's own `beat_schedule`
+            self._publisher.start()
+            self._started = True
         known, now, due, following = self._clock.timetable.look(_AT_ONCE)
         if not known:  # the server has lost its data
-            self._publish()
+            self._publisher.forgotten.set()
+            self.setup_schedule()
         if not self._lead():
             return TICK_SECONDS
         jobs = [entry for entry in due if entry.version]
@@ -73,28 +78,21 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
         for entry in due:
             if not entry.version:
                 self._send_plain(entry, now)
-        return 0 if jobs else min(TICK_SECONDS, (following or now + 1) - now + 0.001)
+        wake_at = time.monotonic() + min(TICK_SECONDS, (following or now + 1) - now + 0.001)
+        # Chores wait for a quiet moment, so that they never make a slot late.
+        if jobs or (wake_at - time.monotonic() > _QUIET_SECONDS and self._chores(now)):
+            return 0
+        return max(0, wake_at - time.monotonic())
 
-    def _look_at_files(self) -> object:
-        workspace, stamps = self._engine.workspace, []
-        for folder in ("beat", "policies"):
-            for path in workspace.files(folder, "*.toml") if workspace else ():
-                with suppress(OSError):
-                    status = path.stat()
-                    stamps.append((path, status.st_mtime_ns, status.st_size))
-        return stamps
-
-    def _publish(self) -> None:
+    def _chores(self, now: float) -> bool:
+        """Return whether there are more."""
+        ledger, workspace = self._engine.ledger, self._engine.workspace
+        self._watchdog.tick(self._publisher.settings.watchdog, now)
         try:
-            catalogue = Catalogue.read(self._engine)
-        except UsageError as error:
-            logger.error("%s The jobs go on as they were.", error)
-            self._clock.timetable.publish([], self._prefix)
-            return
-        for problem in catalogue.problems:
-            logger.error("%s", problem)
-        self._clock.publish(catalogue)
-        self.setup_schedule()  # Celery's own `beat_schedule`
+            return bool(workspace and journal.flush(ledger, workspace))
+        except OSError as error:
+            logger.error("The log files cannot be written: %s", error)
+            return False
 
     def _lead(self) -> bool:
         if time.monotonic() >= self._renew_at:
@@ -127,9 +125,9 @@ def run_beside(app: Celery) -> None:
     own = Celery(set_as_current=False, fixups=[])
     own.conf.update(settings(registry.current_engine().ledger.link.url))
     own.conf.update(redbeat_key_prefix="duly:redbeat:", result_expires=None)
-    scheduler = Scheduler(own)
 
     def keep() -> None:
+        scheduler = Scheduler(own)  # here, because its lock belongs to the thread that makes it
         while True:
             try:
                 time.sleep(scheduler.tick())

@@ -47,6 +47,11 @@ class History:
         for ids in self._pages(keys.OPEN, until * 1000, after * 1000):
             yield from self.records(ids)
 
+    def ended(self, state: str, since: float) -> Iterator[Record]:
+        """Yield the runs that have ended so, which is not by succeeding, since an instant."""
+        for ids in self._pages(keys.ENDED + state, bottom=since * 1000):
+            yield from self.records(ids)
+
     def latest(self, names: Sequence[str]) -> dict[str, Record]:
         """Return the newest run of each name that has any."""
         replies = self._link.pipeline([("ZRANGE", keys.RUNS_OF + name, -1, -1) for name in names])
@@ -128,6 +133,14 @@ class History:
         """Return the server's INFO."""
         lines = self._link.call("INFO").decode().splitlines()
         return dict(line.split(":", 1) for line in lines if ":" in line)
+
+    def server_setting(self, name: str) -> str | None:
+        """Return one of the server's settings, or None where a host has turned CONFIG off."""
+        try:
+            found = self._link.call("CONFIG", "GET", name)
+        except RuntimeError:
+            return None
+        return found[1].decode() if found else None
 
     def _pages(self, index: str, top: Any = "+inf", bottom: Any = "-inf") -> Iterator[list[str]]:
         """Page through a sorted set from the top, by score, so that it may change meanwhile."""

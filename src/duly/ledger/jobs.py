@@ -21,6 +21,10 @@ class Jobs:
     def set_paused(self, names: Sequence[str], paused: bool) -> None:
         self._link.pipeline([("SADD" if paused else "SREM", keys.PAUSED, name) for name in names])
 
+    def note_resumed(self, names: Sequence[str], at: float) -> None:
+        """Slots up to now were paused, even if no scheduler was there to record them so."""
+        self._link.pipeline([("HSET", keys.RESUMED, name, int(at)) for name in names])
+
     def cursors(self, names: Sequence[str]) -> dict[str, float]:
         """Return the next slot that a scheduler will record, for each job that is published."""
         prefix = self._link.call("HGET", keys.META, "beat_prefix")

@@ -34,6 +34,7 @@ class Launch:
     slot: int | None = None
     job: Record | None = None  # for a job's run: its failure policy; lua/lib/jobs.lua reads it
     followers: Sequence["Launch"] = ()
+    sample: int | None = None  # run on only so many items, send nothing, and save no state
 
     def template(self) -> Record:
         """Return the run as the scripts take it, but for its id and its input."""
@@ -48,6 +49,7 @@ class Launch:
             "expires": milliseconds(self.expires),
             "slot": self.slot,
             "job": self.job,
+            "sample": self.sample,
             "followers": [follower.template() for follower in self.followers] or None,
         }
         return {name: value for name, value in template.items() if value is not None}
@@ -84,6 +86,14 @@ class Runs:
         if outcome == "exists":
             self._compare(launch, run, request["run"]["input"], fields)
         return run
+
+    def fill(self, launch: Launch, run: str, following: tuple[str, int]) -> bool:
+        """Start a slot's run, unless it has one that was not merely passed over."""
+        fields: values.Fields = {}
+        self._graphs.store(*launch.graphs())
+        request = {"run": launch.spec(run, fields), "token": uuid.uuid4().hex}
+        request["following"] = {"id": following[0], "slot": following[1]}
+        return bool(self._link.run("fill", request, list(values.store(run, fields)))["started"])
 
     def find(self, run: str) -> Record | None:
         text = self._link.call("HGET", keys.RUN + run, "run")

@@ -65,7 +65,7 @@ def _play(
                 row.items and row.items["done"] > row.items["total"] / 3 for row in rows
             ):
                 victim.kill()
-                say(f"\r  kill -9 {victim.pid}: worker1 dies in the middle of a step".ljust(80))
+                say(f"\r  kill -9 {victim.pid}: worker1 dies in the middle of the run".ljust(80))
                 victim = None
 
     narrate(with_a_kill(follow(deployment, run, say)))
@@ -79,7 +79,9 @@ def _play(
     say(
         f"By the steps' own journal, {len(starts) - len(again)} of {len(view.steps)} steps ran exactly once."
     )
-    say(f"Cut off by the kill, and run again: {', '.join(again) or 'none'}.")
+    say(
+        f"Cut off by the kill, and run again: {', '.join(again) or 'none, as it fell between two steps'}."
+    )
 
 
 def _await(supervisor: Supervisor, condition: Callable[[], object]) -> None:

@@ -59,3 +59,8 @@ class Deployment:
         from duly.jobs.catalogue import Catalogue
 
         return Catalogue.read(self.engine)
+
+    def reread(self) -> Catalogue:
+        """Return the catalogue after a change to its files."""
+        self.__dict__.pop("catalogue", None)
+        return self.catalogue

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from duly.errors import Unavailable
+from duly.jobs import journal
 from duly.operations import runs, status
 from duly.operations.deployment import Deployment
 from duly.operations.outline import outline
@@ -41,6 +42,8 @@ def follow(
         if helper:
             helper.drain()
             helper.wait(5)  # longer only if it has taken up another run's step, which it finishes
+            while journal.flush(ledger, deployment.workspace):  # with no worker, likely no beat
+                pass
 
 
 def _start_worker(deployment: Deployment, say: Callable[[str], None]) -> Supervisor:

@@ -1,4 +1,4 @@
-"""What waits for a person: approvals, interrupted tasks, and effects of unknown outcome."""
+"""What waits for a person: approvals, failures under review, doubts and alerts."""
 
 import getpass
 import hashlib
@@ -8,8 +8,9 @@ from typing import Any
 
 from duly.errors import DulyError, NotFound, UsageError
 from duly.graph.contracts import dump
-from duly.ledger import Ledger
-from duly.operations.views import moment
+from duly.ledger import Ledger, notices
+from duly.operations import runs
+from duly.operations.views import error_of, moment
 
 UNEDITED: Any = object()
 
@@ -17,6 +18,8 @@ _CHOICES = {
     "approval": ("go on", "cancel the run"),
     "rerun": ("run it again", "fail the run"),
     "effect": ("send it now", "go on without sending"),
+    "review": ("retry the run", "leave it failed"),
+    "alert": ("dismiss it", "dismiss it"),
 }
 
 
@@ -24,9 +27,9 @@ _CHOICES = {
 class Item:
     id: str
     kind: str
-    run: str
+    run: str | None
     name: str
-    address: str
+    address: str  # of the step that waits, or the key of a notice
     question: str
     draft: Any
     if_approved: str
@@ -44,7 +47,7 @@ def items(ledger: Ledger) -> list[Item]:
 def find(ledger: Ledger, text: str) -> Item:
     """Return the item that has this id, or the one item of the run whose id starts so."""
     entries = list(ledger.history.inbox())
-    named = [entry for entry in entries if text in (_id(*entry), entry[0])]
+    named = [entry for entry in entries if text in (_id(*entry), entry[0].removeprefix("review:"))]
     named = named or [entry for entry in entries if len(text) >= 4 and entry[0].startswith(text)]
     if len(named) > 1:
         raise UsageError(f"{text!r} fits {len(named)} items. Give an id from `duly inbox`.")
@@ -64,10 +67,15 @@ def decide(
 ) -> None:
     if edit is not UNEDITED and item.kind != "approval":
         raise UsageError(f"Item {item.id} has no draft to edit.")
+    if item.kind in ("review", "alert"):
+        if approved and item.kind == "review" and item.run:
+            runs.retry(ledger, runs.find(ledger, item.run))
+        ledger.notices.clear(item.address)
+        return
     edited = None if edit is UNEDITED else dump(edit, "The edit")
     by = by or getpass.getuser()
     if not ledger.runs.decide(
-        item.run, item.address, approved=approved, by=by, note=note, edit=edited
+        item.run or "", item.address, approved=approved, by=by, note=note, edit=edited
     ):
         raise DulyError(f"Item {item.id} has just been answered by someone else.")
 
@@ -76,7 +84,30 @@ def _id(run: str, address: str) -> str:
     return hashlib.sha256(f"{address} {run}".encode()).hexdigest()[:10]
 
 
+def _notice(ledger: Ledger, key: str) -> Item | None:
+    if not (notice := ledger.notices.get(key)):
+        return None
+    kind, run = notice["kind"], notice.get("run")
+    error = run and error_of(ledger, run, (ledger.runs.find(run) or {}).get("error"))[0]
+    text = notice["text"] + (f" ({error})" if error else "")
+    since = moment(notice["at"])
+    return Item(
+        _id(key, notices.ADDRESS),
+        kind,
+        run,
+        notice["name"],
+        key,
+        text,
+        None,
+        *_CHOICES[kind],
+        since,
+        None,
+    )
+
+
 def _item(ledger: Ledger, run: str, address: str) -> Item | None:
+    if address == notices.ADDRESS:
+        return _notice(ledger, run)
     step = ledger.history.fields(run, "step", [address]).get(address, {})
     if step.get("wait") != "person":
         return None

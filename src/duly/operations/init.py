@@ -70,14 +70,18 @@ def init(folder: Path) -> list[str]:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, encoding="utf-8")
                 written.append(name)
-        ignore = folder / ".gitignore"
-        lines = ignore.read_bytes().splitlines(keepends=True) if ignore.exists() else []
-        if missing := [name for name in _IGNORED if name.encode() not in map(bytes.strip, lines)]:
-            with ignore.open("a", encoding="utf-8") as file:
-                file.write(
-                    "\n" * any(not x.endswith(b"\n") for x in lines) + "\n".join(missing) + "\n"
-                )
-            written.append(ignore.name)
+        if ignore_in_git(folder):
+            written.append(".gitignore")
     except OSError as error:
         raise UsageError(f"{error.filename} cannot be written: {error.strerror}.") from None
     return written
+
+
+def ignore_in_git(folder: Path) -> bool:
+    """Keep a workspace's data and secrets out of git. Return whether that took a change."""
+    ignore = folder / ".gitignore"
+    lines = ignore.read_bytes().splitlines(keepends=True) if ignore.exists() else []
+    if missing := [name for name in _IGNORED if name.encode() not in map(bytes.strip, lines)]:
+        with ignore.open("a", encoding="utf-8") as file:
+            file.write("\n" * any(not x.endswith(b"\n") for x in lines) + "\n".join(missing) + "\n")
+    return bool(missing)

@@ -1,11 +1,23 @@
-"""What runs when."""
+"""What runs when, and why it did or did not."""
+
+from __future__ import annotations
 
 import time
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import islice, takewhile
+from typing import TYPE_CHECKING
 
+from duly.ledger import Ledger, Record
+from duly.operations import runs
 from duly.operations.deployment import Deployment
 from duly.operations.views import RunView, summary
+from duly.policies.durations import in_words
+
+if TYPE_CHECKING:
+    from duly.jobs.job import Job
+
+_OVERDUE = 5  # seconds after which a slot that no scheduler has recorded is worth a word
 
 
 @dataclass
@@ -15,35 +27,136 @@ class JobView:
     schedule: str
     cron: str | None = None
     every: float | None = None
+    at: datetime | None = None
+    after: str | None = None
     tz: str | None = None
     flow: str | None = None
     command: str | None = None
+    timeout: float | None = None
+    description: str | None = None
     source: str | None = None
+    paused: bool = False
     next_run: datetime | None = None
     last_run: RunView | None = None
+    outcome: str | None = None
+    notes: list[str] = field(default_factory=list)
 
 
-def overview(deployment: Deployment) -> list[JobView]:
+@dataclass
+class SlotView:
+    slot: datetime | None  # none for a run that a person started
+    outcome: str  # a run's state, or "missed", or "unrecorded"
+    why: str
+    run: str | None = None
+    slots: int = 1  # how many this one stands for, up to `last_slot`
+    last_slot: datetime | None = None
+
+
+def overview(deployment: Deployment, only: str | None = None) -> list[JobView]:
     """List the jobs, and after them the flows that are only called."""
-    from duly.celery import registry
-    from duly.celery.flows import Flow
+    from duly.agents import remarks
+    from duly.jobs.job import flow_names
 
-    views, now = [], time.time()
-    for name, job in sorted(deployment.catalogue.jobs.items()):
-        policy = job.policy
-        slot = next(policy.slots(now), None)
-        fields = policy.model_dump(include={"cron", "every", "tz", "flow", "command"})
-        due = None if slot is None else datetime.fromtimestamp(slot, policy.zone)
-        views.append(
-            JobView(name, "job", policy.in_words(), **fields, source=job.source, next_run=due)
-        )
-    flows = {name for name, task in registry.tasks.items() if isinstance(task, Flow)}
-    flows -= {*deployment.catalogue.jobs, *deployment.catalogue.faulty_jobs}
-    views += [JobView(name, "flow", "On demand", flow=name) for name in sorted(flows)]
+    catalogue, now = deployment.catalogue, time.time()
+    views = [
+        _view(job, now) for _, job in sorted(catalogue.jobs.items()) if only in (None, job.name)
+    ]
+    for view in views:
+        policy = catalogue.jobs[view.name].policy
+        view.notes += remarks(policy, catalogue.settings, deployment.workspace.root)
+    flows = flow_names() - {*catalogue.jobs, *catalogue.faulty_jobs}
+    views += [JobView(name, "flow", "On demand", flow=name) for name in sorted(flows) if not only]
     if deployment.has_history:
-        ledger = deployment.ledger
-        latest = ledger.history.latest([view.name for view in views])
-        for view in views:
-            if view.name in latest:
-                view.last_run = summary(ledger, latest[view.name], values=False)
+        _add_history(deployment.ledger, views, catalogue.settings.watchdog.late_after)
+    for view in views:
+        view.next_run = None if view.paused else view.next_run
     return views
+
+
+def _view(job: Job, now: float) -> JobView:
+    policy = job.policy
+    shown = {
+        "cron",
+        "every",
+        "at",
+        "after",
+        "tz",
+        "flow",
+        "command",
+        "timeout",
+        "description",
+        "paused",
+    }
+    view = JobView(job.name, "job", policy.in_words(), **policy.model_dump(include=shown))
+    view.source, view.next_run = job.source, next(iter(upcoming(job, now, 1)), None)
+    return view
+
+
+def _add_history(ledger: Ledger, views: list[JobView], late_after: float) -> None:
+    names, now = [view.name for view in views], ledger.history.now()
+    latest, paused, cursors = (
+        ledger.history.latest(names),
+        ledger.jobs.paused(),
+        ledger.jobs.cursors(names),
+    )
+    for view in views:
+        view.paused = view.paused or view.name in paused
+        if run := latest.get(view.name):
+            view.last_run, view.outcome = summary(ledger, run, values=False), _outcome(run)
+            if run["state"] == "queued" and now - run.get("slot", now) > late_after:
+                view.outcome = "late"
+        if not view.paused and 0 < cursors.get(view.name, now) < now - _OVERDUE:
+            view.notes.append("overdue: no scheduler is running")
+
+
+def upcoming(job: Job, after: float | datetime, count: int) -> list[datetime]:
+    """Return a job's next slots in its own zone, which also holds for an `after` without one."""
+    policy = job.policy
+    start = policy.instant(after) if isinstance(after, datetime) else after
+    return [
+        datetime.fromtimestamp(slot, policy.zone) for slot in islice(policy.slots(start), count)
+    ]
+
+
+def why(deployment: Deployment, name: str, limit: int) -> list[SlotView]:
+    """Account for a job's latest slots and runs, newest first."""
+    job = deployment.catalogue.get(name)
+    if not deployment.has_history:
+        return []
+    ledger = deployment.ledger
+    views = [_explain(ledger, run) for run in islice(ledger.history.runs(name), limit)]
+    cursor, now = ledger.jobs.cursors([name]).get(name, -1), ledger.history.now()
+    if 0 < cursor < now - _OVERDUE:
+        due = [int(cursor), *islice(takewhile(now.__ge__, job.policy.slots(cursor)), 100_000)]
+        reason = (
+            f"no scheduler is running; the next to start applies catch_up = {job.policy.catch_up!r}"
+        )
+        views.insert(0, SlotView(_at(due[0]), "unrecorded", reason, None, len(due), _at(due[-1])))
+    return views
+
+
+def _explain(ledger: Ledger, run: Record) -> SlotView:
+    view = runs.show(ledger, run["id"], most=0, details=False)[0] if run.get("listed") else None
+    view = view or summary(ledger, run, values=False)
+    parts = [] if "slot" in run or "after" in run else ["started by hand"]
+    if "after" in run:
+        parts.append(f"after run {run['after']}")
+    if "started" in run and "slot" in run and "after" not in run:
+        lateness = run["started"] / 1000 - run["slot"]
+        parts.append(
+            f"started {in_words(round(lateness))} late" if lateness >= 5 else "started on time"
+        )
+    if view.started_at and view.ended_at and view.state != "skipped":
+        parts.append(f"took {in_words((view.ended_at - view.started_at).total_seconds())}")
+    parts += filter(None, [view.error, (view.reason or "").removeprefix("missed: ")])
+    last = _at(run["last_slot"]) if "last_slot" in run else None
+    why = "; ".join(parts) or "waiting for a free worker"
+    return SlotView(view.slot, _outcome(run), why, view.id, run.get("slots", 1), last)
+
+
+def _outcome(run: Record) -> str:
+    return "missed" if "missed" in run else str(run["state"])
+
+
+def _at(slot: float) -> datetime:
+    return datetime.fromtimestamp(slot, UTC)

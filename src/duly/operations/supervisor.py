@@ -49,7 +49,7 @@ class Supervisor:
         self, deployment: Deployment, say: Callable[[str], None], log: str | None = None
     ) -> None:
         """The processes print to this one's output, or to `log` under `.duly/logs`."""
-        self._log = log and deployment.workspace.private("logs") / log
+        self._log = deployment.workspace.private("logs") / log if log else None
         self.services: list[Service] = []
         self._deployment, self._say = deployment, say
         self._output = open(self._log, "a") if self._log else None  # noqa: SIM115
@@ -80,8 +80,9 @@ class Supervisor:
     def is_ready(self) -> bool:
         """Whether every worker can take steps, and a scheduler leads. Raise if one cannot start."""
         if stuck := [service.name for service in self.services if service.failures >= 3]:
-            where = self._log or "its output above"
-            raise DulyError(f"{stuck[0]} keeps stopping as it starts. See {where} for the cause.")
+            log = self._log.read_text(errors="replace").splitlines() if self._log else []
+            cause = "\n".join(["It last printed:", *log[-15:]]) if log else "The cause is above."
+            raise DulyError(f"{stuck[0]} keeps stopping as it starts. {cause}")
         try:
             ledger = self._deployment.ledger
             pids = {worker.pid for worker in status.workers(ledger)}

@@ -1,53 +1,17 @@
 """Schedules: which instants are a job's slots. Slots are whole seconds since the epoch."""
 
-import re
 from collections.abc import Iterator
-from datetime import UTC, datetime
-from functools import lru_cache
+from datetime import datetime
 from itertools import count, takewhile
 from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo, available_timezones
 
-from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from duly.errors import suggest
+from duly.policies import cron as expressions
 from duly.policies.base import Policy
 from duly.policies.durations import Duration, in_words
-
-_MACROS = {
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-    "@monthly": "0 0 1 * *",
-    "@weekly": "0 0 * * 0",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@hourly": "0 * * * *",
-}
-
-
-@lru_cache(maxsize=4096)
-def _expression(text: str) -> str:
-    """Return cron text as cronsim reads it, to which Sunday at the end of a range is only 7."""
-    *fields, days = _MACROS.get(text.lower(), text).split() or [""]
-    return " ".join([*fields, re.sub(r"(?i)\b(?!(?:0|sun)-)(\w+)-(?:0|sun)\b", r"\1-7", days)])
-
-
-@lru_cache(maxsize=4096)
-def _cron(text: str) -> str:
-    text = " ".join(text.split())
-    if text.startswith("@") and text.lower() not in _MACROS:
-        raise ValueError(f"it names no times.{suggest(text, _MACROS)}".rstrip("."))
-    try:
-        next(CronSim(_expression(text), datetime.now(UTC)))
-    except CronSimError as error:
-        raise ValueError(
-            f"{str(error).lower()}, or it could never fire. Write minute, hour, day of month, "
-            'month and day of week, as in "30 6 * * 1-5"; a sixth field, for seconds, goes first'
-        ) from None
-    except StopIteration:
-        raise ValueError("no date matches it, so it would never fire") from None
-    return text
 
 
 def _zone(name: str) -> str:
@@ -84,7 +48,7 @@ Moment = Annotated[datetime, BeforeValidator(_moment)]
 class Schedule(Policy):
     """A cron expression, an interval or one instant. With none of them there are no slots."""
 
-    cron: Annotated[str, AfterValidator(_cron)] | None = None
+    cron: Annotated[str, AfterValidator(expressions.check)] | None = None
     every: Annotated[Duration, AfterValidator(_whole)] | None = None
     at: Moment | None = None
     tz: Zone | None = None
@@ -121,8 +85,6 @@ class Schedule(Policy):
         """Yield the slots later than `after`, in order."""
         offset = int(self.offset)
         for slot in self._unshifted(after - offset):
-            # Started inside a repeated hour, cronsim can step back in time. And it gives every
-            # time that a skipped hour held as the same instant.
             if slot + offset > after:
                 yield (after := slot + offset)
 
@@ -141,19 +103,13 @@ class Schedule(Policy):
         elif self.at:
             yield int(self.instant(self.at))
         elif self.cron:
-            for moment in CronSim(_expression(self.cron), datetime.fromtimestamp(after, self.zone)):
-                yield int(moment.timestamp())
+            yield from expressions.instants(self.cron, self.zone, after)
 
     def in_words(self) -> str:
         later = f", plus {in_words(self.offset)}" if self.offset else ""
         if self.cron:
-            return f"{_explained(_expression(self.cron))}{later} ({self.zone})"
+            return f"{expressions.in_words(self.cron)}{later} ({self.zone})"
         if self.at:
             local = datetime.fromtimestamp(self.instant(self.at), self.zone)
             return f"Once, at {local:%Y-%m-%d %H:%M}{later} ({self.zone})"
         return f"Every {in_words(self.every)}{later}" if self.every else "On demand"
-
-
-@lru_cache(maxsize=4096)
-def _explained(expression: str) -> str:
-    return CronSim(expression, datetime.now(UTC)).explain()

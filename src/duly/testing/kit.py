@@ -52,8 +52,8 @@ class Kit:
     def __enter__(self) -> Self:
         self._outer = registry.engine
         app = self._outer.app if self._outer else current_app._get_current_object()  # type: ignore[attr-defined]
-        self._engine = Engine(app, lambda: self.ledger)
-        self._engine.activate()
+        self.engine = Engine(app, lambda: self.ledger)
+        self.engine.activate()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -63,6 +63,10 @@ class Kit:
     def now(self) -> datetime:
         """The ledger's time, which stands still until something skips it ahead."""
         return datetime.fromtimestamp(self._now, UTC)
+
+    @now.setter
+    def now(self, moment: datetime) -> None:
+        self._now = moment.timestamp()
 
     def replace(self, step: AnyTask | str, stand_in: Callable[..., Any]) -> None:
         """Call `stand_in` in place of a step's code. Its annotations and policy still hold."""
@@ -126,7 +130,7 @@ class Kit:
         return None
 
     def _work(self) -> None:
-        program = CeleryProgram(self._engine, "test", [])
+        program = CeleryProgram(self.engine, "test", [])
         program.prepare()
         for name, stand_in in self._stand_ins.items():
             program.routines[name] = _StandIn(program.routines[name], stand_in)

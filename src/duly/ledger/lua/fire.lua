@@ -12,7 +12,7 @@
 local function record_paused(entry, spec)
   local id = call('HGET', entry, 'pause')
   local record = id and load_run(id)
-  if record and record.ended and not record.generation then
+  if record and record.ended and not record.started then
     record.slots, record.last_slot = (record.slots or 1) + (spec.slots or 1), spec.last_slot or spec.slot
     return put(record, 'run', record)
   end
@@ -35,12 +35,15 @@ for _, firing in ipairs(request.firings) do
   local current = tonumber(call('ZSCORE', request.schedule, firing.entry)) == firing.due
     and call('HGET', firing.entry, 'version') == firing.version
   if current then
-    local paused = is_paused(firing.runs[1].name, firing.paused)
-    if not paused then call('HDEL', firing.entry, 'pause') end
+    local name = firing.runs[1].name
+    local paused, resumed = is_paused(name, firing.paused), call('HGET', 'duly:resumed', name)
     for _, spec in ipairs(firing.runs) do
-      if paused and not load_run(spec.id) then
+      if load_run(spec.id) then -- a backfill, or the host's own cron, was first
+        call('HDEL', firing.entry, 'pause')
+      elseif paused or spec.slot <= (tonumber(resumed) or 0) then
         record_paused(firing.entry, spec)
-      elseif not load_run(spec.id) then
+      else
+        call('HDEL', firing.entry, 'pause')
         fired[#fired + 1] = spec.id
         record_slot(spec)
       end

@@ -1,0 +1,56 @@
+"""Writes the ledger's journal to plain files under `.duly/logs`: one line an event, made for grep."""
+
+import json
+import logging
+from datetime import UTC, datetime
+from functools import cache
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+from typing import Any
+
+from duly.ledger import Ledger
+from duly.workspace import Workspace
+
+_FAILURES = ("failed", "missed", "alert", "review")
+
+
+def flush(ledger: Ledger, workspace: Workspace) -> bool:
+    """Move some events from the ledger to the files. Return whether there were any."""
+    events = ledger.jobs.journal()
+    lines = [(event["event"], _line(ledger, event)) for event in events]
+    failures = [line for kind, line in lines if kind in _FAILURES]
+    for name, chosen in (("events.log", [line for _, line in lines]), ("failures.log", failures)):
+        if chosen:
+            record = logging.makeLogRecord({"msg": "\n".join(chosen)})
+            (file := _file(workspace.private("logs") / name)).handle(record)
+            file.close()  # so that it can be moved or deleted at any time
+    return bool(events)
+
+
+@cache
+def _file(path: Path) -> logging.Handler:
+    return RotatingFileHandler(
+        path, maxBytes=20 * 2**20, backupCount=5, encoding="utf-8", delay=True
+    )
+
+
+def _line(ledger: Ledger, event: dict[str, Any]) -> str:
+    fields = {"job": event["name"], "event": event["event"], "run": event.get("run")}
+    if "slot" in event:
+        fields["slot"] = _time(event["slot"])
+    if "started" in event:
+        fields["took"] = f"{(event['at'] - event['started']) / 1000:.3f}s"
+    if error := ledger.values.read(event.get("run", ""), event.get("error")):
+        fields["error"] = f"{error['type']}: {error['message']}"[:500]
+    fields["reason"] = event.get("text")
+    pairs = (f"{key}={_word(text)}" for key, text in fields.items() if text)
+    return " ".join([_time(event["at"] / 1000), *pairs])
+
+
+def _word(text: str) -> str:
+    plain = text.isprintable() and not set(text) & set(' "=')
+    return text if plain else json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def _time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"

@@ -1,0 +1,79 @@
+"""Keeps the published jobs in step with the files, from a thread of its own.
+
+Reading thousands of jobs takes seconds, and no slot should wait for that.
+"""
+
+import logging
+import threading
+from contextlib import suppress
+
+from duly.celery.engine import Engine
+from duly.errors import Unavailable, UsageError
+from duly.jobs.catalogue import Catalogue
+from duly.jobs.clock import Clock
+from duly.policies.settings import Settings
+
+logger = logging.getLogger("duly")
+
+_LOOK_SECONDS = 0.4
+
+
+class Publisher:
+    def __init__(self, engine: Engine, clock: Clock) -> None:
+        self._engine, self._clock = engine, clock
+        self._stamps: object = None
+        self._reported: set[str] = set()
+        self._catalogue: Catalogue | None = None
+        self.forgotten = threading.Event()  # set it when the server has lost what was published
+
+    @property
+    def settings(self) -> Settings:
+        return self._catalogue.settings if self._catalogue else Settings(tz="UTC")
+
+    def start(self) -> None:
+        """Publish now, since this is a deploy, and from then on whenever a file changes."""
+        self._publish_changes()
+        threading.Thread(target=self._watch, name="publisher", daemon=True).start()
+
+    def _watch(self) -> None:
+        while True:
+            self.forgotten.wait(_LOOK_SECONDS)
+            try:
+                self._publish_changes()
+            except Unavailable:
+                threading.Event().wait(_LOOK_SECONDS)
+            except Exception:
+                logger.exception("The jobs could not be published, and go on as they were.")
+
+    def _publish_changes(self) -> None:
+        stamps, afresh = self._look(), self.forgotten.is_set()
+        if stamps == self._stamps and not afresh:
+            return
+        self._stamps = stamps
+        self.forgotten.clear()
+        try:
+            self._publish(afresh)
+        except Unavailable:
+            self.forgotten.set()
+            raise
+
+    def _publish(self, afresh: bool) -> None:
+        try:
+            self._catalogue = Catalogue.read(self._engine, self._catalogue)
+            problems = self._catalogue.problems
+        except UsageError as error:
+            problems = [f"{error} Until that is fixed, the jobs go on as they were."]
+        for problem in problems:
+            if problem not in self._reported:
+                logger.error("%s", problem)
+        self._reported = set(problems)
+        self._clock.publish(self._catalogue, afresh=afresh)
+
+    def _look(self) -> object:
+        workspace, stamps = self._engine.workspace, []
+        for folder in ("beat", "policies"):
+            for path in workspace.files(folder, "*.toml") if workspace else ():
+                with suppress(OSError):
+                    status = path.stat()
+                    stamps.append((path, status.st_mtime_ns, status.st_size, status.st_ino))
+        return stamps

@@ -1,0 +1,160 @@
+"""`duly doctor`: looks for what would break the promise, and says how to fix each."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from duly.errors import DulyError
+from duly.operations import status
+from duly.operations.deployment import Deployment
+from duly.operations.supervisor import queues_in_use
+
+_SKEW_SECONDS, _LOW_DISK, _NO_DISK = 2, 2**30, 100 * 2**20
+
+
+@dataclass
+class Finding:
+    check: str
+    level: Literal["ok", "warning", "error"]
+    message: str
+    fix: str | None = None
+
+
+Findings = Iterator[Finding]
+
+
+def doctor(deployment: Deployment) -> list[Finding]:
+    findings: list[Finding] = []
+    for name, check in _CHECKS.items():
+        try:
+            findings += check(deployment)
+        except DulyError as error:  # its message holds its fix
+            if all(str(error) != finding.message for finding in findings):
+                findings.append(Finding(name, "error", str(error)))
+    return findings
+
+
+def _configuration(deployment: Deployment) -> Findings:
+    catalogue = deployment.catalogue
+    for problem in catalogue.problems:
+        yield Finding("configuration", "error", problem)
+    for job in catalogue.jobs.values():
+        folder = deployment.workspace.root / os.path.expanduser(job.policy.cwd or ".")
+        if not folder.is_dir():
+            message = f"Job {job.name!r} runs in {folder}, which does not exist on this host."
+            yield Finding(
+                "configuration", "warning", message, f"Make it, or fix `cwd` in {job.source}."
+            )
+    if not catalogue.problems:
+        yield Finding("configuration", "ok", f"Jobs read: {len(catalogue.jobs):,}.")
+
+
+def _prompts(deployment: Deployment) -> Findings:
+    from duly.agents import LONG_PROMPT
+
+    for job in deployment.catalogue.jobs.values():
+        if (length := len(job.policy.prompt or "")) > LONG_PROMPT:
+            message = f"Job {job.name!r} has a prompt of {length:,} characters in {job.source}."
+            fix = f'Move it to a file, and write prompt_file = "flows/{job.name}.md".'
+            yield Finding("prompts", "warning", message, fix)
+
+
+def _persistence(deployment: Deployment) -> Findings:
+    info = deployment.ledger.history.server()
+    fsync = deployment.ledger.history.server_setting("appendfsync")
+    if info.get("aof_enabled") != "1":
+        message = "The append-only file is off: a restart loses runs, and repeats slots."
+        yield Finding("persistence", "error", message, "Set `appendonly yes` on the server.")
+    elif info.get("aof_last_write_status", "ok") != "ok":
+        yield Finding("persistence", "error", "The server cannot write its file.", "Free its disk.")
+    elif fsync != "always":
+        loss = {"everysec": "the last second or two", None: "an unknown time"}.get(fsync, "minutes")
+        message = f"appendfsync is {fsync or 'hidden'}: a power cut can undo {loss} of the ledger."
+        yield Finding("persistence", "warning", message, "Set `appendfsync always` on the server.")
+    else:
+        yield Finding("persistence", "ok", "Every write is on disk before it is answered.")
+    if info.get("connected_slaves", "0") != "0":
+        message = "The server has replicas. A failover can undo its last writes."
+        yield Finding(
+            "persistence", "warning", message, "Restart the primary, and do not fail over."
+        )
+
+
+def _eviction(deployment: Deployment) -> Findings:
+    info = deployment.ledger.history.server()
+    policy, most = info.get("maxmemory_policy"), int(info.get("maxmemory", 0))
+    if policy != "noeviction":
+        message = f"maxmemory-policy is {policy}: a full server would drop parts of the ledger."
+        yield Finding(
+            "eviction", "error", message, "Set `maxmemory-policy noeviction` on the server."
+        )
+    elif most and int(info["used_memory"]) > 0.8 * most:
+        message = "The server has used over 80% of its maxmemory, and will refuse new runs at 100%."
+        yield Finding("eviction", "warning", message, "Raise `maxmemory`.")
+    else:
+        yield Finding("eviction", "ok", "The server never drops a key.")
+
+
+def _workers(deployment: Deployment) -> Findings:
+    running = status.workers(deployment.ledger)
+    for queue in queues_in_use(deployment):
+        if names := [worker.name for worker in running if queue in worker.queues]:
+            yield Finding("workers", "ok", f"The queue {queue!r} is served by {', '.join(names)}.")
+        else:
+            fix = f"Run `duly up`, or `celery -A {deployment.app_name} worker -Q {queue}`."
+            yield Finding("workers", "error", f"No worker serves the queue {queue!r}.", fix)
+    for lack in status.unserved(deployment.ledger):
+        if any(lack.queue in ("", *worker.queues) for worker in running):
+            message = f"No worker knows {lack}, and {lack.count:,} wait for it."
+            yield Finding(
+                "workers", "error", message, "Restart the workers with the code that has it."
+            )
+
+
+def _beat(deployment: Deployment) -> Findings:
+    if deployment.ledger.history.beat_is_running():
+        yield Finding("beat", "ok", "A scheduler is running.")
+    elif any(job.policy.is_scheduled for job in deployment.catalogue.jobs.values()):
+        fix = f"Run `duly up`, or `celery -A {deployment.app_name} beat`."
+        yield Finding("beat", "error", "No scheduler is running, so no job fires.", fix)
+    else:
+        yield Finding("beat", "ok", "No job has a schedule, so no scheduler is needed.")
+
+
+def _clocks(deployment: Deployment) -> Findings:
+    deployment.ledger.history.now()  # connects, which would otherwise count as a difference
+    before, theirs, after = time.time(), deployment.ledger.history.now(), time.time()
+    if (skew := max(before - theirs, theirs - after)) > _SKEW_SECONDS:
+        message = (
+            f"This host's clock and the server's differ by {skew:.0f} s. Slots follow the server's."
+        )
+        yield Finding(
+            "clocks", "warning", message, "Turn on NTP on both: `timedatectl set-ntp true`."
+        )
+    else:
+        yield Finding("clocks", "ok", "This host and the server agree on the time.")
+
+
+def _disk(deployment: Deployment) -> Findings:
+    free = shutil.disk_usage(deployment.workspace.root).free
+    message = f"{free / 2**30:,.1f} GiB is free for the workspace."
+    if free < _LOW_DISK:
+        fix = "Free some space: on a full disk the private server takes no writes."
+        yield Finding("disk", "error" if free < _NO_DISK else "warning", message, fix)
+    else:
+        yield Finding("disk", "ok", message)
+
+
+_CHECKS: dict[str, Callable[[Deployment], Findings]] = {
+    "configuration": _configuration,
+    "prompts": _prompts,
+    "persistence": _persistence,
+    "eviction": _eviction,
+    "workers": _workers,
+    "beat": _beat,
+    "clocks": _clocks,
+    "disk": _disk,
+}
