@@ -65,9 +65,9 @@ def signal_all(processes, number):
             process.send_signal(number)
 
 
-def kill_family(process):
+def kill_family(process, spare=lambda member: False):
     """Kill a process and all below it at one stroke, as a lost host would: none can clean up."""
-    members = family(process)
+    members = [member for member in family(process) if not spare(member)]
     signal_all(members, signal.SIGSTOP)
     signal_all(members, signal.SIGKILL)
     process.wait()
@@ -130,7 +130,9 @@ class Site:
     def marks(self, name):
         """Return the pid, time and detail of each `mark(name)` so far."""
         path = self.root / "marks"
-        lines = [line.split("\t") for line in path.read_text().splitlines()] if path.exists() else []
+        lines = (
+            [line.split("\t") for line in path.read_text().splitlines()] if path.exists() else []
+        )
         return [(int(pid), float(at), detail) for mark, pid, at, detail in lines if mark == name]
 
     def python(self, *arguments, status=0, **options):

@@ -1,0 +1,111 @@
+"""Async steps share an event loop, and must not suffer for one another."""
+
+import pytest
+
+from support import alive, until
+
+BYSTANDER = """
+@step(max_crashes=1)
+async def bystander(_=None):
+    mark("bystander")
+    while not Path("go").exists():
+        await asyncio.sleep(0.05)
+
+waiting = flow("waiting", bystander.s())
+"""
+
+
+@pytest.mark.parametrize(
+    "start", ["main.delay(range_).get()", "[r.get() for r in [meet.delay(n) for n in range_]]"]
+)
+def test_500_steps_wait_at_the_same_time_in_one_run_or_in_500(site, start):
+    site.flows("""
+        arrived = set()
+
+        @step(time_limit=40)
+        async def meet(n):
+            arrived.add(n)
+            while len(arrived) < 500:
+                await asyncio.sleep(0.05)
+            return n
+
+        main = flow("main", each(meet.s()))
+    """)
+    site.worker()
+    script = f"from flows.main import *; range_ = list(range(500)); assert {start} == range_"
+    site.python("-c", script)
+
+
+def test_a_limit_cancels_one_step_and_its_subprocess_and_leaves_the_loop_alone(site):
+    site.flows(
+        BYSTANDER
+        + """
+@step(time_limit=1)
+async def slow():
+    child = await asyncio.create_subprocess_exec("sleep", "600")
+    mark("child", child.pid)
+    await child.wait()
+
+main = flow("main", slow.s())
+"""
+    )
+    site.worker()
+    other = site.call("waiting")
+    assert "TimeLimitExceeded" in site.wait(site.call("main"), "failed").error
+    assert not alive(site.marks("child")[0][2])
+    site.release("go")
+    assert site.wait(other).steps[0].attempts == 1
+
+
+@pytest.mark.parametrize(
+    "misdeed",
+    [
+        "time.sleep(600)",
+        "await asyncio.to_thread(time.sleep, 600)",
+        "while True:\n        try: await asyncio.sleep(600)\n        except BaseException: pass",
+    ],
+    ids=["blocks the loop", "leaves a thread", "refuses to be cancelled"],
+)
+def test_when_the_loop_must_be_killed_its_bystanders_lose_nothing(site, misdeed):
+    site.flows(
+        BYSTANDER
+        + f"""
+@step(time_limit=1)
+async def rogue():
+    mark("rogue")
+    {misdeed}
+
+main = flow("main", rogue.s())
+"""
+    )
+    site.worker()
+    other = site.call("waiting")
+    until(lambda: site.marks("bystander"))
+    assert "TimeLimitExceeded" in site.wait(site.call("main"), "failed").error
+    site.release("go")
+    assert [each.state for each in site.wait(other).steps[0].history] == [
+        "interrupted",
+        "succeeded",
+    ]
+    [(pid, _, _)] = site.marks("rogue")
+    assert not alive(pid)
+
+
+def test_a_step_is_not_timed_out_for_another_that_blocked_its_loop(site):
+    site.flows("""
+        @step(time_limit=2)
+        async def brief():
+            await asyncio.sleep(0.5)
+
+        @step
+        async def blocker():
+            await asyncio.sleep(0.1)
+            hold("go")
+
+        main = flow("main", group(brief.s(), blocker.s()))
+    """)
+    site.worker()
+    run = site.call("main")
+    until(lambda: site.show(run).steps[0].state == "succeeded")
+    site.release("go")
+    site.wait(run)
