@@ -1,0 +1,47 @@
+"""The manual's examples are real code and real jobs."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from duly.policies.jobs import JobPolicy
+from duly.policies.settings import Settings
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+@pytest.mark.parametrize("page", ["docs/flows.md", "docs/inside-steps.md", "docs/testing.md"])
+def test_python_examples_load_and_their_tests_pass(page, duly_kit):
+    for number, block in enumerate(blocks(page, "python")):
+        defined = {"__name__": f"example{number}"}
+        exec("def load():\n" + re.sub(r"(?m)^", "    ", block) + "\n    return locals()", defined)
+        names = defined["load"]()
+        for test in (value for name, value in names.items() if name.startswith("test_")):
+            test(duly_kit)
+        if "measure" in names:
+            assert names["measure"].delay(text="a bb").get() == 2
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/jobs.md"])
+def test_toml_examples_are_valid(page):
+    assert (found := blocks(page, "toml"))
+    for block in found:
+        tables = tomllib.loads(block.replace("${DEAD_MAN_URL}", "http://127.0.0.1/"))
+        if block.startswith("# policies/"):
+            Settings.parse(tables)
+        else:
+            assert all(JobPolicy.parse(table) for table in tables.values())
+
+
+def test_links_lead_to_pages_and_headings_that_exist():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            text = (page.parent / file if file else page).read_text()
+            headings = [h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text)]
+            assert not anchor or anchor in headings, (page.name, file, anchor)
