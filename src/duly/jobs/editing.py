@@ -1,16 +1,20 @@
-"""Changes job files the way their owner would: comments, order and line endings stay."""
+"""Changes job files the way their owner would: comments, order and line endings stay.
 
+The files are edited as text, a statement at a time, so that the work grows only with their size.
+"""
+
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import tomlkit
-from tomlkit.items import Comment, Item, Table, Whitespace
 
 from duly.errors import UsageError
+from duly.jobs.toml_text import Statement, statements, table_text
 from duly.policies.files import parse_toml, read_text
 
 
@@ -18,72 +22,69 @@ def add_jobs(
     path: Path, jobs: Mapping[str, Mapping[str, Any]], notes: Mapping[str, list[str]] | None = None
 ) -> None:
     """Append jobs to a file. A job's `notes` become comments under its name."""
-    parts = [_read(path).rstrip("\n")] if path.exists() else []
-    for name, options in jobs.items():
-        table = tomlkit.table()
-        for line in (line for note in (notes or {}).get(name, ()) for line in note.splitlines()):
-            table.add(tomlkit.comment("".join(c if c.isprintable() else " " for c in line)))
-        for key, value in options.items():
-            table.add(key, _readable(value))
-        parts.append(tomlkit.dumps({name: table}).rstrip("\n"))
-    _write(path, "\n\n".join(filter(None, parts)) + "\n")
+    tables = [table_text(name, jobs[name], (notes or {}).get(name, [])) for name in jobs]
+    with _locked(path):
+        before = _read(path).rstrip("\n") if path.exists() else ""
+        _write(path, "\n\n".join(filter(None, [before, *tables])) + "\n")
 
 
 def remove_job(path: Path, name: str) -> None:
-    """Take a job out. Comments at its end belong to what follows, and are kept."""
-    with _editing(path) as document:
-        trailing: list[Item] = []
-        table = document.item(name)
-        for _, item in reversed(table.value.body) if isinstance(table, Table) else ():
-            if not isinstance(item, Comment | Whitespace):
-                break
-            trailing.insert(0, item)
-        index = next(i for i, (key, _) in enumerate(document.body) if key and key.key == name)
-        document.remove(name)
-        document.body[index] = (
-            None,
-            Whitespace("".join(x.as_string() for x in trailing).lstrip("\n")),
-        )
+    """Take a job out, with the comments among its lines. Those around it are kept."""
+    with _locked(path):
+        kept, between, inside = "", "", False
+        for statement in statements(_read(path)):
+            if not statement.path:
+                between += statement.text
+                continue
+            goes = statement.path[0] == name
+            kept += _gap(kept, between, inside) if not (goes and inside) else ""
+            kept += "" if goes else statement.text
+            between, inside = "", goes
+        _write(path, (kept + _gap(kept, between, inside)).rstrip("\n") + "\n")
 
 
 def unset(path: Path, names: list[str], key: str) -> None:
-    with _editing(path) as document:
-        for name in names:
-            table: Any = document[name]
-            table.pop(key, None)
+    paths = {(name, key) for name in names}
+    with _locked(path):
+        kept = (_without(statement, paths, key) for statement in statements(_read(path)))
+        _write(path, "".join(kept))
+
+
+def _gap(kept: str, between: str, after_removal: bool) -> str:
+    """Leave one blank line where a job was, and not two."""
+    return between.lstrip("\n") if after_removal and kept[-2:] in ("", "\n\n") else between
+
+
+def _without(statement: Statement, paths: set[tuple[str, str]], key: str) -> str:
+    if (*statement.path, key) in paths and not statement.text.lstrip().startswith("["):
+        document: Any = tomlkit.parse(statement.text)  # a job on one line: name = { ... }
+        document[statement.path[0]].pop(key, None)
+        return tomlkit.dumps(document)
+    return "" if statement.path[:2] in paths else statement.text
 
 
 @contextmanager
-def _editing(path: Path) -> Iterator[tomlkit.TOMLDocument]:
-    document = tomlkit.parse(_read(path))
-    yield document
-    _write(path, tomlkit.dumps(document))
-
-
-def _readable(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        inline = tomlkit.inline_table()
-        inline.update(
-            {key: _readable(x) if isinstance(x, Mapping) else x for key, x in value.items()}
-        )
-        return inline
-    if not isinstance(value, str) or not value.replace("\n", "").replace("\t", "").isprintable():
-        return value
-    # Shell lines are full of quotes and backslashes, which literal strings leave as they are.
-    if (
-        "\n" in value
-        and "'''" not in value
-        and not value.startswith("\n")
-        and not value.endswith("'")
-    ):
-        return tomlkit.string(value, literal=True, multiline=True)
-    literal = ('"' in value or "\\" in value) and "'" not in value and "\n" not in value
-    return tomlkit.string(value, literal=literal)
+def _locked(path: Path) -> Iterator[None]:
+    """Let one edit at a time read and replace a file, or one of two would be lost."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            with suppress(OSError):  # some network file systems lock no folders
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(folder)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written: {error.strerror}.") from None
+    except UnicodeEncodeError as error:
+        text = error.object[max(0, error.start - 20) : error.end + 20]
+        raise UsageError(f"{path} cannot hold {text!a}, which is not UTF-8.") from None
 
 
 def _read(path: Path) -> str:
     text = read_text(path, path.name)
-    parse_toml(text, path.name)  # a file that is broken already is not ours to add to
+    parse_toml(text, path.name)  # a file that is broken already is not ours to change
     return text
 
 
@@ -91,13 +92,10 @@ def _write(path: Path, text: str) -> None:
     """Replace the file in one step, since a running scheduler may read it at any moment."""
     parse_toml(text, path.name)
     path = path.resolve()
+    windows = path.exists() and b"\r\n" in path.read_bytes()
+    data = (text.replace("\n", "\r\n") if windows else text).encode()
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        windows = path.exists() and b"\r\n" in path.read_bytes()
-        draft.write_text(text, encoding="utf-8", newline="\r\n" if windows else "\n")
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    except OSError as error:
-        raise UsageError(f"{path} cannot be written: {error.strerror}.") from None
+    draft.write_bytes(data)
+    if path.exists():
+        shutil.copymode(path, draft)
+    draft.replace(path)

@@ -1,0 +1,1 @@
+"""Reads the jobs of other schedulers, and says how each would differ in duly."""

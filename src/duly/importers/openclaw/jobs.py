@@ -1,0 +1,146 @@
+"""What an OpenClaw job does, as a job of duly's."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+
+from duly.importers.entry import GENEROUS, Entry, Unfit, fingerprint, slug
+from duly.importers.openclaw import times
+from duly.importers.openclaw.spellings import Automation, Payload
+from duly.policies.base import explain
+from duly.policies.durations import in_words
+
+# OpenClaw's bookkeeping, which says nothing of what a job does.
+_RECORDS = re.compile(
+    r"id|jobId|name|displayName|enabled|state|status|wakeMode|deleteAfterRun|configRevision|"
+    r"effectiveAgentId|toolsAllowIsDefault|\w+AtMs|(last|consecutive)[A-Z]\w*"
+)
+_LEFT = {
+    "heartbeat": "it is OpenClaw's own heartbeat",
+    "script": "it is JavaScript that calls OpenClaw's tools, which only OpenClaw can run",
+}
+
+
+def identify(raw: Any, number: int) -> Entry:
+    """Return what can be told of any item of a store, however malformed it is."""
+    job = raw if isinstance(raw, dict) else {}
+    id, name = _id(job), str(job.get("name") or "").strip()
+    key = id or fingerprint(name or {**job, "enabled": None, "state": None, "updatedAtMs": None})
+    label = " ".join(filter(None, [name, f"(id {id})" if id else f"(job {number}, no id)"]))
+    return Entry(key, label, slug(name or id or ""), enabled=job.get("enabled") is not False)
+
+
+def entries(jobs: list[Any], tz: str) -> Iterator[Entry]:
+    for number, raw in enumerate(jobs, 1):
+        entry = identify(raw, number)
+        try:
+            if not isinstance(raw, dict):
+                raise Unfit(f"it is {json.dumps(raw)[:40]}, and not an object")
+            _translate(Automation.model_validate(raw), entry, _id(raw), tz)
+        except ValidationError as error:
+            entry.reason = explain(error)
+        except Unfit as reason:
+            entry.reason = str(reason)
+        yield entry
+
+
+def _id(job: dict[str, Any]) -> str | None:
+    ids = (str(job[key]).strip() for key in ("id", "jobId") if job.get(key) is not None)
+    return next(filter(None, ids), None)
+
+
+def _translate(job: Automation, entry: Entry, id: str | None, tz: str) -> None:
+    payload, notes = job.payload, entry.notes
+    if payload.kind in _LEFT:
+        raise Unfit(_LEFT[payload.kind])
+    if job.declaration_key.startswith("skill-collection-review:"):
+        raise Unfit("it is OpenClaw's own review of skills")
+    if job.trigger:
+        raise Unfit(
+            "a JavaScript trigger decides when it runs, and without that it would run every time. "
+            "Add it by hand, with a `when` check"
+        )
+    entry.options = {
+        "description": job.description,
+        **times.schedule(job, id, tz, notes),
+        **(_command(payload, notes) if payload.kind == "command" else _prompt(job, notes)),
+        "timeout": _timeout(payload, notes),
+    }
+    notes += _left_behind(job, entry)
+
+
+def _timeout(payload: Payload, notes: list[str]) -> str:
+    if payload.timeout_seconds is None:
+        return "10m" if payload.kind == "command" else "1h"  # as in OpenClaw
+    if not payload.timeout_seconds:
+        notes.append(f"It had no time limit, and now has {GENEROUS}.")
+        return GENEROUS
+    return in_words(payload.timeout_seconds)
+
+
+def _command(payload: Payload, notes: list[str]) -> dict[str, Any]:
+    if not payload.argv:
+        raise Unfit("its command has no `argv`")
+    if not (payload.cwd or "").startswith(("/", "~")):
+        notes.append("It started from the Gateway's folder, and now does from the workspace's.")
+    plain = (
+        len(payload.argv) == 3 and payload.argv[0] in ("sh", "/bin/sh") and payload.argv[1] == "-c"
+    )
+    command = payload.argv[2] if plain else shlex.join(payload.argv)
+    return {"command": command, "stdin": payload.input, "cwd": payload.cwd, "env": payload.env}
+
+
+def _prompt(job: Automation, notes: list[str]) -> dict[str, Any]:
+    payload, text = job.payload, job.payload.message
+    if payload.kind not in ("agentturn", "systemevent") or not text or not text.strip():
+        raise Unfit(f"its payload of kind {payload.kind!r} has no message, text or command to run")
+    if payload.kind == "systemevent" or job.session_target not in (None, "isolated"):
+        notes.append(
+            f"It spoke in the session {job.session_target or 'main'!r}. It is now a turn of its "
+            "own, which does not see that conversation."
+        )
+    if found := re.search(r"\$\(\s*date\b[^)\n]*\)|`date\b[^`\n]*`", text):
+        form = re.search(r"""date\s+["']?\+["']?([^"')`]+)""", found[0])
+        notes.append(
+            f"Nothing expands the {found[0]} in its prompt, here as in OpenClaw. "
+            f"duly fills in {{slot:{form[1] if form else '%Y-%m-%d'}}}, if you write that."
+        )
+    if "{slot:" in text:
+        notes.append("duly will expand the {slot:...} in its prompt, which OpenClaw left alone.")
+    tools = payload.tools_allow
+    return {
+        "prompt": text,
+        "runner": "openclaw",
+        "agent": job.agent_id,
+        "model": payload.model,
+        "fallbacks": payload.fallbacks,
+        "thinking": payload.thinking,
+        "tools": "all" if tools is None or "*" in tools else tools,
+    }
+
+
+def _left_behind(job: Automation, entry: Entry) -> Iterator[str]:
+    """Quote the settings that have no place in duly, so that none is lost."""
+
+    def quoted(settings: Any) -> str:
+        def hidden(url: re.Match[str]) -> str:  # whoever knows a webhook's URL can post to it
+            name = f"URL{len(entry.secrets) + 1}"
+            entry.secrets[name] = url[0]
+            return f"${{{name}}}"
+
+        return re.sub(r'\w+://[^"\\\s]+', hidden, json.dumps(settings, ensure_ascii=False))
+
+    announces = job.payload.kind != "systemevent" and job.session_target != "main"
+    delivery = job.delivery or {"mode": "announce" if announces else "none"}
+    if str(delivery.get("mode")).lower() != "none" or "failureDestination" in delivery:
+        yield f"Its output is kept, and sent nowhere. OpenClaw had delivery = {quoted(delivery)}"
+    if job.failure_alert:
+        yield f"No chat is told if it fails. OpenClaw had failureAlert = {quoted(job.failure_alert)}"
+    extras = (job.model_extra or {}) | (job.payload.model_extra or {})
+    extras |= job.schedule.model_extra or {}
+    if unused := {key: value for key, value in extras.items() if not _RECORDS.fullmatch(key)}:
+        yield f"These have no effect here: {quoted(unused)}"

@@ -1,0 +1,109 @@
+"""Opens what `duly import` is given, and tells which scheduler it is from."""
+
+import io
+import re
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import tzlocal
+
+from duly.errors import UsageError
+from duly.importers import accounts, crontab
+from duly.importers.entry import GENEROUS, Entry
+from duly.importers.openclaw import jobs, stores
+
+Format = Literal["crontab", "system-crontab", "openclaw"]
+STDIN = "-"
+
+
+@dataclass
+class Source:
+    format: Format
+    place: str  # where to look for the originals later: a path, or STDIN for nowhere
+    entries: list[Entry]
+    notes: list[str] = field(default_factory=list)  # what goes for all of its jobs
+
+
+def content(file: str) -> str | stores.Store:
+    """Return the text of a file or of standard input, or the jobs of a database."""
+    name = "Standard input" if file == STDIN else file
+    try:
+        with open(
+            sys.stdin.fileno() if file == STDIN else file, "rb", closefd=file != STDIN
+        ) as raw:
+            if not raw.peek().startswith(stores.SQLITE_HEADER):
+                return io.TextIOWrapper(raw, encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise UsageError(f"{name} is not UTF-8. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UsageError(f"{name} cannot be read: {error.strerror}.") from None
+    if not (path := _path(file)):
+        raise UsageError(f"{name} is a database, which cannot be piped. Give its path.")
+    return stores.from_database(path.resolve())
+
+
+def read(file: str, format: Format | None, user: str | None, tz: str | None) -> Source:
+    """`user` owns a crontab that has no user column, and `tz` is the zone of the source's host."""
+    name, path = "Standard input" if file == STDIN else file, _path(file)
+    found, tz = content(file), tz or tzlocal.get_localzone_name() or "UTC"
+    if isinstance(found, str):
+        if format != "openclaw" and (format or not re.match(r"\s*(\{|\[|//|/\*)", found)):
+            return _crontab(found, path, name, format, user, tz)
+        found = stores.from_json(found, name)
+    if user:
+        raise UsageError(
+            f"--user is for a crontab, and {name} holds OpenClaw's jobs. Leave it out."
+        )
+    return _openclaw(found, path, tz)
+
+
+def _path(file: str) -> Path | None:
+    """Return the path of a file that will still be there, as a pipe will not."""
+    path = Path(file).absolute()
+    lasting = file != STDIN and path.is_file() and not re.match(r"/dev/(stdin|fd/)", file)
+    return path.parent.resolve() / path.name if lasting else None
+
+
+def _crontab(
+    text: str, path: Path | None, name: str, format: Format | None, user: str | None, tz: str
+) -> Source:
+    lines = list(crontab.lines(text))
+    if lines and not any(line.times for line in lines):
+        raise UsageError(
+            f"{name} is neither a crontab nor OpenClaw's JSON: line {lines[0].number} does not "
+            'start with five time fields, as in "30 6 * * 1-5 COMMAND", and nor does any other.'
+        )
+    if not format:
+        system = not user and accounts.has_user_column(text, path, name)
+        format = "system-crontab" if system else "crontab"
+    system, user = format == "system-crontab", user or accounts.owner(path)
+    entries = list(crontab.entries(text, system=system, user=user, tz=tz))
+    notes = [f"cron has no time limit. Each job now has timeout = {GENEROUS!r}."]
+    users = {entry.options.get("user") for entry in entries} - {None, accounts.owner(None)}
+    if users:
+        notes.append(
+            f"The jobs of {', '.join(sorted(map(str, users)))} run as their `user`, if duly runs "
+            "as that user or as root. Otherwise they fail without starting."
+        )
+    if path and path.parent.name == "cron.d" and "." in path.name:
+        notes.append("Debian's cron ignores a file in cron.d with a dot in its name.")
+    return Source(format, str(path or STDIN), entries, notes)
+
+
+def _openclaw(store: stores.Store, path: Path | None, tz: str) -> Source:
+    notes = [
+        "OpenClaw retried passing errors, and disabled a job after ten failures. duly records a "
+        'failure and waits for the next slot, unless the job has on_failure = "retry".'
+    ]
+    if store.total is not None and store.total > len(store.jobs):
+        notes.append(
+            f"This listing has only {len(store.jobs):,} of {store.total:,} jobs. "
+            "Import state/openclaw.sqlite for the others."
+        )
+    if path and path.parent.name == "cron" and (database := stores.database_near(path)):
+        notes.append(f"This file may be stale: newer versions keep their jobs in {database}.")
+    # A listing does not change when a job is turned off, so it is no place to look later.
+    place = str(path) if path and store.total is None else STDIN
+    return Source("openclaw", place, list(jobs.entries(store.jobs, tz)), notes)
