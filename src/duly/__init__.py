@@ -4,6 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from duly.agents.meter import record_spend
+    from duly.agents.oauth import oauth_token, refresh_tokens
+    from duly.agents.steps import ask
     from duly.app import App, adopt
     from duly.celery.controls import Canvas, ItemError, approval, branch, each, sleep, wait_for
     from duly.celery.flows import Flow, flow
@@ -13,6 +16,9 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `duly --help` does not wait for Celery and pydantic.
 _HOMES = {
+    "duly.agents.meter": ("record_spend",),
+    "duly.agents.oauth": ("oauth_token", "refresh_tokens"),
+    "duly.agents.steps": ("ask",),
     "duly.app": ("App", "adopt"),
     "duly.celery.controls": (
         "Canvas",
@@ -40,10 +46,14 @@ __all__ = [
     "Step",
     "adopt",
     "approval",
+    "ask",
     "branch",
     "current_run",
     "each",
     "flow",
+    "oauth_token",
+    "record_spend",
+    "refresh_tokens",
     "sleep",
     "step",
     "wait_for",

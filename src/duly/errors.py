@@ -38,6 +38,10 @@ class Unavailable(DulyError):
     """The ledger's server cannot be reached, or takes no writes for now."""
 
 
+class Final(DulyError):
+    """Another try would fail in the same way, so a job's `on_failure` gives it none."""
+
+
 class Skip(Exception):
     """Raise it in a step to end the run as skipped, or inside `each` to leave one item out."""
 

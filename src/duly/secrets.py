@@ -30,7 +30,6 @@ def learn(value: str | None, name: str) -> None:
     """From now on redact a secret that the environment did not hold, or not under a telling name."""
     if value and len(value) >= _SHORTEST and value not in _learned:
         _learned[value] = f"[{name}]"
-        _secrets.cache_clear()
 
 
 def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
@@ -38,7 +37,7 @@ def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environment.items()
-        if name != "DULY_REDIS_URL" and not _SECRET_NAME.search(name) and redact(value) == value
+        if name != "DULY_REDIS_URL" and not looks_secret(name, value) and redact(value) == value
     }
 
 
@@ -51,7 +50,7 @@ def looks_secret(name: str, value: str) -> bool:
 
 def redact(text: str) -> str:
     """Replace each secret with its variable's name, and hide the passwords in URLs."""
-    for value, name in _secrets(len(os.environ)):
+    for value, name in _secrets(len(os.environ) + len(_learned)):
         text = text.replace(value, name)
     return _URL_PASSWORD.sub(r"\1:***@", text) if "://" in text else text
 

@@ -1,13 +1,51 @@
-"""Model steps, and the work of prompt jobs."""
+"""Model steps, and the work of prompt jobs. Nothing here imports a model library until it is used."""
 
+from pathlib import Path
+
+from duly.agents import outside, steps
+from duly.agents.checks import check
+from duly.agents.prompts import Prompt, tier_of
 from duly.errors import DefinitionError
-from duly.graph import Chain
+from duly.graph import Chain, Node
 from duly.policies.jobs import JobPolicy
 from duly.policies.settings import Settings
+from duly.policies.steps import DEFAULT_TIME_LIMIT
+
+LONG_PROMPT = 1000  # characters, beyond which an inline prompt is better kept in a file
 
 
 def prompt_work(name: str, policy: JobPolicy, settings: Settings) -> Chain:
     """Return the nodes that do a prompt job's work."""
-    raise DefinitionError(
-        "this version of duly cannot run a prompt. Give the job a command or a flow."
-    )
+    tier = tier_of(policy, settings)
+    limit = policy.timeout or (tier and tier.timeout) or DEFAULT_TIME_LIMIT
+    spec = policy.model_dump(include=set(Prompt.model_fields), exclude_defaults=True)
+    own = {steps.PROMPT: spec | {"timeout": limit}}
+    if policy.runner == "duly":
+        return [Node("step", steps.prompt.name, kwargs=own, time_limit=limit)]
+    # An outside agent keeps no checkpoints with us, and may have acted.
+    return [Node("step", outside.agent.name, kwargs=own, time_limit=limit, interrupted="fail")]
+
+
+def check_job(policy: JobPolicy, settings: Settings, root: Path) -> None:
+    """Refuse a faulty prompt job. One that is paused, as imported jobs are, is refused if it runs."""
+    if not policy.paused and (fault := fault_of(policy, settings, root)):
+        raise fault
+
+
+def fault_of(policy: JobPolicy, settings: Settings, root: Path) -> DefinitionError | None:
+    try:
+        if policy.prompt or policy.prompt_file:
+            check(policy, settings, root, unattended=policy.is_scheduled or bool(policy.after))
+    except DefinitionError as error:
+        return error
+    return None
+
+
+def remarks(policy: JobPolicy, settings: Settings, root: Path) -> list[str]:
+    """Return what a list of jobs should say of a prompt job."""
+    found = []
+    if policy.runner != "duly" and not outside.RUNNERS[policy.runner].HAS_CAP:
+        found.append("its budget is checked between runs, not during one")
+    if policy.paused and (fault := fault_of(policy, settings, root)):
+        found.append(f"it cannot run yet: {fault}")
+    return found

@@ -11,12 +11,14 @@ from duly.celery.canvas import compile_canvas
 from duly.celery.steps import AdmissionOptions, Seconds
 from duly.celery.tasks import DurableTask, Origin
 from duly.errors import DefinitionError, suggest
+from duly.policies.budgets import Budget
 from duly.policies.gates import Admission
 from duly.policies.jobs import JobPolicy, check_name
 
 
 class FlowOptions(AdmissionOptions, total=False):
     rerun: bool
+    budget: dict[str, float]
     cron: str
     every: Seconds
     tz: str
@@ -30,6 +32,7 @@ class FlowOptions(AdmissionOptions, total=False):
 
 class Flow(DurableTask):
     job: JobPolicy | None
+    budget: Budget
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Start a run, as calling a Celery chain does."""
@@ -49,6 +52,7 @@ def flow(name: str, canvas: Signature[Any], **options: Unpack[FlowOptions]) -> F
     if given.pop("rerun", False) and isinstance(canvas, Signature):
         canvas = canvas.clone().set(rerun=True)  # type: ignore[call-arg]
     policy = Admission.parse({k: given.pop(k) for k in Admission.model_fields if k in given}, where)
+    budget = Budget.parse(given.pop("budget", {}), f"{where}, its budget")
     if given and not given.keys() & {"cron", "every"}:
         raise DefinitionError(
             f"{where}: {', '.join(given)} is for a schedule. Add `cron` or `every`."
@@ -58,6 +62,7 @@ def flow(name: str, canvas: Signature[Any], **options: Unpack[FlowOptions]) -> F
         "name": name,
         "chain": compile_canvas(canvas, name),
         "run_policy": policy,
+        "budget": budget,
         "job": JobPolicy.parse({"flow": name, **given}, where) if given else None,
         "origin": Origin.of(frame),
         "__module__": frame.f_globals.get("__name__"),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from duly.cli.costs import cost_text
 from duly.cli.output import (
     one_line,
     plain,
@@ -36,6 +37,7 @@ def draw(run: RunView, rows: list[StepView]) -> None:
         "parent": run.parent,
         "created": time_text(run.created_at),
         "took": span_text(run.started_at, run.ended_at),
+        "cost": (run.cost_usd != 0 or run.tokens > 0) and cost_text(run.cost_usd),
         "input": run.input is not None and one_line(value_text(run.input), 200),
     }
     print_table([], [(name, text) for name, text in facts.items() if text])

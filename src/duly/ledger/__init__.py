@@ -9,6 +9,8 @@ from duly.ledger.jobs import Jobs
 from duly.ledger.link import Link
 from duly.ledger.notices import Notices
 from duly.ledger.runs import Launch, Record, Runs
+from duly.ledger.spend import Spend
+from duly.ledger.tokens import Tokens
 from duly.ledger.values import Values
 from duly.ledger.work import Leases
 from duly.server import PrivateServer
@@ -27,6 +29,8 @@ class Ledger:
         self.jobs = Jobs(link)
         self.notices = Notices(link)
         self.leases = Leases(link)
+        self.spend = Spend(link)
+        self.tokens = Tokens(link)
 
     @classmethod
     def of(cls, workspace: Workspace) -> Self:

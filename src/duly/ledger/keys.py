@@ -17,6 +17,7 @@
         checkpoint:ADDRESS:ERA:KEY   a value from checkpoint()
         heard:EVENT                  the frame that took an event
         followers                    the runs of the jobs that come `after` it
+        charge:TOKEN                 what one call has reserved, or has cost
         staged                       state to save if the run succeeds
     duly:log:ID             list   a run's log lines, each [time, address, attempt, level, text]
     duly:parked:ID          set    a run's waiting steps, as entries ("ADDRESS ID")
@@ -44,9 +45,16 @@
     duly:state:NAME         hash   what a flow or job keeps between runs
     duly:jobs               hash   the published jobs: name -> the jobs and files it is made from
     duly:paused             set    the jobs that `duly pause` has paused
+    duly:resumed            hash   job -> when it was last resumed, in seconds
     duly:stagger            hash   "JOB CLOCK" -> its automatic offset, in seconds
     duly:journal            list   events that have yet to be written to the log files
     duly:notices            hash   inbox items that no step waits on; their entry is "notice KEY"
+    duly:spend:PERIOD       hash   a day's, week's or month's accounts: NAME, or "" for the
+                                   workspace -> what counts against its caps (expires)
+    duly:costs:DAY          hash   "NAME MODEL" -> what it spent. NAME -> its runs (expires)
+    duly:reserved           set    the charges that are not settled, as "TOKEN RUN"
+    duly:holds              hash   a model or a provider -> why no call may go to it, and until when
+    duly:token:LOGIN        hash   sealed, serial: an OAuth token. holder, due: who refreshes it
 
 Done runs are announced on the channel duly:done:ID. Job entries and the schedulers' lock are
 RedBeat's own keys.
@@ -75,9 +83,13 @@ HELD = "duly:held:"
 STATE = "duly:state:"
 JOBS = "duly:jobs"
 PAUSED = "duly:paused"
+RESUMED = "duly:resumed"
 STAGGER = "duly:stagger"
 JOURNAL = "duly:journal"
 NOTICES = "duly:notices"
+SPEND = "duly:spend:"
+COSTS = "duly:costs:"
+TOKEN = "duly:token:"
 DONE = "duly:done:"
 
 KEEP_MS = 30 * 86_400_000  # how long the keys of events and effects last

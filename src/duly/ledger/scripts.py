@@ -21,11 +21,14 @@ _LIBRARY = (
     "events",
     "commits",
 )
+# What only a few scripts use is kept out of the others, which define their library at every call.
+_ALSO = dict.fromkeys(("reserve", "settle", "charge"), ("spend",))
 
 
 @cache
 def script(name: str) -> tuple[str, str]:
     """Return a script's source, and the digest by which the server knows it."""
-    paths = [*(_LUA / "lib" / f"{part}.lua" for part in _LIBRARY), _LUA / f"{name}.lua"]
+    parts = (*_LIBRARY, *_ALSO.get(name, ()))
+    paths = [*(_LUA / "lib" / f"{part}.lua" for part in parts), _LUA / f"{name}.lua"]
     source = "\n".join(path.read_text(encoding="utf-8") for path in paths)
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

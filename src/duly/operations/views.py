@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from duly.ledger import Ledger, Record
+from duly.ledger.spend import Total
 
 ENDED = ("succeeded", "skipped", "failed", "cancelled")
 STATES = ("queued", "running", "waiting", *ENDED)
@@ -60,7 +61,8 @@ class RunView:
     output: Any = None
     error: str | None
     reason: str | None
-    cost_usd: float = 0.0
+    cost_usd: float | None = 0.0  # with its children's; None if any of it is not known
+    tokens: int = 0
     traceback: str | None
     created_at: datetime | None
     started_at: datetime | None
@@ -76,6 +78,7 @@ def moment(milliseconds: float | None) -> datetime | None:
 def summary(ledger: Ledger, run: Record, *, values: bool = True) -> RunView:
     """Describe a run without its steps. `run` is a record from History, which has its id."""
     error, traceback = error_of(ledger, run["id"], run.get("error"))
+    spent = Total.of(run.get("spend", {}))
     view = RunView(
         id=run["id"],
         name=run["name"],
@@ -83,6 +86,8 @@ def summary(ledger: Ledger, run: Record, *, values: bool = True) -> RunView:
         slot=moment(run["slot"] * 1000) if "slot" in run else None,
         error=error,
         traceback=traceback,
+        cost_usd=spent.cost,
+        tokens=spent.tokens,
         reason=run.get("reason") or _why_it_waits(ledger, run),
         created_at=moment(run["created"]),
         started_at=moment(run.get("started")),

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from duly.errors import DefinitionError
 from duly.policies.base import Policy
+from duly.policies.budgets import Budget
 from duly.policies.durations import Duration, TimeLimit
 from duly.policies.gates import Name, Template
 from duly.policies.prompts import PromptOptions
@@ -61,6 +62,7 @@ class JobPolicy(Schedule, PromptOptions):
     command: Line | None = None
     stdin: str | None = None
     shell: Line = "/bin/sh"
+    user: Line | None = None  # the Unix user that its shell lines must run as
     cwd: str | None = None
     env: dict[
         Annotated[str, Field(pattern=r"^[^=\x00]+$")], Annotated[str, BeforeValidator(_as_text)]
@@ -74,6 +76,8 @@ class JobPolicy(Schedule, PromptOptions):
     catch_up: CatchUp = "latest"
     max_late: TimeLimit | None = None
     on_failure: Name = "next"
+    budget: Budget | None = None
+    harmless: bool = False  # its work changes nothing outside, so a sample may run it
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
@@ -83,6 +87,8 @@ class JobPolicy(Schedule, PromptOptions):
             raise ValueError("it has both `after` and a schedule. Keep one")
         if self.flow and self.cwd and not (self.when or self.hydrate):
             raise ValueError("`cwd` is for commands; a flow's steps run in the workspace's root")
+        if self.user and not self.command:
+            raise ValueError("`user` is for a `command`; other work runs as the worker's user")
         if self.stdin is not None and (not self.command or self.hydrate):
             raise ValueError("`stdin` is for a `command` that has no `hydrate` to feed it")
         given = sorted(self.model_fields_set & set(PromptOptions.model_fields))

@@ -1,8 +1,15 @@
 """The options of a job whose work is a prompt."""
 
+import re
+from datetime import datetime
 from typing import Literal
 
+from pydantic import PositiveInt
+
 from duly.policies.base import Policy
+
+TOOLS = ("read", "write", "edit", "exec", "fetch")
+READING_TOOLS = ("read", "fetch")
 
 
 class PromptOptions(Policy):
@@ -11,6 +18,18 @@ class PromptOptions(Policy):
     model: str | None = None
     fallbacks: list[str] = []
     tools: list[str] | Literal["all"] = []
+    returns: str | None = None  # "module:Type"
     runner: Literal["duly", "claude", "openclaw"] = "duly"
     agent: str | None = None  # which of OpenClaw's agents
     thinking: str | None = None
+    max_tokens: PositiveInt | None = None  # of one reply
+    max_turns: PositiveInt | None = None
+
+    @property
+    def tool_names(self) -> list[str]:
+        return list(TOOLS if self.tools == "all" else dict.fromkeys(self.tools))
+
+
+def with_slot(text: str, slot: datetime) -> str:
+    """Expand {slot:FORMAT}, and leave every other brace as it is."""
+    return re.sub(r"\{slot:([^{}]+)\}", lambda found: slot.strftime(found[1]), text)

@@ -10,17 +10,18 @@ from duly.policies.base import Policy
 from duly.policies.durations import TimeLimit
 from duly.policies.files import expand, read_toml
 from duly.policies.jobs import FAILURE_POLICIES, FailurePolicy
+from duly.policies.models import READ_ON_USE, ModelSettings
 from duly.policies.schedules import Zone
 from duly.workspace import Workspace
 
 
 class Watchdog(Policy):
     late_after: TimeLimit = 300
-    ping: Annotated[str, Field(pattern=r"^https?://", repr=False)] | None = None
+    ping: Annotated[str, Field(pattern=r"^https?://")] | None = None
     every: TimeLimit = 60
 
 
-class Settings(Policy):
+class Settings(ModelSettings):
     tz: Zone = Field(default_factory=lambda: tzlocal.get_localzone_name() or "UTC")
     stagger: bool = False
     on_failure: dict[str, FailurePolicy] = {}
@@ -38,7 +39,8 @@ def read_settings(workspace: Workspace) -> Settings:
     sources: dict[str, str] = {}
     for path in workspace.files("policies", "*.toml"):
         name = str(path.relative_to(workspace.root))
-        options = _expanded(read_toml(path, name), name)
+        tables = read_toml(path, name).items()
+        options = {key: x if key in READ_ON_USE else _expanded(x, name) for key, x in tables}
         Settings.parse(options, name)
         _merge(merged, options, name, sources)
     return Settings.model_validate(merged)

@@ -32,12 +32,16 @@ class Named(Protocol[T_co]):
 
 def current_run() -> "CurrentRun":
     """Return the run that the calling step belongs to."""
+    return CurrentRun(current_attempt())
+
+
+def current_attempt() -> Attempt:
     if (attempt := current.get()) is None:
         raise UsageError(
             "current_run() works only inside a running step. In a thread that a step has started, "
             "pass on what the step got from it."
         )
-    return CurrentRun(attempt)
+    return attempt
 
 
 class CurrentRun:

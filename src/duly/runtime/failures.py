@@ -7,6 +7,7 @@ from typing import Any
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
 from pydantic_core import to_json
 
+from duly.errors import Final
 from duly.ledger.work import Claim, Commit
 from duly.policies.durations import in_words
 from duly.policies.steps import StepPolicy
@@ -43,6 +44,8 @@ def failure(claim: Claim, error: BaseException, delay: float | None) -> Commit:
     """Return the report of a failed attempt. With a `delay`, another follows after it."""
     commit = Commit(claim.run, claim.address, claim.attempt, outcome="failed")
     commit["value"] = commit.pack(to_json(describe(error)))
+    if isinstance(error, Final):
+        commit["final"] = True
     if delay is not None:
         commit.update(outcome="retry", delay=round(delay * 1000), reason=type(error).__name__)
     return commit

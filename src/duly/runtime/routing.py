@@ -12,6 +12,7 @@ from duly.errors import InvalidValue
 from duly.graph.contracts import dump
 from duly.ledger import values
 from duly.policies.gates import fill
+from duly.runtime import sampling
 
 if TYPE_CHECKING:
     from duly.runtime.attempt import Attempt
@@ -59,6 +60,8 @@ def _split(attempt: Attempt) -> Report:
     items = items_of(
         node.name, only_argument(*value) if attempt.is_call and not node.immutable else value
     )
+    if not attempt.position.depth:
+        items = sampling.first_items(attempt, items)
     if size := node.batch:
         items = [items[first : first + size] for first in range(0, len(items), size)]
     name, fields = f"{claim.address}:{claim.attempt}", values.Fields()

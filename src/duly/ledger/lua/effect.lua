@@ -24,6 +24,8 @@ end
 local step = load_entry(request.entry)
 if not holds(step, request.executor, request.attempt) or not live(step) then
   return cjson.encode({ outcome = 'stale' })
+elseif step.run.sample then -- it sends nothing, and leaves the key to a real run
+  return cjson.encode({ outcome = 'done', result = 'null', entry = request.entry })
 elseif effect.token and not mine then
   local other = effect.entry ~= request.entry and load_entry(effect.entry)
   if holds(other, effect.executor, effect.attempt) then return cjson.encode({ outcome = 'sending' }) end

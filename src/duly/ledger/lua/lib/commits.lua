@@ -15,7 +15,7 @@ function outcomes.done(step, commit)
 end
 
 function outcomes.failed(step, commit)
-  fail(step, commit.value)
+  fail(step, commit.value, commit.final)
 end
 
 function outcomes.skipped(step, commit)
@@ -66,6 +66,7 @@ function onward.spawn(step, commit)
   park(step, 'child', 'waiting for its child run ' .. step.child)
   if not child then
     commit.child.parent, commit.child.slot = step.entry, step.run.slot
+    commit.child.sample = step.run.sample
     commit.child.priority = commit.child.priority or step.node.priority or step.run.priority
     begin(record_run(commit.child))
   elseif child.running or child.parked then -- the last try has yet to stop: look again shortly

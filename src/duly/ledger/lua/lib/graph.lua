@@ -210,11 +210,11 @@ local function try_again(step)
   return true
 end
 
-local function fail(step, error)
+local function fail(step, error, final)
   local run = step.run
   step.state, step.error, step.ended = 'failed', error, now
   save(step)
-  if live(step) and try_again(step) then return end
+  if live(step) and not final and try_again(step) then return end
   if not live(step) or end_item(step, '!' .. error, run.generation) then return end
   if step.cleanup then
     run.cleaning, run.unclean = nil, step.address

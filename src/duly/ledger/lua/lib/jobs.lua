@@ -31,7 +31,8 @@ function job_ended(run)
     local text = 'the run failed, and waits for review'
     notify('review:' .. run.id, { kind = 'review', name = run.name, run = run.id, text = text })
   elseif run.state == 'failed' and policy and policy['then'] == 'alert' then
-    local text = 'critical: it failed after ' .. policy.tries .. (policy.tries > 1 and ' tries' or ' try')
+    local tries = (run.failed and load_step(run, run.failed) or {}).tries or 1
+    local text = 'critical: it failed after ' .. tries .. (tries > 1 and ' tries' or ' try')
     notify('failing:' .. run.name, { kind = 'alert', name = run.name, run = run.id, text = text })
   end
 end

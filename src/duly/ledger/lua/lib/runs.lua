@@ -63,7 +63,7 @@ local function close(run)
   call('ZREM', OPEN, run.id)
   if run.state ~= 'succeeded' then
     call('ZADD', 'duly:ended:' .. run.state, now, run.id)
-  elseif run.staged then
+  elseif run.staged and not run.sample then
     for name, value in pairs(get_table(run, 'staged')) do
       local key = 'duly:state:' .. run.name
       if value == '' then call('HDEL', key, name) else call('HSET', key, name, value) end

@@ -1,0 +1,159 @@
+"""duly's own agent: pydantic-ai's loop, in which every model call and tool call is a checkpoint.
+
+An attempt starts the loop from its beginning, and the ledger answers the calls that have finished.
+"""
+
+import os
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, cast
+
+from pydantic import TypeAdapter
+from pydantic_ai import Agent, RunContext, UsageLimits
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.exceptions import UnexpectedModelBehavior, UsageLimitExceeded
+from pydantic_ai.messages import ModelResponse, ToolCallPart
+from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.tools import ToolDefinition
+from pydantic_core import to_json
+
+from duly.agents import prices, tools
+from duly.agents.calls import Answer, Call, client
+from duly.agents.errors import AgentFailed
+from duly.agents.meter import Meter
+from duly.agents.prompts import Prompt
+from duly.agents.providers import Route, routes
+from duly.errors import Skip
+from duly.ledger.work import Dismissed
+from duly.policies.models import Tier
+from duly.policies.prompts import READING_TOOLS
+from duly.runtime.attempt import Pause
+from duly.runtime.context import current_attempt, current_run
+from duly.secrets import redact, storable
+
+MAX_TURNS = 50
+MAX_TOKENS, MAX_TOKENS_THINKING = 8192, 20_000
+_CORRECTIONS = 2  # further turns for a model whose answer or tool call does not validate
+_RESULT_CHARACTERS = 100_000
+_NOT_RUN = "This call has no result: a person chose not to repeat it, or the run is only a sample."
+_ANSWER = TypeAdapter(Answer)
+
+# By default pydantic-ai prints a banner, and asks online for its latest version.
+os.environ.setdefault("PYDANTIC_AI_NO_BANNER", "1")
+os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
+prices.load()
+
+
+async def run(
+    prompt: Prompt,
+    text: str,
+    tier: Tier,
+    meter: Meter,
+    returns: Any,
+    functions: list[Callable[..., Any]],
+) -> Any:
+    reachable, thinks = routes(tier.models, meter.settings), prompt.thinking not in (None, "off")
+    max_tokens = tier.max_tokens or (MAX_TOKENS_THINKING if thinks else MAX_TOKENS)
+    thinking = {"thinking": thinks and prompt.thinking} if prompt.thinking else {}
+    agent = Agent(
+        await client(reachable[0]),
+        name="duly",
+        output_type=returns,
+        model_settings=cast("ModelSettings", thinking),
+        retries=_CORRECTIONS,
+        toolsets=await tools.offered(prompt, meter.rules, functions),
+        capabilities=[_Durable(prompt, meter, reachable, max_tokens)],
+    )
+    turns = prompt.max_turns or MAX_TURNS
+    try:
+        # One at a time, so that a crash leaves at most one call in doubt.
+        with agent.parallel_tool_call_execution_mode("sequential"):
+            return (await agent.run(text, usage_limits=UsageLimits(request_limit=turns))).output
+    except _Carried as carried:
+        raise carried.signal from None
+    except UsageLimitExceeded:
+        raise AgentFailed(
+            f"The model had no answer after {turns} turns. Raise `max_turns`, or ask for less."
+        ) from None
+    except UnexpectedModelBehavior as error:
+        why = f"{error.message}: {error.__cause__}" if error.__cause__ else error.message
+        raise AgentFailed(f"The model gave no valid answer. {why}") from None
+
+
+class _Carried(Exception):
+    """Takes one of the engine's signals, which are not Exceptions, through pydantic-ai's tasks."""
+
+    def __init__(self, signal: BaseException) -> None:
+        self.signal = signal
+
+
+@contextmanager
+def _carrying() -> Iterator[None]:
+    try:
+        yield
+    except (Pause, Dismissed) as signal:
+        raise _Carried(signal) from None
+
+
+@dataclass
+class _Durable(AbstractCapability[Any]):
+    prompt: Prompt
+    meter: Meter
+    routes: list[Route]
+    max_tokens: int
+    last: Answer | None = None
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
+    ) -> ModelResponse:
+        async def call() -> str:
+            made = Call(self.meter, request_context, self.max_tokens, self.last)
+            return redact(_ANSWER.dump_json(await made.make(self.routes)).decode())
+
+        with _carrying():
+            text = await current_run().acheckpoint(f"model {ctx.run_step}", call, returns=str)
+        self.last = _ANSWER.validate_json(text)
+        return self.last.response
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: Any,
+        handler: Callable[[Any], Awaitable[Any]],
+    ) -> str:
+        run, attempt, name = current_run(), current_attempt(), call.tool_name
+        place = f"tool {ctx.run_step}.{self._place(call)}"
+        words = f"{name}({storable(call.args_as_json_str(), 200)})"
+
+        async def use() -> str:
+            attempt.log.add("info", words)
+            try:
+                result = await handler(args)
+            except Skip:
+                raise
+            except Exception as error:  # it has ended, and the model decides what follows from that
+                result = f"Error: {error or type(error).__name__}"
+                attempt.log.add("warning", f"{name}: {result}")
+            text = result if isinstance(result, str) else to_json(result, fallback=str).decode()
+            return storable(text, _RESULT_CHARACTERS)
+
+        built_in = name in self.prompt.tool_names
+        with _carrying():
+            if self.prompt.harmless or (built_in and name in READING_TOOLS):
+                return await run.acheckpoint(place, use, returns=str)
+            # A step that is run anew, in a later era, has a new conversation and calls of its own.
+            key = f"{words}, {place} of {run.key}/{attempt.claim.era}"
+            repeatable = built_in and name == "write"
+            result: str | None = await run.aonce(key, use, returns=str, idempotent=repeatable)
+        return _NOT_RUN if result is None else result
+
+    def _place(self, call: ToolCallPart) -> int:
+        assert self.last is not None
+        return [each.tool_call_id for each in self.last.response.tool_calls].index(
+            call.tool_call_id
+        )

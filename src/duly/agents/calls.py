@@ -1,0 +1,149 @@
+"""One model call: reserved at its worst case, sent once, and settled at what it cost."""
+
+import asyncio
+import random
+from dataclasses import dataclass
+
+from pydantic_ai.direct import model_request
+from pydantic_ai.exceptions import ModelAPIError, UserError
+from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelResponse
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.usage import RequestUsage
+from pydantic_core import to_json
+
+from duly.agents import faults, prices
+from duly.agents.errors import BudgetExceeded, ModelRefused, ModelUnavailable
+from duly.agents.loading import loaded
+from duly.agents.meter import Meter
+from duly.agents.providers import Route, connect
+from duly.ledger.spend import Need, Refusal, Reservation, Unit, Use
+
+_SHORTEST_REPLY = 256  # tokens; with less room than this in a budget, no call is worth making
+_FRAMING, _TOOL_FRAMING = 100, 1000  # tokens that a provider may add to what it is sent
+_LOOKS = (0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1)  # seconds between looks at a busy budget
+
+
+@dataclass
+class Answer:
+    model: str
+    response: ModelResponse
+
+
+async def client(route: Route) -> Model:
+    return await loaded(connect, route, asyncio.get_running_loop())
+
+
+@dataclass
+class Call:
+    meter: Meter
+    request: ModelRequestContext
+    max_tokens: int
+    last: Answer | None  # to the call before this one
+
+    async def make(self, routes: list[Route]) -> Answer:
+        """Try each model in turn. If one of them is only on hold, park the step until it is not."""
+        waits, errors = [], []
+        for route in routes:
+            outcome = await self._try(route)
+            if isinstance(outcome, Answer):
+                return outcome
+            if isinstance(outcome, Refusal):
+                waits.append(outcome)
+            else:
+                errors.append(outcome)
+        if passing := [error for error in errors if isinstance(error, ModelUnavailable)]:
+            raise passing[0]
+        if waits:
+            self.meter.stop(min(waits, key=lambda wait: wait.seconds))
+        raise errors[0]
+
+    async def _try(self, route: Route) -> Answer | Refusal | Exception:
+        model, tokens_in = await client(route), self._most_input(route)
+        unit, need = self._need(route, tokens_in)
+        reservation = await self._reserve(route, unit, need)
+        if isinstance(reservation, Refusal):
+            return reservation
+        cap = self._output_cap(need, reservation.granted[unit])
+        # The SDK's own retries would be calls that nothing has reserved.
+        own = ModelSettings(max_tokens=cap, max_retries=0)
+        try:
+            response = await model_request(
+                model,
+                self.request.messages,
+                model_settings=(self.request.model_settings or {}) | own,
+                model_request_parameters=self.request.model_request_parameters,
+            )
+        except ModelAPIError as error:
+            fault = faults.sort(error, route)
+        except UserError as error:
+            fault = faults.Fault(error=ModelRefused(f"{route.model} cannot be used so: {error}"))
+        else:
+            await self._settle(route, reservation, response.usage)
+            self._check_whole(route, response, cap)
+            return Answer(route.model, response)
+        uses = None if fault.may_be_billed else ()
+        await asyncio.to_thread(self.meter.settle, reservation, uses, hold=fault.hold)
+        if fault.hold:
+            return Refusal("held", fault.hold.reason, fault.hold.seconds)
+        assert fault.error is not None
+        return fault.error
+
+    def _most_input(self, route: Route) -> int:
+        """No token is shorter than a byte. What this model has counted before needs no guess."""
+        messages, parameters = self.request.messages, self.request.model_request_parameters
+        if self.last and self.last.model == route.model and self.last.response.usage.input_tokens:
+            cut = max(n for n, x in enumerate(messages) if isinstance(x, ModelResponse))
+            known, messages = self.last.response.usage.total_tokens, messages[cut + 1 :]
+        else:
+            tools = [*parameters.function_tools, *parameters.output_tools]
+            schemas = [(tool.name, tool.description, tool.parameters_json_schema) for tool in tools]
+            known = len(to_json([schemas, parameters.output_object])) + _TOOL_FRAMING * bool(tools)
+        return known + len(ModelMessagesTypeAdapter.dump_json(messages)) + _FRAMING
+
+    def _need(self, route: Route, tokens_in: int) -> tuple[Unit, Need]:
+        longest, shortest = (
+            RequestUsage(input_tokens=tokens_in, output_tokens=tokens_out)
+            for tokens_out in (self.max_tokens, min(self.max_tokens, _SHORTEST_REPLY))
+        )
+        most, least = (
+            prices.cost(route.model, x, self.meter.settings) for x in (longest, shortest)
+        )
+        if most is None or least is None:
+            return "unpriced", Need(longest.total_tokens, shortest.total_tokens)
+        return "usd", Need(most, least)
+
+    def _output_cap(self, need: Need, granted: float) -> int:
+        """The last of a budget buys a shorter reply."""
+        if granted >= need.most - 1e-9:
+            return self.max_tokens
+        share = (granted - need.least) / (need.most - need.least)
+        return _SHORTEST_REPLY + int(share * (self.max_tokens - _SHORTEST_REPLY))
+
+    async def _reserve(self, route: Route, unit: Unit, need: Need) -> Reservation | Refusal:
+        """Return a refusal only if it is about this model. A budget speaks for them all."""
+        asked = (route.model, {unit: need}, [route.provider, route.model], route.digest)
+        looks = iter(_LOOKS)
+        while True:
+            reply = await asyncio.to_thread(self.meter.reserve, *asked)
+            if isinstance(reply, Reservation) or reply.kind == "held":
+                return reply
+            if reply.kind == "over" or not (pause := next(looks, None)):
+                self.meter.stop(reply)
+            await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+
+    async def _settle(self, route: Route, reservation: Reservation, usage: RequestUsage) -> None:
+        usd = prices.cost(route.model, usage, self.meter.settings)
+        use = Use(route.model, usd, usage.input_tokens, usage.output_tokens)
+        uses = [use] if usage.total_tokens else None  # a server that counts nothing is not free
+        await asyncio.to_thread(self.meter.settle, reservation, uses, answered=True)
+
+    def _check_whole(self, route: Route, response: ModelResponse, cap: int) -> None:
+        if response.finish_reason != "length":
+            return
+        cut = f"The reply of {route.model} was cut off at {cap:,} tokens"
+        if cap < self.max_tokens:
+            raise BudgetExceeded(
+                f"{cut}, which was all that the budget had room for. Raise it, and `duly retry`."
+            )
+        raise ModelRefused(f"{cut}. Raise `max_tokens`, or ask for less at a time with `batch=`.")

@@ -1,0 +1,22 @@
+"""Model libraries take seconds to import, which no step that shares the event loop should wait out."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+# A thread of its own: hundreds of steps that wait for one import would fill the loop's pool.
+_thread = ThreadPoolExecutor(1, "duly-loading")
+_loaded: dict[Hashable, Future[Any]] = {}
+
+
+async def loaded(load: Callable[..., T], *args: Hashable) -> T:
+    """Return `load(*args)`, which is called once, and again only if it failed."""
+    future = _loaded.get((load, args))
+    if future is None or (future.done() and future.exception()):
+        future = _loaded[load, args] = _thread.submit(load, *args)
+    result: T = (
+        future.result() if future.done() else await asyncio.shield(asyncio.wrap_future(future))
+    )
+    return result

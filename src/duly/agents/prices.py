@@ -1,0 +1,38 @@
+"""What tokens cost: by `[prices]`, by the provider's own word, or by genai-prices' bundled list."""
+
+from contextlib import suppress
+from functools import lru_cache
+
+from genai_prices import calc_price
+from pydantic_ai.usage import RequestUsage
+
+from duly.policies.settings import Settings
+
+
+def cost(model: str, usage: RequestUsage, settings: Settings) -> float | None:
+    """Return dollars, or None for a model that has no price."""
+    if price := settings.prices.get(model):
+        return (usage.input_tokens * price.input + usage.output_tokens * price.output) / 1e6
+    if usage.cost is not None:
+        return float(usage.cost)
+    if not (listed := _listed(model)):
+        return None
+    return float(calc_price(usage, listed[1], provider_id=listed[0]).total_price)
+
+
+@lru_cache(maxsize=1024)
+def _listed(model: str) -> tuple[str, str] | None:
+    """Find a model in the list. One that OpenRouter spells otherwise has its maker's price."""
+    for spelling in (model, model.removeprefix("openrouter/")):
+        provider, _, name = spelling.partition("/")
+        with suppress(LookupError):
+            trial = calc_price(RequestUsage(input_tokens=1), name, provider_id=provider)
+            # An entry with no prices in it would pass for a free model.
+            if trial.total_price or name.endswith(":free"):
+                return provider, name
+    return None
+
+
+def load() -> None:
+    """Read the list now, which otherwise the first call would do on the event loop."""
+    _listed("openai/gpt-4o")

@@ -1,0 +1,91 @@
+"""Connects to a model's provider. Each SDK is imported when its first model is used."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field
+
+from pydantic_ai.models import Model
+
+from duly.agents.errors import ModelRefused
+from duly.errors import DefinitionError
+from duly.policies.files import expand
+from duly.policies.models import KEY_NAMES, Provider
+from duly.policies.settings import Settings
+from duly.secrets import learn
+
+
+@dataclass(frozen=True)
+class Route:
+    """How one model is reached."""
+
+    model: str  # provider/name
+    api: str
+    base_url: str | None
+    key: str = field(repr=False)
+    probe_every: float
+
+    @property
+    def provider(self) -> str:
+        return self.model.partition("/")[0]
+
+    @property
+    def digest(self) -> str:
+        """Tells one key from another in the ledger, which must not see either."""
+        return hashlib.sha256(f"{self.base_url} {self.key}".encode()).hexdigest()[:12]
+
+
+def routes(models: list[str], settings: Settings) -> list[Route]:
+    """Return the routes to those of the models whose providers have their keys."""
+    found, wants = [], []
+    for model in models:
+        try:
+            found.append(_route(model, settings))
+        except DefinitionError as error:
+            wants.append(str(error))
+    if not found:
+        raise ModelRefused(" Or: ".join(wants))
+    return found
+
+
+def _route(model: str, settings: Settings) -> Route:
+    name = model.partition("/")[0]
+    provider, where = settings.providers.get(name) or Provider(), f"[providers.{name}]"
+    variables = KEY_NAMES.get(name, ())
+    inherited = next(filter(None, map(os.environ.get, variables)), "")
+    key = (expand(provider.api_key, where) if provider.api_key else inherited).strip()
+    if not key and not provider.base_url:
+        raise DefinitionError(
+            f"{model} needs {variables[0]}. Set it in the environment or in .env."
+        )
+    learn(key, f"the key of {name}")
+    base_url = provider.base_url and expand(provider.base_url, where)
+    api = provider.api or (name if variables else "openai")
+    # With no key at all an SDK would look for one itself, and send OpenAI's to any server.
+    return Route(model, api, base_url, key or "none", provider.probe_every)
+
+
+def connect(route: Route, loop: object) -> Model:
+    """Return a client for one event loop, with which its connections live and die."""
+    name, key, url = route.model.partition("/")[2], route.key, route.base_url
+    if route.api == "anthropic":
+        from pydantic_ai.models.anthropic import AnthropicModel
+        from pydantic_ai.providers.anthropic import AnthropicProvider
+
+        return AnthropicModel(name, provider=AnthropicProvider(api_key=key, base_url=url))
+    if route.api == "google":
+        from pydantic_ai.models.google import GoogleModel
+        from pydantic_ai.providers.google import GoogleProvider
+
+        return GoogleModel(name, provider=GoogleProvider(api_key=key, base_url=url))
+    if route.api == "openrouter":
+        from pydantic_ai.models.openrouter import OpenRouterModel
+        from pydantic_ai.providers.openrouter import OpenRouterProvider
+
+        return OpenRouterModel(name, provider=OpenRouterProvider(api_key=key, base_url=url))
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.profiles.openai import OpenAIModelProfile
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    # Other servers may ignore OpenAI's newer name for the output cap, which the budget relies on.
+    own = OpenAIModelProfile(openai_chat_supports_max_completion_tokens=route.provider == "openai")
+    return OpenAIChatModel(name, provider=OpenAIProvider(url, key), profile=own)

@@ -1,0 +1,72 @@
+"""The settings and budgets that a worker's files hold now.
+
+They are not kept with a run, so that a run which a cap has stopped can go on under a higher one.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+from duly.celery import registry
+from duly.celery.flows import Flow
+from duly.errors import DefinitionError
+from duly.policies.budgets import Budget
+from duly.policies.files import read_toml
+from duly.policies.settings import Settings, read_settings
+from duly.workspace import Workspace
+
+_TRIGGERS = ("cron", "every", "at", "after", "on")
+_reading = Lock()
+
+
+@dataclass
+class Rules:
+    settings: Settings
+    root: Path
+    tables: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the jobs in beat/
+    unread: DefinitionError | None = None  # the fault of a file that may hold more of them
+
+    def budget(self, name: str) -> Budget:
+        """Return a job's or flow's own budget. A job that sets none has that of its flow."""
+        table = self._table(name)
+        if "budget" in table:
+            return Budget.parse(table["budget"], f"The budget of {name!r}")
+        flow = registry.tasks.get(table.get("flow", name))
+        return flow.budget if isinstance(flow, Flow) else Budget()
+
+    def is_unattended(self, name: str) -> bool:
+        """Whether runs of that name start with nobody there to ask for them."""
+        flow = registry.tasks.get(name)
+        scheduled = isinstance(flow, Flow) and flow.job is not None
+        return scheduled or any(map(self._table(name).get, _TRIGGERS))
+
+    def _table(self, name: str) -> Mapping[str, Any]:
+        if self.unread and name not in self.tables and name not in registry.tasks:
+            raise DefinitionError(f"The budget of {name!r} is not known: {self.unread}")
+        return self.tables.get(name, {})
+
+
+def current_rules() -> Rules:
+    engine = registry.current_engine()
+    if not (workspace := engine.workspace):
+        return Rules(Settings(tz=str(engine.app.timezone)), Path.cwd())
+    paths = [*workspace.files("policies", "*.toml"), *workspace.files("beat", "*.toml")]
+    paths += workspace.root.glob(".env")
+    version = tuple((path, (stat := path.stat()).st_mtime_ns, stat.st_size) for path in paths)
+    with _reading:
+        return _read(workspace, version)
+
+
+@lru_cache(maxsize=1)
+def _read(workspace: Workspace, version: object) -> Rules:
+    tables, unread = dict[str, Any](), None
+    for path in workspace.files("beat", "*.toml"):
+        try:
+            found = read_toml(path, str(path.relative_to(workspace.root)))
+            tables |= {name: table for name, table in found.items() if isinstance(table, dict)}
+        except DefinitionError as error:  # the job goes on as published, but not without its caps
+            unread = error
+    return Rules(read_settings(workspace), workspace.root, tables, unread)

@@ -1,0 +1,70 @@
+"""The tools `read`, `write` and `edit`, which reach only into the job's folder."""
+
+import os
+import shutil
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+_PAGE = 50_000  # characters
+_OURS = ("beat", "flows", "policies", "workers")  # with these a model could lift its own limits
+
+
+@dataclass
+class Folder:
+    path: Path
+    workspace: Path
+
+    def read(self, path: str, offset: int = 0) -> str:
+        """Read a text file from `offset` characters on, or list a folder. Paths are relative."""
+        target = self._inside(path)
+        if target.is_dir():
+            return "\n".join(sorted(x.name + "/" * x.is_dir() for x in target.iterdir()))
+        if not target.is_file():  # opening a pipe would never return
+            raise FileNotFoundError(f"there is no file {path}")
+        with target.open(encoding="utf-8", errors="replace") as file:
+            for skipped in range(0, offset, _PAGE):
+                if not file.read(min(_PAGE, offset - skipped)):
+                    break
+            text = file.read(_PAGE)
+            return text + f"\n[more from offset {offset + _PAGE}]" * bool(file.read(1))
+
+    def write(self, path: str, text: str) -> str:
+        """Create a text file, or replace all that it holds."""
+        target = self._writable(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{uuid.uuid4().hex}.draft")
+        try:
+            draft.write_bytes(text.encode())
+            if target.exists():
+                shutil.copymode(target, draft)
+            os.replace(draft, target)
+        finally:
+            draft.unlink(missing_ok=True)
+        return f"Wrote {path}."
+
+    def edit(self, path: str, old: str, new: str) -> str:
+        """Replace `old`, which must occur exactly once in a text file, with `new`."""
+        if not (target := self._writable(path)).is_file():
+            raise FileNotFoundError(f"there is no file {path}")
+        text = target.read_bytes().decode()
+        if (count := text.count(old)) != 1:
+            raise ValueError(f"`old` occurs {count} times in {path}, and must occur once")
+        return self.write(path, text.replace(old, new))
+
+    def _inside(self, path: str) -> Path:
+        target = (self.path / path).resolve()  # through any links
+        if not target.is_relative_to(self.path):
+            raise PermissionError(f"{path} is outside the job's folder")
+        # In lower case, since to macOS .ENV is the same file.
+        parts = [part.lower() for part in target.relative_to(self.path).parts]
+        if any(part in (".duly", ".git", ".env") or part.startswith(".env.") for part in parts):
+            raise PermissionError(f"{path} may hold secrets, and is closed to tools")
+        return target
+
+    def _writable(self, path: str) -> Path:
+        target = self._inside(path)
+        for name in _OURS:
+            if Path(str(target).lower()).is_relative_to(str(self.workspace / name).lower()):
+                raise PermissionError(f"{name}/ defines the jobs, and tools may not change it")
+        return target

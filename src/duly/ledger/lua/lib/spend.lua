@@ -1,0 +1,89 @@
+-- Accounts, and the charges that are booked to them. Money is in billionths of a dollar.
+--
+-- A reservation is booked as spent from the start, and corrected when it is settled, so one that a
+-- crash leaves open needs nobody to count it. `held_*` is the part that may yet come back.
+
+local RESERVED, HOLDS = 'duly:reserved', 'duly:holds'
+local SPEND_KEPT = 400 * 86400000
+local UNITS = { 'usd', 'unpriced' }
+
+local rows = {}
+
+local function row(key, field)
+  rows[key] = rows[key] or {}
+  rows[key][field] = rows[key][field] or cjson.decode(call('HGET', key, field) or '{}')
+  return rows[key][field]
+end
+
+local function add(account, counter, change)
+  local total = (account[counter] or 0) + (change or 0)
+  account[counter] = total > 0 and total or nil
+end
+
+local function run_account(id)
+  local run = load_run(id)
+  if not run then return {} end -- a parent that has been deleted
+  run.spend = run.spend or {}
+  put(run, 'run', run)
+  return run.spend
+end
+
+local function period_account(period, owner)
+  return row('duly:spend:' .. period, owner)
+end
+
+local function accounts_of(payer)
+  local accounts = {}
+  for _, id in ipairs(payer.runs) do accounts[#accounts + 1] = run_account(id) end
+  for _, period in pairs(payer.periods) do
+    for _, owner in ipairs(payer.owners) do accounts[#accounts + 1] = period_account(period, owner) end
+  end
+  return accounts
+end
+
+local function book(payer, use, sign)
+  local line = row('duly:costs:' .. payer.periods.day, payer.name .. ' ' .. use.model)
+  add(line, 'calls', sign)
+  for _, account in ipairs({ line, unpack(accounts_of(payer)) }) do
+    for _, unit in ipairs(UNITS) do add(account, unit, sign * (use[unit] or 0)) end
+    add(account, 'tokens', sign * ((use.input or 0) + (use.output or 0)))
+  end
+end
+
+local function hold_back(charge, sign)
+  for _, account in ipairs(accounts_of(charge.payer)) do
+    for _, unit in ipairs(UNITS) do add(account, 'held_' .. unit, sign * (charge.uses[1][unit] or 0)) end
+  end
+end
+
+-- Count the outermost run, the first time that anything is charged to it.
+local function count_run(payer)
+  local run = load_run(payer.runs[#payer.runs])
+  if not run or run.counted then return end
+  local line = row('duly:costs:' .. payer.periods.day, payer.name)
+  run.counted = true
+  add(line, run.sample and 'samples' or 'runs', 1)
+  if not run.slot and not run.sample then add(line, 'unscheduled', 1) end
+end
+
+-- End a reservation, leaving what it has booked.
+local function close_charge(run, token, charge)
+  hold_back(charge, -1)
+  call('SREM', RESERVED, token .. ' ' .. run.id)
+  local closed = { address = charge.address, attempt = charge.attempt, at = charge.at, uses = charge.uses }
+  put(run, 'charge:' .. token, closed)
+  return closed
+end
+
+-- The caller names the day, since only it knows the zone. The ledger's clock has the last word.
+local function is_another_day(payer)
+  return now < payer.from or now >= payer.to
+end
+
+local function conclude_spend(reply)
+  for key, fields in pairs(rows) do
+    for field, value in pairs(fields) do call('HSET', key, field, cjson.encode(value)) end
+    call('PEXPIRE', key, SPEND_KEPT)
+  end
+  return conclude(reply)
+end

@@ -1,0 +1,108 @@
+-- Reserve a call's worst case against every cap at once, unless its provider is on hold.
+--
+-- request: executor, entry, attempt, token (one for each call), model
+--          payer  runs (this one, then its parents), name (the last one's), owners, periods, from, to
+--          needs  {unit: {most, least}}; less than `most` is granted only if no more can come free
+--          caps   each with unit, limit, notice, text, and either run or period and owner
+--          holds  the names of the holds that apply; key, a digest of the provider's key
+-- reply:   outcome = "go" with granted, "held" with reason and delay, "busy" or "over" with cap
+--          (its place) and spent, "clock" with now, or "stale"
+
+local PROBE_LOOK = 5000 -- how soon the others ask how a probe went
+
+local step, payer = load_entry(request.entry), request.payer
+if not holds(step, request.executor, request.attempt) or not live(step) then
+  return cjson.encode({ outcome = 'stale' })
+end
+local known = get_table(step.run, 'charge:' .. request.token)
+if known then return cjson.encode({ outcome = 'go', granted = known.uses[1] }) end
+if is_another_day(payer) then return cjson.encode({ outcome = 'clock', now = now }) end
+
+local probe, probed
+for _, name in ipairs(request.holds) do
+  local hold = cjson.decode(call('HGET', HOLDS, name) or '{}')
+  if hold.due and hold.due > now and hold.key == request.key then
+    local delay = math.min(hold.due - now, hold.probing and PROBE_LOOK or math.huge)
+    return cjson.encode({ outcome = 'held', reason = hold.reason, delay = delay })
+  elseif hold.alert then
+    probe, probed = name, hold
+  elseif hold.due then
+    call('HDEL', HOLDS, name)
+  end
+end
+
+-- Close some of the reservations whose steps have died, and go on for as long as any turn up.
+local function forfeit()
+  local found
+  repeat
+    found = false
+    for _, member in ipairs(call('SRANDMEMBER', RESERVED, 5)) do
+      local token, id = string.match(member, '^(%S+) (.*)$')
+      local run = load_run(id)
+      local charge = run and get_table(run, 'charge:' .. token)
+      if not charge then
+        call('SREM', RESERVED, member)
+      elseif not holds(load_step(run, charge.address), charge.executor, charge.attempt) then
+        close_charge(run, token, charge).unsettled = true
+        found, budget = true, budget - 10
+      end
+    end
+  until not found or budget <= 0
+end
+
+local function account_of(cap)
+  return cap.run and run_account(cap.run) or period_account(cap.period, cap.owner)
+end
+
+local function judge()
+  local granted, busy = { model = request.model }, nil
+  for unit, need in pairs(request.needs) do granted[unit] = need.most end
+  for place, cap in ipairs(request.caps) do
+    local account, need = account_of(cap), request.needs[cap.unit]
+    local room, held = cap.limit - (account[cap.unit] or 0), account['held_' .. cap.unit] or 0
+    local spent = cap.limit - room - held
+    if room + held < need.least then return { outcome = 'over', cap = place, spent = spent } end
+    if room < need.most and held > 0 then busy = { outcome = 'busy', cap = place, spent = spent } end
+    granted[cap.unit] = math.min(granted[cap.unit], room)
+  end
+  return busy or { outcome = 'go', granted = granted }
+end
+
+local reply = judge()
+if reply.outcome == 'busy' or request.attempt > 1 then
+  forfeit()
+  reply = judge()
+end
+
+if reply.outcome == 'over' then
+  -- The account remembers having told, so that an alert which is dismissed stays so.
+  local cap = request.caps[reply.cap]
+  local account, told = account_of(cap), 'told_' .. cap.unit
+  if account[told] ~= cap.limit then
+    account[told] = cap.limit
+    notify(cap.notice, { kind = 'alert', name = payer.name, run = step.run.id, text = cap.text })
+  end
+elseif reply.outcome == 'go' then
+  for _, cap in ipairs(request.caps) do
+    local account, told = account_of(cap), 'told_' .. cap.unit
+    local new_period = cap.period and not account[cap.unit]
+    if new_period or (account[told] or cap.limit) ~= cap.limit then
+      account[told] = nil
+      clear_notice(cap.notice)
+    end
+  end
+  if probe then
+    probed.due, probed.key, probed.probing = now + probed.length, request.key, true
+    call('HSET', HOLDS, probe, cjson.encode(probed))
+  end
+  local charge = {
+    address = step.address, attempt = request.attempt, executor = request.executor, at = now,
+    payer = payer, uses = { reply.granted }, probe = probe, unsettled = true,
+  }
+  count_run(payer)
+  book(payer, reply.granted, 1)
+  hold_back(charge, 1)
+  put(step.run, 'charge:' .. request.token, charge)
+  call('SADD', RESERVED, request.token .. ' ' .. step.run.id)
+end
+return conclude_spend(reply)

@@ -1,0 +1,286 @@
+"""Spend: reserving it against caps, settling it, and reading it back.
+
+Callers deal in dollars and seconds. The scripts count in billionths of a dollar, which add up exactly.
+"""
+
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from datetime import date, datetime, timedelta
+from typing import Any, Literal, NamedTuple
+from zoneinfo import ZoneInfo
+
+from pydantic_core import from_json
+
+from duly.ledger import keys
+from duly.ledger.link import Link
+from duly.ledger.runs import Record
+from duly.ledger.work import Claim, Dismissed
+
+Unit = Literal["usd", "unpriced"]  # dollars, or the tokens of models that have no price
+WORKSPACE = ""  # the owner of the accounts that every charge goes to
+_SCALE = {"usd": 10**9, "unpriced": 1}
+
+
+class Payer(NamedTuple):
+    """Whose accounts a charge goes to: a step's run, the runs above it, and their names."""
+
+    claim: Claim
+    executor: str
+    runs: Mapping[str, str]  # id -> name, from the step's own run outwards
+    zone: ZoneInfo
+
+
+class Cap(NamedTuple):
+    owner: str  # a job's or flow's name, or WORKSPACE
+    period: str  # "run", "day", "week" or "month"
+    unit: Unit
+    limit: float
+    alert: str
+    run: str = ""  # for the period "run"
+
+
+class Need(NamedTuple):
+    most: float
+    least: float
+
+
+class Use(NamedTuple):
+    """What was bought from one model, or from anything else that is paid for."""
+
+    model: str
+    usd: float | None  # None if it is not known
+    input: int = 0
+    output: int = 0
+
+
+class Hold(NamedTuple):
+    """Keeps all workers from a model or provider. With an `alert`, until a probe has succeeded."""
+
+    name: str
+    reason: str
+    seconds: float
+    alert: str | None = None
+
+
+@dataclass
+class Reservation:
+    run: str
+    token: str
+    granted: dict[Unit, float]
+    key: str
+
+
+@dataclass
+class Refusal:
+    kind: Literal["held", "busy", "over"]  # busy: calls in flight may yet leave room
+    reason: str = ""
+    seconds: float = 0
+    cap: Cap | None = None
+    spent: float = 0
+
+
+@dataclass
+class Total:
+    usd: float = 0  # what is known of the cost
+    tokens: int = 0
+    unpriced: int = 0  # tokens whose cost is not known
+    calls: int = 0
+
+    @classmethod
+    def of(cls, account: Record) -> "Total":
+        counts = (int(account.get(name, 0)) for name in ("tokens", "unpriced", "calls"))
+        return cls(account.get("usd", 0) / _SCALE["usd"], *counts)
+
+    @property
+    def cost(self) -> float | None:
+        return None if self.unpriced else round(self.usd, 9)
+
+    def __add__(self, other: "Total") -> "Total":
+        return Total(**{name: x + getattr(other, name) for name, x in asdict(self).items()})
+
+
+@dataclass
+class Day:
+    """What one job or flow spent on one day, with its children."""
+
+    models: dict[str, Total] = field(default_factory=dict)
+    runs: int = 0  # that spent anything
+    unscheduled: int = 0  # those of them that no slot started
+    samples: int = 0
+
+    @property
+    def total(self) -> Total:
+        return sum(self.models.values(), Total())
+
+
+class Charge(NamedTuple):
+    address: str
+    attempt: int
+    at: float
+    uses: list[Use]
+    unsettled: bool  # it stands at its worst case
+
+
+class Spend:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._lead = 0.0  # of the ledger's clock over this host's
+
+    def reserve(
+        self,
+        payer: Payer,
+        model: str,
+        needs: Mapping[Unit, Need],
+        caps: Sequence[Cap],
+        holds: Sequence[str] = (),
+        key: str = "",
+    ) -> Reservation | Refusal:
+        """Book a call's worst case. A hold lasts only for the `key`, a digest, that met with it."""
+        claim, token = payer.claim, uuid.uuid4().hex
+        caps = [cap for cap in caps if cap.unit in needs]
+        request = {"executor": payer.executor, "entry": claim.entry, "attempt": claim.attempt}
+        request |= {"token": token, "model": model, "holds": holds, "key": key}
+        request["needs"] = {
+            unit: {"most": _whole(need.most, unit), "least": _whole(need.least, unit)}
+            for unit, need in needs.items()
+        }
+        reply = self._run("reserve", request, payer, caps)
+        if (outcome := reply["outcome"]) == "stale":
+            raise Dismissed
+        if outcome == "held":
+            return Refusal("held", reply["reason"], reply["delay"] / 1000)
+        if outcome != "go":
+            cap = caps[int(reply["cap"]) - 1]
+            return Refusal(outcome, cap=cap, spent=reply["spent"] / _SCALE[cap.unit])
+        granted = {unit: reply["granted"][unit] / _SCALE[unit] for unit in needs}
+        return Reservation(claim.run, token, granted, key)
+
+    def settle(
+        self,
+        reservation: Reservation,
+        uses: Sequence[Use] | None,
+        *,
+        answered: bool = False,
+        hold: Hold | None = None,
+    ) -> None:
+        """Say what a call cost. With None that is not known, and its worst case stands."""
+        request: Record = {"run": reservation.run, "token": reservation.token, "answered": answered}
+        if uses is not None:
+            request["uses"] = list(map(_written, uses))
+        if hold:
+            request["hold"] = {"name": hold.name, "reason": hold.reason, "key": reservation.key}
+            request["hold"] |= {"length": round(hold.seconds * 1000), "alert": hold.alert or False}
+        self._link.run("settle", request)
+
+    def charge(self, payer: Payer, use: Use) -> None:
+        """Book what has been spent already."""
+        claim = payer.claim
+        request = {"run": claim.run, "address": claim.address, "attempt": claim.attempt}
+        self._run("charge", request | {"token": uuid.uuid4().hex, "use": _written(use)}, payer)
+
+    def days(self, days: Sequence[date]) -> dict[str, dict[date, Day]]:
+        """Return what each name spent on each of those days on which it spent anything."""
+        found: dict[str, dict[date, Day]] = {}
+        replies = self._link.pipeline([("HGETALL", f"{keys.COSTS}{day}") for day in days])
+        for day, reply in zip(days, replies, strict=True):
+            for label, text in zip(reply[::2], reply[1::2], strict=True):
+                (name, _, model), line = label.decode().partition(" "), from_json(text)
+                entry = found.setdefault(name, {}).setdefault(day, Day())
+                if not model:
+                    for counter, count in line.items():
+                        setattr(entry, counter, int(count))
+                elif line:
+                    entry.models[model] = Total.of(line)
+        return found
+
+    def so_far(self, owner: str, today: date) -> dict[str, Total]:
+        """Return what counts against an owner's caps for this day, week and month."""
+        periods = _periods(today)
+        texts = self._link.pipeline([("HGET", keys.SPEND + x, owner) for x in periods.values()])
+        return {
+            x: Total.of(from_json(text or b"{}")) for x, text in zip(periods, texts, strict=True)
+        }
+
+    def charges(self, run: str) -> list[Charge]:
+        """Return a run's own charges, oldest first."""
+        found = [
+            Charge(x["address"], x["attempt"], x["at"] / 1000, _uses(x), "unsettled" in x)
+            for x in self._scan(run, "charge:*").values()
+        ]
+        return sorted(found, key=lambda charge: charge.at)
+
+    def checkpoints(self, run: str, key: str) -> dict[str, Any]:
+        """Return, by their steps' addresses, a run's small checkpoints of one key."""
+        found = self._scan(run, f"checkpoint:*:{key}")
+        return {name.split(":")[1]: value for name, value in found.items()}
+
+    def children(self, run: str) -> dict[str, str]:
+        """Return a run's child runs, whose spend is part of its own, by their steps' addresses."""
+        steps = self._scan(run, "step:*").items()
+        return {
+            name.removeprefix("step:"): step["child"] for name, step in steps if "child" in step
+        }
+
+    def _scan(self, run: str, pattern: str) -> dict[str, Any]:
+        found, cursor = dict[str, Any](), b""
+        while cursor != b"0":
+            command = ("HSCAN", keys.RUN + run, cursor or 0, "MATCH", pattern, "COUNT", 1000)
+            cursor, page = self._link.call(*command)
+            found |= dict(
+                zip(map(bytes.decode, page[::2]), map(from_json, page[1::2]), strict=True)
+            )
+        return found
+
+    def _run(self, script: str, request: Record, payer: Payer, caps: Sequence[Cap] = ()) -> Any:
+        names = list(payer.runs.values())
+        while True:
+            today = datetime.fromtimestamp(time.time() + self._lead, payer.zone).date()
+            periods = _periods(today)
+            request["caps"] = [_cap(cap, periods) for cap in caps]
+            request["payer"] = {
+                "runs": list(payer.runs),
+                "name": names[-1],
+                "owners": [WORKSPACE, *dict.fromkeys(names)],
+                "periods": periods,
+                "from": midnight(today, payer.zone) * 1000,
+                "to": midnight(today + timedelta(1), payer.zone) * 1000,
+            }
+            if (reply := self._link.run(script, request))["outcome"] != "clock":
+                return reply
+            self._lead = reply["now"] / 1000 - time.time()
+
+
+def midnight(day: date, zone: ZoneInfo) -> int:
+    """Return when a day begins, in seconds since the epoch."""
+    return int(datetime(day.year, day.month, day.day, tzinfo=zone).timestamp())
+
+
+def _periods(day: date) -> dict[str, str]:
+    return {"day": str(day), "week": f"{day:%G-W%V}", "month": f"{day:%Y-%m}"}
+
+
+def _whole(amount: float, unit: Unit) -> int:
+    return round(amount * _SCALE[unit])
+
+
+def _cap(cap: Cap, periods: Mapping[str, str]) -> Record:
+    account = {"run": cap.run} if cap.run else {"period": periods[cap.period], "owner": cap.owner}
+    notice = f"budget:{cap.owner}:{cap.period}:{cap.unit}"
+    limit = _whole(cap.limit, cap.unit)
+    return {**account, "unit": cap.unit, "limit": limit, "notice": notice, "text": cap.alert}
+
+
+def _written(use: Use) -> Record:
+    written: Record = {"model": use.model, "input": use.input, "output": use.output}
+    if use.usd is None:  # at least one token, or the cost would pass for nothing
+        return written | {"unpriced": max(1, use.input + use.output)}
+    return written | {"usd": _whole(use.usd, "usd")}
+
+
+def _uses(charge: Record) -> list[Use]:
+    return [
+        Use(use["model"], Total.of(use).cost, use.get("input", 0), use.get("output", 0))
+        for use in charge["uses"]
+    ]

@@ -1,0 +1,189 @@
+"""Runs a shell line inside a step. Its output goes to the log, and a bounded part of it is kept."""
+
+import asyncio
+import codecs
+import os
+import pwd
+import re
+import selectors
+import subprocess
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from duly.errors import DulyError
+from duly.policies.files import expand
+from duly.runtime import processes
+from duly.runtime.attempt import current_log
+from duly.runtime.context import current_run
+from duly.secrets import redact, without_secrets
+
+OUTPUT_CHARACTERS = 2**20
+_STREAMS = {1: "stdout", 2: "stderr"}
+_LAST_WORDS = 0.2  # seconds to wait for the pipes of a shell that has exited
+
+
+class CommandFailed(DulyError):
+    """A command could not start, or ended with a status other than zero."""
+
+
+class Command(BaseModel):
+    line: str
+    shell: str = "/bin/sh"
+    user: str | None = None
+    cwd: str | None = None
+    env: dict[str, str] = {}  # ${NAME} is read on the worker, and so never enters the ledger
+    inherit_env: bool = True
+    inherit_secrets: bool = True
+    stdin: str | None = None
+
+
+@dataclass
+class Ending:
+    status: int
+    output: str
+    cut: int  # characters of output that were not kept
+    complaint: str  # the last line on stderr
+
+    def check(self, what: str) -> None:
+        if self.status:
+            told = self.complaint or self.output.strip().rpartition("\n")[2][:500]
+            raise CommandFailed(
+                f"{what} {processes.describe_exit(self.status)}: {told}".rstrip(": ")
+            )
+
+
+class _Output:
+    def __init__(self) -> None:
+        self._kept: list[str] = []
+        self._size, self._complaints, self._log = 0, deque[str](maxlen=500), current_log()
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {stream: decoder("replace") for stream in _STREAMS.values()}
+
+    def take(self, stream: str, data: bytes) -> None:
+        """No data marks the end of a stream."""
+        text = self._decoders[stream].decode(data, final=not data)
+        if self._log:
+            self._log.write(stream, text)
+        if stream == "stderr":
+            self._complaints.extend(text[-500:] if text.strip() else "\n" * bool(text))
+            return
+        if self._size < OUTPUT_CHARACTERS:
+            self._kept.append(text)
+        self._size += len(text)
+
+    def ending(self, status: int) -> Ending:
+        complaint = "".join(self._complaints).strip().rpartition("\n")[2]
+        kept = redact("".join(self._kept))[:OUTPUT_CHARACTERS]
+        return Ending(status, kept, max(0, self._size - OUTPUT_CHARACTERS), complaint)
+
+
+def run(spec: Command) -> Ending:
+    output = _Output()
+    with _starting(spec) as options:
+        shell = subprocess.Popen([spec.shell, "-c", spec.line], **options)
+    with shell:
+        for stream, data in _printed(shell):
+            output.take(stream, data)
+    return output.ending(shell.returncode)
+
+
+async def arun(spec: Command) -> Ending:
+    """`run` for an async step. Cancelling it kills the command."""
+    loop, listener = asyncio.get_running_loop(), _Listener()
+    with _starting(spec) as options:
+        shell, _ = await loop.subprocess_exec(
+            lambda: listener, spec.shell, "-c", spec.line, **options
+        )
+    try:
+        await asyncio.wait([listener.exited])
+        await asyncio.wait([listener.closed], timeout=_LAST_WORDS)
+        return listener.output.ending(shell.get_returncode() or 0)
+    finally:
+        if shell.get_returncode() is None:
+            processes.kill_trees([shell.get_pid()])
+        shell.close()
+
+
+class _Listener(asyncio.SubprocessProtocol):
+    def __init__(self) -> None:
+        self.output = _Output()
+        self.exited, self.closed = asyncio.Future[None](), asyncio.Future[None]()
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self.output.take(_STREAMS[fd], data)
+
+    def process_exited(self) -> None:
+        self.exited.set_result(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set_result(None)
+
+
+@contextmanager
+def _starting(spec: Command) -> Iterator[dict[str, Any]]:
+    """Yield the options with which to start the shell."""
+    step, identity, home = current_run(), _identity(spec.user), f"~{spec.user or ''}"
+    folder = Path(re.sub(r"^~(?=/|$)", lambda _: home, spec.cwd or ".")).expanduser()
+    if not folder.is_dir():
+        raise CommandFailed(f"The folder {folder.resolve()} does not exist. Fix the job's `cwd`.")
+    environment = dict(os.environ) if spec.inherit_env else _as_cron_gives(spec)
+    environment = environment if spec.inherit_secrets else without_secrets(environment)
+    environment |= {name: expand(value, f"`env.{name}`") for name, value in spec.env.items()}
+    environment |= {"DULY_RUN": step.id, "DULY_JOB": step.name}
+    environment["DULY_SLOT"] = step.slot.isoformat() if step.slot else ""
+    with tempfile.TemporaryFile() as stdin:  # a file, since the command need not read it
+        if (given := step.value if spec.stdin is None else spec.stdin) is not None:
+            stdin.write(given.encode() if isinstance(given, str) else to_json(given))
+            stdin.seek(0)
+        pipes = dict.fromkeys(_STREAMS.values(), subprocess.PIPE)
+        try:
+            yield {"cwd": folder, "env": environment, "stdin": stdin, **pipes, **identity}
+        except OSError as error:
+            raise CommandFailed(f"The shell {spec.shell} cannot start: {error.strerror}.") from None
+
+
+def _identity(name: str | None) -> dict[str, Any]:
+    """Return what makes a process run as the named user. Only root can become another."""
+    try:
+        user = pwd.getpwnam(name) if name else None
+    except KeyError:
+        raise CommandFailed(f"This host has no user {name!r}. Fix the job's `user`.") from None
+    if not user or user.pw_uid == os.geteuid():
+        return {}
+    if os.geteuid():
+        raise CommandFailed(
+            f"The job is for the user {name!r}, and this worker runs as another. Run the worker "
+            f"as {name} or as root, or change the job's `user`."
+        )
+    groups = os.getgrouplist(user.pw_name, user.pw_gid)
+    return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": groups}
+
+
+def _as_cron_gives(spec: Command) -> dict[str, str]:
+    user = pwd.getpwnam(spec.user) if spec.user else pwd.getpwuid(os.getuid())
+    names = dict.fromkeys(["LOGNAME", "USER"], user.pw_name)
+    return {"HOME": user.pw_dir, **names, "PATH": "/usr/bin:/bin", "SHELL": spec.shell}
+
+
+def _printed(shell: subprocess.Popen[bytes]) -> Iterator[tuple[str, bytes]]:
+    """Yield output as it comes, until the shell exits: what it left running may keep the pipes."""
+    with selectors.DefaultSelector() as pipes:
+        for stream in _STREAMS.values():
+            pipes.register(getattr(shell, stream), selectors.EVENT_READ, stream)
+        last_looks = 64  # enough to empty a pipe, and an end to a chatty child
+        while pipes.get_map() and last_looks:
+            exited = shell.poll() is not None
+            ready = pipes.select(0 if exited else 0.1)
+            last_looks = last_looks - exited if ready or not exited else 0
+            for key, _ in ready:
+                if not (data := os.read(key.fd, 65536)):
+                    pipes.unregister(key.fileobj)
+                yield key.data, data

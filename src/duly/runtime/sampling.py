@@ -1,0 +1,43 @@
+"""A sample is a run on the first few of its items. What it leaves out is noted, to scale its cost."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeVar
+
+from pydantic_core import from_json, to_json
+
+if TYPE_CHECKING:
+    from duly.runtime.attempt import Attempt
+
+T = TypeVar("T")
+NOTE = "duly.sampled"  # the checkpoint that holds how many items were taken, and of how many
+
+
+def first_items(attempt: Attempt, items: list[T]) -> list[T]:
+    size = _size(attempt)
+    return _cut(attempt, items, size) if size else items
+
+
+def first_of_text(attempt: Attempt, text: str) -> str:
+    """The items of a text are those of the JSON array that it is, or else its lines."""
+    if not (size := _size(attempt)):
+        return text
+    try:
+        items = from_json(text)
+    except ValueError:
+        items = None
+    if isinstance(items, list):
+        return to_json(_cut(attempt, items, size)).decode()
+    if isinstance(items, dict):  # part of one would be no JSON at all
+        return text
+    return "".join(_cut(attempt, [x for x in text.splitlines(keepends=True) if x.strip()], size))
+
+
+def _size(attempt: Attempt) -> int:
+    return int(attempt.shift.ledger.runs.get(attempt.claim.run).get("sample", 0))
+
+
+def _cut(attempt: Attempt, items: list[T], size: int) -> list[T]:
+    taken = items[:size]
+    attempt.shift.desk.checkpoint(attempt.claim, NOTE, to_json([len(taken), len(items)]))
+    return taken

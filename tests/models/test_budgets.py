@@ -1,0 +1,146 @@
+from datetime import UTC, datetime
+
+import pytest
+
+from duly import ask, each, flow, record_spend, step
+from duly.ledger.link import Link
+from support.provider import Failure, Reply, calls
+
+FORTY_CENTS = '[prices."local/dear"]\ninput = 0\noutput = 400\n'  # for a thousand tokens
+
+
+@pytest.fixture
+def dear(home, provider):
+    home.settings(FORTY_CENTS)
+    provider.answer = lambda request: Reply(
+        output=min(1000, cap := request.body["max_tokens"]), cut=cap < 1000
+    )
+
+
+def test_a_poller_stops_at_its_daily_cap_with_one_alert_and_goes_on_the_next_day(
+    home, provider, dear
+):
+    home.job('cron = "*/5 * * * *"\nmax_tokens = 1000\nbudget = { day = 5 }', "local/dear")
+    runs = []
+    for _ in range(20):
+        runs.append(home.fire())
+        home.kit.advance("5m")
+    assert [run.state for run in runs] == ["succeeded"] * 12 + ["failed"] * 8
+    assert 4.8 <= sum(run.cost_usd for run in runs) <= 5 + 1e-9
+    assert len(provider.requests) == 13  # the last twenty cents bought too short a reply
+    [alert] = home.alerts
+    assert "job has reached its budget of $5.00 a day" in alert and "budget.day" in runs[-1].error
+    home.kit.advance("12h")
+    assert home.fire().state == "succeeded" and home.alerts == []
+
+
+def test_a_dismissed_alert_is_not_raised_again_that_day(home):
+    home.job("budget = { day = 0 }")
+    home.run()
+    assert home.ledger.notices.clear("budget:job:day:usd")
+    assert home.run().state == "failed" and home.alerts == []
+
+
+def test_a_run_that_a_cap_stopped_goes_on_from_its_last_call_under_a_higher_one(
+    home, provider, dear
+):
+    provider.script = [Reply("", [("read", {"path": "."})], output=1000)] * 2
+    options = 'tools = ["read"]\nmax_tokens = 1000\non_failure = "retry"\n'
+    home.job(options + "budget = { run = 0.85 }", "local/dear")
+    run = home.run()
+    assert run.error.startswith("BudgetExceeded") and run.steps[0].attempts == 1
+    home.job(options + "budget = { run = 2 }", "local/dear")
+    run = home.kit.retry(run)
+    assert (run.state, run.cost_usd, home.alerts) == ("succeeded", 1.2, [])
+    assert [request.turn for request in provider.requests] == [0, 1, 2]
+
+
+def test_the_workspace_has_caps_by_default_which_its_jobs_share(home, provider):
+    @step
+    def buy(usd: float) -> None:
+        record_spend(usd, "translations")
+
+    assert home.kit.run(flow("buyer", buy.s()), 25).cost_usd == 25
+    home.job()
+    assert "the workspace has reached its budget of $25.00 a day" in home.run().error
+    home.settings("budget = { day = inf }")
+    assert home.run().state == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("period", "last", "first"),
+    [("day", "02-03", "02-04"), ("week", "02-07", "02-08"), ("month", "02-28", "03-01")],
+)
+def test_periods_turn_at_midnight_in_the_workspaces_zone(home, dear, period, last, first):
+    home.write("policies/zone.toml", 'tz = "America/New_York"')
+    home.job(f"max_tokens = 1000\nbudget = {{ {period} = 0.45 }}", "local/dear")
+    home.kit.now = datetime(2027, 2, 3, 12, tzinfo=UTC)
+    assert home.run().state == "succeeded"
+    home.kit.now = datetime.fromisoformat(f"2027-{last}T23:59:59-05:00")
+    assert home.run().state == "failed"
+    home.kit.now = datetime.fromisoformat(f"2027-{first}T00:00:00-05:00")
+    assert home.run().state == "succeeded"
+
+
+def test_child_runs_spend_their_parents_budget(home, provider, dear):
+    child = flow("child", ask("Go.", model="local/dear", max_tokens=1000))
+    parent = flow("parent", each(child.s()), budget={"run": 0.85})
+    run = home.kit.run(parent, [1, 2, 3, 4])
+    assert (run.state, run.cost_usd, len(provider.requests)) == ("failed", 0.8, 2)
+
+
+def test_a_model_with_no_price_costs_unknown_and_is_held_by_tokens(home, provider):
+    provider.answer = lambda request: Reply("", [("read", {"path": "."})], input=900, output=100)
+    home.job('tools = ["read"]\nmax_tokens = 100\nbudget = { run_tokens = 6000 }', "local/other")
+    run = home.run()
+    assert run.cost_usd is None and "6,000 unpriced tokens" in run.error
+    assert 3000 <= run.tokens <= 6000
+
+
+def test_the_cost_that_openrouter_reports_is_the_one_that_counts(home, provider):
+    provider.script = [Reply(cost=0.0123)]
+    home.job(model="openrouter/somebody/new-model")
+    assert home.run().cost_usd == 0.0123
+
+
+def test_a_call_whose_cost_is_hidden_stands_at_its_worst_and_a_refused_one_is_free(
+    home, provider, dear
+):
+    home.job("max_tokens = 1000", "local/dear")
+    provider.script = [Failure(500, {}), Failure(504, {}), Reply(input=0, output=0)]
+    assert home.run().cost_usd == 0.8
+
+
+def test_a_request_that_is_sent_twice_is_booked_once(home, provider, monkeypatch):
+    once = Link.run
+
+    def twice(link, name, *rest):
+        if name in ("reserve", "settle", "charge"):
+            once(link, name, *rest)
+        return once(link, name, *rest)
+
+    @step
+    def buy(_: str) -> None:
+        record_spend(1, "stamps")
+
+    monkeypatch.setattr(Link, "run", twice)
+    run = home.kit.run(flow("both", ask("Go.", model="local/tiny") | buy.s()))
+    assert run.cost_usd == home.ledger.spend.so_far("", home.kit.now.date())["week"].usd == 1.0002
+
+
+def test_a_gate_that_finds_no_work_makes_no_call_and_a_broken_one_fails(home, provider):
+    outcomes = []
+    for gate in ('when = "false"', 'hydrate = "true"', 'when = "no-such-program"'):
+        home.job(gate)
+        outcomes.append(((run := home.run()).state, run.cost_usd))
+    assert outcomes == [("skipped", 0), ("skipped", 0), ("failed", 0)]
+    assert provider.requests == []
+    home.job('hydrate = "echo pull request 7"')
+    home.run()
+    assert "pull request 7" in provider.requests[0].prompt
+
+
+def test_an_agent_that_never_ends_is_stopped(home, provider):
+    provider.answer = lambda request: calls("read", path=".")
+    home.job('tools = ["read"]\nmax_turns = 4')
+    assert "Raise `max_turns`" in home.run().error and len(provider.requests) == 4

@@ -1,0 +1,150 @@
+import pytest
+
+from support import free_port
+from support.provider import Failure, calls
+
+OPENAI, ANTHROPIC = "openai/gpt-4o-mini", "anthropic/claude-sonnet-5-5"
+GOOGLE, OPENROUTER = "google/gemini-3-flash-preview", "openrouter/deepseek/deepseek-chat-v3"
+RPC = "type.googleapis.com/google.rpc."
+AFTER = {"retry-after": 120}
+
+
+def google(status, name, message, *details):
+    return Failure(status, {"code": status, "status": name, "message": message, "details": details})
+
+
+def quota(name):
+    violation = {"@type": RPC + "QuotaFailure", "violations": [{"quotaId": name}]}
+    retry = {"@type": RPC + "RetryInfo", "retryDelay": "120s"}
+    return google(429, "RESOURCE_EXHAUSTED", "You exceeded your current quota", violation, retry)
+
+
+def two_jobs(home, model):
+    home.job(f'[other]\nprompt = "Go."\nmodel = "{model}"', model)
+
+
+@pytest.mark.parametrize(
+    ("model", "failure"),
+    [
+        (OPENAI, Failure(429, {"code": "rate_limit_exceeded", "message": "Slow down"}, AFTER)),
+        (ANTHROPIC, Failure(429, {"type": "rate_limit_error", "message": "Slow down"}, AFTER)),
+        (GOOGLE, quota("GenerateRequestsPerMinutePerProjectPerModel")),
+        (OPENROUTER, Failure(402, {"code": 402, "message": "In-flight budget reached"}, AFTER)),
+    ],
+)
+def test_a_rate_limit_holds_every_run_for_as_long_as_it_says(home, provider, model, failure):
+    provider.script = [failure]
+    two_jobs(home, model)
+    runs = [home.start("job"), home.start("other")]
+    assert all(run.state == "waiting" and "rate limit" in run.reason for run in runs)
+    home.kit.advance(119)
+    assert len(provider.requests) == 1 and home.alerts == []
+    home.kit.advance(1)
+    assert [home.kit.show(run, settle=False).state for run in runs] == ["succeeded"] * 2
+
+
+@pytest.mark.parametrize(
+    ("model", "failure", "cause"),
+    [
+        (
+            OPENROUTER,
+            Failure(402, {"code": 402, "message": "daily spending limit reached"}),
+            "quota",
+        ),
+        (OPENAI, Failure(429, {"code": "insufficient_quota", "message": "No credit"}), "quota"),
+        (
+            OPENAI,
+            Failure(401, {"code": "invalid_api_key", "message": "key-of-openai-1234?"}),
+            "key",
+        ),
+        (
+            ANTHROPIC,
+            Failure(
+                400, {"type": "invalid_request_error", "message": "Your credit balance is too low"}
+            ),
+            "quota",
+        ),
+        (GOOGLE, quota("GenerateRequestsPerDayPerProjectPerModel-FreeTier"), "quota"),
+        (
+            GOOGLE,
+            google(
+                400,
+                "INVALID_ARGUMENT",
+                "API key not valid",
+                {"@type": RPC + "ErrorInfo", "reason": "API_KEY_INVALID"},
+            ),
+            "key",
+        ),
+    ],
+)
+def test_no_quota_or_a_bad_key_pauses_a_provider_with_one_alert_until_a_probe_succeeds(
+    home, provider, model, failure, cause
+):
+    provider.script = [failure] * 3
+    two_jobs(home, model)
+    runs = [home.start("job"), home.start("other")]
+    home.kit.advance("14m")
+    assert len(provider.requests) == 3  # the first, and a probe every five minutes
+    [alert] = home.alerts
+    assert "is paused" in alert and cause in alert and "key-of-" not in home.stored()
+    home.kit.advance("1m")
+    assert [home.kit.show(run, settle=False).state for run in runs] == ["succeeded"] * 2
+    assert home.alerts == []
+
+
+def test_a_new_key_is_tried_at_once(home, provider):
+    provider.script = [Failure(401, {"message": "No"})]
+    two_jobs(home, "local/tiny")
+    assert home.start("job").state == "waiting"
+    home.settings('[providers.local]\napi_key = "a-better-key"')
+    assert home.start("other").state == "succeeded" and home.alerts == []
+
+
+def test_a_fallback_answers_while_the_first_model_is_paused(home, provider):
+    provider.script = [Failure(402, {"message": "No credit"})]
+    home.job(f'fallbacks = ["{ANTHROPIC}"]')
+    assert [home.start().state, home.start().state] == ["succeeded"] * 2
+    assert [x.body["model"] for x in provider.requests] == ["tiny", *["claude-sonnet-5-5"] * 2]
+    assert len(home.alerts) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "failure"),
+    [
+        (OPENAI, Failure(400, {"code": "context_length_exceeded", "message": "Too long"})),
+        (
+            ANTHROPIC,
+            Failure(400, {"type": "invalid_request_error", "message": "prompt is too long"}),
+        ),
+        (GOOGLE, google(400, "INVALID_ARGUMENT", "The input token count exceeds the maximum")),
+    ],
+)
+def test_a_context_overflow_is_not_retried_and_advises_batches(home, provider, model, failure):
+    provider.answer = lambda request: failure
+    home.job('on_failure = "retry"', model)
+    error = home.run().error
+    assert error.startswith("ContextOverflow") and "batch=" in error
+    assert len(provider.requests) == 1
+
+
+def test_one_forbidden_request_pauses_nobody(home, provider):
+    provider.script = [Failure(403, {"code": 403, "message": "Your input was flagged"})]
+    home.job(model=OPENROUTER)
+    assert "flagged" in home.run().error
+    assert home.start().state == "succeeded" and home.alerts == []
+
+
+def test_a_server_error_is_retried_by_the_step_from_its_last_call(home, provider):
+    provider.script = [calls("read", path="."), Failure(500, {"message": "Oops"})]
+    home.job('tools = ["read"]')
+    run = home.run()
+    assert (run.state, run.steps[0].attempts, run.cost_usd) == ("succeeded", 2, 0.0004)
+    assert [request.turn for request in provider.requests] == [0, 1, 1]
+
+
+def test_a_server_that_is_not_there_costs_nothing_and_is_named(home):
+    url = f"http://127.0.0.1:{free_port()}/v1"
+    home.settings(f'[providers.gone]\nbase_url = "{url}"')
+    home.job(model="gone/tiny")
+    run = home.run()
+    assert url in run.error and (run.cost_usd, run.steps[0].attempts) == (0, 4)

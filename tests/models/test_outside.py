@@ -1,0 +1,176 @@
+"""Outside agents, as programs that take the documented options and print the documented JSON."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from duly.operations import jobs
+
+PROGRAM = """\
+#!{python} -S
+import json, sys
+from pathlib import Path
+here, words = Path(__file__).parent, sys.argv[1:]
+file = words[words.index("--message-file") + 1] if "--message-file" in words else None
+with open(here / "calls", "a") as calls:
+    print(json.dumps([words, Path(file).read_text() if file else sys.stdin.read()]), file=calls)
+text, status = json.loads((here / "reply").read_text())
+print(text)
+sys.exit(status)
+"""
+SONNET = {"inputTokens": 10, "cacheReadInputTokens": 900, "outputTokens": 90, "costUSD": 0.25}
+CLAUDE = {
+    "type": "result",
+    "subtype": "success",
+    "is_error": False,
+    "result": "All good.",
+    "total_cost_usd": 0.3,
+    "modelUsage": {
+        "claude-sonnet-5-5-20250929": SONNET,
+        "claude-haiku-4-5": {"inputTokens": 400, "outputTokens": 100, "costUSD": 0.05},
+    },
+}
+META = {"provider": "google", "model": "gemini-3", "usage": {"input": 800, "output": 200}}
+OPENCLAW = 'runner = "openclaw"\ntools = "all"\n'
+
+
+def openclaw(**meta):
+    payloads = [{"text": "One."}, {"text": "Two."}]
+    return {"status": "ok", "result": {"payloads": payloads, "meta": {"agentMeta": META | meta}}}
+
+
+class Agent:
+    def __init__(self, home):
+        self.home = home
+        for name in ("claude", "openclaw"):
+            home.write(f"bin/{name}", PROGRAM.format(python=sys.executable)).chmod(0o755)
+        home.write("bin/calls", "")
+        os.environ["PATH"] = str(home.root / "bin")  # and so never a real one
+
+    def says(self, reply, status=0, noise=""):
+        text = reply if isinstance(reply, str) else json.dumps(reply, indent=2)
+        self.home.write("bin/reply", json.dumps([noise + text, status]))
+
+    @property
+    def calls(self):
+        """Each call's options with the words that follow them, and its message."""
+        lines = map(json.loads, (self.home.root / "bin/calls").read_text().splitlines())
+        return [
+            dict(zip(words, [*words[1:], None], strict=True), message=text) for words, text in lines
+        ]
+
+
+@pytest.fixture
+def agent(home):
+    return Agent(home)
+
+
+def test_claude_gets_its_tools_and_its_cap_and_reports_every_model(home, agent):
+    agent.says(CLAUDE)
+    home.job('runner = "claude"\ntools = ["read", "exec"]\nbudget = { run = 0.5 }', "judgment")
+    run = home.run(given="the data")
+    assert (run.output, run.cost_usd, run.tokens) == ("All good.", 0.3, 1500)
+    [call] = agent.calls
+    assert (call["--tools"], call["--allowedTools"]) == ("Read,Glob,Grep,Bash", "Bash")
+    assert (call["--max-budget-usd"], call["--model"]) == ("0.500000", "claude-sonnet-5-5")
+    assert "--strict-mcp-config" in call and "the data" in call["message"]
+
+
+def test_claude_has_no_tools_unless_listed_and_its_cap_is_what_the_day_has_left(home, agent):
+    agent.says(CLAUDE)
+    home.job('runner = "claude"\nbudget = { day = 0.5 }', "sonnet")
+    states = [home.run().state for _ in range(3)]
+    assert [(x["--tools"], x["--max-budget-usd"]) for x in agent.calls] == [
+        ("", "0.500000"),
+        ("", "0.200000"),
+    ]
+    assert states[2] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        ({"is_error": True, "result": "API Error: 500"}, "AgentFailed: claude failed: API Error"),
+        (
+            {"subtype": "error_max_turns", "result": None, "errors": ["Out of turns"]},
+            "Out of turns",
+        ),
+        ({"subtype": "error_max_budget_usd", "result": None}, "BudgetExceeded"),
+    ],
+)
+def test_claudes_errors_fail_the_run_whatever_it_exits_with_and_still_cost(
+    home, agent, change, error
+):
+    agent.says(CLAUDE | change)
+    home.job('runner = "claude"', "sonnet")
+    run = home.run()
+    assert error in run.error and run.cost_usd == 0.3
+
+
+def test_claudes_structured_output_is_validated(home, agent):
+    agent.says(CLAUDE | {"structured_output": {"error": "a", "message": "b"}})
+    home.job('runner = "claude"\nreturns = "duly:ItemError"', "sonnet")
+    assert home.run().output == {"error": "a", "message": "b"}
+    assert "message" in json.loads(agent.calls[0]["--json-schema"])["properties"]
+    agent.says(CLAUDE | {"structured_output": {"error": "a"}})
+    assert "message is missing" in home.run().error
+
+
+def test_an_outside_agents_bad_key_pauses_its_later_runs(home, agent):
+    refusal = {"is_error": True, "result": "Please run /login", "api_error_status": 401}
+    agent.says(CLAUDE | refusal | {"modelUsage": {}, "total_cost_usd": 0}, 1)
+    home.job('runner = "claude"', "sonnet")
+    assert (home.start().state, (later := home.start()).state) == ("failed", "waiting")
+    assert len(home.alerts) == len(agent.calls) == 1
+    agent.says(CLAUDE)
+    assert home.kit.show(later).state == "succeeded" and home.alerts == []
+
+
+def test_an_imported_job_runs_through_openclaw_in_a_session_of_its_own(home, agent):
+    agent.says(openclaw(costUsd=0.04), noise="[plugins] loaded\n")
+    home.job(OPENCLAW + 'agent = "mira"\nthinking = "adaptive"\npaused = true', "acme/any")
+    runs = [home.run(), home.run()]
+    assert (runs[0].output, runs[0].cost_usd, runs[0].tokens) == ("One.\n\nTwo.", 0.04, 1000)
+    first, second = agent.calls
+    given = [first[name] for name in ("--agent", "--model", "--thinking", "message")]
+    assert given == ["mira", "acme/any", "adaptive", "Go."] and "--deliver" not in first
+    assert first["--session-key"] != second["--session-key"]
+
+
+def test_openclaws_budget_is_checked_between_runs_and_the_list_says_so(home, agent):
+    agent.says(openclaw(costUsd=0.6))
+    home.job(OPENCLAW + "budget = { day = 1 }", "acme/any")
+    assert [home.run().state for _ in range(3)] == ["succeeded", "succeeded", "failed"]
+    assert len(agent.calls) == 2
+    [view] = jobs.overview(home.deployment, "job")
+    assert "between runs" in view.notes[0]
+
+
+def test_a_cost_that_openclaw_does_not_report_is_unknown(home, agent):
+    agent.says(openclaw())
+    home.job(OPENCLAW, "acme/any")
+    assert home.run().cost_usd is None
+
+
+def test_a_fallback_of_an_outside_agent_waits_for_the_jobs_next_try(home, agent):
+    agent.says("Gateway agent failed", 1)
+    home.job(OPENCLAW + 'fallbacks = ["acme/spare"]\non_failure = "retry"', "acme/any")
+    assert "Gateway agent failed" in home.run().error
+    assert [call["--model"] for call in agent.calls] == ["acme/any", "acme/spare", "acme/any"]
+
+
+def test_a_paused_job_with_a_tool_list_loads_and_never_runs_without_its_limit(home, agent):
+    home.job('runner = "openclaw"\ntools = ["read"]\npaused = true', "acme/any")
+    assert home.problems == []
+    assert "cannot be held to tools" in jobs.overview(home.deployment, "job")[0].notes[1]
+    assert "cannot be held to tools" in home.run().error and agent.calls == []
+
+
+def test_an_agent_that_is_not_installed_costs_nothing_and_says_how(home, agent):
+    (home.root / "bin/claude").unlink()
+    home.job('runner = "claude"', "sonnet")
+    run = home.run()
+    assert "npm install" in run.error and run.cost_usd == 0
+    assert home.deployment.catalogue.launch("job").graph.chain[0].interrupted == "fail"

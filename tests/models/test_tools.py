@@ -1,0 +1,155 @@
+import sys
+
+import pytest
+
+from duly import ask, flow, secrets
+from duly.agents.tools import web
+from support.provider import Loopback, Reply, calls
+
+
+@pytest.fixture
+def use(home, provider):
+    """Have a job's model make some tool calls, and return what each gave it."""
+
+    def use(tools, *replies, options=""):
+        provider.script = list(replies)
+        home.job(f"tools = {tools}\n{options}")
+        run = home.run()
+        assert run.state == "succeeded", run.traceback
+        return provider.requests[-1].results
+
+    return use
+
+
+def test_a_thin_prompt_reads_its_skill_and_runs_it(home, use):
+    home.write("skills/x/SKILL.md", "Count the lines of out/a.txt.")
+    results = use(
+        '"all"',
+        calls("read", path="skills/x/SKILL.md"),
+        calls("write", path="out/a.txt", text="one\ntwo\n"),
+        calls("edit", path="out/a.txt", old="two", new="2\nthree"),
+        calls("exec", command="grep -c . out/a.txt; echo oops >&2; exit 3"),
+    )
+    assert results[0] == "Count the lines of out/a.txt."
+    assert results[3].split() == ["3", "oops", "[exit", "status", "3]"]
+
+
+def test_a_tool_that_is_not_listed_is_neither_offered_nor_run(home, provider, use):
+    use(["read"], calls("exec", command="touch made"))
+    assert provider.requests[0].tools == ["read"] and not (home.root / "made").exists()
+
+
+def test_files_outside_the_folder_secrets_and_definitions_are_closed(home, use):
+    outside = home.write("../outside.txt", "private")
+    home.write(".env", "A=b")
+    (home.root / "link").symlink_to(outside)
+    results = use(
+        '"all"',
+        *(calls("read", path=path) for path in ("../outside.txt", str(outside), "link", ".env")),
+        calls("write", path="link", text="changed"),
+        calls("write", path="policies/more.toml", text="budget = { day = inf }"),
+        calls("edit", path="beat/jobs.toml", old="Go.", new="Stop."),
+    )
+    assert all(result.startswith("Error: ") for result in results) and len(results) == 7
+    assert outside.read_text() == "private"
+
+
+def test_the_folder_is_the_jobs_cwd_and_a_long_file_comes_in_pages(home, use):
+    home.write("work/long.txt", "a" * 50_000 + "end")
+    reads = [calls("read", path="long.txt", offset=offset) for offset in (0, 50_000)]
+    first, rest, above = use(["read"], *reads, calls("read", path=".."), options='cwd = "work"')
+    assert first.endswith("[more from offset 50000]") and rest == "end" and "outside" in above
+
+
+def test_exec_gets_only_the_secrets_that_its_job_lists_and_cannot_show_them(home, provider, use):
+    home.write(".env", "HIDDEN_TOKEN=hidden-value-1\nLISTED_TOKEN=listed-value-2")
+    home.kit.engine.workspace.load_env()
+    secrets._secrets.cache_clear()
+    [result] = use(
+        ["exec"],
+        calls("exec", command='echo "<$HIDDEN_TOKEN> <$GH>"'),
+        options='env = { GH = "${LISTED_TOKEN}" }',
+    )
+    assert result == "<> <[LISTED_TOKEN]>\n"
+    assert "listed-value-2" not in home.stored()
+
+
+def test_exec_does_not_wait_for_what_it_left_running(use):
+    [result] = use(
+        ["exec"], calls("exec", command="(until [ -e go ]; do sleep .05; done) & echo up")
+    )
+    open("go", "w").close()
+    assert result == "up\n"
+
+
+def test_python_functions_are_tools_and_their_errors_go_to_the_model(home, provider):
+    def halve(number: int) -> dict:
+        """Halve an even number."""
+        if number % 2:
+            raise ValueError("it is odd")
+        return {"half": number // 2}
+
+    provider.script = [Reply("", [("halve", {"number": 3}), ("halve", {"number": 8})])]
+    run = home.kit.run(flow("halves", ask("Go.", model="local/tiny", tools=[halve])))
+    assert run.state == "succeeded"
+    assert provider.requests[-1].results == ["Error: it is odd", '{"half":4}']
+
+
+def test_a_job_names_a_function_by_its_path(use):
+    assert use(["os.path:basename"], calls("basename", p="a/b")) == ["b"]
+
+
+def test_an_mcp_servers_tools_come_under_its_name(home, provider, use):
+    server = home.write(
+        "server.py",
+        """
+        import os
+        from mcp.server.mcpserver import MCPServer
+
+        server = MCPServer("greeter")
+
+        @server.tool()
+        def greet(name: str) -> str:
+            return f"{os.environ['GREETING']}, {name}"
+
+        server.run()
+        """,
+    )
+    home.settings(f'[mcp.door]\ncommand = ["{sys.executable}", "{server}"]\nenv.GREETING = "Hi"')
+    assert use(["mcp:door"], calls("door_greet", name="Ada")) == ["Hi, Ada"]
+
+
+@pytest.fixture
+def pages(monkeypatch):
+    """A web server on loopback, to which every name resolves."""
+
+    async def resolve(host, port):
+        return ["127.0.0.1"]
+
+    def respond(handler, body):
+        server.seen.append((handler.headers["host"].partition(":")[0], handler.path))
+        if handler.path == "/moved":
+            return 302, {"location": f"http://inner.test:{server.server_port}/"}, b""
+        return 200, {}, b"x" * 10**6 if handler.path == "/large" else b"the page"
+
+    monkeypatch.setattr(web, "resolve", resolve)
+    with Loopback(respond) as server:
+        server.seen = []
+        yield server
+
+
+def test_fetch_reaches_a_private_address_only_if_it_is_listed_also_after_a_redirect(
+    home, use, pages
+):
+    listed = f"wiki.test:{pages.server_port}"
+    home.settings(f'fetch_private = ["{listed}"]')
+    urls = [f"http://{listed}/", f"http://{listed}/large", f"http://{listed}/moved", pages.url]
+    page, large, *refused = use(["fetch"], *(calls("fetch", url=url) for url in urls))
+    assert page == "the page" and len(large) < 101_000
+    assert all("not a public address" in result for result in refused)
+    assert pages.seen == [("wiki.test", path) for path in ("/", "/large", "/moved")]
+
+
+def test_fetch_takes_no_other_scheme(home, use):
+    [result] = use(["fetch"], calls("fetch", url=(home.root / "beat/jobs.toml").as_uri()))
+    assert "not an http or https URL" in result
