@@ -173,3 +173,15 @@ def test_doctor_gives_a_fix_for_each_fault_and_passes_once_they_are_made(site):
     site.ledger.link.call("CONFIG", "SET", "appendonly", "yes", "maxmemory-policy", "noeviction")
     site.up()
     until(lambda: site.duly("doctor", status=None).returncode == 0)
+
+
+def test_follow_with_nothing_running_also_sees_out_the_jobs_after_its_own(private_site):
+    site = private_site
+    site.write(
+        "beat/jobs.toml",
+        '[a]\ncommand = "echo 1"\n[b]\nafter = "a"\ncommand = "sleep 1; cat"\n[c]\nafter = "b"\ncommand = "cat"',
+    )
+    site.duly("run", "a", "--follow")
+    assert [(run["name"], run["output"]) for run in site.json("runs")] == [
+        (x, "1\n") for x in "cba"
+    ]

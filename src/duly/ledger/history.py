@@ -72,6 +72,11 @@ class History:
         texts = (text for reply in replies for text in reply)
         return {name: from_json(text) for name, text in zip(names, texts, strict=True) if text}
 
+    def followers(self, run: str) -> list[str]:
+        """Return the names of the jobs that run after this run succeeds."""
+        specs = from_json(self._link.call("HGET", keys.RUN + run, "followers") or b"[]")
+        return [spec["name"] for spec in specs]
+
     def parked(self, run: str, most: int = 3) -> list[str]:
         """Return the addresses of some of a run's waiting steps."""
         entries = self._link.call("SRANDMEMBER", keys.PARKED + run, most)

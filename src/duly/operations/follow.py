@@ -1,53 +1,89 @@
-"""Following a run to its end, with a worker of its own if none is running that could do it."""
+"""Following a run to its end, with a worker of its own if none is running."""
 
 import time
 from collections.abc import Callable, Iterator
 
 from duly.errors import Unavailable
 from duly.jobs import journal
+from duly.ledger import Ledger, Record
 from duly.operations import runs, status
 from duly.operations.deployment import Deployment
 from duly.operations.outline import outline
 from duly.operations.supervisor import Supervisor, queues_in_use
 from duly.operations.views import StepView
 
+Say = Callable[[str], None]
 
-def follow(
-    deployment: Deployment, run: str, say: Callable[[str], None]
-) -> Iterator[list[StepView]]:
+
+def follow(deployment: Deployment, run: str, say: Say) -> Iterator[list[StepView]]:
     """Yield the run's outline, with large fans folded, as it changes."""
-    ledger, helper = deployment.ledger, None
-    pause, next_check = 0.0, 0.0
+    ledger, standby, pause = deployment.ledger, _Standby(deployment, say), 0.0
     try:
         while True:
             try:
-                ended = "ended" in ledger.runs.wait(run, pause)
-                began = time.monotonic()
-                record = runs.find(ledger, run)
+                ledger.runs.wait(run, pause)
+                began, record = time.monotonic(), runs.find(ledger, run)
                 yield outline(ledger, record, most=12, items=False)
-                if ended:
-                    return
+                if "ended" in record:
+                    return standby.see_out(record)
                 pause = max(0.1, 5 * (time.monotonic() - began))
-                if helper:
-                    helper.tend()
-                    helper.is_ready()
-                elif began >= next_check:
-                    next_check = began + 1
-                    if not status.workers(ledger):
-                        say("No worker is running, so one is started for this run.")
-                        helper = _start_worker(deployment, say)
+                standby.look_after(record)
             except Unavailable:
                 time.sleep(0.5)
     finally:
-        if helper:
-            helper.drain()
-            helper.wait(5)  # longer only if it has taken up another run's step, which it finishes
-            while journal.flush(ledger, deployment.workspace):  # with no worker, likely no beat
+        standby.stop()
+
+
+class _Standby:
+    """Starts a worker if there is none, and says so if those there are cannot do the run."""
+
+    def __init__(self, deployment: Deployment, say: Say) -> None:
+        self._deployment, self._say = deployment, say
+        self._own: Supervisor | None = None
+        self._next_look = 0.0
+        self._said: str | None = None
+
+    def look_after(self, run: Record) -> None:
+        ledger = self._deployment.ledger
+        if time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + 1
+        if not self._own and not status.workers(ledger):
+            self._say("No worker is running, so one is started for this run.")
+            self._own = Supervisor(self._deployment, self._say, "follow.log")
+            self._own.add_worker("follow", queues_in_use(self._deployment))
+        if self._own:
+            self._own.tend()
+        if (
+            (not self._own or self._own.is_ready())
+            and run.get("listed")
+            and status.unserved(ledger)
+        ):
+            reason = runs.show(ledger, run["id"], most=12, details=False)[0].reason
+            if reason and reason != self._said:
+                self._say(reason)
+            self._said = reason
+
+    def see_out(self, run: Record) -> None:
+        """With no other worker, the jobs that come `after` this run would be left waiting."""
+        for follower in _followers(self._deployment.ledger, run) if self._own else ():
+            self._say(f"Waiting for {follower['id']}, which runs after it.")
+            self._deployment.ledger.runs.wait(follower["id"])
+            self.see_out(follower)
+
+    def stop(self) -> None:
+        if self._own:
+            self._own.drain()
+            self._own.wait(
+                5
+            )  # longer only if it has taken up another run's step, which it finishes
+            while journal.flush(self._deployment.ledger, self._deployment.workspace):
                 pass
 
 
-def _start_worker(deployment: Deployment, say: Callable[[str], None]) -> Supervisor:
-    helper = Supervisor(deployment, say, "follow.log")
-    helper.add_worker("follow", queues_in_use(deployment))
-    helper.tend()
-    return helper
+def _followers(ledger: Ledger, run: Record) -> list[Record]:
+    """Return the runs that this one's success has started."""
+    origin = run["id"].removeprefix(f"{run['name']}@")
+    return ledger.history.records(
+        [f"{name}@{origin}" for name in ledger.history.followers(run["id"])]
+    )
