@@ -44,9 +44,15 @@ def test_a_job_keeps_its_shell_environment_and_folder_and_arrives_paused(home):
 
 
 @pytest.mark.parametrize(
-    "saved", [CRONTAB.replace("\n", "\r\n"), "\ufeff" + CRONTAB, CRONTAB.rstrip("\n")]
+    "saved",
+    [
+        CRONTAB.replace("\n", "\r\n"),
+        "\ufeff" + CRONTAB,
+        CRONTAB.rstrip("\n"),
+        CRONTAB.replace("\n", " \n"),
+    ],
 )
-def test_line_endings_and_a_byte_order_mark_change_nothing(home, saved):
+def test_line_endings_trailing_blanks_and_a_byte_order_mark_change_nothing(home, saved):
     first = home.take(CRONTAB), home.text
     (home.root / "beat/crontab.toml").unlink()
     assert (home.take(saved), home.text) == first
@@ -130,7 +136,11 @@ def test_a_word_that_could_be_a_user_or_a_program_is_not_guessed_at(home, text):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("Dear diary,\n", "neither a crontab"), ("@daily café".encode("utf-16"), "not UTF-8")],
+    [
+        ("", "is empty"),
+        ("Dear diary,\n", "neither a crontab"),
+        ("@daily café".encode("utf-16"), "not UTF-8"),
+    ],
 )
 def test_a_file_that_is_no_crontab_is_refused(home, content, message):
     with pytest.raises(UsageError, match=message):

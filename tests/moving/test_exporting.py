@@ -47,7 +47,9 @@ def test_a_crontab_line_runs_its_slot_once_however_often_it_is_called(odd_site):
     assert [x["cron"] for x in lines] == ["@yearly", "30 17 * * 0", "0 9 */2 * 1", "9 7 6 5 *"]
     for line in (tick, tick, once):
         environment = {"PATH": "/usr/bin:/bin"} | line["env"]
-        subprocess.run(["/bin/sh", "-c", line["command"]], env=environment, cwd="/", timeout=90)
+        shell = ["/bin/sh", "-c", line["command"]]
+        done = subprocess.run(shell, env=environment, cwd="/", capture_output=True, check=True)
+        assert not done.stdout + done.stderr, "cron would send mail"
     assert len((odd_site.root / "ticks").read_text().splitlines()) == 1
     assert [run["name"] for run in odd_site.json("runs")] == ["tick"]
 

@@ -63,6 +63,8 @@ def entries(text: str, *, system: bool, user: str | None, tz: str) -> Iterator[E
 
 
 def _translate(line: Line, entry: Entry, system: bool, user: str | None, tz: str) -> None:
+    if not line.times and "\u00a0" in line.rest:
+        raise Unfit("it has a no-break space, where cron needs a plain one")
     if not line.times:
         raise Unfit("it is neither NAME=value, nor five time fields and a command")
     if line.times.lower() == "@reboot":
@@ -104,6 +106,7 @@ def _split_at_percent(text: str) -> tuple[str, str | None]:
         return {"%": "\n", r"\%": "%"}.get(found[0], found[0])
 
     command, _, given = re.sub(r"\\.|%", unescaped, text).partition("\n")
+    command = command if command.rstrip(" \t").endswith("\\") else command.rstrip(" \t")
     return command, given.removesuffix("\n") + "\n" if given else None
 
 

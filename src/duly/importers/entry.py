@@ -5,6 +5,7 @@ import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
+from unicodedata import category, normalize
 
 # Every step has a time limit. This one is for work that had none.
 GENEROUS = "24h"
@@ -32,4 +33,5 @@ def fingerprint(*values: Any) -> str:
 
 def slug(text: str) -> str:
     """Return a job's name for a title in any language."""
-    return "-".join(re.findall(r"\w+", text.lower()))[:60].strip("-") or "job"
+    letters = (c for c in normalize("NFC", text.lower()) if not category(c).startswith("M"))
+    return "-".join(re.findall(r"\w+", "".join(letters)))[:60].strip("-") or "job"

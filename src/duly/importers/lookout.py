@@ -18,7 +18,7 @@ class Lookout:
     """Reads each place once, however many jobs came from it."""
 
     def __init__(self) -> None:
-        self._crontabs: dict[tuple[str, str | None], dict[str, list[int]] | None] = {}
+        self._crontabs: dict[tuple[str, str], dict[str, list[int]] | None] = {}
         self._stores: dict[str, dict[str, bool] | None] = {}
 
     def look(self, origin: Mapping[str, str], user: str | None) -> Sighting:
@@ -26,23 +26,25 @@ class Lookout:
         format, place, key = (origin.get(name, "") for name in ("format", "source", "id"))
         if format == "openclaw":
             return self._in_openclaw(place, key)
-        if format not in ("crontab", "system-crontab"):
-            return None, "Turn it off where it came from."
-        other = user if user != accounts.owner(None) else None
-        edit = f"the crontab (`crontab{f' -u {shlex.quote(other)}' if other else ''} -e`)"
-        places: dict[tuple[str, str | None], str] = {}
-        if format == "crontab":  # even if it came from a file, which may be just a copy
-            places[sources.STDIN, other] = edit
-        if place != sources.STDIN:
-            places[place, None] = place
-        for where, name in places.items():
+        owner = user or accounts.owner(None)
+        if format in ("crontab", "system-crontab"):
+            return self._in_cron(place, key, owner if format == "crontab" else None)
+        return None, "Turn it off where it came from."
+
+    def _in_cron(self, place: str, key: str, owner: str | None) -> Sighting:
+        """A user's installed crontab counts even for a job from a file, which may be a copy."""
+        places = {(place, ""): place} if place != sources.STDIN else {}
+        if owner:
+            whose = "" if owner == accounts.owner(None) else owner
+            flag = f" -u {shlex.quote(whose)}" if whose else ""
+            places[sources.STDIN, whose] = f"the crontab (`crontab{flag} -e`)"
+        for where, name in reversed(places.items()):
             if numbers := (self._lines(*where) or {}).get(key):
                 return True, f"Put a # before line {' and '.join(map(str, numbers))} of {name}."
-        own = (place, other if place == sources.STDIN else None)
-        seen = own in places and self._lines(*own) is not None
-        return (
-            False if seen else None
-        ), f"Put a # before its line in {places.get(own, 'its crontab')}."
+        for where, name in places.items():
+            if where[0] == place and self._lines(*where) is not None:
+                return False, f"It is gone from {name}."
+        return None, "Put a # before its line in the crontab that it came from."
 
     def _in_openclaw(self, place: str, key: str) -> Sighting:
         how = f"Run `openclaw cron disable {shlex.quote(key)}`."
@@ -59,7 +61,7 @@ class Lookout:
             how += f' If that leaves {place} as it is, set "enabled": false there.'
         return stored.get(key, False), how
 
-    def _lines(self, place: str, user: str | None) -> dict[str, list[int]] | None:
+    def _lines(self, place: str, user: str) -> dict[str, list[int]] | None:
         """Return the numbers of a crontab's live lines, by their keys."""
         if (place, user) not in self._crontabs:
             text = _installed(user) if place == sources.STDIN else _content(place)
@@ -95,7 +97,7 @@ def _enabled(place: str) -> dict[str, bool] | None:
     return {entry.key: entry.enabled for entry in sorted(entries, key=lambda entry: entry.enabled)}
 
 
-def _installed(user: str | None) -> str | None:
+def _installed(user: str) -> str | None:
     """Return what `crontab -l` prints, or None if it cannot tell."""
     command = ["crontab", *(["-u", user] if user else []), "-l"]
     try:

@@ -49,6 +49,8 @@ def read(file: str, format: Format | None, user: str | None, tz: str | None) -> 
     name, path = "Standard input" if file == STDIN else file, _path(file)
     found, tz = content(file), tz or tzlocal.get_localzone_name() or "UTC"
     if isinstance(found, str):
+        if not found.strip():
+            raise UsageError(f"{name} is empty. Check the command that was to write it.")
         if format != "openclaw" and (format or not re.match(r"\s*(\{|\[|//|/\*)", found)):
             return _crontab(found, path, name, format, user, tz)
         found = stores.from_json(found, name)

@@ -106,15 +106,12 @@ def _for_cron(job: Job, duly: Invocation, host: ZoneInfo, now: int, notes: list[
     policy = job.policy
     same = calls.is_portable(policy) and keep_same_time(policy.zone, host)
     times = policy.cron if same else _nearest(job, host, now, notes)
-    steps = [
-        f"cd {shlex.quote(str(duly.folder))}",
-        f'PATH="$DULY_PATH" {shlex.join(_run(job, duly))}',
-    ]
+    call = f'cd {shlex.quote(str(duly.folder))} && PATH="$DULY_PATH" {shlex.join(_run(job, duly))}'
+    # cron mails whatever is printed, so only a failure prints.
+    command = f'out=$({call} 2>&1) || {{ echo "$out"; exit 1; }}'
     if policy.at:  # cron has no years
         year = datetime.fromtimestamp(next(policy.slots(now)) + 59, host).year
-        steps.insert(0, f'[ "$(date +%Y)" = {year} ]')
-    # cron mails whatever is printed. What is left, on stderr, is why a run did not succeed.
-    command = " && ".join(steps) + " >/dev/null"
+        command = f'[ "$(date +%Y)" = {year} ] || exit 0; {command}'
     if "\\" in command or len(command.encode()) > _LONGEST_LINE:  # crons disagree on a backslash
         raise Unfit(f"cron cannot take the path {duly.folder} or {duly.program[0]}")
     return f"{times} " + command.replace("%", r"\%")

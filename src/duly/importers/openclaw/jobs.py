@@ -28,7 +28,7 @@ _LEFT = {
 def identify(raw: Any, number: int) -> Entry:
     """Return what can be told of any item of a store, however malformed it is."""
     job = raw if isinstance(raw, dict) else {}
-    id, name = _id(job), str(job.get("name") or "").strip()
+    id, name = _id(job), " ".join(str(job.get("name") or "").split())
     key = id or fingerprint(name or {**job, "enabled": None, "state": None, "updatedAtMs": None})
     label = " ".join(filter(None, [name, f"(id {id})" if id else f"(job {number}, no id)"]))
     return Entry(key, label, slug(name or id or ""), enabled=job.get("enabled") is not False)

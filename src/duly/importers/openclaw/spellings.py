@@ -28,7 +28,7 @@ def _milliseconds(value: Any) -> Any:
         raise ValueError("that is not a time in milliseconds") from None
 
 
-Kind = Annotated[str, AfterValidator(lambda kind: kind.strip().lower())]
+Word = Annotated[str, AfterValidator(lambda word: word.strip().lower())]
 Instant = Annotated[datetime, BeforeValidator(_milliseconds)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -55,7 +55,7 @@ class _Part(BaseModel):
 
 
 class Timing(_Part):
-    kind: Kind = ""
+    kind: Word = ""
     expr: str | None = _spelt("expr", "cron")
     tz: str | None = None
     stagger_ms: Amount | None = None
@@ -65,7 +65,7 @@ class Timing(_Part):
 
 
 class Payload(_Part):
-    kind: Kind = ""
+    kind: Word = ""
     message: str | None = _spelt("message", "text")
     model: str | None = None
     fallbacks: list[str] | None = _spelt("fallbacks", "modelFallbacks")
@@ -87,10 +87,10 @@ class Automation(_Part):
     schedule: Timing
     payload: Payload
     description: str | None = None
-    agent_id: str | None = _spelt("agentId", "effectiveAgentId")
+    agent_id: Word | None = _spelt("agentId", "effectiveAgentId")
     created_at_ms: Instant | None = _spelt("createdAtMs", "updatedAtMs")
     declaration_key: str = ""
-    session_target: Kind | None = None
+    session_target: Word | None = None
     delivery: dict[str, Any] | None = None
     failure_alert: dict[str, Any] | bool = False
     trigger: Any = None

@@ -49,14 +49,12 @@ def _cron(timing: Timing, text: str, id: str | None, tz: str, notes: list[str]) 
     if len(fields) == 7 and (year := fields.pop()) != "*":
         raise Unfit(f"its schedule {text!r} is only for the year {year}, and duly's have no years")
     if len(fields) == 6 and re.fullmatch(r"[0-5]?\d", fields[0]):
-        offset = int(
-            fields.pop(0)
-        )  # with five fields, it fires once on the night of a clock change
+        offset = int(fields.pop(0))  # five fields fire once on the night of a clock change
     if len(fields) >= 5:
+        if "?" in fields[-3::2] and "*" not in fields[-3::2] and not fields[-1].startswith("+"):
+            notes.append(f"OpenClaw fires {text!r} every day, because of the ?. So does this.")
         fields[-3], fields[-1] = _days(fields[-3], fields[-1])
     cron, zone = " ".join(fields).replace("?", "*"), timing.tz or tz
-    if "*" not in (days := text.split()[-3::2]) and "?" in days:
-        notes.append(f"OpenClaw fires {text!r} every day, because of the ?. So does this.")
     window = timing.stagger_ms
     if window is None and _TOP_OF_THE_HOUR.fullmatch(" ".join(text.split())):
         window = _DEFAULT_STAGGER_MS
