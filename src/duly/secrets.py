@@ -8,7 +8,7 @@ from functools import lru_cache
 _SECRET_NAME = re.compile(
     r"TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL|(^|_)(API)?KEY($|_)|_DSN$", re.I
 )
-_URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]{0,200}):[^/\s@]{1,500}@")
+_URL_PASSWORD = re.compile(r'(?<=://)([^/\s:@"]{0,200}):[^/\s@"]{1,500}@')  # not across JSON
 _TELLING_NAME = re.compile(r"(^|_)(PASS|PASSPHRASE|AUTH)($|_)|_PWD$|WEBHOOK", re.I)
 _TELLING_VALUE = re.compile(r"^(sk-|gh[pousr]_|github_pat_|xox[a-z]-|AKIA|eyJ)\S{12}|://hooks\.")
 _SHORTEST = 8  # anything shorter would also match ordinary words

@@ -144,3 +144,10 @@ def test_an_agent_that_never_ends_is_stopped(home, provider):
     provider.answer = lambda request: calls("read", path=".")
     home.job('tools = ["read"]\nmax_turns = 4')
     assert "Raise `max_turns`" in home.run().error and len(provider.requests) == 4
+
+
+def test_a_reply_that_the_last_of_a_budget_cut_short_raises_the_alert(home, provider, dear):
+    home.job("budget = { run = 0.2 }", "local/dear")
+    run = home.run()
+    assert provider.requests[0].body["max_tokens"] in (499, 500) and run.cost_usd <= 0.2
+    assert run.error.startswith("BudgetExceeded") and len(home.alerts) == 1

@@ -6,13 +6,14 @@ import sys
 
 import pytest
 
-from duly.operations import jobs
+from duly.errors import UsageError
+from duly.operations import jobs, scheduling
 
 PROGRAM = """\
 #!{python} -S
 import json, sys
 from pathlib import Path
-here, words = Path(__file__).parent, sys.argv[1:]
+here, words = Path(__file__).parent, [x for word in sys.argv[1:] for x in word.split("=", 1)]
 file = words[words.index("--message-file") + 1] if "--message-file" in words else None
 with open(here / "calls", "a") as calls:
     print(json.dumps([words, Path(file).read_text() if file else sys.stdin.read()]), file=calls)
@@ -166,6 +167,8 @@ def test_a_paused_job_with_a_tool_list_loads_and_never_runs_without_its_limit(ho
     assert home.problems == []
     assert "cannot be held to tools" in jobs.overview(home.deployment, "job")[0].notes[1]
     assert "cannot be held to tools" in home.run().error and agent.calls == []
+    with pytest.raises(UsageError, match="Nothing was resumed"):
+        scheduling.resume(home.deployment, [home.deployment.catalogue.get("job")])
 
 
 def test_an_agent_that_is_not_installed_costs_nothing_and_says_how(home, agent):
@@ -174,3 +177,10 @@ def test_an_agent_that_is_not_installed_costs_nothing_and_says_how(home, agent):
     run = home.run()
     assert "npm install" in run.error and run.cost_usd == 0
     assert home.deployment.catalogue.launch("job").graph.chain[0].interrupted == "fail"
+
+
+def test_claude_stopping_at_its_cap_raises_the_budgets_alert(home, agent):
+    agent.says(CLAUDE | {"subtype": "error_max_budget_usd", "result": None}, 1)
+    home.job('runner = "claude"\non_failure = "review"\nbudget = { run = 0.3 }', "sonnet")
+    assert "budget.run" in home.run().error
+    assert sum("has reached its budget" in alert for alert in home.alerts) == 1

@@ -191,3 +191,20 @@ def test_listing_prompt_jobs_imports_no_model_library(home):
         "print({'pydantic_ai', 'genai_prices', 'openai', 'httpx2', 'authlib'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("model", ["local/tiny", "judgment", "data"])
+@pytest.mark.parametrize("tools", [[], ["read"]])
+def test_a_model_may_say_nothing(home, provider, model, tools):
+    provider.answer = lambda request: Reply("")
+    home.job(f"tools = {tools}", model)
+    run = home.run()
+    assert (run.error, run.output, len(provider.requests)) == (None, "", 1)
+
+
+def test_a_reply_is_stored_without_secrets_and_otherwise_as_it_came(home, provider):
+    text = '{"at":"http://host:8080","by":"me@host"}'
+    provider.script = [Reply(f"key-of-openai-1234 {text}")]
+    home.job('thinking = "low"', "openai/gpt-6.1-sol")
+    assert home.run().output == f"[the key of openai] {text}"
+    assert provider.requests[0].body["reasoning_effort"] == "low"

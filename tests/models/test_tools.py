@@ -4,7 +4,7 @@ import pytest
 
 from duly import ask, flow, secrets
 from duly.agents.tools import web
-from support.provider import Loopback, Reply, calls
+from support.provider import Failure, Loopback, Reply, calls
 
 
 @pytest.fixture
@@ -116,7 +116,8 @@ def test_an_mcp_servers_tools_come_under_its_name(home, provider, use):
         """,
     )
     home.settings(f'[mcp.door]\ncommand = ["{sys.executable}", "{server}"]\nenv.GREETING = "Hi"')
-    assert use(["mcp:door"], calls("door_greet", name="Ada")) == ["Hi, Ada"]
+    parked = Failure(429, {}, {"retry-after": 5})
+    assert use(["mcp:door"], calls("door_greet", name="Ada"), parked) == ["Hi, Ada"]
 
 
 @pytest.fixture

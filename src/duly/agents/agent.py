@@ -13,8 +13,8 @@ from pydantic import TypeAdapter
 from pydantic_ai import Agent, RunContext, UsageLimits
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import UnexpectedModelBehavior, UsageLimitExceeded
-from pydantic_ai.messages import ModelResponse, ToolCallPart
-from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.messages import ModelRequest, ModelResponse, ToolCallPart
+from pydantic_ai.models import ModelRequestContext, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 from pydantic_core import to_json
@@ -57,20 +57,33 @@ async def run(
     reachable, thinks = routes(tier.models, meter.settings), prompt.thinking not in (None, "off")
     max_tokens = tier.max_tokens or (MAX_TOKENS_THINKING if thinks else MAX_TOKENS)
     thinking = {"thinking": thinks and prompt.thinking} if prompt.thinking else {}
+    model, settings = await client(reachable[0]), cast("ModelSettings", thinking)
+    durable = _Durable(prompt, meter, reachable, max_tokens)
+    if returns is str and not prompt.tools and not functions:
+        # One call needs no loop, which would take twice as much processor time as the call.
+        request = ModelRequestContext(
+            model=model,
+            messages=[ModelRequest.user_text_prompt(text)],
+            model_settings=settings,
+            model_request_parameters=ModelRequestParameters(),
+        )
+        return (await durable.call(1, request)).text or ""
+    output: Any = str | None if returns is str else returns  # to say nothing is an answer too
     agent = Agent(
-        await client(reachable[0]),
+        model,
         name="duly",
-        output_type=returns,
-        model_settings=cast("ModelSettings", thinking),
+        output_type=output,
+        model_settings=settings,
         retries=_CORRECTIONS,
         toolsets=await tools.offered(prompt, meter.rules, functions),
-        capabilities=[_Durable(prompt, meter, reachable, max_tokens)],
+        capabilities=[durable],
     )
     turns = prompt.max_turns or MAX_TURNS
     try:
         # One at a time, so that a crash leaves at most one call in doubt.
         with agent.parallel_tool_call_execution_mode("sequential"):
-            return (await agent.run(text, usage_limits=UsageLimits(request_limit=turns))).output
+            result = await agent.run(text, usage_limits=UsageLimits(request_limit=turns))
+        return (result.output or "") if returns is str else result.output
     except _Carried as carried:
         raise carried.signal from None
     except UsageLimitExceeded:
@@ -108,12 +121,15 @@ class _Durable(AbstractCapability[Any]):
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
     ) -> ModelResponse:
-        async def call() -> str:
-            made = Call(self.meter, request_context, self.max_tokens, self.last)
-            return redact(_ANSWER.dump_json(await made.make(self.routes)).decode())
-
         with _carrying():
-            text = await current_run().acheckpoint(f"model {ctx.run_step}", call, returns=str)
+            return await self.call(ctx.run_step, request_context)
+
+    async def call(self, turn: int, request: ModelRequestContext) -> ModelResponse:
+        async def make() -> str:
+            answer = await Call(self.meter, request, self.max_tokens, self.last).make(self.routes)
+            return redact(_ANSWER.dump_json(answer).decode())
+
+        text = await current_run().acheckpoint(f"model {turn}", make, returns=str)
         self.last = _ANSWER.validate_json(text)
         return self.last.response
 

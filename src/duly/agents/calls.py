@@ -13,7 +13,7 @@ from pydantic_ai.usage import RequestUsage
 from pydantic_core import to_json
 
 from duly.agents import faults, prices
-from duly.agents.errors import BudgetExceeded, ModelRefused, ModelUnavailable
+from duly.agents.errors import ModelRefused, ModelUnavailable
 from duly.agents.loading import loaded
 from duly.agents.meter import Meter
 from duly.agents.providers import Route, connect
@@ -58,10 +58,12 @@ class Call:
             self.meter.stop(min(waits, key=lambda wait: wait.seconds))
         raise errors[0]
 
-    async def _try(self, route: Route) -> Answer | Refusal | Exception:
+    async def _try(self, route: Route, *, whole: bool = False) -> Answer | Refusal | Exception:
         model, tokens_in = await client(route), self._most_input(route)
         unit, need = self._need(route, tokens_in)
-        reservation = await self._reserve(route, unit, need)
+        reservation = await self._reserve(
+            route, unit, Need(need.most, need.most) if whole else need
+        )
         if isinstance(reservation, Refusal):
             return reservation
         cap = self._output_cap(need, reservation.granted[unit])
@@ -80,8 +82,9 @@ class Call:
             fault = faults.Fault(error=ModelRefused(f"{route.model} cannot be used so: {error}"))
         else:
             await self._settle(route, reservation, response.usage)
-            self._check_whole(route, response, cap)
-            return Answer(route.model, response)
+            if response.finish_reason == "length" and cap < self.max_tokens:
+                return await self._try(route, whole=True)  # which the budget refuses, and says so
+            return _flaw(route.model, response, cap) or Answer(route.model, response)
         uses = None if fault.may_be_billed else ()
         await asyncio.to_thread(self.meter.settle, reservation, uses, hold=fault.hold)
         if fault.hold:
@@ -138,12 +141,14 @@ class Call:
         uses = [use] if usage.total_tokens else None  # a server that counts nothing is not free
         await asyncio.to_thread(self.meter.settle, reservation, uses, answered=True)
 
-    def _check_whole(self, route: Route, response: ModelResponse, cap: int) -> None:
-        if response.finish_reason != "length":
-            return
-        cut = f"The reply of {route.model} was cut off at {cap:,} tokens"
-        if cap < self.max_tokens:
-            raise BudgetExceeded(
-                f"{cut}, which was all that the budget had room for. Raise it, and `duly retry`."
-            )
-        raise ModelRefused(f"{cut}. Raise `max_tokens`, or ask for less at a time with `batch=`.")
+
+def _flaw(model: str, response: ModelResponse, cap: int) -> ModelRefused | None:
+    """Say why a reply, although paid for, is no answer."""
+    if response.finish_reason == "length":
+        return ModelRefused(
+            f"The reply of {model} was cut off at {cap:,} tokens. Raise `max_tokens`, or ask for "
+            "less at a time with `batch=`."
+        )
+    if response.finish_reason in ("content_filter", "error"):
+        return ModelRefused(f"{model} ended its reply with {response.finish_reason!r}.")
+    return None

@@ -9,6 +9,7 @@ from datetime import datetime
 from itertools import groupby, islice, takewhile
 from typing import Any
 
+from duly.agents import fault_of
 from duly.errors import DefinitionError, DulyError, UsageError
 from duly.jobs import editing, stagger
 from duly.jobs.job import Job
@@ -123,6 +124,9 @@ def pause(deployment: Deployment, names: Sequence[str]) -> None:
 def resume(deployment: Deployment, jobs: Sequence[Job]) -> None:
     """Let the jobs fire from their next slots. Those that passed meanwhile stay skipped."""
     in_files = sorted((job for job in jobs if job.policy.paused), key=lambda job: job.source)
+    for job in in_files:  # a paused prompt job loads whatever is wrong with it
+        if fault := fault_of(job.policy, job.settings, deployment.workspace.root):
+            raise UsageError(f"Nothing was resumed. {job.source}: job {job.name!r}: {fault}")
     if deployment.has_history:
         ledger, now = deployment.ledger, deployment.ledger.history.now()
         paused = ledger.jobs.paused() | {job.name for job in in_files}

@@ -52,7 +52,7 @@ class Tier(Policy):
 
 class Provider(Policy):
     base_url: Url | None = None
-    api_key: str | None = Field(None, repr=False)
+    api_key: str | None = Field(default=None, repr=False)
     api: Api | None = None  # its wire format: by default that of its name, or else OpenAI's
     probe_every: TimeLimit = 300  # while it is paused
 
@@ -66,9 +66,9 @@ class Price(Policy):
 
 class McpServer(Policy):
     command: Annotated[list[str], Field(min_length=1)] | None = None
-    env: dict[str, str] = Field({}, repr=False)
+    env: dict[str, str] = Field(default={}, repr=False)
     url: Url | None = None
-    headers: dict[str, str] = Field({}, repr=False)
+    headers: dict[str, str] = Field(default={}, repr=False)
 
     @model_validator(mode="after")
     def _one_way_in(self) -> Self:
@@ -80,7 +80,7 @@ class McpServer(Policy):
 class OAuthClient(Policy):
     token_url: Url
     client_id: str
-    client_secret: str | None = Field(None, repr=False)
+    client_secret: str | None = Field(default=None, repr=False)
     refresh_token: str = Field(repr=False)  # the first one; duly keeps those that follow it
     auth: Literal["post", "basic"] = "post"  # how the client's secret is sent
 

@@ -70,7 +70,18 @@ def agent(*args: Any, duly_prompt: Prompt, **kwargs: Any) -> Any:
     hold = _hold(report, provider, label, meter.settings.providers.get(prompt.runner) or Provider())
     killed = ending.status < 0 and usd is not None  # then its worst case stands, as after a crash
     meter.settle(reservation, None if killed else report.uses, answered=not report.error, hold=hold)
+    if report.capped and usd:
+        _tell_of_cap(meter, label, usd)
     return _output(report, prompt.runner, returns)
+
+
+def _tell_of_cap(meter: Meter, label: str, usd: float) -> None:
+    """Ask for as much again, so that the cap which was met raises its own alert and error."""
+    again = meter.reserve(label, {"usd": Need(usd, usd)}, ())
+    if not isinstance(again, Refusal):
+        meter.settle(again, ())
+    elif again.kind == "over":
+        meter.stop(again)
 
 
 def _next_model(prompt: Prompt, meter: Meter) -> tuple[str | None, int]:

@@ -39,8 +39,7 @@ def arguments(order: Order) -> list[str]:
     if prompt.tools != "all":  # its own settings and servers could bring others
         words.append("--strict-mcp-config")
         options |= {"tools": ",".join(_TOOLS[x] for x in tools), "setting-sources": ""}
-    given = [(f"--{name}", str(value)) for name, value in options.items() if value is not None]
-    return [*words, *(word for pair in given for word in pair)]
+    return words + [f"--{name}={value}" for name, value in options.items() if value is not None]
 
 
 def read(result: dict[str, Any], model: str) -> Report:

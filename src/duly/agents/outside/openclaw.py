@@ -1,5 +1,6 @@
 """OpenClaw, through `openclaw agent`, whose Gateway gives an agent its workspace and its tools."""
 
+from itertools import chain
 from typing import Any
 
 from duly.agents.outside.report import Order, Report
@@ -22,7 +23,7 @@ def arguments(order: Order) -> list[str]:
         "timeout": prompt.timeout and max(1, int(prompt.timeout - _HEAD_START)),
     }
     given = [(f"--{name}", str(value)) for name, value in options.items() if value]
-    return ["agent", "--json", *(word for pair in given for word in pair)]
+    return ["agent", "--json", *chain.from_iterable(given)]
 
 
 def read(reply: dict[str, Any], model: str) -> Report:
