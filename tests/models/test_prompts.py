@@ -208,3 +208,23 @@ def test_a_reply_is_stored_without_secrets_and_otherwise_as_it_came(home, provid
     home.job('thinking = "low"', "openai/gpt-6.1-sol")
     assert home.run().output == f"[the key of openai] {text}"
     assert provider.requests[0].body["reasoning_effort"] == "low"
+
+
+def test_a_retry_from_the_step_asks_anew(home, provider):
+    provider.script = [Reply("First."), Reply("Second.")]
+    home.job()
+    run = home.kit.retry(home.run(), from_step="prompt")
+    assert (run.output, run.cost_usd) == ("Second.", 0.0004)
+
+
+def test_a_step_may_go_on_with_an_ask_and_a_named_one_can_be_replaced(home, provider):
+    @step
+    def plan(topic: str):
+        return ask(f"Write on {topic}.", model="local/tiny")
+
+    writer = flow("writer", plan.s() | ask("Shorten it.", name="shorten", rate_limit="5/m"))
+    home.kit.replace("shorten", lambda text, **_: text[:2])
+    assert home.kit.run(writer, "bees").output == "Do"
+    assert [request.prompt.partition("\n")[0] for request in provider.requests] == [
+        "Write on bees."
+    ]

@@ -129,7 +129,7 @@ def test_a_sample_from_the_command_line_needs_nothing_running(private_site, prov
     )
     printed = site.duly("run", "digest", "--sample", 2).stdout
     assert "2 of 500 items cost $0.00040" in printed
+    assert site.json("run", "digest", "--sample", 1)["sample"]["month_usd"] == 3
     assert "about $0.10, and a month of 30 runs $3.00" in printed
-    assert (
-        "$0.00040" in site.duly("costs").stdout and "$0.00040" in site.duly("show", "digest").stdout
-    )
+    assert "Total: $0.00060" in site.duly("costs").stdout
+    assert "$0.00020" in site.duly("show", "digest").stdout

@@ -6,10 +6,17 @@ from typing import Any
 
 import click
 
-from duly.cli import jobs, people, runs, start
+from duly.cli import costs, jobs, moving, people, runs, start
 from duly.errors import DulyError, suggest
 
-_SECTIONS = {"Start": start, "Jobs": jobs, "Runs": runs, "People": people}
+_SECTIONS = {
+    "Start": start,
+    "Jobs": jobs,
+    "Moving": moving,
+    "Runs": runs,
+    "People": people,
+    "Upkeep": costs,
+}
 
 
 class _Duly(click.Group):
