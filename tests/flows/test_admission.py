@@ -92,3 +92,30 @@ def test_a_run_that_expires_before_it_starts_is_cancelled(kit, note):
 def test_a_key_that_names_no_parameter_is_refused_when_the_step_is_defined(note):
     with pytest.raises(DefinitionError, match="Did you mean 'key'"):
         note(lock="user:{kee}")
+
+
+def test_two_gates_on_one_step_cost_no_more_for_each_item_as_the_line_grows(kit, note):
+    paced = flow("paced", each(note(concurrency=1, rate_limit="1/s").s()))
+
+    def commands(count):
+        before = int(kit.ledger.history.server()["total_commands_processed"])
+        assert kit.run(paced, ["a"] * count).state == "succeeded"
+        return int(kit.ledger.history.server()["total_commands_processed"]) - before
+
+    assert commands(400) < 12 * commands(40)
+
+
+def test_a_saturated_lock_key_takes_none_of_the_places_that_all_keys_share(kit):
+    guarded = flow(
+        "guarded",
+        step(lambda user: user, name="who").s() | wait_for("go"),
+        lock="{user}",
+        concurrency=2,
+    )
+    runs = [kit.run(guarded, user) for user in "aaab"]
+    assert [run.reason.split()[3] for run in runs] == ["event", "lock", "lock", "event"]
+
+
+def test_a_keyed_rate_leaves_no_key_once_its_window_has_passed(kit, note):
+    kit.run(flow("keyed", each(note(rate_limit="10/s", key="{key}").s())), list("abc"))
+    assert kit.ledger.link.call("KEYS", "duly:gate:*") == []

@@ -201,3 +201,27 @@ def test_a_retry_books_again_what_was_undone(kit, trip):
     kit.replace(fail, lambda value: value)
     assert kit.retry(run).output == "flight ticket"
     assert log == ["book flight", "release flight", "book flight"]
+
+
+@pytest.mark.parametrize("ending", ["rejected", "expired"])
+def test_an_undo_that_a_person_does_not_approve_still_lets_the_run_end(kit, ending):
+    refund = approval("Refund?", timeout="1h") | tag.s("refunded")
+    run = kit.run(flow("shop", same.s().set(undo=refund) | fail.s(), lock="till"), "paid")
+    kit.reject(run) if ending == "rejected" else kit.advance("2h")
+    assert kit.show(run).state == "failed"
+    assert kit.run(flow("next", same.s(), lock="till"), 1).state == "succeeded"
+
+
+def test_a_second_event_does_not_overtake_one_that_has_many_steps_left_to_wake(kit):
+    run = kit.run(flow("crowd", each(wait_for("go"))), [0] * 600)
+    kit.emit("go", "first")
+    kit.emit("go", "second")
+    assert kit.show(run).output == ["first"] * 600
+    assert kit.run(flow("later", wait_for("go"))).output == "second"
+
+
+def test_an_early_event_lasts_30_days_however_many_follow_it(kit):
+    for payload in ("old", "new"):
+        kit.emit("go", payload)
+        kit.advance("20d")
+    assert kit.run(flow("late", wait_for("go"))).output == "new"

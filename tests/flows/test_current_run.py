@@ -174,12 +174,14 @@ def test_state_is_saved_only_when_the_run_succeeds(kit):
     assert [kit.run(polling, works).output for works in (True, False, True)] == [1, None, 2]
 
 
-def test_what_a_step_prints_and_logs_is_kept_bounded_and_without_secrets(kit, monkeypatch):
+def test_what_a_step_prints_and_logs_is_kept_bounded_and_without_secrets(kit, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
     monkeypatch.setenv("SHOP_API_KEY", "hunter2-hunter2")
 
     @step
     def chatty():
         logging.getLogger(__name__).info("the key is %s", "hunter2-hunter2")
+        logging.getLogger("a.library").info("GET /bot1234/send")
         for n in range(20_000):
             print(n)
         raise OSError("cannot reach redis://app:letmein@db with hunter2-hunter2")

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 from celery import group
 
-from duly import Skip, approval, branch, each, flow, sleep, step, wait_for
+from duly import Skip, approval, branch, current_run, each, flow, sleep, step, wait_for
 from duly.errors import DulyError, NotFound
 from duly.operations import inbox
 
@@ -186,3 +186,11 @@ def test_cancel_reaches_every_descendant_and_leaves_no_wait_behind(kit):
     assert kit.cancel(run).state == "cancelled"
     assert {each["state"] for each in kit.ledger.history.runs()} == {"cancelled"}
     assert (inbox.items(kit.ledger), kit.ledger.history.timers(1)) == ([], [])
+
+
+def test_an_earlier_result_is_not_taken_from_a_branch_that_a_retry_has_left(kit, work):
+    chooser = step(lambda _: current_run().attempt == 1, name="chooser")
+    reader = step(lambda _: current_run().result(work), name="reader")
+    run = kit.run(flow("forked", branch(chooser.s(), work.s()) | reader.s()), "a")
+    assert run.output == "a"
+    assert kit.retry(run, from_step=chooser).error.startswith("NotFound")

@@ -64,7 +64,8 @@ def test_a_scheduler_that_paused_inside_its_tick_fires_nothing_twice_or_after_re
     _, then, stale, _ = office.clock.timetable.look(10)
     office.publish("")
     office.clock.fire(stale, then)
-    assert office.ledger.history.counts()["runs"] == 2
+    last = office.kit.show("job@2027-01-04T12:00:00Z")
+    assert (last.state, "changed or removed" in last.reason) == ("skipped", True)
 
 
 @pytest.mark.parametrize(
@@ -213,3 +214,35 @@ def test_the_last_good_job_goes_on_while_its_file_is_broken(office, broken):
     assert [run.state for run in runs.recent(office.ledger, runs.Filter(), 5, full=False)] == [
         "succeeded"
     ] * 2
+
+
+def test_backfill_splits_a_record_of_many_slots_so_that_each_still_has_one(office):
+    office.publish(HOURLY + "paused = true", DAY + "00:30Z")
+    office.tick(DAY + "06:00Z")
+    for hour in ("03", "01", "06"):
+        office.kit.show(scheduling.run_slot(office, "job", f"{DAY}{hour}:00"))
+    office.tick(DAY + "08:00Z")
+    found = sorted((x.slot.hour, x.slots, x.outcome[:3]) for x in jobs.why(office, "job", 20))
+    assert found == [
+        (1, 1, "suc"),
+        (2, 1, "ski"),
+        (3, 1, "suc"),
+        (4, 2, "ski"),
+        (6, 1, "suc"),
+        (7, 2, "ski"),
+    ]
+
+
+def test_a_schedule_that_is_edited_during_an_outage_still_records_its_due_slots(office):
+    office.publish(HOURLY, DAY + "09:59Z")
+    office.publish(HOURLY.replace("@hourly", "@daily"), DAY + "11:30Z")
+    assert office.slots("job") == [("10:00", "missed"), ("11:00", "missed")]
+
+
+@pytest.mark.parametrize(("overlap", "other"), [("skip", "skipped"), ("replace", "cancelled")])
+def test_overlap_holds_while_the_job_waits_for_its_lock(office, overlap, other):
+    holder = office.kit.run(flow("holder", wait_for("go"), lock="shop"))
+    office.publish(f'[job]\ncommand = "true"\nlock = "shop"\noverlap = "{overlap}"')
+    started = [office.run("job") for _ in range(4)]
+    office.kit.cancel(holder)
+    assert sorted(office.kit.show(run).state for run in started) == [*[other] * 3, "succeeded"]

@@ -186,3 +186,12 @@ def test_the_watchdog_marks_a_job_late_until_its_run_starts(office):
         watchdog.tick(WatchdogOptions(), office.kit.now.timestamp())
         found.append([item.question[:4] for item in inbox.items(office.ledger)])
     assert found == [[], [], ["late"], []]
+
+
+def test_further_tries_do_not_run_a_childs_finished_steps_again(office):
+    calls = []
+    fine = step(lambda: calls.append("fine"), name="fine")
+    broken = step(lambda _: calls.append("broken") or 1 / 0, name="broken")
+    flow("parent", flow("child", fine.s() | broken.s()).s())
+    office.publish("[job]\nflow = 'parent'\non_failure = 'retry'")
+    assert (office.run("job").state, calls) == ("failed", ["fine", "broken", "broken", "broken"])

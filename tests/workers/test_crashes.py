@@ -346,3 +346,20 @@ def test_a_crash_while_sending_puts_one_item_in_the_inbox_and_sends_nothing_more
     site.duly("reject", item["id"])
     site.wait(run)
     assert (item["kind"], len(site.marks("sent"))) == ("effect", 1)
+
+
+def test_steps_that_were_quick_and_are_now_slow_are_each_recorded_before_the_next_starts(site):
+    site.flows("""
+        @step
+        def item(n):
+            if n >= 500:
+                mark("slow", n)
+                time.sleep(0.03)
+            if n == 510 and current_run().attempt == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        main = flow("main", each(item.s()))
+    """)
+    site.worker("-c1")
+    site.wait(site.call("main", list(range(520))))
+    assert sorted(int(n) for _, _, n in site.marks("slow")) == sorted([*range(500, 520), 510])

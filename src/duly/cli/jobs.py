@@ -104,6 +104,8 @@ def resume(names: tuple[str, ...], imported: bool, force: bool, as_json: bool) -
         raise UsageError("Give either jobs' names, or --imported.")
     here = deployment()
     jobs = importing.awaiting_resume(here) if imported else list(map(here.catalogue.get, names))
+    for name, why in importing.held_back(here).items() if imported else ():
+        output.note(output.plain(f"Job '{name}' stays paused: {why}"))
     originals = importing.originals(
         [job for job in jobs if job.policy.imported and job.policy.paused]
     )

@@ -169,7 +169,7 @@ class Graph:
 
 def first_nodes(chain: Chain) -> list[Node]:
     """Return the nodes that get a chain's input."""
-    if chain[0].kind != "group":
+    if not chain or chain[0].kind != "group":
         return chain[:1]
     return [node for branch in chain[0].branches for node in first_nodes(branch)]
 

@@ -60,6 +60,16 @@ class Clock:
         gone = stored.keys() - jobs.keys() - unread
         entries += [{"name": x, "key": self._redbeat.key_prefix + x, "remove": True} for x in gone]
         ledger.graphs.store(*graphs)
+        # A job that loses its clock loses its cursor, so the slots that are due are recorded first.
+        clocks = {entry["key"]: entry.get("clock") for entry in entries}
+        while stale := [
+            x
+            for x in self.timetable.due_among(list(clocks), now)
+            if x.version and x.clock != clocks[x.key]
+        ]:
+            self.fire(
+                stale, now, "missed: the job was changed or removed before a scheduler saw it"
+            )
         self.timetable.publish(entries, self._redbeat.key_prefix)
         self._published = published
         return None
@@ -91,14 +101,14 @@ class Clock:
             "first": next(policy.slots(0 if policy.at else now), NEVER),
         }
 
-    def fire(self, entries: Sequence[Due], now: float) -> None:
+    def fire(self, entries: Sequence[Due], now: float, missed: str | None = None) -> None:
         """Record the due slots of these jobs. It is safe for any number of schedulers to try."""
         firings: list[dict[str, Any]] = []
         fields: dict[str, values.Fields] = {}
         runs = 0
         for index, entry in enumerate(entries, 1):
             try:
-                firings.append(_firing(entry, now, fields))
+                firings.append(_firing(entry, now, missed, fields))
                 runs += len(firings[-1]["runs"])
             except (ValueError, LookupError, TypeError) as error:
                 logger.error("Entry %s cannot be read: %r. Restart beat.", entry.key, error)
@@ -118,7 +128,9 @@ def _fingerprint(job: Job) -> object:
     return job.policy, job.source, job.settings, list(map(_fingerprint, job.followers))
 
 
-def _firing(entry: Due, now: float, fields: dict[str, values.Fields]) -> dict[str, Any]:
+def _firing(
+    entry: Due, now: float, missed: str | None, fields: dict[str, values.Fields]
+) -> dict[str, Any]:
     job = from_json(entry.definition or b"")["options"]["duly"]
     template, name, runs = job["run"], job["run"]["name"], []
     slots, following = _due_slots(
@@ -130,7 +142,7 @@ def _firing(entry: Due, now: float, fields: dict[str, values.Fields]) -> dict[st
     for slot in slots:
         run = run_id(name, slot.at)
         spec = spec_of(template, job["arguments"].encode(), run, fields.setdefault(run, {}))
-        spec |= {"slot": slot.at} | ({"missed": slot.missed} if slot.missed else {})
+        spec |= {"slot": slot.at} | ({"missed": why} if (why := missed or slot.missed) else {})
         runs.append(
             spec | ({"slots": slot.count, "last_slot": slot.last} if slot.count > 1 else {})
         )

@@ -62,7 +62,7 @@ class Job:
         if policy.overlap != "allow":
             same = dump([args, sorted(kwargs.items()), given if fed else None], "The input")
             name = f"the last run of {self.name} ({hashlib.sha256(same).hexdigest()[:8]})"
-            launch.gates = [Gate(name=name, limit=1, overlap=policy.overlap), *launch.gates]
+            launch.gates = [Gate(name=name, limit=1, rank=0, overlap=policy.overlap), *launch.gates]
         return launch
 
     def as_follower(self, engine: Engine) -> Launch:
@@ -90,13 +90,13 @@ class Job:
             # What comes in goes first, so the job's own input stands in the graph behind it.
             node.args, node.kwargs = [*node.args, *_plain(args)], node.kwargs | _plain(kwargs)
         launch.name = self.name
-        launch.graph = Graph([*engine.bind(self._gates(), queue, policy.timeout), *work])
+        launch.graph = Graph([*engine.bind(self._checks(), queue, policy.timeout), *work])
         failure = self.settings.failure_policy(policy.on_failure)
         launch.job = {"on_failure": failure.model_dump()} if failure.model_fields_set else {}
         launch.followers = [job.as_follower(engine) for job in self.followers]
         return launch
 
-    def _gates(self) -> Chain:
+    def _checks(self) -> Chain:
         policy, chain = self.policy, []
         if policy.when:
             check = self._shell(command.when.name, policy.when)
@@ -114,7 +114,7 @@ class Job:
         return [node]
 
     def _shell(self, step: str, line: str, *more: str) -> Node:
-        options = {"shell", "cwd", "env", "inherit_env", *more}
+        options = {"shell", "user", "cwd", "env", "inherit_env", *more}
         spec = self.policy.model_dump(include=options, exclude_defaults=True)
         return Node("step", step, [{"line": line, **spec}], immutable=True)
 

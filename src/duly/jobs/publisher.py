@@ -5,6 +5,7 @@ Reading thousands of jobs takes seconds, and no slot should wait for that.
 
 import logging
 import threading
+import time
 from contextlib import suppress
 
 from duly.celery.engine import Engine
@@ -15,7 +16,7 @@ from duly.policies.settings import Settings
 
 logger = logging.getLogger("duly")
 
-_LOOK_SECONDS = 0.4
+_LOOK_SECONDS, _SETTLE_SECONDS = 0.3, 0.1
 
 
 class Publisher:
@@ -41,7 +42,7 @@ class Publisher:
             try:
                 self._publish_changes()
             except Unavailable:
-                threading.Event().wait(_LOOK_SECONDS)
+                time.sleep(_LOOK_SECONDS)
             except Exception:
                 logger.exception("The jobs could not be published, and go on as they were.")
 
@@ -49,6 +50,11 @@ class Publisher:
         stamps, afresh = self._look(), self.forgotten.is_set()
         if stamps == self._stamps and not afresh:
             return
+        # An editor or a checkout may be halfway through, with a file empty or gone for a moment.
+        while self._stamps is not None:
+            time.sleep(_SETTLE_SECONDS)
+            if stamps == (stamps := self._look()):
+                break
         self._stamps = stamps
         self.forgotten.clear()
         try:

@@ -32,6 +32,9 @@ class Watchdog:
 
     def _look(self, late_after: float, now: float) -> None:
         history, notices = self._ledger.history, self._ledger.notices
+        if not self._looked_until:  # take over from the last scheduler
+            posted = (notices.get(key) for key, _ in history.inbox() if key.startswith("late:"))
+            self._late = {notice["name"]: notice["run"] for notice in posted if notice}
         for run in history.records(list(self._late.values())):
             if run["state"] != "queued":
                 del self._late[run["name"]]

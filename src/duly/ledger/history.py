@@ -72,6 +72,14 @@ class History:
         texts = (text for reply in replies for text in reply)
         return {name: from_json(text) for name, text in zip(names, texts, strict=True) if text}
 
+    def range_over(self, name: str, slot: int) -> Record | None:
+        """Return the record of several slots that covers this one, if there is one."""
+        ids = self._link.call(
+            "ZRANGE", keys.RANGES + name, slot, 0, "BYSCORE", "REV", "LIMIT", 0, 1
+        )
+        found = self.records([run.decode() for run in ids])
+        return next((record for record in found if record.get("last_slot", 0) >= slot), None)
+
     def followers(self, run: str) -> list[str]:
         """Return the names of the jobs that run after this run succeeds."""
         specs = from_json(self._link.call("HGET", keys.RUN + run, "followers") or b"[]")

@@ -20,9 +20,11 @@
         charge:TOKEN                 what one call has reserved, or has cost
         staged                       state to save if the run succeeds
     duly:log:ID             list   a run's log lines, each [time, address, attempt, level, text]
-    duly:parked:ID          set    a run's waiting steps, as entries ("ADDRESS ID")
+    duly:parked:ID          set    a run's steps that wait, or hold gates unclaimed, as entries
+                                   ("ADDRESS ID")
     duly:runs               zset   all runs, by creation (in microseconds)
     duly:runs:NAME          zset   the runs of one flow or job, likewise
+    duly:ranges:NAME        zset   those of them that stand for a range of slots, by the first
     duly:open               zset   the runs that have not ended
     duly:ended:STATE        zset   the runs that ended other than by succeeding
     duly:lane:QUEUE|STEP    zset   ready entries, by priority and then by age
@@ -39,6 +41,7 @@
     duly:cancelling         set    cancelled runs that still have steps running
     duly:event:NAME         string the latest event of a name (expires)
     duly:early:NAME         list   events that no step has taken yet (expires)
+    duly:sending:NAME       list   events that have yet to reach all who waited for them
     duly:listeners:NAME     zset   the entries that wait for an event
     duly:receipt:TOKEN      string the answer to a request that may be sent again (expires)
     duly:effect:KEY         string an effect's intent, or its result (which expires)
@@ -69,6 +72,7 @@ LOG = "duly:log:"
 PARKED = "duly:parked:"
 RUNS = "duly:runs"
 RUNS_OF = "duly:runs:"
+RANGES = "duly:ranges:"
 OPEN = "duly:open"
 ENDED = "duly:ended:"
 LANE = "duly:lane:"

@@ -87,12 +87,15 @@ class Runs:
             self._compare(launch, run, request["run"]["input"], fields)
         return run
 
-    def fill(self, launch: Launch, run: str, following: tuple[str, int]) -> bool:
-        """Start a slot's run, unless it has one that was not merely passed over."""
+    def fill(self, launch: Launch, run: str, cut: Record | None) -> bool:
+        """Start a slot's run, unless it has one that was not merely passed over.
+
+        `cut` says how to split the record of a range that covers it; see lua/fill.lua.
+        """
         fields: values.Fields = {}
         self._graphs.store(*launch.graphs())
         request = {"run": launch.spec(run, fields), "token": uuid.uuid4().hex}
-        request["following"] = {"id": following[0], "slot": following[1]}
+        request |= {"range": cut} if cut else {}
         return bool(self._link.run("fill", request, list(values.store(run, fields)))["started"])
 
     def find(self, run: str) -> Record | None:
@@ -130,8 +133,8 @@ class Runs:
     def cancel(self, run: str, reason: str) -> bool:
         """Cancel a run. Return False if it had ended already."""
         self.get(run)
-        reply = self._link.run("cancel", {"run": run, "reason": reason})
-        return bool(reply["outcome"] == "cancelled")
+        request = {"run": run, "reason": reason, "token": uuid.uuid4().hex}
+        return bool(self._link.run("cancel", request)["cancelled"])
 
     def retry(self, run: str, redo: Iterable[str] = ()) -> bool:
         """Start an ended run again. Return False if some of its steps have yet to stop."""
@@ -141,7 +144,7 @@ class Runs:
         return bool(self._link.run("retry", request)["outcome"] == "retried")
 
     def emit(self, event: str, payload: bytes) -> int:
-        """Record an event. Return how many steps it woke, as far as one script could count."""
+        """Record an event. Return how many steps were waiting for it."""
         request = {"event": event, "payload": payload.decode(), "keep": keys.KEEP_MS}
         return int(self._link.run("emit", request | {"token": uuid.uuid4().hex})["woken"])
 

@@ -15,6 +15,7 @@ _LIBRARY = (
     "notices",
     "gates",
     "graph",
+    "nodes",
     "runs",
     "jobs",
     "claims",

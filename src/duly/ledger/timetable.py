@@ -18,6 +18,7 @@ class Due:
     at: float
     definition: bytes | None
     version: str | None  # only a job has one: the rest are Celery's own `beat_schedule`
+    clock: str | None
 
 
 class Timetable:
@@ -55,18 +56,24 @@ class Timetable:
         )
         now = self._link.clock() if self._link.clock else int(time[0]) + int(time[1]) / 1e6
         scores = {key.decode(): float(at) for key, at in zip(first[::2], first[1::2], strict=True)}
-        due = [key for key, at in scores.items() if at <= now]
-        stored = self._link.pipeline([("HMGET", key, "definition", "version") for key in due])
-        entries = [
-            Due(key, scores[key], definition, version and version.decode())
-            for key, (definition, version) in zip(due, stored, strict=True)
-        ]
-        return (
-            bool(known),
-            now,
-            entries,
-            min((at for at in scores.values() if at > now), default=None),
+        following = min((at for at in scores.values() if at > now), default=None)
+        return bool(known), now, self._read(scores, now), following
+
+    def due_among(self, entries: Sequence[str], now: float) -> list[Due]:
+        scores = self._link.pipeline([("ZSCORE", self._schedule, key) for key in entries])
+        return self._read({k: float(at) for k, at in zip(entries, scores, strict=True) if at}, now)
+
+    def _read(self, scores: dict[str, float], now: float) -> list[Due]:
+        due = [key for key, at in scores.items() if 0 <= at <= now]
+        stored = self._link.pipeline(
+            [("HMGET", key, "definition", "version", "clock") for key in due]
         )
+        return [
+            Due(
+                key, scores[key], definition, version and version.decode(), clock and clock.decode()
+            )
+            for key, (definition, version, clock) in zip(due, stored, strict=True)
+        ]
 
     def postpone(self, key: str, until: float) -> None:
         self._link.call("ZADD", self._schedule, "XX", until, key)

@@ -1,5 +1,6 @@
 """What workers do with the ledger: hold leases, claim steps, and report on them."""
 
+import logging
 import uuid
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from pydantic_core import from_json, to_json
 from duly.errors import Unavailable
 from duly.ledger import keys, values
 from duly.ledger.link import Command, Link
+
+logger = logging.getLogger("duly")
 
 BEAT = 0.5  # seconds between a worker's renewals
 LEASE = 3.0  # of silence, after which its steps are claimed again
@@ -185,6 +188,8 @@ class Leases:
         times = {"beat": BEAT * 1000, "lease": LEASE * 1000, "long_lease": LONG_LEASE * 1000}
         reply = self._link.run("sweep", {"renew": renew, **times})
         silent = {name: from_json(about) for name, about in dict(reply["silent"]).items()}
+        for entry, why in dict(reply["faults"]).items():
+            logger.error("The timer of %r is damaged, and was dropped: %s", entry, why)
         due = reply["next"] / 1000 if "next" in reply else None
         return Sweep(reply["gone"], silent, reply["cancelling"], due)
 

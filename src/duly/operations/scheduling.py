@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import groupby, islice, takewhile
+from itertools import chain, groupby, islice, takewhile
 from typing import Any
 
 from duly.agents import fault_of
@@ -173,7 +173,14 @@ def backfill(deployment: Deployment, name: str, start: datetime, end: datetime |
 
 
 def _fill(ledger: Ledger, job: Job, launch: Launch, slot: int) -> bool:
-    launch.slot, following = slot, next(job.policy.slots(slot), slot)
-    return ledger.runs.fill(
-        launch, run_id(job.name, slot), (run_id(job.name, following), following)
-    )
+    launch.slot, cut = slot, None
+    if covering := ledger.history.range_over(job.name, slot):
+        first, following = covering["slot"], next(job.policy.slots(slot), slot)
+        before = sum(1 for _ in takewhile(slot.__gt__, chain([first], job.policy.slots(first))))
+        cut = {
+            "id": covering["id"],
+            "before": before,
+            "previous": job.policy.last_slot(slot - 1) or first,
+        }
+        cut |= {"next": following, "next_id": run_id(job.name, following)}
+    return ledger.runs.fill(launch, run_id(job.name, slot), cut)

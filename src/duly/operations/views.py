@@ -112,7 +112,7 @@ def _why_it_waits(ledger: Ledger, run: Record) -> str | None:
     if run["state"] != "waiting":
         return None
     steps = ledger.history.fields(run["id"], "step", ledger.history.parked(run["id"])).values()
-    return "; ".join(dict.fromkeys(map(wait_of, steps))) or None
+    return "; ".join(dict.fromkeys(filter(None, map(wait_of, steps)))) or None
 
 
 def wait_of(step: Record) -> str:

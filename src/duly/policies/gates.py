@@ -15,6 +15,7 @@ from duly.policies.durations import seconds
 class Gate(TypedDict):
     name: str  # a template, until `fill` has seen the input
     limit: int
+    rank: int  # gates are passed in this order
     per: NotRequired[int]  # a rate's window, in milliseconds
     lock: NotRequired[bool]
     overlap: NotRequired[str]  # what a run does that finds it closed: "skip", "replace", or wait
@@ -67,14 +68,18 @@ class Admission(Policy):
 
     def gates(self, owner: str) -> list[Gate]:
         scope = literal(owner) + (f" for {self.key}" if self.key else "")
-        gates = [Gate(name=f"the lock {self.lock}", limit=1, lock=True)] if self.lock else []
+        gates = []
+        if self.lock:
+            gates.append(Gate(name=f"the lock {self.lock}", limit=1, rank=1, lock=True))
         if self.concurrency:
-            gates.append(Gate(name=f"the concurrency limit of {scope}", limit=self.concurrency))
+            name = f"the concurrency limit of {scope}"
+            gates.append(Gate(name=name, limit=self.concurrency, rank=2))
         if self.rate_limit:
             count, window = _rate(self.rate_limit)
-            per = round(window * 1000)
-            gates.append(Gate(name=f"the rate limit of {scope}", limit=count, per=per))
-        return gates
+            name = f"the rate limit of {scope}"
+            gates.append(Gate(name=name, limit=count, rank=3, per=round(window * 1000)))
+        # Keyed gates come first, so that a saturated key waits without a place that all keys share.
+        return [gate | {"rank": gate["rank"] + 3 * (not is_keyed(gate))} for gate in gates]
 
 
 def literal(text: str) -> str:

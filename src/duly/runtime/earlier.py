@@ -11,11 +11,15 @@ def output(attempt: Attempt, name: str) -> tuple[str, bytes] | None:
     """Return the full name and the output of the nearest finished step of that name."""
     ledger, run = attempt.shift.ledger, attempt.claim.run
     graph, address = attempt.graph, attempt.claim.address
+    generation = ledger.runs.get(run).get("generation")
     while True:
         prefix = split_address(address)[0]
         names = dict(_candidates(graph, address, name))
         for found, record in ledger.history.fields(run, "step", list(names)).items():
-            if record["state"] == "succeeded" and "output" in record:
+            current = (
+                record.get("generation") == generation
+            )  # a retry may have taken another branch
+            if current and record["state"] == "succeeded" and "output" in record:
                 return names[found], ledger.values.load(run, record["output"])
         if not prefix:
             return None

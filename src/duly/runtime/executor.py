@@ -16,9 +16,11 @@ from duly.runtime.attempt import Attempt, Shift
 from duly.runtime.board import Board
 from duly.runtime.failures import overrun
 
-# A step counts as quick once it has taken under QUICK seconds PROOF times running. Quick steps
-# are claimed BATCH at a time, so that many commits share a round trip and an fsync.
-QUICK, PROOF, BATCH = 0.0005, 3, 100
+# A step earns a point for each run under QUICK seconds, and loses more for a slower one. With PROOF
+# points it is claimed many at a time, so that their commits share a round trip and an fsync.
+QUICK, PROOF = 0.0005, 16
+# A crash repeats a batch's finished steps, so a batch is sized for this long, and cut at four times it.
+BATCH, BATCH_SECONDS = 100, 0.005
 # A run keeps its executor for this many round trips or seconds. Then older work goes first.
 STREAK, STREAK_SECONDS = 16, 1.0
 COURIER_SECONDS = 0.05
@@ -38,7 +40,7 @@ class Executor:
         self._attempt: Attempt | None = None
         self._talking = threading.Lock()
         self._busy = threading.Event()
-        self._quick_runs: dict[str, int] = {}
+        self._points: dict[str, float] = {}
         self._quick: dict[str, bool] = {}
         self._draining = self._idle = False
 
@@ -52,7 +54,7 @@ class Executor:
             self._idle = False
 
     def _work(self) -> None:
-        streak, streak_began, dry = 0, 0.0, False
+        streak, streak_began, dry, room = 0, 0.0, False, BATCH
         while not self._draining:
             streak, now = streak + 1, time.monotonic()
             if streak > STREAK or now - streak_began > STREAK_SECONDS or dry:
@@ -65,7 +67,7 @@ class Executor:
                     break
                 claims = self._shift.desk.exchange(
                     list(_empty(self._commits)),
-                    room=BATCH,
+                    room=room,
                     quick=self._quick,
                     streak=streak > 0,
                     wait=dry,
@@ -77,13 +79,26 @@ class Executor:
             self._claims.extend(claims)
             if claims and not self._busy.is_set():
                 self._busy.set()
-            for claim in _empty(self._claims):
-                self._commits.append(self._run(claim))
-            processes.reap()
+            room = self._run_batch() or room
         self._idle = False
         if self._commits:
             with self._talking:
                 self._shift.desk.exchange(list(_empty(self._commits)))
+
+    def _run_batch(self) -> int:
+        """Run the claims in hand. Return how many such steps the next batch has time for."""
+        began, count, took = time.perf_counter(), 0, 0.0
+        for claim in _empty(self._claims):
+            self._commits.append(self._run(claim))
+            count, took = count + 1, time.perf_counter() - began
+            if took > 4 * BATCH_SECONDS:
+                self._commits.extend(self._hand_back())
+        processes.reap()
+        return count and max(1, min(BATCH, int(count * BATCH_SECONDS / took)))
+
+    def _hand_back(self) -> list[Commit]:
+        claims = _empty(self._claims)
+        return [Commit(c.run, c.address, c.attempt, outcome="unstarted") for c in claims]
 
     def _run(self, claim: Claim) -> Commit:
         began = time.perf_counter()
@@ -107,13 +122,12 @@ class Executor:
 
     def _learn(self, attempt: Attempt, seconds: float) -> None:
         lane = keys.lane(attempt.node.queue, attempt.node.step)
-        if seconds > QUICK or attempt.claim.guarded:
-            self._quick_runs[lane] = 0
+        change = 1 if seconds <= QUICK else -2 * seconds / QUICK
+        points = self._points[lane] = max(0, min(2 * PROOF, self._points.get(lane, 0) + change))
+        if points >= PROOF and not attempt.claim.guarded:
+            self._quick[lane] = True
+        else:
             self._quick.pop(lane, None)
-        elif lane not in self._quick:
-            self._quick_runs[lane] = self._quick_runs.get(lane, 0) + 1
-            if self._quick_runs[lane] >= PROOF:
-                self._quick[lane] = True
 
     def _courier(self) -> None:
         """While a step is slow, send its log, and hand back whatever is stuck behind it."""
@@ -127,10 +141,7 @@ class Executor:
                 if attempt is not self._attempt:
                     continue
                 news = attempt.news()
-                unstarted = [
-                    Commit(c.run, c.address, c.attempt, outcome="unstarted")
-                    for c in _empty(self._claims)
-                ]
+                unstarted = self._hand_back()
                 if commits := [*([news] if news else []), *_empty(self._commits), *unstarted]:
                     try:
                         self._shift.desk.exchange(commits)

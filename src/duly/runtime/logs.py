@@ -71,12 +71,13 @@ CurrentLog = Callable[[], Log | None]
 
 
 class _Handler(logging.Handler):
-    def __init__(self, current: CurrentLog) -> None:
+    def __init__(self, current: CurrentLog, packages: set[str]) -> None:
         super().__init__()
-        self._current = current
+        self._current, self._own = current, tuple(f"{name}." for name in packages)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name != "duly" and (log := self._current()):
+        heard = record.levelno >= logging.WARNING or f"{record.name}.".startswith(self._own)
+        if heard and record.name != "duly" and (log := self._current()):
             try:
                 log.add(record.levelname.lower(), self.format(record))
             except Exception:
@@ -111,15 +112,16 @@ class _Stream(io.TextIOBase):
 def capture(current: CurrentLog, packages: Iterable[str]) -> Callable[[], None]:
     """Send this process's logging and printing to the current step. Return how to stop.
 
-    `packages` are heard from INFO up. Libraries are not: some log every URL, tokens and all.
+    `packages` are heard from INFO up. Libraries only from WARNING: some log every URL, token and all.
     """
-    handler, root, streams = _Handler(current), logging.getLogger(), (sys.stdout, sys.stderr)
+    own = {"celery.task", *packages}
+    handler, root, streams = _Handler(current, own), logging.getLogger(), (sys.stdout, sys.stderr)
     hooked = [root, *(x for x in [logging.getLogger("celery.task")] if not x.propagate)]
     for logger in hooked:
         for other in logger.handlers:  # the worker's own log stays as quiet as it was told to be
             other.setLevel(other.level or root.level)
         logger.addHandler(handler)
-    for logger in map(logging.getLogger, {"celery.task", *packages}):
+    for logger in map(logging.getLogger, own):
         logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
     sys.stdout = _Stream("stdout", sys.stdout, current)
     sys.stderr = _Stream("stderr", sys.stderr, current)

@@ -1,7 +1,7 @@
 """What becomes of each step of an executor that has died, or been killed."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from duly.ledger.work import Commit
@@ -39,14 +39,16 @@ def after_crash(executor: str, board: Board, cause: str) -> Burial:
     return Burial(executor, verdicts, cause, charged=not verdicts)
 
 
-def after_kill(executor: str, board: Board, program: Program, cancelled: Collection[str]) -> Burial:
+def after_kill(
+    executor: str, board: Board, program: Program, is_cancelled: Callable[[Sitting], bool]
+) -> Burial:
     """The warden has killed it over an overdue or cancelled step. Bystanders lose nothing."""
     sittings, now = list(board.sittings()), time.monotonic()
     cause = "the process that it shared had to be killed"
     verdicts = []
     for sitting in sittings:
         blocks = sitting.seat == board.blocker
-        if is_cancelled(sitting, cancelled):
+        if is_cancelled(sitting):
             verdicts.append(_report(sitting, outcome="stopped"))
         elif sitting.deadline <= now and (blocks or board.blocker == NOBODY or len(sittings) == 1):
             policy = program.routines[sitting.step].policy
@@ -55,7 +57,3 @@ def after_kill(executor: str, board: Board, program: Program, cancelled: Collect
             # A suspect: in a process of its own, its time limit speaks of it alone.
             verdicts.append(_report(sitting, outcome="interrupted", reason=cause, alone=True))
     return Burial(executor, verdicts, cause)
-
-
-def is_cancelled(sitting: Sitting, runs: Collection[str]) -> bool:
-    return sitting.claim.run in runs and not sitting.claim.cleanup

@@ -21,11 +21,11 @@ from duly.ledger import Ledger, Link
 from duly.ledger.work import BEAT, LONG_LEASE, Desk
 from duly.runtime import logs, processes
 from duly.runtime.attempt import Shift, current_log
-from duly.runtime.board import SILENT, Board
+from duly.runtime.board import SILENT, Board, Sitting
 from duly.runtime.executor import Executor
 from duly.runtime.loop import GRACE, LoopExecutor
 from duly.runtime.program import Program
-from duly.runtime.verdicts import Burial, after_crash, after_kill, is_cancelled
+from duly.runtime.verdicts import Burial, after_crash, after_kill
 
 logger = logging.getLogger("duly")
 
@@ -67,7 +67,7 @@ class Warden:
         self._children: dict[int, _Child] = {}
         self._burials: deque[Burial] = deque()
         self._cancelling: Collection[str] = ()
-        self._next_sweep = self._next_hire = 0.0
+        self._next_sweep = self._next_hire = self._swept_at = 0.0
         self._unrenewed = 0.0  # seconds spent awake since the last renewal
         self._stop: signal.Signals | None = None
         self._wake, self._waker = os.pipe()
@@ -102,10 +102,14 @@ class Warden:
             if self._stop and not self._children:
                 return
             self._staff()
-            with suppress(Unavailable):
+            try:
                 self._report()
                 if time.monotonic() >= self._next_sweep:
                     self._sweep()
+            except Unavailable:
+                pass
+            except RuntimeError:  # a damaged record must not cost every worker its steps
+                logger.exception("The ledger refused this worker's report.")
             for child in list(self._children.values()):
                 self._enforce(child)
             pause = min(_TICK, max(0, self._next_sweep - time.monotonic()))
@@ -115,10 +119,11 @@ class Warden:
             self._unrenewed += min(time.monotonic() - began, 5)
 
     def _sweep(self) -> None:
-        self._next_sweep = time.monotonic() + BEAT
+        asked_at = time.monotonic()
+        self._next_sweep = asked_at + BEAT
         children = list(self._children.values())
         sweep = self._ledger.leases.sweep([child.id for child in children])
-        self._unrenewed, self._cancelling = 0, set(sweep.cancelling)
+        self._unrenewed, self._cancelling, self._swept_at = 0, set(sweep.cancelling), asked_at
         if sweep.next is not None:
             self._next_sweep = min(self._next_sweep, time.monotonic() + sweep.next)
         for child in children:
@@ -146,7 +151,7 @@ class Warden:
                 os.kill(child.pid, signal.SIGCONT)
                 return
             self._kill(child)
-            burial = after_kill(child.id, child.board, self._program, self._cancelling)
+            burial = after_kill(child.id, child.board, self._program, self._is_cancelled)
             self._burials.append(burial)
         elif (
             self._unrenewed > _SELF_STOP
@@ -162,9 +167,14 @@ class Warden:
         if deadline is not None:
             child.busy_at = now
         sittings = child.board.sittings() if self._cancelling else ()
-        cancelled = any(is_cancelled(sitting, self._cancelling) for sitting in sittings)
+        cancelled = any(map(self._is_cancelled, sittings))
         child.cancelled_at = (child.cancelled_at or now) if cancelled else None
         return any(at is not None and at + grace <= now for at in (deadline, child.cancelled_at))
+
+    def _is_cancelled(self, sitting: Sitting) -> bool:
+        # A step that began after the news may belong to a retry of the run.
+        older = sitting.age > time.monotonic() - self._swept_at
+        return older and sitting.claim.run in self._cancelling and not sitting.claim.cleanup
 
     def _kill(self, child: _Child) -> None:
         processes.kill_trees([child.pid])
@@ -196,11 +206,14 @@ class Warden:
 
     def _report(self) -> None:
         while self._burials:
-            burial = self._burials[0]
-            self._ledger.leases.bury(
-                burial.executor, burial.verdicts, burial.cause, charged=burial.charged
-            )
-            self._burials.popleft()
+            burial = self._burials.popleft()
+            try:
+                self._ledger.leases.bury(
+                    burial.executor, burial.verdicts, burial.cause, charged=burial.charged
+                )
+            except Unavailable:
+                self._burials.appendleft(burial)
+                raise
             self._next_sweep = 0  # a retry may be due before the next beat
 
     def _staff(self) -> None:

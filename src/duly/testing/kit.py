@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from duly.celery.engine import Engine
 from duly.celery.program import CeleryProgram
 from duly.celery.steps import Seconds
 from duly.celery.tasks import AnyTask
-from duly.errors import DulyError
+from duly.errors import DulyError, UsageError
 from duly.ledger import Ledger, Link, Record, keys
 from duly.ledger.runs import Runs
 from duly.ledger.work import Commit, Desk
@@ -25,6 +26,7 @@ from duly.policies.durations import seconds
 from duly.runtime import logs
 from duly.runtime.attempt import Attempt, Shift, current_log
 from duly.runtime.program import Routine
+from duly.workspace import Workspace
 
 _EXECUTOR = "test#0"
 _MOST_SKIPS = 100_000
@@ -52,7 +54,9 @@ class Kit:
     def __enter__(self) -> Self:
         self._outer = registry.engine
         app = self._outer.app if self._outer else current_app._get_current_object()  # type: ignore[attr-defined]
-        self.engine = Engine(app, lambda: self.ledger)
+        self.engine = Engine(
+            app, lambda: self.ledger, self._outer.workspace if self._outer else _here()
+        )
         self.engine.activate()
         return self
 
@@ -180,6 +184,13 @@ class _DrivenRuns(Runs):
     def wait(self, run: str, timeout: float | None = None) -> Record:
         self._settle()
         return self.get(run)
+
+
+def _here() -> Workspace | None:
+    """Return the workspace under test, whose policies name the providers and budgets."""
+    with suppress(UsageError):
+        return Workspace.find()
+    return None
 
 
 def _id(run: Run) -> str:

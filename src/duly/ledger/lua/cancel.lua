@@ -1,11 +1,14 @@
 -- Cancel a run. Its waits end here, and workers learn of it from their next sweep.
+-- A run that is failing still fails, but the steps that it waits for are stopped.
 --
 -- request: run, reason
--- reply:   outcome = "cancelled", "ended" or "unknown"
+--          token  made by the caller, so that a resent request gets the first answer
+-- reply:   cancelled = false if there was nothing left to stop
 
 local run = load_run(request.run)
-if not run then return cjson.encode({ outcome = 'unknown' }) end
-local ours = not run.ending or (run.ending == 'cancelled' and not run.ended)
-if run.ended and run.running then call('SADD', CANCELLING, run.id) end -- a failed run's stragglers
+if run.ended and not run.running then return cjson.encode({ cancelled = run.cancel == request.token }) end
+run.cancel = request.token
+put(run, 'run', run)
+if run.running then call('SADD', CANCELLING, run.id) end
 stop(run, 'cancelled', request.reason)
-return conclude({ outcome = (ours or run.reason == request.reason) and 'cancelled' or 'ended' })
+return conclude({ cancelled = true })

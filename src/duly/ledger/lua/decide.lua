@@ -41,7 +41,7 @@ elseif request.approved then
   finish(step, request.edit or step.input)
 else
   abandon(step, refusal)
-  stop(step.run, 'cancelled', refusal)
+  halt(step, 'cancelled', refusal)
 end
 review(step.run)
 return conclude({ outcome = 'decided' })

@@ -4,15 +4,21 @@
 --          token  made by the caller, so that a resent request does nothing
 -- reply:   woken, a count
 
-local receipt = 'duly:receipt:' .. request.token
+local name, receipt = request.event, 'duly:receipt:' .. request.token
 local woken = call('GET', receipt)
 if not woken then
-  local event = cjson.encode({ id = ticket(), at = now, payload = request.payload })
-  call('SET', 'duly:event:' .. request.event, event, 'PX', request.keep)
-  woken = deliver(request.event)
-  if woken == 0 then
-    call('RPUSH', 'duly:early:' .. request.event, event)
-    call('PEXPIRE', 'duly:early:' .. request.event, request.keep)
+  local event = { id = ticket(), at = now, expires = now + request.keep, payload = request.payload }
+  local text, ahead = cjson.encode(event), call('LINDEX', 'duly:sending:' .. name, -1)
+  call('SET', 'duly:event:' .. name, text, 'PX', request.keep)
+  -- Listeners up to an event that is still on its way are that one's.
+  woken = call('ZCOUNT', 'duly:listeners:' .. name, ahead and cjson.decode(ahead).id or 0, '+inf')
+  if woken > 0 then
+    call('RPUSH', 'duly:sending:' .. name, text)
+    deliver(name)
+  else
+    oldest_early(name)
+    call('RPUSH', 'duly:early:' .. name, text)
+    call('PEXPIRE', 'duly:early:' .. name, request.keep)
   end
   call('SET', receipt, woken, 'EX', 600)
 end

@@ -61,7 +61,7 @@ local function claim_fresh(first)
     if known[lane] == nil then known[lane] = call('ZSCORE', knows, lane) and true end
     local own = step.deferred or step.count or step.token -- these keep their place in line
     if room > 0 and not own and known[lane] and may_join(step, lane) then
-      if take(step) then claim(step) end
+      if take(step, lane) then claim(step) end
     else
       fresh[kept], kept = step, kept + 1
     end
@@ -84,7 +84,7 @@ while room > 0 and budget > 0 do
     if step and step.listed and not step.count and not may_join(step, lane) then room = 0 end
     if room <= 0 then return false end
     local first = #fresh + 1
-    if take(step, is_quick(lane) and room or lane == OWN_LANE and 100 or 1) then claim(step) end
+    if take(step, lane, is_quick(lane) and room or lane == OWN_LANE and 100 or 1) then claim(step) end
     claim_fresh(first)
     return true
   end)

@@ -1,23 +1,32 @@
 -- Start the run of one slot by hand, for a backfill or another scheduler.
 --
--- request: run (see record_run), following (the id and slot of the job's next slot)
+-- request: run (see record_run)
 --          token  made by the caller, so that a resent request gets the first answer
+--          range  if a record of several slots covers this one: its id; how many of them come
+--                 `before`, the last of which is `previous`; and the `next` slot and its `next_id`
 -- reply:   started = false if the slot has a run already
 
-local spec, run = request.run, load_run(request.run.id)
+local spec, run, cut = request.run, load_run(request.run.id), request.range
 local passed_over = run and run.state == 'skipped' and not run.started
 if run and not passed_over then return cjson.encode({ started = run.filled == request.token }) end
+
+local range = cut and load_run(cut.id)
+if range and range.slots and range.last_slot >= spec.slot then
+  local rest = cjson.decode(cjson.encode(range))
+  rest.id, rest.input, rest.slot = cut.next_id, NO_ARGUMENTS, cut.next
+  rest.slots = range.slots - cut.before - 1
+  if rest.slots > 0 and not load_run(rest.id) then
+    call('ZADD', 'duly:ended:skipped', now, record_run(rest).id)
+  end
+  range.slots, range.last_slot, range.following = cut.before, cut.previous, nil
+  if cut.before > 0 then put(range, 'run', range) end
+end
 
 -- A record of a missed, paused or overlapping slot becomes its run, with today's definition.
 if run then
   call('ZREM', 'duly:ended:skipped', run.id)
+  call('ZREM', 'duly:ranges:' .. run.name, run.id)
   call('HDEL', run.key, 'step:start')
-  if run.slots then -- it stood for later slots too, which keep it under an id of their own
-    local rest = cjson.decode(cjson.encode(run))
-    rest.id, rest.input = request.following.id, '([[],{}]'
-    rest.slot, rest.slots = request.following.slot, run.slots > 2 and run.slots - 1 or nil
-    if not load_run(rest.id) then call('ZADD', 'duly:ended:skipped', now, record_run(rest).id) end
-  end
 end
 spec.filled = request.token
 begin(record_run(spec))

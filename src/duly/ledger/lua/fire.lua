@@ -9,15 +9,14 @@
 -- reply:   fired, the ids of the new runs
 
 -- A pause has one record, which grows: a paused job may have a slot every second for months.
-local function record_paused(entry, spec)
-  local id = call('HGET', entry, 'pause')
-  local record = id and load_run(id)
-  if record and record.ended and not record.started then
-    record.slots, record.last_slot = (record.slots or 1) + (spec.slots or 1), spec.last_slot or spec.slot
+local function record_paused(spec, following)
+  local id = call('ZRANGE', 'duly:ranges:' .. spec.name, -1, -1)[1]
+  local record, count, last = id and load_run(id), spec.slots or 1, spec.last_slot or spec.slot
+  if record and record.following == spec.slot then
+    record.slots, record.last_slot, record.following = record.slots + count, last, following
     return put(record, 'run', record)
   end
-  spec.missed = nil
-  call('HSET', entry, 'pause', spec.id)
+  spec.missed, spec.slots, spec.last_slot, spec.following = nil, count, last, following
   stop(record_run(spec), 'skipped', 'the job is paused')
 end
 
@@ -37,13 +36,11 @@ for _, firing in ipairs(request.firings) do
   if current then
     local name = firing.runs[1].name
     local paused, resumed = is_paused(name, firing.paused), call('HGET', 'duly:resumed', name)
-    for _, spec in ipairs(firing.runs) do
-      if load_run(spec.id) then -- a backfill, or the host's own cron, was first
-        call('HDEL', firing.entry, 'pause')
-      elseif paused or spec.slot <= (tonumber(resumed) or 0) then
-        record_paused(firing.entry, spec)
-      else
-        call('HDEL', firing.entry, 'pause')
+    for index, spec in ipairs(firing.runs) do
+      local new = not load_run(spec.id) -- a backfill, or the host's own cron, may have been first
+      if new and (paused or spec.slot <= (tonumber(resumed) or 0)) then
+        record_paused(spec, firing.runs[index + 1] and firing.runs[index + 1].slot or firing.next)
+      elseif new then
         fired[#fired + 1] = spec.id
         record_slot(spec)
       end

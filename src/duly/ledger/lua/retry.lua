@@ -7,6 +7,6 @@
 
 local run = load_run(request.run)
 if (run.generation or 0) > request.generation then return cjson.encode({ outcome = 'retried' }) end
-if not run.ended or run.running or run.parked then return cjson.encode({ outcome = 'busy' }) end
+if not run.ended or run.running or run.parked or run.granted then return cjson.encode({ outcome = 'busy' }) end
 reopen(run, request.redo)
 return conclude({ outcome = 'retried' })

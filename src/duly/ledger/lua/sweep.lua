@@ -4,6 +4,7 @@
 -- reply:   gone        those of its executors that were given up for dead
 --          silent      {executor: about} for any that have missed a beat, for their host to look at
 --          cancelling  runs whose running steps are to be stopped
+--          faults      timers that could not be fired, and why
 --          next        milliseconds until the ledger has more to do, if it has any
 
 -- When nobody has renewed, the fault is not the workers': the server was down or the host asleep.
@@ -55,43 +56,48 @@ end
 
 function on_time.person(step)
   abandon(step, 'nobody answered in time')
-  stop(step.run, 'cancelled', 'its approval expired')
+  halt(step, 'cancelled', 'its approval expired')
 end
 
 function on_time.child(step)
   hear_child(step, load_run(step.child))
 end
 
+local function fire(entry)
+  local kind, name = string.match(entry, '^(%S+) (.*)$')
+  if kind == 'gate' then
+    call('ZREMRANGEBYSCORE', 'duly:gate:' .. name, '-inf', now)
+    watch_rate(name)
+    return serve_line(name)
+  end
+  if kind == 'event' then return deliver(name) end
+  if kind == 'run' then return review(load_run(name)) end
+  local step = load_entry(entry)
+  local wait = step and step.wait
+  if not wait then return end
+  unpark(step)
+  if live(step) then on_time[wait](step) else abandon(step) end
+  review(step.run)
+end
+
+local faults = {}
 for _, entry in ipairs(call('ZRANGEBYSCORE', TIMERS, '-inf', now, 'LIMIT', 0, 250)) do
   if budget <= 0 then break end
   budget = budget - 1
   local due = tonumber(call('ZSCORE', TIMERS, entry)) -- an earlier timer may have moved this one
-  local kind, name = string.match(entry, '^(%S+) (.*)$')
   if due and due <= now then
     call('ZREM', TIMERS, entry)
-    if kind == 'gate' then
-      serve_line(name)
-    elseif kind == 'event' then
-      deliver(name)
-    elseif kind == 'run' then
-      review(load_run(name))
-    else
-      local step = load_entry(entry)
-      local wait = step and step.wait
-      if wait then
-        unpark(step)
-        if live(step) then on_time[wait](step) else abandon(step) end
-        review(step.run)
-      end
-    end
+    -- Every worker's heartbeat comes through here, so one damaged record must not end it.
+    local fired, why = pcall(fire, entry)
+    if not fired then faults[entry] = type(why) == 'table' and why.err or tostring(why) end
   end
 end
 
 if budget > 0 then
-  drain(OWN_LANE, 100, function(entry) return take(load_entry(entry), 100) or true end)
+  drain(OWN_LANE, 100, function(entry) return take(load_entry(entry), OWN_LANE, 100) or true end)
 end
 
 shelve()
 local first = call('ZRANGE', TIMERS, 0, 0, 'WITHSCORES')
 local next = call('EXISTS', 'duly:lane:' .. OWN_LANE) == 1 and 0 or first[2] and first[2] - now
-return conclude({ gone = gone, silent = silent, cancelling = call('SMEMBERS', CANCELLING), next = next })
+return conclude({ gone = gone, silent = silent, cancelling = call('SMEMBERS', CANCELLING), next = next, faults = faults })

@@ -73,14 +73,16 @@ local function dismiss(executor)
 end
 
 -- Take a step off its lane. Return it if it is work for an executor and may start now.
-local function take(step, room)
+local function take(step, lane, room)
   budget = budget - 1
-  if not step or not step.listed then return end
+  -- A retry can leave an entry behind in a lane that its step no longer belongs to.
+  if not step or not step.listed or lane_of(step) ~= lane then return end
   if step.generation ~= step.run.generation then
     step.listed = nil
     return abandon(step)
   end
   unlist(step)
+  mark_granted(step, nil)
   local node, run = step.node, step.run
   local expires = not run.started and run.expires or not step.attempt
     and (node.expires or node.expires_in and step.queued and step.queued + node.expires_in)
@@ -92,7 +94,7 @@ local function take(step, room)
     widen(step, room)
   elseif expires and expires < now then
     abandon(step)
-    stop(step.run, 'cancelled', step.node.name .. ' expired before it could start')
+    halt(step, 'cancelled', step.node.name .. ' expired before it could start')
   elseif not gates_of(step) or admit(step) then
     return step
   end

@@ -36,7 +36,11 @@ function outcomes.interrupted(step, commit)
   interrupt(step, commit.reason, commit.charged)
 end
 
-outcomes.stopped, outcomes.unstarted = again, give_back
+function outcomes.stopped(step)
+  if live(step) then interrupt(step, 'it was stopped by a cancellation', false) else abandon(step) end
+end
+
+outcomes.unstarted = give_back
 
 -- The executor has read the keys of the step's gates from its input. That was not an attempt.
 function outcomes.keyed(step, commit)
@@ -61,20 +65,23 @@ function onward.listen(step, commit)
 end
 
 function onward.spawn(step, commit)
-  local child = load_run(commit.child.id)
-  step.child = commit.child.id
-  park(step, 'child', 'waiting for its child run ' .. step.child)
+  local run, spec, era = step.run, commit.child, step.era or 0
+  local child, reason = load_run(spec.id), 'waiting for its child run ' .. spec.id
+  local anew = child and child.parent_era ~= era
+  step.child = spec.id
+  if child and (child.ended or anew) and (not child.ended or child.running or child.parked) then
+    return park(step, 'timer', reason, now + 500) -- its last try has yet to stop
+  end
+  park(step, 'child', reason)
   if not child then
-    commit.child.parent, commit.child.slot = step.entry, step.run.slot
-    commit.child.sample = step.run.sample
-    commit.child.priority = commit.child.priority or step.node.priority or step.run.priority
-    begin(record_run(commit.child))
-  elseif child.running or child.parked then -- the last try has yet to stop: look again shortly
-    unpark(step)
-    park(step, 'timer', 'waiting for its child run ' .. step.child, now + 500)
+    spec.parent, spec.parent_era, spec.slot, spec.sample = step.entry, era, run.slot, run.sample
+    spec.priority = spec.priority or step.node.priority or run.priority
+    -- Under its parent's lock, it has the same lease and token, and ends only once it has stopped.
+    spec.guarded, spec.careful, spec.token = spec.guarded or run.guarded, run.guarded, run.token
+    begin(record_run(spec))
   elseif child.ended then
-    local anew = step.era == step.generation
-    if anew then put(child, 'input', commit.child.input) end
+    child.parent_era, child.token = era, run.token
+    if anew then put(child, 'input', spec.input) end
     reopen(child, nil, anew)
   end
 end

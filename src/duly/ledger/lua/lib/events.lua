@@ -7,10 +7,22 @@ local function hear(step, event)
   finish(step, event.payload)
 end
 
+-- Return the oldest event that nobody has taken, once those that have expired are dropped.
+local function oldest_early(name)
+  while true do
+    local text = call('LINDEX', 'duly:early:' .. name, 0)
+    local event = text and cjson.decode(text)
+    if not event or event.expires > now then return event end
+    call('LPOP', 'duly:early:' .. name)
+  end
+end
+
 local function listen(step, name, timeout)
-  local run = step.run
-  local early = call('LPOP', 'duly:early:' .. name)
-  if early then return hear(step, cjson.decode(early)) end
+  local run, early = step.run, oldest_early(name)
+  if early then
+    call('LPOP', 'duly:early:' .. name)
+    return hear(step, early)
+  end
   local latest = call('GET', 'duly:event:' .. name)
   local event = latest and cjson.decode(latest)
   if event and event.at >= run.created then
@@ -22,25 +34,21 @@ local function listen(step, name, timeout)
   call('ZADD', step.line, ticket(), step.entry)
 end
 
--- Give a name's latest event to the steps that were waiting when it came.
+-- Give each event that is on its way to the steps that were waiting when it came.
 local function deliver(name)
-  local key, latest = 'duly:listeners:' .. name, call('GET', 'duly:event:' .. name)
-  local event, count = latest and cjson.decode(latest), 0
-  while event do
-    local entry = call('ZRANGEBYSCORE', key, '-inf', event.id, 'LIMIT', 0, 1)[1]
-    if not entry then break end
-    if budget <= 0 then
-      set_timer('event ' .. name, now)
-      return count + 1
-    end
+  local listeners, sending = 'duly:listeners:' .. name, 'duly:sending:' .. name
+  local event
+  while budget > 0 do
+    event = event or cjson.decode(call('LINDEX', sending, 0) or 'false')
+    if not event then return end
+    local entry = call('ZRANGEBYSCORE', listeners, '-inf', event.id, 'LIMIT', 0, 1)[1]
+    local step = entry and load_entry(entry)
     budget = budget - 3
-    call('ZREM', key, entry)
-    local step = load_entry(entry)
-    if step and step.line == key and live(step) then
+    if entry then call('ZREM', listeners, entry) else event = not call('LPOP', sending) end
+    if step and step.line == listeners and live(step) then
       unpark(step)
       hear(step, event)
-      count = count + 1
     end
   end
-  return count
+  set_timer('event ' .. name, now)
 end

@@ -1,52 +1,64 @@
 -- Admission. Locks, concurrency limits, rates and overlap are all gates: a name with `limit` places.
 -- A rate's place frees itself `per` milliseconds after its step starts.
 --
--- A step takes a place at all of its gates or at none, so no two steps can hold each other up.
--- It waits in the line of the first gate that stops it, in the order of its ticket.
+-- A step passes its gates one by one, keeps the places that it has, and waits in one line at a time.
+-- All go in the order of the gates' ranks, so no two can hold each other up. (Taking all places or
+-- none would send a whole line to and fro between two gates at every release.)
 
-local admitted -- function(step), in graph.lua: what follows once a waiting step has its places
+local admitted -- function(step), in nodes.lua: what follows once a waiting step has its places
 
 local function gates_of(step)
   return step.gates or step.node.gates
 end
 
-local function first_closed(step, own_line)
-  for _, gate in ipairs(gates_of(step)) do
-    local places, line = 'duly:gate:' .. gate.name, 'duly:line:' .. gate.name
-    if gate.per then call('ZREMRANGEBYSCORE', places, '-inf', now) end
-    if call('ZCARD', places) >= gate.limit or (line ~= own_line and call('EXISTS', line) == 1) then
-      return gate
-    end
-  end
+local function by_rank(one, other)
+  return one.rank < other.rank or (one.rank == other.rank and one.name < other.name)
 end
 
+local function has_place(gate)
+  local places = 'duly:gate:' .. gate.name
+  if gate.per then call('ZREMRANGEBYSCORE', places, '-inf', now) end
+  return call('ZCARD', places) < gate.limit
+end
+
+local function is_open(gate)
+  return has_place(gate) and call('EXISTS', 'duly:line:' .. gate.name) == 0
+end
+
+-- Look at a rate again when its oldest place frees itself, to serve its line or remove its key.
 local function watch_rate(name)
   local first = call('ZRANGE', 'duly:gate:' .. name, 0, 0, 'WITHSCORES')
   if first[1] and first[2] ~= 'inf' then set_timer('gate ' .. name, tonumber(first[2])) end
 end
 
-local function wait_at(step, gate)
-  step.ticket = step.ticket or ticket()
-  park(step, 'gate', 'waiting for ' .. gate.name)
-  step.line = 'duly:line:' .. gate.name
-  call('ZADD', step.line, priority_of(step) * PRIORITY + step.ticket, step.entry)
-  if gate.per then watch_rate(gate.name) end
+local function next_gate(step)
+  table.sort(gates_of(step), by_rank)
+  return gates_of(step)[(step.passed or 0) + 1]
 end
 
-local function grant(step)
-  step.token = ticket() -- the fencing token: it only ever grows
-  for _, gate in ipairs(gates_of(step)) do
-    call('ZADD', 'duly:gate:' .. gate.name, 'inf', step.entry)
-  end
+local function pass(step, gate)
+  call('ZADD', 'duly:gate:' .. gate.name, 'inf', step.entry)
+  step.passed = (step.passed or 0) + 1
   save(step)
 end
 
--- Return true if the step holds its places. If not, it now waits for them.
+-- Return true if the step holds all its places. If not, it now waits for the next one.
 local function admit(step)
-  if step.token then return true end
-  local gate = first_closed(step)
-  if gate then wait_at(step, gate) else grant(step) end
-  return not gate
+  local gate = next_gate(step)
+  while gate do
+    -- A job and its flow may name the same lock.
+    local own = step.passed and call('ZSCORE', 'duly:gate:' .. gate.name, step.entry)
+    if not own and not is_open(gate) then
+      step.ticket, step.line = step.ticket or ticket(), 'duly:line:' .. gate.name
+      park(step, 'gate', 'waiting for ' .. gate.name)
+      call('ZADD', step.line, priority_of(step) * PRIORITY + step.ticket, step.entry)
+      return false
+    end
+    pass(step, gate)
+    gate = next_gate(step)
+  end
+  step.token = step.token or ticket() -- the fencing token: it only ever grows
+  return true
 end
 
 -- Rates count from the start and not from the grant, or steps that queued would start in a burst.
@@ -55,7 +67,7 @@ local function start_rates(step)
     if gate.per then
       call('ZREM', 'duly:gate:' .. gate.name, step.entry)
       call('ZADD', 'duly:gate:' .. gate.name, now + gate.per, step.token)
-      if call('EXISTS', 'duly:line:' .. gate.name) == 1 then watch_rate(gate.name) end
+      watch_rate(gate.name)
     end
   end
 end
@@ -64,34 +76,38 @@ local function serve_line(name)
   local line = 'duly:line:' .. name
   while budget > 0 do
     local entry = call('ZRANGE', line, 0, 0)[1]
+    local step = entry and load_entry(entry)
     if not entry then return end
     budget = budget - 3
-    local step = load_entry(entry)
     if step and step.line == line and live(step) then
-      local gate = first_closed(step, line)
-      if gate and gate.name == name then return gate.per and watch_rate(name) end
+      if not has_place(next_gate(step)) then return end
       unpark(step)
-      if gate then
-        wait_at(step, gate)
-      else
-        grant(step)
-        admitted(step)
-      end
+      pass(step, next_gate(step))
+      if admit(step) then admitted(step) end
     else
-      call('ZREM', line, entry)
+      call('ZREM', line, entry) -- its run is ending, and clears up the rest
     end
   end
   set_timer('gate ' .. name, now)
 end
 
+-- A step that has its places but no executor yet is listed with its run's waits, so that the end
+-- of the run frees them without waiting for a worker to come by.
+local function mark_granted(step, granted)
+  if step.granted == granted then return end
+  step.granted = granted
+  tally(step.run, 'granted', granted and 1 or -1)
+  call(granted and 'SADD' or 'SREM', 'duly:parked:' .. step.run.id, step.entry)
+end
+
 local function free_gates(step)
-  if not step.token then return end
-  step.token, step.ticket = nil, nil
+  if not step.passed then return end
+  step.passed, step.token, step.ticket = nil, nil, nil
+  mark_granted(step, nil)
   save(step)
+  local freed = {}
   for _, gate in ipairs(gates_of(step)) do
-    call('ZREM', 'duly:gate:' .. gate.name, step.entry)
+    if call('ZREM', 'duly:gate:' .. gate.name, step.entry) == 1 then freed[#freed + 1] = gate end
   end
-  for _, gate in ipairs(gates_of(step)) do
-    serve_line(gate.name)
-  end
+  for _, gate in ipairs(freed) do serve_line(gate.name) end
 end

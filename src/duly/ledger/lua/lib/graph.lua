@@ -5,8 +5,9 @@
 -- reused unless something upstream was made after its era.
 
 local stop, review -- in runs.lua
+local starters = {} -- in nodes.lua
+local jobs = {} -- in jobs.lua
 local enter, finish, end_item
-local starters = {}
 local EAGER = 32 -- a group this small starts at once; larger ones start as workers ask for work
 local NO_ARGUMENTS = '([[],{}]'
 
@@ -54,6 +55,7 @@ function enter(run, address, input, since, cleanup)
   local step = run.generation and recall(run, address, since) or attach(run, address, {})
   if not step.called then step.input = input end
   step.generation, step.cleanup = run.generation, cleanup
+  step.canvas = step.prefix ~= '' and step.graph or nil
   if step.node.undo then run.careful = true end
   save(step)
   if budget > 0 then return start(step) end
@@ -120,6 +122,9 @@ local function expand(step, graph)
   step.frame = string.sub(redis.sha1hex(step.address), 1, 16) .. '/'
   run.frames[step.frame] = { graph = graph, back = back }
   put(run, 'frame:' .. step.frame, run.frames[step.frame])
+  for address, other in pairs(run.generation and run.steps or {}) do
+    if other.prefix == step.frame and other.canvas ~= graph then run.steps[address] = nil end
+  end
   step.era = step.generation
   start(step)
 end
@@ -154,6 +159,15 @@ local function push_cleanup(run, address, input, undoes)
   put(run, 'cleanup:' .. run.cleanups, { address = address, input = input, undoes = undoes })
 end
 
+-- End what a step is part of: the current cleanup if it is one, and otherwise its run.
+local function halt(step, ending, reason)
+  local run = step.run
+  if not step.cleanup then return stop(run, ending, reason) end
+  if ending == 'failed' or ending == 'cancelled' then run.unclean = step.address end
+  run.cleaning, run.unswept = nil, true
+  review(run)
+end
+
 function finish(step, output, made)
   local run, node = step.run, step.node
   step.state, step.output, step.error = 'succeeded', output, nil
@@ -169,12 +183,8 @@ function finish(step, output, made)
   end
   local owner, place = owner_of(step)
   if owner then return hand_up(owner, place, output, step.made) end
-  if step.cleanup then
-    run.cleaning = nil
-    return review(run)
-  end
-  run.output = output
-  stop(run, 'succeeded')
+  if not step.cleanup then run.output = output end
+  halt(step, 'succeeded')
 end
 
 -- Let a skip ("~") or a failure ("!" and the error) end only the item that a step belongs to.
@@ -198,28 +208,13 @@ function end_item(step, verdict, made)
   return true
 end
 
--- A job's failure policy gives a failed step further tries, so the work before it is not redone.
-local function try_again(step)
-  local policy, tries = step.run.job and step.run.job.on_failure, step.tries or 1
-  if not policy or tries >= policy.tries or not step.node.lane or step.cleanup then return false end
-  file_attempt(step, 'failed', step.error)
-  step.tries, step.error, step.crashes = tries + 1, nil, nil
-  local delay = math.min(policy.delay * policy.backoff ^ (tries - 1), 86400)
-  local reason = 'waiting for try ' .. step.tries .. ' of ' .. policy.tries
-  park(step, 'timer', reason, now + math.floor(delay * 1000))
-  return true
-end
-
 local function fail(step, error, final)
   local run = step.run
   step.state, step.error, step.ended = 'failed', error, now
   save(step)
-  if live(step) and not final and try_again(step) then return end
+  if live(step) and not final and jobs.tries_again(step) then return end
   if not live(step) or end_item(step, '!' .. error, run.generation) then return end
-  if step.cleanup then
-    run.cleaning, run.unclean = nil, step.address
-    return review(run)
-  end
+  if step.cleanup then return halt(step, 'failed') end
   local handlers, seen, holder = {}, {}, step
   while holder do
     for _, number in ipairs(holder.node.handlers or {}) do
@@ -237,72 +232,11 @@ local function skip(step, reason)
   step.state, step.reason, step.ended = 'skipped', reason, now
   save(step)
   if not live(step) or end_item(step, '~', step.generation) then return end
-  if not step.cleanup then return stop(step.run, 'skipped', reason) end
-  step.run.cleaning = nil
-  review(step.run)
+  halt(step, 'skipped', reason)
 end
 
 local function abandon(step, reason)
   step.state, step.reason, step.ended = 'cancelled', reason, now
   free_gates(step)
   save(step)
-end
-
--- What only a worker can do: run code, or look inside a value.
-local function start_work(step)
-  local due = step.node.at or step.node.delay and now + step.node.delay
-  if due and due > now then park(step, 'timer', 'waiting for its start time', due) else ready(step) end
-end
-
-starters.step, starters.child, starters.wait = start_work, start_work, start_work
-
-function starters.group(step)
-  open_fan(step, step.node.count)
-end
-
-function starters.each(step)
-  if step.count then open_fan(step, step.count) else start_work(step) end
-end
-
-function starters.branch(step)
-  if step.place then choose(step, step.place) else start_work(step) end
-end
-
-function starters.sleep(step)
-  step.started = now
-  park(step, 'sleep', 'sleeping', step.node.at or now + step.node.delay)
-end
-
-function starters.approval(step)
-  step.started = now
-  park(step, 'person', step.node.question, step.node.timeout and now + step.node.timeout)
-  step.asks = 'approval'
-end
-
--- A run with a start time or gates of its own waits for them as a step named "start".
-function starters.start(step)
-  local run = step.run
-  if run.due and run.due > now then
-    return park(step, 'timer', 'waiting for its start time', run.due)
-  end
-  step.gates = run.gates
-  local gate = step.gates and first_closed(step)
-  local overlap = gate and gate.overlap
-  if overlap == 'skip' then
-    local holder = call('ZRANGE', 'duly:gate:' .. gate.name, 0, 0)[1] or ''
-    return stop(run, 'skipped', 'overlap: run ' .. string.sub(holder, #'start ' + 1) .. ' had not ended')
-  end
-  for _, key in ipairs(overlap == 'replace' and { 'duly:line:', 'duly:gate:' } or {}) do
-    for _, entry in ipairs(call('ZRANGE', key .. gate.name, 0, 99)) do
-      stop(load_entry(entry).run, 'cancelled', 'overlap: replaced by run ' .. run.id)
-    end
-  end
-  if not step.gates or admit(step) then admitted(step) end
-end
-
-function admitted(step)
-  if step.node ~= START then return ready(step) end
-  if step.gates then start_rates(step) end
-  step.run.token = step.token
-  finish(step, step.input, step.generation and (step.run.era or 0))
 end

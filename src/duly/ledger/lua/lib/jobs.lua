@@ -1,4 +1,32 @@
--- What the end of a job's run sets off: its failure policy's last word, and the jobs `after` it.
+-- A job's policies: overlap, failure, and the jobs that come `after` it.
+
+-- Return true if the run is skipped because the job's last one has not ended.
+function jobs.overlaps(run, gate)
+  if (gate.overlap ~= 'skip' and gate.overlap ~= 'replace') or is_open(gate) then return false end
+  if gate.overlap == 'skip' then
+    local holder = call('ZRANGE', 'duly:gate:' .. gate.name, 0, 0)[1] or ''
+    stop(run, 'skipped', 'overlap: run ' .. string.sub(holder, #'start ' + 1) .. ' had not ended')
+    return true
+  end
+  for _, key in ipairs({ 'duly:line:', 'duly:gate:' }) do
+    for _, entry in ipairs(call('ZRANGE', key .. gate.name, 0, 99)) do
+      stop(load_entry(entry).run, 'cancelled', 'overlap: replaced by run ' .. run.id)
+    end
+  end
+  return false
+end
+
+-- The failure policy gives the failed step further tries, so the work before it is not redone.
+function jobs.tries_again(step)
+  local policy, tries = step.run.job and step.run.job.on_failure, step.tries or 1
+  if not policy or tries >= policy.tries or not step.node.lane or step.cleanup then return false end
+  file_attempt(step, 'failed', step.error)
+  step.tries, step.error, step.crashes = tries + 1, nil, nil
+  local delay = math.min(policy.delay * policy.backoff ^ (tries - 1), 86400)
+  local reason = 'waiting for try ' .. step.tries .. ' of ' .. policy.tries
+  park(step, 'timer', reason, now + math.floor(delay * 1000))
+  return true
+end
 
 local function is_paused(name, in_file)
   return in_file or call('SISMEMBER', 'duly:paused', name) == 1
@@ -22,7 +50,7 @@ local function start_followers(run)
   end
 end
 
-function job_ended(run)
+function jobs.ended(run)
   local policy = run.job.on_failure
   if run.state == 'succeeded' then
     if policy then clear_notice('failing:' .. run.name) end

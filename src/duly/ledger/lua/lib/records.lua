@@ -79,7 +79,12 @@ end
 local function load_step(run, address)
   if run.steps[address] then return run.steps[address] end
   local text = call('HGET', run.key, 'step:' .. address)
-  return text and attach(run, address, cjson.decode(text))
+  local step = text and cjson.decode(text)
+  -- After a retry, a step may have returned another canvas than the one that this record is of.
+  if step and step.canvas and step.canvas ~= frame_of(run, string.match(address, '^%x+/')).graph then
+    return
+  end
+  return step and attach(run, address, step)
 end
 
 -- An entry names a step in lanes, lines, timers and the inbox: "ADDRESS RUN".

@@ -3,8 +3,6 @@
 -- stop() decides how a run ends. It closes once its cleanup (error handlers, then undo steps, last
 -- first) has run, and cleanup starts only when no other step is running.
 
-local job_ended -- in jobs.lua
-
 local function begin(run)
   local address = (run.gates or run.due) and 'start' or '0'
   call('ZADD', OPEN, now, run.id)
@@ -22,6 +20,7 @@ local function record_run(spec)
   local order = now * 1000 + microseconds + #changed
   call('ZADD', RUNS, order, run.id)
   call('ZADD', 'duly:runs:' .. run.name, order, run.id)
+  if run.slots then call('ZADD', 'duly:ranges:' .. run.name, run.slot, run.id) end
   return run
 end
 
@@ -31,7 +30,7 @@ end
 
 local OF_ONE_GENERATION = {
   'ending', 'ended', 'output', 'error', 'failed', 'reason', 'cleanups', 'cleaning', 'unclean',
-  'listed', 'due', 'expires', 'missed', 'slots', 'last_slot',
+  'listed', 'due', 'expires', 'missed', 'slots', 'last_slot', 'following',
 }
 
 -- Start the next generation of an ended run. Steps whose names are in `redo` run anew.
@@ -68,10 +67,12 @@ local function close(run)
       local key = 'duly:state:' .. run.name
       if value == '' then call('HDEL', key, name) else call('HSET', key, name, value) end
     end
+    run.staged = nil -- or a later retry would write them over newer ones
+    put(run, 'staged', '{}')
   end
   call('PUBLISH', 'duly:done:' .. run.id, cjson.encode(run))
   if run.job or run.state == 'failed' then journal_run(run, run.missed and 'missed' or run.state) end
-  if run.job then job_ended(run) end
+  if run.job then jobs.ended(run) end
   local step = run.parent and load_entry(run.parent)
   if step and step.wait == 'child' then
     -- Through the timers when the budget is spent, so that a deep family ends in short scripts.
@@ -98,9 +99,11 @@ local function clear_waits(run)
       budget = budget - 3
       local step = load_entry(entry)
       if step.wait == 'child' and not live(step) then
-        stop(load_run(step.child), 'cancelled', 'its parent ' .. run.id .. ' was stopped')
-      elseif step.wait and not live(step) then
-        unpark(step)
+        local child = load_run(step.child)
+        if child.running then call('SADD', CANCELLING, child.id) end
+        stop(child, 'cancelled', 'its parent ' .. run.id .. ' was stopped')
+      elseif (step.wait or step.granted) and not live(step) then
+        if step.wait then unpark(step) end
         abandon(step)
       end
     end
@@ -115,14 +118,14 @@ function review(run)
   put(run, 'run', run)
   if run.unswept then
     run.unswept = nil
-    if not clear_waits(run) then
+    if (run.parked or run.granted) and not clear_waits(run) then
       run.unswept = true
       set_timer('run ' .. run.id, now)
     end
     if run.cleaning then return end -- a child that ended at once has brought us here already
   end
   local cleans = (run.ending == 'failed' or run.ending == 'cancelled') and not run.ended
-  local busy = run.running or run.parked
+  local busy = run.running or run.parked or run.granted
   if cleans and busy and (run.cleanups or run.careful or run.ending == 'cancelled') then return end
   if not busy then call('SREM', CANCELLING, run.id) end
   if cleans and run.cleanups then
@@ -137,14 +140,14 @@ function review(run)
     return enter(run, cleanup.address, cleanup.input, run.generation, run.cleaning)
   end
   if not run.ended then close(run) end
-  -- A failed run closes at once, but keeps its lock until its last step has stopped.
-  local start = run.gates and not run.running and load_step(run, 'start')
+  -- A failed run closes at once, but keeps its lock until its last step or child has stopped.
+  local start = run.gates and not busy and load_step(run, 'start')
   if start then free_gates(start) end
 end
 
 function stop(run, ending, reason)
   if run.ending then return end
-  run.ending, run.reason, run.unswept = ending, reason, run.parked and true
+  run.ending, run.reason, run.unswept = ending, reason, true
   if ending == 'cancelled' and run.running then call('SADD', CANCELLING, run.id) end
   review(run)
 end
