@@ -28,6 +28,8 @@ def compile_canvas(canvas: Any, name: str, *, returned: bool = False) -> Chain:
             chain = [
                 replace(x, handlers=x.handlers + chain[0].handlers) for x in chain[0].branches[0]
             ]
+        elif returned and _ends_in_no_members(canvas):
+            chain.append(Node("group"))
         fit.check(chain, contract_of)
     except (DefinitionError, InvalidValue) as error:
         raise DefinitionError(f"In {name!r}: {error}") from None
@@ -38,6 +40,12 @@ def _holds_one_list(chain: Chain) -> bool:
     """Celery gives the caller of a group whose only member ends in a group that inner result."""
     ends = [branch[-1] for branch in chain[0].branches]
     return len(chain) == len(ends) == 1 and ends[0].kind == "group" and not ends[0].through
+
+
+def _ends_in_no_members(canvas: Any) -> bool:
+    """A chain passes over an empty group, but not the last one of a replacement: that gives []."""
+    parts = list(canvas["kwargs"]["tasks"]) if canvas["task"] == "celery.chain" else []
+    return any(x["task"] == "celery.group" and not list(x["kwargs"]["tasks"]) for x in parts[-1:])
 
 
 def contract_of(name: str) -> Contract | None:

@@ -79,6 +79,10 @@ class Step(InLedger, DurableTask, Generic[P, R, T]):
         """Start a run of this one step."""
         return self.apply_async(args, kwargs)
 
+    def delay_on_commit(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        """In Django, start a run of this one step when the current transaction commits."""
+        self.apply_async_on_commit(args, kwargs)
+
     def si(self, *args: P.args, **kwargs: P.kwargs) -> Signature[Any]:
         """Return a signature with these arguments alone, whatever comes before it."""
         return self.signature(args, kwargs, immutable=True)
