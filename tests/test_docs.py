@@ -30,7 +30,8 @@ def test_python_examples_load_and_their_tests_pass(page, duly_kit):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/jobs.md"])
 def test_toml_examples_are_valid(page):
-    assert (found := blocks(page, "toml"))
+    found = blocks(page, "toml")
+    assert found
     for block in found:
         tables = tomllib.loads(block.replace("${DEAD_MAN_URL}", "http://127.0.0.1/"))
         if block.startswith("# policies/"):

@@ -51,5 +51,5 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     names = sorted(choices)
     if nearest := get_close_matches(word.lower(), names, n=1):
         return f" Did you mean {nearest[0]!r}?"
-    more = ", ..." if len(names) > 20 else ""
-    return f" Choose from: {', '.join(names[:20])}{more}." if names else ""
+    more = ", ..." if len(names) > 50 else ""
+    return f" Choose from: {', '.join(names[:50])}{more}." if names else ""

@@ -1,6 +1,7 @@
 """A workspace: the folder that holds a deployment's flows, jobs and data."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,6 +12,12 @@ from duly.errors import UsageError
 
 # Common folder names alone would claim other projects, so each needs a file of its kind.
 _SIGNS = ("beat/*.toml", "flows/*.py", "workers/__init__.py", ".duly/data")
+_from_dotenv: set[str] = set()
+
+
+def environment_as_given() -> dict[str, str]:
+    """Return the environment without what `.env` added, for a process that reads that itself."""
+    return {name: value for name, value in os.environ.items() if name not in _from_dotenv}
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,9 @@ class Workspace:
     def load_env(self) -> None:
         """Add the variables in `.env` that the environment does not set already."""
         try:
+            given = set(os.environ)
             load_dotenv(self.root / ".env", encoding="utf-8-sig")
+            _from_dotenv.update(os.environ.keys() - given)
         except UnicodeDecodeError:
             raise UsageError(f"{self.root / '.env'} is not UTF-8. Save it as UTF-8.") from None
 
@@ -48,6 +57,14 @@ class Workspace:
         folder = home.joinpath(*parts)
         folder.mkdir(parents=True, exist_ok=True)
         return folder
+
+    def stamps(self, *patterns: str) -> list[tuple[Path, int, int]]:
+        """Return something that is different whenever the matching files are."""
+        found = []
+        for path in (path for pattern in patterns for path in sorted(self.root.glob(pattern))):
+            with suppress(OSError):  # it has just been removed
+                found.append((path, (status := path.stat()).st_mtime_ns, status.st_size))
+        return found
 
     def files(self, folder: str, pattern: str) -> list[Path]:
         """List a folder's files, without the hidden copies that editors and macOS leave."""

@@ -179,9 +179,25 @@ def test_follow_with_nothing_running_also_sees_out_the_jobs_after_its_own(privat
     site = private_site
     site.write(
         "beat/jobs.toml",
-        '[a]\ncommand = "echo 1"\n[b]\nafter = "a"\ncommand = "sleep 1; cat"\n[c]\nafter = "b"\ncommand = "cat"',
+        '[a]\ncommand = "echo 1"\n[b]\nafter = "a"\ncommand = "sleep 1; cat"\n'
+        '[c]\nafter = "b"\ncommand = "cat"',
     )
     site.duly("run", "a", "--follow")
     assert [(run["name"], run["output"]) for run in site.json("runs")] == [
         (x, "1\n") for x in "cba"
     ]
+
+
+def test_an_edit_that_the_next_step_could_not_take_is_refused_and_the_item_stays(site):
+    site.flows("""
+        @step
+        def pay(amounts: list[int]) -> int:
+            return sum(amounts)
+
+        main = flow("main", approval() | pay.s())
+    """)
+    run = site.call("main", [1])
+    assert "nothing was approved" in site.duly("approve", run, "--edit", '["x"]', status=2).stderr
+    site.duly("approve", run, "--edit", "[2, 3]")
+    site.worker()
+    assert site.wait(run).output == 5

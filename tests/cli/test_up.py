@@ -100,3 +100,21 @@ def test_the_demo_finishes_its_run_after_a_kill_without_redoing_finished_steps(p
     assert "kill -9" in said
     assert every > 100
     assert every - 1 <= once <= every
+
+
+def test_up_takes_up_new_code_secrets_and_queues_but_keeps_code_that_works(private_site):
+    site = private_site
+    site.flows(FLOW)
+    up = site.up()
+    old = site.call("main", "old code")
+    until(lambda: site.marks("slow"))
+    site.write(".env", "WORD=secret")
+    site.flows('new = flow("new", step(lambda: os.environ["WORD"], name="word").s())', "new")
+    site.duly("add", "often", "--schedule", "1s", "--flow", "new")
+    until(lambda: "secret" in [run["output"] for run in site.json("runs", "often")])
+    site.write("beat/gpu.toml", '[render]\ncommand = "echo drawn"\nqueue = "gpu"')
+    assert site.celery("result", site.call("render")).stdout == "drawn\n\n"
+    site.write("flows/new.py", "import no_such_library")
+    until(lambda: "not reloading: flows/new.py did not load" in up.log.read_text())
+    site.release("go")
+    assert (site.celery("result", old).stdout, len(site.marks("slow"))) == ("old code\n", 1)

@@ -246,3 +246,19 @@ def test_overlap_holds_while_the_job_waits_for_its_lock(office, overlap, other):
     started = [office.run("job") for _ in range(4)]
     office.kit.cancel(holder)
     assert sorted(office.kit.show(run).state for run in started) == [*[other] * 3, "succeeded"]
+
+
+def test_a_job_that_still_fires_from_a_broken_file_can_be_listed_explained_and_paused(office):
+    office.publish(HOURLY, DAY + "09:59Z")
+    office.publish(HOURLY + "[oops")
+    scheduling.pause(office, ["job"])
+    office.tick(DAY + "10:00Z")
+    assert [(job.name, job.paused) for job in jobs.overview(office, only="job")] == [("job", True)]
+    assert office.slots("job") == [("10:00", "skipped")]
+
+
+def test_a_job_that_a_running_scheduler_has_not_taken_up_is_pointed_out(office):
+    office.publish("")
+    office.ledger.link.call("SET", "redbeat::lock", "a scheduler with older code")
+    office.write("beat/jobs.toml", HOURLY)
+    assert jobs.overview(office, only="job")[0].notes == [jobs.NOT_LOADED]

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from duly import flow, step
+from duly import each, flow, step
 from duly.jobs.watchdog import Watchdog
 from duly.operations import inbox, runs
 from duly.policies.settings import Watchdog as WatchdogOptions
@@ -195,3 +195,23 @@ def test_further_tries_do_not_run_a_childs_finished_steps_again(office):
     flow("parent", flow("child", fine.s() | broken.s()).s())
     office.publish("[job]\nflow = 'parent'\non_failure = 'retry'")
     assert (office.run("job").state, calls) == ("failed", ["fine", "broken", "broken", "broken"])
+
+
+def test_a_commands_text_is_read_as_json_only_where_text_is_not_wanted(office):
+    def total(numbers: list[int]) -> int:
+        return sum(numbers)
+
+    def same(text: str) -> str:
+        return text
+
+    flows = {
+        "total": step(total).s(),
+        "same": step(same).s(),
+        "items": each(step(lambda n: abs(n), name="abs").s()),
+    }
+    for name, canvas in flows.items():
+        flow(name, canvas)
+    office.publish(
+        "".join(f"[{name}]\nhydrate = 'echo [1,-2]'\nflow = '{name}'\n" for name in flows)
+    )
+    assert [office.run(name).output for name in flows] == [-1, "[1,-2]\n", [1, 2]]

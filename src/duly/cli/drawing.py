@@ -32,7 +32,7 @@ def draw(run: RunView, rows: list[StepView]) -> None:
     facts = {
         "run": run.id,
         "name": run.name,
-        "state": state_text(run.state) + (f": {one_line(run.reason, 300)}" if run.reason else ""),
+        "state": state_text(run.state) + (f" ({one_line(run.reason, 300)})" if run.reason else ""),
         "slot": run.slot and time_text(run.slot),
         "parent": run.parent,
         "created": time_text(run.created_at),
@@ -106,6 +106,7 @@ def narrate(outlines: Iterable[list[StepView]], *, err: bool = False) -> None:
             )
             news = (row.state, row.attempts, row.reason, None if live else share)
             quiet = row.state in ("pending", "queued") or (row.kind == "group" and not row.error)
+            quiet = quiet or (row.state == "skipped" and not row.attempts)
             quiet = quiet or (row.kind == "each" and row.state == "running" and not row.items)
             _, state, took, remarks = _cells(row)
             line = f"{_MARKS[row.state]} {short_name(row.name):<28} {state}  {took}  {remarks}".rstrip()

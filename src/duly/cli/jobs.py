@@ -13,9 +13,10 @@ from duly.errors import DulyError, UsageError
 
 @click.command()
 @click.argument("name")
-@click.option(
-    "--schedule", "--cron", "--every", "--at", help='"0 6 * * *", "15m" or "2027-03-01T09:00".'
-)
+@click.option("--schedule", help='"0 6 * * *", "15m" or "2027-03-01T09:00".')
+@click.option("--cron", hidden=True)
+@click.option("--every", hidden=True)
+@click.option("--at", hidden=True)
 @click.option("--after", help="Run when this other job succeeds, with its output.")
 @click.option("--tz", help="An IANA zone. By default the workspace's.")
 @click.option("--task", "--prompt", "prompt", help="The work, as a prompt for a model.")
@@ -204,6 +205,8 @@ def why(name: str, limit: int, as_json: bool) -> None:
     [view] = jobs.overview(here, only=name)
     upcoming = f"Next run: {output.time_text(view.next_run)}." if view.next_run else ""
     click.echo(f"{name}: {view.schedule}. {'Paused.' if view.paused else upcoming}")
+    for note in view.notes:
+        click.echo(f"Note: {note}.")
     if not slots:
         return click.echo(
             "It has had no slot or run yet. Slots count from when a scheduler first sees a job."
@@ -223,7 +226,13 @@ def why(name: str, limit: int, as_json: bool) -> None:
 @click.command()
 @click.argument("name")
 @click.option("--from", "--start", "start", type=Moment(), required=True, help="The range's start.")
-@click.option("--to", "--end", "end", type=Moment(), help="Its end, included. By default now.")
+@click.option(
+    "--to",
+    "--end",
+    "end",
+    type=Moment(time_of_day="23:59:59"),
+    help="Its end, included. By default now.",
+)
 @json_option
 def backfill(name: str, start: datetime, end: datetime | None, as_json: bool) -> None:
     """Run each past slot in a range that has not run.

@@ -42,9 +42,12 @@ class Json(click.ParamType[Any]):
 class Moment(click.ParamType[datetime]):
     name = "ISO"
 
+    def __init__(self, time_of_day: str = "00:00") -> None:
+        self._time_of_day = time_of_day  # for a date alone
+
     def convert(self, value: Any, param: Any, ctx: Any) -> datetime:
         try:
-            return datetime.fromisoformat(value)
+            return datetime.fromisoformat(value if value[10:] else f"{value}T{self._time_of_day}")
         except ValueError:
             self.fail(f"{value!r} is not a date or a time such as 2027-03-01 or 2027-03-01T09:00.")
 

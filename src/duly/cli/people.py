@@ -42,12 +42,14 @@ def approve(item: str, edit: str | None, as_json: bool, **how: Any) -> None:
     """Say yes to an item in the inbox. ID may also be its run's."""
     from duly.operations import inbox
 
-    ledger = deployment().ledger
-    found = inbox.find(ledger, item)
+    here = deployment()
+    ledger, found = here.ledger, inbox.find(here.ledger, item)
     if edit is not None:
         how["edit"] = (
             _text(edit) if isinstance(found.draft, str) else Json().convert(edit, None, None)
         )
+        if found.kind == "approval":
+            inbox.check_edit(here, found, how["edit"])
     inbox.decide(ledger, found, approved=True, **how)
     output.print_json(found) if as_json else click.echo(f"Approved: {found.if_approved}.")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -157,9 +157,13 @@ def logs(run: str | None, follow: bool, as_json: bool) -> None:
 
     ledger = deployment().ledger
     record = runs.find(ledger, run) if run else next(ledger.history.runs(), None)
-    lines = () if record is None else (runs.follow_log if follow else runs.log)(ledger, record)
+    lines: Iterable[runs.LogLine] = (
+        () if record is None else (runs.follow_log if follow else runs.log)(ledger, record)
+    )
     if as_json:
         return output.print_json(list(lines))
+    if record and not follow and not (lines := list(lines)):
+        output.note(f"Run {record['id']} ({record['state']}) has no log lines.")
     for line in lines:
         item = line.address.rpartition("/")[2].partition(".")[2]
         step = (

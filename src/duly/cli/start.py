@@ -43,6 +43,9 @@ def demo() -> None:
 @click.option(
     "--port", type=click.IntRange(1, 65535), help="Answer /healthz on this loopback port."
 )
+@click.option(
+    "--reload/--no-reload", default=True, help="Take up changes to flows/, workers/ and .env."
+)
 def up(queues: str | None, **options: Any) -> None:
     """Run the server, workers and beat until Ctrl-C."""
     from duly.operations.up import up

@@ -83,6 +83,8 @@ class Contract:
             taker = self._by_name.get(name) or self._variable.get(Parameter.VAR_KEYWORD)
             if taker is None:
                 hint = suggest(name, self._by_name)
+                if "mean" not in hint and len(self._by_name) == 1:
+                    hint = f' Give its argument by name: {{"{next(iter(self._by_name))}": ...}}.'
                 raise InvalidValue(f"{self.name} has no parameter {name!r}.{hint}")
             if taker.kind not in _VARIABLE and any(taker is other for other in takers):
                 raise InvalidValue(f"{self.name} is given {name!r} twice")

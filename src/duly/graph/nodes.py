@@ -28,6 +28,7 @@ class Node:
     kwargs: dict[str, Any] = field(default_factory=dict)
     immutable: bool = False  # the value that comes in is left out of the call
     spread: bool = False  # the value that comes in is a list of arguments
+    from_text: bool = False  # it may come as a command's output, and be JSON inside that
     adopted: bool = False  # a plain Celery task, and not a @step
     branches: list[Chain] = field(default_factory=list)
     handlers: list[Chain] = field(default_factory=list)  # run if a failure here ends the run

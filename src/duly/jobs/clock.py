@@ -41,7 +41,7 @@ class Clock:
         if catalogue is None:
             return self.timetable.publish([], self._redbeat.key_prefix)
         ledger, before = self._engine.ledger, {} if afresh else self._published
-        now, stored = ledger.history.now(), self.timetable.published()
+        now, stored = ledger.history.now(), ledger.jobs.published()
         faulty = {*catalogue.faulty_files, *catalogue.faulty_jobs}
         # An entry holds the jobs that follow it, so a fault in any of them leaves it as it was.
         unread = {name for name, parts in stored.items() if not faulty.isdisjoint(parts)}

@@ -87,6 +87,7 @@ class Job:
         queue = policy.queue or (flow.run_policy.queue if flow else None)
         work = engine.bind(flow.chain if flow else self._work(), queue, policy.timeout)
         for node in first_nodes(work) if flow and fed else ():
+            node.from_text = True
             # What comes in goes first, so the job's own input stands in the graph behind it.
             node.args, node.kwargs = [*node.args, *_plain(args)], node.kwargs | _plain(kwargs)
         launch.name = self.name

@@ -6,7 +6,6 @@ Reading thousands of jobs takes seconds, and no slot should wait for that.
 import logging
 import threading
 import time
-from contextlib import suppress
 
 from duly.celery.engine import Engine
 from duly.errors import Unavailable, UsageError
@@ -76,10 +75,5 @@ class Publisher:
         self._clock.publish(self._catalogue, afresh=afresh)
 
     def _look(self) -> object:
-        workspace, stamps = self._engine.workspace, []
-        for folder in ("beat", "policies"):
-            for path in workspace.files(folder, "*.toml") if workspace else ():
-                with suppress(OSError):
-                    status = path.stat()
-                    stamps.append((path, status.st_mtime_ns, status.st_size, status.st_ino))
-        return stamps
+        workspace = self._engine.workspace
+        return workspace.stamps("beat/**/*.toml", "policies/**/*.toml") if workspace else []

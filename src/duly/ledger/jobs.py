@@ -15,6 +15,17 @@ class Jobs:
     def __init__(self, link: Link) -> None:
         self._link = link
 
+    def published(self) -> dict[str, list[str]]:
+        """Return each published job, with the jobs and files that its entry was made from."""
+        found: dict[str, list[str]] = {}
+        cursor = None
+        while cursor != b"0":
+            cursor, pairs = self._link.call("HSCAN", keys.JOBS, cursor or 0, "COUNT", 1000)
+            found |= {
+                k.decode(): from_json(v) for k, v in zip(pairs[::2], pairs[1::2], strict=True)
+            }
+        return found
+
     def paused(self) -> set[str]:
         return {name.decode() for name in self._link.call("SMEMBERS", keys.PAUSED)}
 

@@ -142,7 +142,7 @@ class Link:
         deadline, pause = None, 0.01
         while True:
             try:
-                return request()
+                reply = request()
             except Unavailable as error:
                 loading = isinstance(error.__cause__, redis.BusyLoadingError)
                 if deadline is None or loading:
@@ -153,6 +153,10 @@ class Link:
                 hopeful = self._reached or loading or self._prepare or math.isinf(self.patience)
                 if not hopeful or not self.patience or time.monotonic() > deadline:
                     raise
+            else:
+                if deadline is not None and math.isinf(self.patience):
+                    logger.warning("Redis at %s answers again.", without_secrets(self.url))
+                return reply
             time.sleep(pause)
             pause = min(2 * pause, 0.25)
 

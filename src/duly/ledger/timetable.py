@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import from_json
-
 from duly.ledger import keys, values
 from duly.ledger.link import Link
 
@@ -26,17 +24,6 @@ class Timetable:
 
     def __init__(self, link: Link, schedule: str) -> None:
         self._link, self._schedule = link, schedule
-
-    def published(self) -> dict[str, list[str]]:
-        """Return each published job, with the jobs and files that its entry was made from."""
-        found: dict[str, list[str]] = {}
-        cursor = None
-        while cursor != b"0":
-            cursor, pairs = self._link.call("HSCAN", keys.JOBS, cursor or 0, "COUNT", 1000)
-            found |= {
-                k.decode(): from_json(v) for k, v in zip(pairs[::2], pairs[1::2], strict=True)
-            }
-        return found
 
     def publish(self, entries: Sequence[dict[str, Any]], prefix: str) -> None:
         """Store or remove entries; lua/publish.lua has their fields. `prefix` is RedBeat's."""

@@ -18,19 +18,19 @@ if TYPE_CHECKING:
 class Deployment:
     def __init__(self, app: str | None = None) -> None:
         """`app` names a Celery app as `celery -A` does. Without one, find the workspace."""
-        self._app = app
+        self.app = app
         self.workspace = Workspace(Path.cwd()) if app else Workspace.find()
 
     @property
     def app_name(self) -> str:
         own = (self.workspace.root / "workers" / "__init__.py").exists()
-        return self._app or ("workers" if own else "duly.default_app")
+        return self.app or ("workers" if own else "duly.default_app")
 
     @cached_property
     def ledger(self) -> Ledger:
         """Reading history needs no code, unless an adopted app's settings say where it is."""
         own = self.workspace.root / "workers" / "__init__.py"
-        adopted = self._app or (own.exists() and b"adopt" in own.read_bytes())
+        adopted = self.app or (own.exists() and b"adopt" in own.read_bytes())
         return self.engine.ledger if adopted else Ledger.of(self.workspace)
 
     @property
@@ -50,7 +50,7 @@ class Deployment:
     def engine(self) -> Engine:
         from duly.app import load
 
-        engine = load(self._app)
+        engine = load(self.app)
         engine.app.loader.import_default_modules()
         return engine
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from duly.errors import DulyError
-from duly.operations import status
+from duly.operations import jobs, status
 from duly.operations.deployment import Deployment
-from duly.operations.supervisor import queues_in_use
+from duly.operations.queues import queues_in_use
 
 _SKEW_SECONDS, _LOW_DISK, _NO_DISK = 2, 2**30, 100 * 2**20
 
@@ -117,6 +117,9 @@ def _workers(deployment: Deployment) -> Findings:
 def _beat(deployment: Deployment) -> Findings:
     if deployment.ledger.history.beat_is_running():
         yield Finding("beat", "ok", "A scheduler is running.")
+        for job in (job for job in jobs.overview(deployment) if jobs.NOT_LOADED in job.notes):
+            message = f"The scheduler has not taken up the job {job.name!r}, so it does not fire."
+            yield Finding("beat", "error", message, "Restart beat, so that it loads new code.")
     elif any(job.policy.is_scheduled for job in deployment.catalogue.jobs.values()):
         fix = f"Run `duly up`, or `celery -A {deployment.app_name} beat`."
         yield Finding("beat", "error", "No scheduler is running, so no job fires.", fix)

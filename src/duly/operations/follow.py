@@ -9,7 +9,8 @@ from duly.ledger import Ledger, Record
 from duly.operations import runs, status
 from duly.operations.deployment import Deployment
 from duly.operations.outline import outline
-from duly.operations.supervisor import Supervisor, queues_in_use
+from duly.operations.queues import queues_in_use
+from duly.operations.supervisor import Supervisor
 from duly.operations.views import StepView
 
 Say = Callable[[str], None]

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from duly.errors import DulyError, NotFound, UsageError
+from duly.errors import DulyError, InvalidValue, NotFound, UsageError
 from duly.graph.contracts import dump
 from duly.ledger import Ledger, notices
+from duly.ledger.work import split_address
 from duly.operations import runs
+from duly.operations.deployment import Deployment
 from duly.operations.views import error_of, moment
 
 UNEDITED: Any = object()
@@ -54,6 +56,26 @@ def find(ledger: Ledger, text: str) -> Item:
     if not named or not (item := _item(ledger, *named[0])):
         raise NotFound(f"Nothing in the inbox has the id {text!r}. It may have been answered.")
     return item
+
+
+def check_edit(deployment: Deployment, item: Item, edit: Any) -> None:
+    """Refuse an edit that the next step could not take, while the person is still there."""
+    from duly.celery.canvas import contract_of
+
+    ledger, (prefix, number, _) = deployment.engine.ledger, split_address(item.address)
+    run = item.run or ""
+    holder = (
+        ledger.history.fields(run, "frame", [prefix])[prefix] if prefix else ledger.runs.get(run)
+    )
+    positions = ledger.graphs.load(holder["graph"]).positions
+    node = None if (following := positions[number].next) is None else positions[following].node
+    if node and not node.immutable and (contract := contract_of(node.step)):
+        try:
+            contract.load_one(contract.match(1, [], whole=False)[0], dump(edit, "The edit"))
+        except InvalidValue as error:
+            raise InvalidValue(
+                f"{error}. An edit replaces the whole draft; nothing was approved."
+            ) from None
 
 
 def decide(

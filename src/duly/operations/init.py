@@ -50,6 +50,7 @@ example = flow("example", find_files.s() | each(count_lines.s()) | add_up.s())
 # every = "15m"
 # command = "df -h ."
 """,
+    "conftest.py": '"""Its being here lets pytest import `flows` from tests in any folder below."""\n',
     "policies/defaults.toml": """\
 # The zone of jobs that name none. Without it, they use the zone of the host.
 # tz = "Europe/Paris"

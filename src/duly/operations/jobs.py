@@ -17,6 +17,7 @@ from duly.policies.durations import in_words
 if TYPE_CHECKING:
     from duly.jobs.job import Job
 
+NOT_LOADED = "the running scheduler has not taken it up; if that lasts, restart beat"
 _OVERDUE = 5  # seconds after which a slot that no scheduler has recorded is worth a word
 
 
@@ -67,10 +68,25 @@ def overview(deployment: Deployment, only: str | None = None) -> list[JobView]:
     flows = flow_names() - {*catalogue.jobs, *catalogue.faulty_jobs}
     views += [JobView(name, "flow", "On demand", flow=name) for name in sorted(flows) if not only]
     if deployment.has_history:
+        note = "its definition cannot be read, so it goes on as it was"
+        names = (name for name in unreadable(deployment) if only in (None, name))
+        views += [JobView(name, "job", "As it last was", notes=[note]) for name in names]
         _add_history(deployment.ledger, views, catalogue.settings.watchdog.late_after)
     for view in views:
         view.next_run = None if view.paused else view.next_run
     return views
+
+
+def unreadable(deployment: Deployment) -> list[str]:
+    """Return the jobs that still fire although their definitions are faulty now."""
+    catalogue = deployment.catalogue
+    faulty = {*catalogue.faulty_files, *catalogue.faulty_jobs}
+    published = deployment.ledger.jobs.published() if faulty and deployment.has_history else {}
+    return sorted(
+        name
+        for name, parts in published.items()
+        if name not in catalogue.jobs and not faulty.isdisjoint(parts)
+    )
 
 
 def _view(job: Job, now: float) -> JobView:
@@ -99,6 +115,7 @@ def _add_history(ledger: Ledger, views: list[JobView], late_after: float) -> Non
         ledger.jobs.paused(),
         ledger.jobs.cursors(names),
     )
+    beating = ledger.history.beat_is_running()
     for view in views:
         view.paused = view.paused or view.name in paused
         if run := latest.get(view.name):
@@ -107,6 +124,8 @@ def _add_history(ledger: Ledger, views: list[JobView], late_after: float) -> Non
                 view.outcome = "late"
         if not view.paused and 0 < cursors.get(view.name, now) < now - _OVERDUE:
             view.notes.append("overdue: no scheduler is running")
+        elif beating and view.next_run and view.name not in cursors:
+            view.notes.append(NOT_LOADED)
 
 
 def upcoming(job: Job, after: float | datetime, count: int) -> list[datetime]:
@@ -120,13 +139,13 @@ def upcoming(job: Job, after: float | datetime, count: int) -> list[datetime]:
 
 def why(deployment: Deployment, name: str, limit: int) -> list[SlotView]:
     """Account for a job's latest slots and runs, newest first."""
-    job = deployment.catalogue.get(name)
+    job = None if name in unreadable(deployment) else deployment.catalogue.get(name)
     if not deployment.has_history:
         return []
     ledger = deployment.ledger
     views = [_explain(ledger, run) for run in islice(ledger.history.runs(name), limit)]
     cursor, now = ledger.jobs.cursors([name]).get(name, -1), ledger.history.now()
-    if 0 < cursor < now - _OVERDUE:
+    if job and 0 < cursor < now - _OVERDUE:
         due = [int(cursor), *islice(takewhile(now.__ge__, job.policy.slots(cursor)), 100_000)]
         reason = (
             f"no scheduler is running; the next to start applies catch_up = {job.policy.catch_up!r}"
@@ -141,7 +160,9 @@ def _explain(ledger: Ledger, run: Record) -> SlotView:
     parts = [] if "slot" in run or "after" in run else ["started by hand"]
     if "after" in run:
         parts.append(f"after run {run['after']}")
-    if "started" in run and "slot" in run and "after" not in run:
+    if "filled" in run:
+        parts.append("started by a backfill, or by `run --slot`")
+    elif "started" in run and "slot" in run and "after" not in run:
         lateness = run["started"] / 1000 - run["slot"]
         parts.append(
             f"started {in_words(round(lateness))} late" if lateness >= 5 else "started on time"

@@ -16,7 +16,7 @@ from duly.jobs.job import Job
 from duly.jobs.slots import run_id
 from duly.ledger import Launch, Ledger
 from duly.operations.deployment import Deployment
-from duly.operations.jobs import upcoming
+from duly.operations.jobs import unreadable, upcoming
 from duly.policies.durations import in_words, seconds
 
 _BACKFILL_SLOTS = 10_000
@@ -42,7 +42,7 @@ def read_schedule(text: str) -> dict[str, str]:
         except ValueError:
             continue
         return {key: bare}
-    return {"cron": text.strip()}
+    return {"cron": f"@{bare}" if bare.isalpha() else text.strip()}
 
 
 def add(
@@ -116,7 +116,7 @@ def remove(deployment: Deployment, name: str) -> str:
 
 def pause(deployment: Deployment, names: Sequence[str]) -> None:
     """Skip the jobs' slots from now on. A faulty job can be paused too, as it may still be firing."""
-    for name in names:
+    for name in set(names) - set(unreadable(deployment)):
         deployment.catalogue.source_of(name)
     deployment.ledger.jobs.set_paused(names, True)
 

@@ -1,6 +1,5 @@
 """Runs `celery worker` and `celery beat` processes, and starts again whichever dies."""
 
-import os
 import signal
 import socket
 import subprocess
@@ -11,12 +10,11 @@ from dataclasses import dataclass
 
 from celery.platforms import set_pdeathsig  # type: ignore[attr-defined]
 
-from duly.celery import registry
-from duly.celery.program import plain_tasks
 from duly.errors import DulyError, Unavailable
 from duly.operations import status
 from duly.operations.deployment import Deployment
 from duly.runtime.processes import describe_exit
+from duly.workspace import environment_as_given
 
 _STEADY_SECONDS, _LONGEST_PAUSE = 10, 30
 
@@ -31,19 +29,6 @@ class Service:
     failures: int = 0  # in a row, each soon after a start
 
 
-def queues_in_use(deployment: Deployment) -> list[str]:
-    """Return every queue that the deployment's steps, tasks and jobs name."""
-    engine = deployment.engine
-    graphs = [engine.graph(task, task.run_policy.queue, None) for task in registry.tasks.values()]
-    names = {position.node.queue for graph in graphs for position in graph.positions}
-    names |= {job.policy.queue or "" for job in deployment.catalogue.jobs.values()}
-    for task in plain_tasks(engine):
-        options = {"queue": queue} if (queue := getattr(task, "queue", None)) else {}
-        route = engine.app.amqp.router.route(options, task.name)
-        names.add(route["queue"].name if "queue" in route else "")
-    return sorted((names | set(engine.app.amqp.queues)) - {""})
-
-
 class Supervisor:
     def __init__(
         self, deployment: Deployment, say: Callable[[str], None], log: str | None = None
@@ -51,6 +36,7 @@ class Supervisor:
         """The processes print to this one's output, or to `log` under `.duly/logs`."""
         self._log = deployment.workspace.private("logs") / log if log else None
         self.services: list[Service] = []
+        self._retired: list[Service] = []  # finishing the steps that they had in hand
         self._deployment, self._say = deployment, say
         self._output = open(self._log, "a") if self._log else None  # noqa: SIM115
 
@@ -66,6 +52,7 @@ class Supervisor:
     def tend(self) -> None:
         """Start what is not running. One that keeps dying waits longer each time."""
         now = time.monotonic()
+        self.running()  # collects the retired ones that have ended
         for service in self.services:
             if service.process and (code := service.process.poll()) is not None:
                 service.process = None
@@ -95,7 +82,14 @@ class Supervisor:
         )
 
     def running(self) -> list[subprocess.Popen[bytes]]:
-        return [s.process for s in self.services if s.process and s.process.poll() is None]
+        self._retired = [s for s in self._retired if s.process and s.process.poll() is None]
+        everything = [*self.services, *self._retired]
+        return [s.process for s in everything if s.process and s.process.poll() is None]
+
+    def retire(self) -> None:
+        """Drain every service, and forget it. New ones may be added at once."""
+        self.drain()
+        self._retired, self.services = [*self._retired, *self.services], []
 
     def drain(self) -> None:
         """Ask everything to stop once its steps in hand are done."""
@@ -104,7 +98,7 @@ class Supervisor:
 
     def interrupt(self) -> None:
         """Stop now. The steps in hand run again at the next start."""
-        for service in self.services:
+        for service in [*self.services, *self._retired]:
             if service.process:
                 service.process.send_signal(
                     signal.SIGTERM if service.name == "beat" else signal.SIGQUIT
@@ -135,7 +129,7 @@ class Supervisor:
                 *service.arguments,
             ],
             cwd=self._deployment.workspace.root,
-            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            env=environment_as_given() | {"PYTHONUNBUFFERED": "1"},
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=self._output,

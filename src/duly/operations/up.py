@@ -10,7 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from duly.errors import DulyError
 from duly.operations import health, status
 from duly.operations.deployment import Deployment
-from duly.operations.supervisor import Supervisor, queues_in_use
+from duly.operations.queues import queues_in_use
+from duly.operations.reloader import Reloader
+from duly.operations.supervisor import Supervisor
 
 
 def up(
@@ -21,29 +23,41 @@ def up(
     concurrency: int | None = None,
     queues: list[str] | None = None,
     port: int | None = None,
+    reload: bool = True,
 ) -> None:
     """Run until a signal. The first lets running steps finish, and a second interrupts them."""
     signals: list[int] = []
     with _alone(deployment), ExitStack() as stack:
-        queues = queues or queues_in_use(deployment)
+        in_use = queues_in_use(deployment)
         server = status.status(deployment.ledger).server
         stack.callback(deployment.leave_server)
         say(f"ledger: {server['version']} at {server['url']}")
         probe = stack.enter_context(health.Endpoint(deployment.ledger, port)) if port else None
         supervisor = Supervisor(deployment, say)
-        for number in range(1, workers + 1):
-            supervisor.add_worker(f"worker{number}", queues, concurrency)
-        supervisor.add_beat()
+        reloader = Reloader(deployment, say, in_use) if reload else None
+
+        def staff(in_use: list[str]) -> None:
+            for number in range(1, workers + 1):
+                supervisor.add_worker(f"worker{number}", queues or in_use, concurrency)
+            supervisor.add_beat()
+
+        staff(in_use)
         for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:  # as by nohup
                 signal.signal(stop, lambda number, _: signals.append(number))
         stack.callback(supervisor.interrupt)
         ready = False
         while not signals:
+            if ready and reloader and (changed := reloader.check()):
+                say("reloading: new workers take over, and running steps finish on the old code")
+                supervisor.retire()
+                staff(changed)
             supervisor.tend()
             if not ready and (ready := supervisor.is_ready()):
                 jobs = sum(job.policy.is_scheduled for job in deployment.catalogue.jobs.values())
-                say(f"ready: workers {workers}, scheduled jobs {jobs}, queues {', '.join(queues)}")
+                say(
+                    f"ready: workers {workers}, scheduled jobs {jobs}, queues {', '.join(queues or in_use)}"
+                )
             pause = 0.25 if ready else 0.03
             probe.answer(pause) if probe else time.sleep(pause)
         with suppress(OSError):  # the terminal may be what has gone

@@ -8,6 +8,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from duly.errors import DefinitionError, suggest
 from duly.secrets import redact
 
+# What other schedulers call duly's options.
+_ELSEWHERE = {"enabled": "paused", "disabled": "paused", "timezone": "tz", "schedule": "cron"}
+_ELSEWHERE |= {"interval": "every", "task": "prompt", "retries": "on_failure"}
+
 
 class Policy(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
@@ -21,7 +25,8 @@ class Policy(BaseModel):
             faults = error.errors()
             unknown = [fault["loc"] for fault in faults if fault["type"] == "extra_forbidden"]
             path = [str(part) for part in (unknown[0] if unknown else faults[0]["loc"])]
-            hint = suggest(path[-1], _options_at(cls, path[:-1])) if unknown else ""
+            word = _ELSEWHERE.get(path[-1], path[-1]) if unknown else ""
+            hint = suggest(word, _options_at(cls, path[:-1])) if unknown else ""
             message = f"unknown option {'.'.join(path)!r}.{hint}" if unknown else explain(error)
             refusal = DefinitionError(f"{where}: {message}" if where else message)
             refusal.option = path[0] if path else None

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from duly.errors import DefinitionError
 from duly.policies.base import Policy
@@ -15,7 +15,6 @@ from duly.policies.schedules import Schedule
 
 CatchUp = Literal["latest", "all", "none"]
 Overlap = Literal["skip", "queue", "replace", "allow"]
-Line = Annotated[str, Field(pattern=r"^[^\x00]*[^\s\x00][^\x00]*$")]
 _WORK = ("flow", "command", "prompt", "prompt_file")
 
 
@@ -26,6 +25,15 @@ def check_name(name: object) -> str:
             f"{name!r} cannot be a name. Use up to 100 letters, digits, dots, dashes and underscores."
         )
     return name
+
+
+def _line(text: str) -> str:
+    if not text.strip() or "\0" in text:
+        raise ValueError("it must be a shell line, not empty and without NUL characters")
+    return text
+
+
+Line = Annotated[str, AfterValidator(_line)]
 
 
 def _as_text(value: Any) -> Any:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from celery.canvas import Signature
 from celery.exceptions import Ignore, Retry
@@ -27,6 +27,7 @@ from duly.runtime.logs import Log
 from duly.runtime.program import Program, Routine
 from duly.secrets import storable
 
+T = TypeVar("T")
 current: ContextVar[Attempt | None] = ContextVar("duly_attempt", default=None)
 _UNLIMITED = nullcontext()
 
@@ -130,8 +131,8 @@ class Attempt:
     def begin(self) -> Any:
         """Call the step's code, and return what it returns."""
         if not self.has_code:
-            raise Pause(**routing.route(self))
-        self.args, self.kwargs = self.routine.load(self)
+            raise Pause(**self._reading(routing.route))
+        self.args, self.kwargs = self._reading(self.routine.load)
         if not self.claim.token and self.node.gates and self.node.keyed:
             named = self.routine.contract.named(self.args, self.kwargs)
             gates = [gate | {"name": fill(gate["name"], named)} for gate in self.node.gates]
@@ -139,6 +140,19 @@ class Attempt:
         self._called = True
         self.shift.program.on_start(self)
         return self.routine.call(self, self.args, self.kwargs)
+
+    def _reading(self, read: Callable[[Attempt], T]) -> T:
+        """Read the input. Where text is not wanted, a command's text may hold the JSON that is."""
+        try:
+            return read(self)
+        except InvalidValue as refusal:
+            if not self.node.from_text or self.input[:1] != b'"':
+                raise
+            try:
+                self.input = to_json(from_json(from_json(self.input)))
+            except ValueError:
+                raise refusal from None
+        return read(self)
 
     def succeed(self, result: Any) -> Commit:
         commit = self.commit(outcome="done")

@@ -1,5 +1,6 @@
 """How an exception is recorded, and whether its step gets another attempt."""
 
+import sys
 import traceback
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
 from pydantic_core import to_json
 
-from duly.errors import Final
+from duly.errors import DulyError, Final
 from duly.ledger.work import Claim, Commit
 from duly.policies.durations import in_words
 from duly.policies.steps import StepPolicy
@@ -15,6 +16,10 @@ from duly.secrets import storable
 
 _ENGINE = str(Path(__file__).parents[1])
 _MESSAGE, _TRACEBACK = 10_000, 50_000
+
+
+def _is_library(frame: traceback.FrameSummary) -> bool:
+    return frame.filename.startswith((sys.base_prefix, sys.prefix))
 
 
 def describe(error: BaseException) -> dict[str, Any]:
@@ -26,11 +31,14 @@ def describe(error: BaseException) -> dict[str, Any]:
         message = str(error.args[0] if timed_out else error)
     except Exception:
         message = "(its __str__ failed)"
+    # Of what duly raises on purpose with none of the user's code in it, the message is all.
+    ours = isinstance(error, DulyError | TimeLimitExceeded) and all(map(_is_library, trace.stack))
+    text = f"{kind.__name__}: {message}" if ours else "".join(trace.format())
     record: dict[str, Any] = {
         "module": kind.__module__,
         "type": kind.__qualname__,
         "message": storable(message, _MESSAGE),
-        "traceback": storable("".join(trace.format()), _TRACEBACK),
+        "traceback": storable(text, _TRACEBACK),
     }
     # With its arguments, a caller's get() can raise an equal exception.
     if len(error.args) < 20 and all(

@@ -17,6 +17,7 @@ from duly.celery.program import CeleryProgram
 from duly.celery.steps import Seconds
 from duly.celery.tasks import AnyTask
 from duly.errors import DulyError, UsageError
+from duly.jobs.job import find_flow
 from duly.ledger import Ledger, Link, Record, keys
 from duly.ledger.runs import Runs
 from duly.ledger.work import Commit, Desk
@@ -76,8 +77,9 @@ class Kit:
         """Call `stand_in` in place of a step's code. Its annotations and policy still hold."""
         self._stand_ins[step if isinstance(step, str) else step.name] = stand_in
 
-    def run(self, flow: AnyTask, /, *args: Any, **kwargs: Any) -> RunView:
+    def run(self, flow: AnyTask | str, /, *args: Any, **kwargs: Any) -> RunView:
         """Run a flow until it ends, or waits for an event or a person. Sleeps and backoff are skipped."""
+        flow = find_flow(self.engine, flow) if isinstance(flow, str) else flow
         return self.show(flow.apply_async(args, kwargs).id)
 
     def show(self, run: Run, *, settle: bool = True) -> RunView:
