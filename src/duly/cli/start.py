@@ -8,6 +8,13 @@ import click
 from duly.cli import output
 from duly.cli.options import deployment, json_option
 
+host_option = click.option(
+    "--host", default="127.0.0.1", show_default=True, help="The address to listen on."
+)
+port_option = click.option(
+    "--port", type=click.IntRange(0, 65535), help="The web port: 8040 by default, 0 for any."
+)
+
 
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
@@ -40,17 +47,28 @@ def demo() -> None:
 @click.option(
     "-Q", "--queues", help="Serve only these, separated by commas. By default, all in use."
 )
-@click.option(
-    "--port", type=click.IntRange(1, 65535), help="Answer /healthz on this loopback port."
-)
+@host_option
+@port_option
 @click.option(
     "--reload/--no-reload", default=True, help="Take up changes to flows/, workers/ and .env."
 )
 def up(queues: str | None, **options: Any) -> None:
-    """Run the server, workers and beat until Ctrl-C."""
+    """Run the server, workers, beat and web until Ctrl-C."""
     from duly.operations.up import up
 
     up(deployment(), click.echo, queues=queues.split(",") if queues else None, **options)
+
+
+@click.command()
+@host_option
+@port_option
+@click.option("--hooks-only", is_flag=True, help="Serve no dashboard, as for an exposed port.")
+@click.option("--fd", type=int, hidden=True)  # the socket that `duly up` holds
+def web(host: str, port: int | None, hooks_only: bool, fd: int | None) -> None:
+    """Serve webhooks and the dashboard, as a process of its own."""
+    from duly.web.server import run
+
+    run(deployment(), click.echo, host, port, fd, hooks_only=hooks_only)
 
 
 @click.command()
@@ -92,4 +110,4 @@ def doctor(as_json: bool) -> None:
     raise click.exceptions.Exit(any(finding.level == "error" for finding in findings))
 
 
-COMMANDS = [init, demo, up, status, doctor]
+COMMANDS = [init, demo, up, web, status, doctor]

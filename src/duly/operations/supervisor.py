@@ -1,4 +1,4 @@
-"""Runs `celery worker` and `celery beat` processes, and starts again whichever dies."""
+"""Runs `celery worker`, `celery beat` and `duly web`, and starts again whichever dies."""
 
 import signal
 import socket
@@ -22,11 +22,16 @@ _STEADY_SECONDS, _LONGEST_PAUSE = 10, 30
 @dataclass
 class Service:
     name: str
-    arguments: list[str]
+    arguments: list[str]  # to Python
+    files: tuple[int, ...] = ()  # that it inherits
     process: subprocess.Popen[bytes] | None = None
     started: float = 0
     start_at: float = 0
     failures: int = 0  # in a row, each soon after a start
+
+    @property
+    def is_worker(self) -> bool:
+        return self.name not in ("beat", "web")
 
 
 class Supervisor:
@@ -44,10 +49,15 @@ class Supervisor:
         arguments = ["worker", "-n", f"{name}@{socket.gethostname()}", "-Q", ",".join(queues)]
         arguments += ["--without-mingle", "--without-gossip"]
         arguments += ["-c", str(concurrency)] if concurrency else []
-        self.services.append(Service(name, arguments))
+        self.services.append(Service(name, self._celery(*arguments)))
 
     def add_beat(self) -> None:
-        self.services.append(Service("beat", ["beat"]))
+        self.services.append(Service("beat", self._celery("beat")))
+
+    def add_web(self, listener: socket.socket) -> None:
+        app = ["-A", self._deployment.app] if self._deployment.app else []
+        arguments = ["-m", "duly", *app, "web", "--fd", str(listener.fileno())]
+        self.services.append(Service("web", arguments, (listener.fileno(),)))
 
     def tend(self) -> None:
         """Start what is not running. One that keeps dying waits longer each time."""
@@ -77,7 +87,10 @@ class Supervisor:
         except Unavailable:
             return False
         return all(
-            service.process and (leads if service.name == "beat" else service.process.pid in pids)
+            service.process
+            and (
+                service.process.pid in pids if service.is_worker else leads or service.name == "web"
+            )
             for service in self.services
         )
 
@@ -100,9 +113,7 @@ class Supervisor:
         """Stop now. The steps in hand run again at the next start."""
         for service in [*self.services, *self._retired]:
             if service.process:
-                service.process.send_signal(
-                    signal.SIGTERM if service.name == "beat" else signal.SIGQUIT
-                )
+                service.process.send_signal(signal.SIGQUIT if service.is_worker else signal.SIGTERM)
         if not self.wait(5):
             for process in self.running():
                 process.kill()
@@ -114,20 +125,15 @@ class Supervisor:
             time.sleep(0.02)
         return not self.running()
 
-    def _spawn(self, service: Service) -> subprocess.Popen[bytes]:
+    def _celery(self, *arguments: str) -> list[str]:
         # Celery's warning for root is about pickle, and about a --uid that `duly up` does not have.
         quiet = "-Wignore:You're running the worker with superuser"
+        return [quiet, "-m", "celery", "-q", "-A", self._deployment.app_name, *arguments]
+
+    def _spawn(self, service: Service) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
-            [
-                sys.executable,
-                quiet,
-                "-m",
-                "celery",
-                "-q",
-                "-A",
-                self._deployment.app_name,
-                *service.arguments,
-            ],
+            [sys.executable, *service.arguments],
+            pass_fds=service.files,
             cwd=self._deployment.workspace.root,
             env=environment_as_given() | {"PYTHONUNBUFFERED": "1"},
             stdin=subprocess.DEVNULL,

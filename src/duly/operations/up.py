@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from duly.errors import DulyError
-from duly.operations import health, status
+from duly.operations import address, status
 from duly.operations.deployment import Deployment
 from duly.operations.queues import queues_in_use
 from duly.operations.reloader import Reloader
@@ -22,6 +22,7 @@ def up(
     workers: int = 1,
     concurrency: int | None = None,
     queues: list[str] | None = None,
+    host: str = address.DEFAULT_HOST,
     port: int | None = None,
     reload: bool = True,
 ) -> None:
@@ -32,7 +33,10 @@ def up(
         server = status.status(deployment.ledger).server
         stack.callback(deployment.leave_server)
         say(f"ledger: {server['version']} at {server['url']}")
-        probe = stack.enter_context(health.Endpoint(deployment.ledger, port)) if port else None
+        # This process holds the port, so requests wait, and are not refused, while `web` restarts.
+        listener = stack.enter_context(address.listen(host, port, fixed=False))
+        stack.enter_context(address.announced(deployment.workspace, address.url_of(listener)))
+        say(f"web: {address.url_of(listener)}")
         supervisor = Supervisor(deployment, say)
         reloader = Reloader(deployment, say, in_use) if reload else None
 
@@ -40,6 +44,7 @@ def up(
             for number in range(1, workers + 1):
                 supervisor.add_worker(f"worker{number}", queues or in_use, concurrency)
             supervisor.add_beat()
+            supervisor.add_web(listener)
 
         staff(in_use)
         for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -58,8 +63,7 @@ def up(
                 say(
                     f"ready: workers {workers}, scheduled jobs {jobs}, queues {', '.join(queues or in_use)}"
                 )
-            pause = 0.25 if ready else 0.03
-            probe.answer(pause) if probe else time.sleep(pause)
+            time.sleep(0.25 if ready else 0.03)
         with suppress(OSError):  # the terminal may be what has gone
             say("stopping: running steps may finish; Ctrl-C again interrupts them")
         supervisor.drain()

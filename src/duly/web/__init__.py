@@ -1,0 +1,1 @@
+"""The web process: webhooks, probes and the dashboard, on one port."""

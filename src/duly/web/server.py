@@ -1,0 +1,48 @@
+"""Runs the web process until a signal."""
+
+import socket
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import uvicorn
+
+from duly.operations import address
+from duly.operations.deployment import Deployment
+from duly.web.app import App, Site
+
+
+def run(
+    deployment: Deployment,
+    say: Callable[[str], None],
+    host: str,
+    port: int | None,
+    inherited: int | None = None,
+    *,
+    hooks_only: bool = False,
+) -> None:
+    """`inherited` is the number of a listening socket, which stands for the host and the port."""
+    if inherited is not None:
+        _server(deployment, listener := socket.socket(fileno=inherited), hooks_only).run([listener])
+        return
+    listener = address.listen(host, port, fixed=hooks_only)
+    url, server = address.url_of(listener), _server(deployment, listener, hooks_only)
+    with nullcontext() if hooks_only else address.announced(deployment.workspace, url):
+        say(f"ready: {url}")
+        server.run([listener])
+
+
+def _server(deployment: Deployment, listener: socket.socket, hooks_only: bool) -> uvicorn.Server:
+    host, port = listener.getsockname()[:2]
+    config = uvicorn.Config(
+        App(Site(deployment, host, port, hooks_only)),
+        loop="uvloop",
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=75,  # longer than a proxy's own, which would else reuse a closed one
+        timeout_graceful_shutdown=3,
+    )
+    return uvicorn.Server(config)
