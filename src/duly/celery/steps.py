@@ -59,6 +59,7 @@ class StepOptions(AdmissionOptions, total=False):
     retry_backoff_max: Seconds
     retry_jitter: bool
     max_crashes: int
+    needs: str | list[str]
 
 
 class Step(InLedger, DurableTask, Generic[P, R, T]):

@@ -151,7 +151,7 @@ def list_jobs(as_json: bool) -> None:
         (
             view.name,
             view.schedule,
-            "paused" if view.paused else output.time_text(view.next_run),
+            "paused" if view.paused else "off" if view.needs else output.time_text(view.next_run),
             output.time_text(view.last_run.created_at if view.last_run else None),
             output.state_text(view.outcome or ""),
             "; ".join(view.notes),

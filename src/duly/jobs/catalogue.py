@@ -13,6 +13,7 @@ from duly.celery.flows import Flow
 from duly.errors import DefinitionError, NotFound, UsageError, suggest
 from duly.jobs import stagger
 from duly.jobs.job import Job, as_arguments, find_flow, flow_names
+from duly.jobs.needs import Needs
 from duly.ledger import Launch
 from duly.policies.files import line_of, parse_toml, read_text
 from duly.policies.jobs import JobPolicy, check_name
@@ -48,6 +49,7 @@ class Catalogue:
             file: f"{file} did not load: {why}" for file, why in engine.broken.items()
         }
         before = before if before and before.settings == settings else cls(engine, settings)
+        needs = Needs(settings)
         for name, table, source in self._definitions(before):
             self._sources[name] = source
             try:
@@ -58,7 +60,7 @@ class Catalogue:
                 )
                 self._parsed[name] = table, policy
                 check_job(policy, settings, self._root)  # its prompt's file may have changed
-                self.jobs[name] = Job(name, policy, source, settings)
+                self.jobs[name] = Job(name, policy, source, settings, lacks=needs.lacks(policy))
             except UsageError as error:
                 self._refuse(name, source, error)
         self._link_followers()
@@ -105,6 +107,11 @@ class Catalogue:
     def launch(self, name: str, given: Any = None) -> Launch:
         """Prepare a run of a job, or else of a flow."""
         if job := self.find(name):
+            # Input may stand in for a setting, and a missing key or channel fails in plain words.
+            if given is None and (lacks := Needs(self.settings).declared(job.policy)):
+                raise UsageError(
+                    f"Job {name!r} is off: it needs {', '.join(lacks)}, in the environment or .env."
+                )
             return job.launch(self.engine, given)
         if name not in flow_names():
             raise self._unknown("job or flow", name, {*self.jobs, *flow_names()})
@@ -153,7 +160,7 @@ class Catalogue:
                     f"more than {_LONGEST_TRAIL} jobs run one `after` another. Make them a flow."
                 )
             elif trail[1] in self.jobs:
-                self.jobs[trail[1]].followers.append(job)
+                self.jobs[trail[1]].followers += [] if job.lacks else [job]
                 continue
             elif trail[1] in self.faulty_jobs:
                 continue

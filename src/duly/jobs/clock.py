@@ -45,7 +45,7 @@ class Clock:
         faulty = {*catalogue.faulty_files, *catalogue.faulty_jobs}
         # An entry holds the jobs that follow it, so a fault in any of them leaves it as it was.
         unread = {name for name, parts in stored.items() if not faulty.isdisjoint(parts)}
-        jobs = {name: job for name, job in catalogue.jobs.items() if job.policy.is_scheduled}
+        jobs = {x.name: x for x in catalogue.jobs.values() if x.policy.is_scheduled and not x.lacks}
         entries, graphs, published = [], [], {}
         for name, job in jobs.items():
             published[name] = None if name in unread else _fingerprint(job)

@@ -48,6 +48,7 @@ class Job:
     source: str  # the file that defines it
     settings: Settings
     followers: list[Job] = field(default_factory=list)  # the jobs that run `after` it
+    lacks: list[str] = field(default_factory=list)  # unset settings, which keep it off
 
     def launch(self, engine: Engine, given: Any = None) -> Launch:
         """Prepare a run for a slot or a person, with the job's own input unless other is given."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from duly.jobs.job import Job
 
 NOT_LOADED = "the running scheduler has not taken it up; if that lasts, restart beat"
+ON_ELSEWHERE = "the running scheduler has that, and fires it"
 _OVERDUE = 5  # seconds after which a slot that no scheduler has recorded is worth a word
 
 
@@ -37,6 +38,7 @@ class JobView:
     description: str | None = None
     source: str | None = None
     paused: bool = False
+    needs: list[str] = field(default_factory=list)  # unset settings, which keep it off
     next_run: datetime | None = None
     last_run: RunView | None = None
     outcome: str | None = None
@@ -73,7 +75,7 @@ def overview(deployment: Deployment, only: str | None = None) -> list[JobView]:
         views += [JobView(name, "job", "As it last was", notes=[note]) for name in names]
         _add_history(deployment.ledger, views, catalogue.settings.watchdog.late_after)
     for view in views:
-        view.next_run = None if view.paused else view.next_run
+        view.next_run = None if view.paused or view.needs else view.next_run
     return views
 
 
@@ -105,6 +107,8 @@ def _view(job: Job, now: float) -> JobView:
     }
     view = JobView(job.name, "job", policy.in_words(), **policy.model_dump(include=shown))
     view.source, view.next_run = job.source, next(iter(upcoming(job, now, 1)), None)
+    view.needs = job.lacks
+    view.notes += [f"needs {', '.join(job.lacks)}"] * bool(job.lacks)
     return view
 
 
@@ -124,6 +128,8 @@ def _add_history(ledger: Ledger, views: list[JobView], late_after: float) -> Non
                 view.outcome = "late"
         if not view.paused and 0 < cursors.get(view.name, now) < now - _OVERDUE:
             view.notes.append("overdue: no scheduler is running")
+        elif view.needs:
+            view.notes += [ON_ELSEWHERE] * (beating and view.name in cursors)
         elif beating and view.next_run and view.name not in cursors:
             view.notes.append(NOT_LOADED)
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from duly.errors import DefinitionError
 
+VARIABLE = re.compile(r"\$\$\{|\$\{(\w+)\}")
+
 
 def read_text(path: Path, name: str) -> str:
     try:
@@ -58,4 +60,4 @@ def expand(text: str, where: str) -> str:
             )
         return os.environ[found[1]] if found[1] else "${"
 
-    return re.sub(r"\$\$\{|\$\{(\w+)\}", value, text)
+    return VARIABLE.sub(value, text)

@@ -10,6 +10,7 @@ from duly.policies.base import Policy
 from duly.policies.budgets import Budget
 from duly.policies.durations import Duration, TimeLimit
 from duly.policies.gates import Name, Template
+from duly.policies.needs import Needs
 from duly.policies.prompts import PromptOptions
 from duly.policies.schedules import Schedule
 
@@ -60,6 +61,7 @@ class JobPolicy(Schedule, PromptOptions):
     description: str | None = None
     after: Name | None = None
     paused: bool = False
+    needs: Needs = ()  # it stays off until these are set
     exact: bool = False  # never staggered
     imported: dict[str, str] | None = None  # where `duly import` found it
 

@@ -7,6 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from duly.policies.durations import Duration, TimeLimit
 from duly.policies.gates import Admission
+from duly.policies.needs import Needs
 
 DEFAULT_TIME_LIMIT = 15 * 60.0
 
@@ -22,6 +23,7 @@ class StepPolicy(Admission):
     retry_backoff_max: Duration = 600
     retry_jitter: bool = True
     max_crashes: PositiveInt = 5
+    needs: Needs = ()  # a job that uses the step stays off until these are set
 
     @model_validator(mode="after")
     def _soft_comes_first(self) -> Self:

@@ -1,0 +1,87 @@
+"""Which settings a job lacks. While it lacks any it is off: no clock, event or job starts it."""
+
+from collections.abc import Iterator
+
+from duly.agents.checks import MCP
+from duly.agents.prompts import Prompt, tier_of
+from duly.agents.steps import PROMPT
+from duly.celery import registry
+from duly.celery.flows import Flow
+from duly.celery.steps import Step
+from duly.errors import DefinitionError, suggest
+from duly.graph import Graph
+from duly.policies.jobs import JobPolicy
+from duly.policies.models import KEY_NAMES, READ_ON_USE
+from duly.policies.needs import is_set, unset
+from duly.policies.prompts import PromptOptions
+from duly.policies.settings import Settings
+
+
+class Needs:
+    """Works out what jobs lack. It remembers flows, so make one for each reading of the jobs."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._flows: dict[str, tuple[list[str], list[PromptOptions]]] = {}
+
+    def declared(self, policy: JobPolicy) -> list[str]:
+        """Return what is unset of the `needs` of a job and of its steps."""
+        needs = [*policy.needs, *self._flow(policy.flow)[0]]
+        return list(dict.fromkeys(name for need in needs for name in self._unset(need)))
+
+    def lacks(self, policy: JobPolicy) -> list[str]:
+        """Return those, and what is unset of its channels, its hook and its models' keys."""
+        found = self.declared(policy)
+        for table, option in (("channels", "deliver"), ("hooks", "on")):
+            given = getattr(policy, option, None) or []
+            for name in [given] if isinstance(given, str) else given:
+                found += unset(getattr(self._settings, table, {}).get(name))
+        prompted = policy.prompt or policy.prompt_file
+        for prompt in [policy] if prompted else self._flow(policy.flow)[1]:
+            found += self._of_prompt(prompt)
+        return list(dict.fromkeys(found))
+
+    def _unset(self, need: str) -> list[str]:
+        kind, _, name = need.partition(".")
+        if not name:
+            return [] if is_set(need) else [need]
+        tables = {
+            f"{table}.{key}": value
+            for table in READ_ON_USE
+            for key, value in getattr(self._settings, table).items()
+        }
+        if need not in tables:
+            error = DefinitionError(
+                f"it needs a table [{kind}.{name}] in policies/.{suggest(need, tables)}"
+            )
+            error.option = "needs"
+            raise error
+        return unset(tables[need])
+
+    def _flow(self, name: str | None) -> tuple[list[str], list[PromptOptions]]:
+        """Return the needs and the prompts of a flow's steps, with those of the flows it calls."""
+        if not name or not isinstance(flow := registry.tasks.get(name), Flow):
+            return [], []
+        if name not in self._flows:
+            needs, prompts = self._flows[name] = [], []  # before the walk: it may call itself
+            for node in (position.node for position in Graph(flow.chain).positions):
+                task, inner = registry.tasks.get(node.step), self._flow(node.step)
+                needs += task.policy.needs if isinstance(task, Step) else list(inner[0])
+                own = node.kwargs.get(PROMPT)
+                prompts += [Prompt.model_validate(own)] if own else list(inner[1])
+        return self._flows[name]
+
+    def _of_prompt(self, prompt: PromptOptions) -> Iterator[str]:
+        for server in (x.removeprefix(MCP) for x in prompt.tool_names if x.startswith(MCP)):
+            yield from unset(self._settings.mcp.get(server))
+        # An outside agent has a login of its own.
+        if prompt.runner == "duly" and (tier := tier_of(prompt, self._settings)):
+            ways = [self._of_provider(model.partition("/")[0]) for model in tier.models]
+            if all(ways):  # any one of its models is enough
+                yield " or ".join(dict.fromkeys(" and ".join(way) for way in ways))
+
+    def _of_provider(self, name: str) -> list[str]:
+        own, keys = self._settings.providers.get(name), KEY_NAMES.get(name, ())
+        if own and (own.api_key or own.base_url):
+            return unset(own)
+        return [] if any(map(is_set, keys)) else list(keys[:1])

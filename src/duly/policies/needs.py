@@ -1,0 +1,36 @@
+"""What a job or a step needs of the environment, and which of that is not set."""
+
+import os
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator
+
+from duly.policies.files import VARIABLE
+
+
+def _need(text: str) -> str:
+    if not re.fullmatch(r"\w+|\w+\.[\w.-]+", text):
+        raise ValueError('name a variable, as "IMAP_URL", or a table in policies/, as "oauth.work"')
+    return text
+
+
+Needs = Annotated[
+    tuple[Annotated[str, AfterValidator(_need)], ...],
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
+
+
+def is_set(name: str) -> bool:
+    """A blank counts as unset, as in a copy of an example file."""
+    return bool(os.environ.get(name, "").strip())
+
+
+def unset(value: Any) -> list[str]:
+    """Return each ${NAME} that is not set, in a text or anywhere inside a table."""
+    if isinstance(value, str):
+        return [name for name in VARIABLE.findall(value) if name and not is_set(name)]
+    if isinstance(value, BaseModel | dict):
+        value = list(dict(value).values())
+    inner = value if isinstance(value, list | tuple) else ()
+    return list(dict.fromkeys(name for part in inner for name in unset(part)))

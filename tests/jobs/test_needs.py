@@ -1,0 +1,69 @@
+import pytest
+
+from duly import ask, flow, step
+from duly.errors import UsageError
+from duly.operations import inbox, jobs
+from duly.policies.models import KEY_NAMES
+
+HOURLY = '[poll]\nevery = "1h"\n'
+
+
+@pytest.fixture(autouse=True)
+def _no_keys(monkeypatch):
+    for name in ("MAILBOX", *(name for names in KEY_NAMES.values() for name in names)):
+        monkeypatch.delenv(name, raising=False)
+
+
+def needs(office):
+    assert office.catalogue.problems == []
+    return {view.name: view.needs for view in jobs.overview(office) if view.kind == "job"}
+
+
+def test_a_job_is_off_and_silent_until_its_setting_is_there(office, monkeypatch):
+    monkeypatch.setenv("MAILBOX", " ")
+    other = '[other]\nevery = "1h"\ncommand = "true"'
+    office.publish(f'{HOURLY}needs = "MAILBOX"\ncommand = "true"\n{other}', "2027-01-04T00:30Z")
+    office.tick("2027-01-04T01:00Z")
+    [view] = jobs.overview(office, only="poll")
+    assert (view.next_run, view.notes) == (None, ["needs MAILBOX"])
+    assert (office.slots("poll"), office.slots("other")) == ([], [("01:00", "succeeded")])
+    assert inbox.items(office.ledger) == []
+    with pytest.raises(UsageError, match="'poll' is off: it needs MAILBOX"):
+        office.run("poll")
+
+    monkeypatch.setenv("MAILBOX", "mine")
+    office.publish()
+    office.tick("2027-01-04T02:00Z")
+    assert office.slots("poll") == [("02:00", "succeeded")]
+
+
+def test_a_job_that_is_off_does_not_follow_another(office):
+    office.publish(
+        f'{HOURLY}command = "true"\n[b]\nafter = "poll"\nneeds = "MAILBOX"\ncommand = "true"'
+    )
+    assert office.run("poll").state == "succeeded"
+    assert office.slots("b") == []
+
+
+def test_any_one_key_of_a_tier_turns_a_prompt_on(office, monkeypatch):
+    office.publish(f'{HOURLY}prompt = "Hello."')
+    assert needs(office) == {"poll": ["GOOGLE_API_KEY or OPENROUTER_API_KEY"]}
+    monkeypatch.setenv("GEMINI_API_KEY", "a-key")
+    assert needs(office) == {"poll": []}
+
+
+def test_a_job_needs_what_the_steps_of_its_flows_need(office):
+    @step(needs=["MAILBOX", "oauth.work"])
+    def read(): ...
+
+    flow("outer", flow("inner", read.s()).s() | ask("Sum it up.", model="bulk"))
+    login = 'token_url = "https://example.com"\nclient_id = "a"\nrefresh_token = "${WORK_LOGIN}"'
+    office.write("policies/logins.toml", f"[oauth.work]\n{login}")
+    office.publish(f'{HOURLY}flow = "outer"')
+    assert needs(office) == {"poll": ["MAILBOX", "WORK_LOGIN", "OPENROUTER_API_KEY"]}
+
+
+def test_a_need_that_names_no_table_is_a_fault_of_that_job(office):
+    office.publish(f'{HOURLY}command = "true"\nneeds = ["oauth.work"]')
+    [problem] = office.catalogue.problems
+    assert "line 4: job 'poll': it needs a table [oauth.work]" in problem
