@@ -1,4 +1,7 @@
-"""A job, and the ordinary flow that it compiles to: when, then hydrate, then the work."""
+"""A job, and the ordinary flow that it compiles to.
+
+when → hydrate → capsule → work → verify → report → approve → deliver
+"""
 
 from __future__ import annotations
 
@@ -92,13 +95,14 @@ class Job:
             # What comes in goes first, so the job's own input stands in the graph behind it.
             node.args, node.kwargs = [*node.args, *_plain(args)], node.kwargs | _plain(kwargs)
         launch.name = self.name
-        launch.graph = Graph([*engine.bind(self._checks(), queue, policy.timeout), *work])
+        gating = engine.bind(self._gating(), queue, policy.timeout)
+        launch.graph = Graph([*gating, *work, *engine.bind(self._sending(), queue)])
         failure = self.settings.failure_policy(policy.on_failure)
         launch.job = {"on_failure": failure.model_dump()} if failure.model_fields_set else {}
         launch.followers = [job.as_follower(engine) for job in self.followers]
         return launch
 
-    def _checks(self) -> Chain:
+    def _gating(self) -> Chain:
         policy, chain = self.policy, []
         if policy.when:
             check = self._shell(command.when.name, policy.when)
@@ -114,6 +118,10 @@ class Job:
         node = self._shell(command.command.name, policy.command, "stdin")
         node.interrupted = "fail"  # it may have acted
         return [node]
+
+    def _sending(self) -> Chain:
+        """Return the stages that follow the report."""
+        return []
 
     def _shell(self, step: str, line: str, *more: str) -> Node:
         options = {"shell", "user", "cwd", "env", "inherit_env", *more}
