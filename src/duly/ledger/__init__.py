@@ -3,12 +3,14 @@
 import math
 from typing import Self
 
+from duly.ledger.browse import Browser
 from duly.ledger.graphs import Graphs
 from duly.ledger.history import History
 from duly.ledger.jobs import Jobs
 from duly.ledger.link import Link
 from duly.ledger.notices import Notices
 from duly.ledger.runs import Launch, Record, Runs
+from duly.ledger.sessions import Sessions
 from duly.ledger.spend import Spend
 from duly.ledger.tokens import Tokens
 from duly.ledger.values import Values
@@ -26,6 +28,8 @@ class Ledger:
         self.values = Values(link)
         self.runs = Runs(link, self.graphs, self.values)
         self.history = History(link)
+        self.browser = Browser(link)
+        self.sessions = Sessions(link)
         self.jobs = Jobs(link)
         self.notices = Notices(link)
         self.leases = Leases(link)

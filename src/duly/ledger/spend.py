@@ -3,10 +3,11 @@
 Callers deal in dollars and seconds. The scripts count in billionths of a dollar, which add up exactly.
 """
 
+import itertools
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 from typing import Any, Literal, NamedTuple
 from zoneinfo import ZoneInfo
@@ -20,6 +21,7 @@ from duly.ledger.work import Claim, Dismissed
 
 Unit = Literal["usd", "unpriced"]  # dollars, or the tokens of models that have no price
 WORKSPACE = ""  # the owner of the accounts that every charge goes to
+_QUICK_FIELDS = 10_000
 _SCALE = {"usd": 10**9, "unpriced": 1}
 
 
@@ -98,7 +100,8 @@ class Total:
         return None if self.unpriced else round(self.usd, 9)
 
     def __add__(self, other: "Total") -> "Total":
-        return Total(**{name: x + getattr(other, name) for name, x in asdict(self).items()})
+        usd, tokens = self.usd + other.usd, self.tokens + other.tokens
+        return Total(usd, tokens, self.unpriced + other.unpriced, self.calls + other.calls)
 
 
 @dataclass
@@ -205,11 +208,12 @@ class Spend:
 
     def charges(self, run: str) -> list[Charge]:
         """Return a run's own charges, oldest first."""
-        found = [
-            Charge(x["address"], x["attempt"], x["at"] / 1000, _uses(x), "unsettled" in x)
-            for x in self._scan(run, "charge:*").values()
-        ]
-        return sorted(found, key=lambda charge: charge.at)
+        return _charges(self._scan(run, "charge:*"))
+
+    def some_charges(self, run: str) -> tuple[list[Charge], bool]:
+        """Return the charges that a quick look finds, and whether those are all."""
+        whole = self._link.call("HLEN", keys.RUN + run) <= _QUICK_FIELDS
+        return _charges(self._scan(run, "charge:*", None if whole else 2)), whole
 
     def checkpoints(self, run: str, key: str) -> dict[str, Any]:
         """Return, by their steps' addresses, a run's small checkpoints of one key."""
@@ -223,14 +227,16 @@ class Spend:
             name.removeprefix("step:"): step["child"] for name, step in steps if "child" in step
         }
 
-    def _scan(self, run: str, pattern: str) -> dict[str, Any]:
+    def _scan(self, run: str, pattern: str, pages: int | None = None) -> dict[str, Any]:
         found, cursor = dict[str, Any](), b""
-        while cursor != b"0":
+        for _ in itertools.count() if pages is None else range(pages):
             command = ("HSCAN", keys.RUN + run, cursor or 0, "MATCH", pattern, "COUNT", 1000)
             cursor, page = self._link.call(*command)
             found |= dict(
                 zip(map(bytes.decode, page[::2]), map(from_json, page[1::2]), strict=True)
             )
+            if cursor == b"0":
+                break
         return found
 
     def _run(self, script: str, request: Record, payer: Payer, caps: Sequence[Cap] = ()) -> Any:
@@ -277,6 +283,14 @@ def _written(use: Use) -> Record:
     if use.usd is None:  # at least one token, or the cost would pass for nothing
         return written | {"unpriced": max(1, use.input + use.output)}
     return written | {"usd": _whole(use.usd, "usd")}
+
+
+def _charges(records: Mapping[str, Record]) -> list[Charge]:
+    found = [
+        Charge(x["address"], x["attempt"], x["at"] / 1000, _uses(x), "unsettled" in x)
+        for x in records.values()
+    ]
+    return sorted(found, key=lambda charge: charge.at)
 
 
 def _uses(charge: Record) -> list[Use]:

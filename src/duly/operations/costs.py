@@ -1,16 +1,13 @@
 """`duly costs`: what was spent, by whom, and what looks wrong. It reads the ledger and calls no model."""
 
-from collections import Counter
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from duly.ledger import Ledger
 from duly.ledger.spend import WORKSPACE, Day, Total, midnight
 from duly.operations import anomalies
 from duly.operations.anomalies import Anomaly
 from duly.operations.deployment import Deployment
-from duly.policies.settings import Settings
 
 _MEMORY = 42  # days looked back at least, so that a weekly job has a trend too
 
@@ -72,7 +69,7 @@ def costs(deployment: Deployment, days: int = 7) -> Costs:
     history = ledger.spend.days(known)
     totals = {name: _total(past, period) for name, past in history.items()}
     total = sum(totals.values(), Total())
-    skips = _skips(ledger, midnight(period[0], zone)) if history else Counter[str]()
+    skips = ledger.browser.skips(list(history), midnight(period[0], zone))
     spenders = [
         _spender(name, past, period, before, total, skips[name])
         for name, past in history.items()
@@ -91,7 +88,7 @@ def costs(deployment: Deployment, days: int = 7) -> Costs:
         round(sum(spender.saved_usd or 0 for spender in spenders), 9),
         sorted(spenders, key=lambda x: (-x.known_usd, -x.unpriced_tokens, x.name)),
         [DayCost(day, spent.cost, round(spent.usd, 9)) for day, spent in daily.items()],
-        _budgets(ledger, catalogue.settings, today),
+        budgets(deployment),
         [
             anomaly
             for name, past in sorted(history.items())
@@ -140,13 +137,12 @@ def _trend(now: Total, before: Total) -> float | None:
     return now.usd / before.usd - 1 if before.cost and now.cost is not None else None
 
 
-def _skips(ledger: Ledger, since: float) -> Counter[str]:
-    """A run that never started was paused, missed or overlapped, which is no saving."""
-    skipped = ledger.history.ended("skipped", since)
-    return Counter(run["name"] for run in skipped if "started" in run and "spend" not in run)
-
-
-def _budgets(ledger: Ledger, settings: Settings, today: date) -> list[BudgetView]:
-    caps = settings.budget.caps()
-    spent = ledger.spend.so_far(WORKSPACE, today)
+def budgets(deployment: Deployment, job: str | None = None) -> list[BudgetView]:
+    """Return how much is used of a job's budgets, or of the workspace's."""
+    catalogue, ledger = deployment.catalogue, deployment.ledger
+    budget = catalogue.get(job).policy.budget if job else catalogue.settings.budget
+    if not budget:
+        return []
+    today = datetime.fromtimestamp(ledger.history.now(), ZoneInfo(catalogue.settings.tz)).date()
+    caps, spent = budget.caps(), ledger.spend.so_far(job or WORKSPACE, today)
     return [BudgetView(x, caps[x], round(total.usd, 9)) for x, total in spent.items() if x in caps]

@@ -9,6 +9,7 @@ from typing import Any
 from duly.errors import DulyError, InvalidValue, NotFound, UsageError
 from duly.graph.contracts import dump
 from duly.ledger import Ledger, notices
+from duly.ledger.previews import Previews
 from duly.ledger.work import split_address
 from duly.operations import runs
 from duly.operations.deployment import Deployment
@@ -38,12 +39,19 @@ class Item:
     if_rejected: str
     since: datetime | None
     expires_at: datetime | None
+    whole: bool = True  # whether `draft` is all of the draft
 
 
 def items(ledger: Ledger) -> list[Item]:
     """Return the inbox, oldest first."""
     found = [_item(ledger, run, address) for run, address in ledger.history.inbox()]
     return [item for item in reversed(found) if item]
+
+
+def page(ledger: Ledger, first: int, count: int) -> list[Item]:
+    """Return part of the inbox, oldest first, with large drafts cut short."""
+    entries = ledger.browser.inbox(first, count)
+    return [item for entry in entries if (item := _item(ledger, *entry, Previews(ledger.link)))]
 
 
 def find(ledger: Ledger, text: str) -> Item:
@@ -127,13 +135,15 @@ def _notice(ledger: Ledger, key: str) -> Item | None:
     )
 
 
-def _item(ledger: Ledger, run: str, address: str) -> Item | None:
+def _item(ledger: Ledger, run: str, address: str, cut: Previews | None = None) -> Item | None:
     if address == notices.ADDRESS:
         return _notice(ledger, run)
     step = ledger.history.fields(run, "step", [address]).get(address, {})
     if step.get("wait") != "person":
         return None
     kind = step["asks"]
+    value = step["input"] if kind == "approval" else None
+    draft, whole = cut.read(run, value) if cut else (ledger.values.read(run, value), True)
     return Item(
         _id(run, address),
         kind,
@@ -141,8 +151,9 @@ def _item(ledger: Ledger, run: str, address: str) -> Item | None:
         ledger.runs.get(run)["name"],
         address,
         step["reason"],
-        ledger.values.read(run, step["input"]) if kind == "approval" else None,
+        draft,
         *_CHOICES[kind],
         moment(step.get("started")),
         moment(step.get("due")),
+        whole,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import islice, takewhile
@@ -55,23 +56,26 @@ class SlotView:
     last_slot: datetime | None = None
 
 
-def overview(deployment: Deployment, only: str | None = None) -> list[JobView]:
+def overview(deployment: Deployment, only: str | Collection[str] | None = None) -> list[JobView]:
     """List the jobs, and after them the flows that are only called."""
     from duly.agents import remarks
     from duly.jobs.job import flow_names
 
     catalogue, now = deployment.catalogue, time.time()
-    views = [
-        _view(job, now) for _, job in sorted(catalogue.jobs.items()) if only in (None, job.name)
-    ]
+
+    def wanted(names: Collection[str]) -> list[str]:
+        chosen = names if only is None else [only] if isinstance(only, str) else only
+        return sorted(name for name in chosen if name in names)
+
+    views = [_view(catalogue.jobs[name], now) for name in wanted(catalogue.jobs)]
     for view in views:
         policy = catalogue.jobs[view.name].policy
         view.notes += remarks(policy, catalogue.settings, deployment.workspace.root)
     flows = flow_names() - {*catalogue.jobs, *catalogue.faulty_jobs}
-    views += [JobView(name, "flow", "On demand", flow=name) for name in sorted(flows) if not only]
+    views += [JobView(name, "flow", "On demand", flow=name) for name in wanted(flows)]
     if deployment.has_history:
         note = "its definition cannot be read, so it goes on as it was"
-        names = (name for name in unreadable(deployment) if only in (None, name))
+        names = wanted(set(unreadable(deployment)))
         views += [JobView(name, "job", "As it last was", notes=[note]) for name in names]
         _add_history(deployment.ledger, views, catalogue.settings.watchdog.late_after)
     for view in views:
@@ -123,7 +127,7 @@ def _add_history(ledger: Ledger, views: list[JobView], late_after: float) -> Non
     for view in views:
         view.paused = view.paused or view.name in paused
         if run := latest.get(view.name):
-            view.last_run, view.outcome = summary(ledger, run, values=False), _outcome(run)
+            view.last_run, view.outcome = summary(ledger, run, values=False), outcome_of(run)
             if run["state"] == "queued" and now - run.get("slot", now) > late_after:
                 view.outcome = "late"
         if not view.paused and 0 < cursors.get(view.name, now) < now - _OVERDUE:
@@ -149,20 +153,27 @@ def why(deployment: Deployment, name: str, limit: int) -> list[SlotView]:
     if not deployment.has_history:
         return []
     ledger = deployment.ledger
-    views = [_explain(ledger, run) for run in islice(ledger.history.runs(name), limit)]
-    cursor, now = ledger.jobs.cursors([name]).get(name, -1), ledger.history.now()
-    if job and 0 < cursor < now - _OVERDUE:
+    views = [explain(ledger, run) for run in islice(ledger.history.runs(name), limit)]
+    return (unrecorded(ledger, job) if job else []) + views
+
+
+def unrecorded(ledger: Ledger, job: Job) -> list[SlotView]:
+    """Return, as one, the slots that are due and that no scheduler has seen."""
+    cursor, now = ledger.jobs.cursors([job.name]).get(job.name, -1), ledger.history.now()
+    if 0 < cursor < now - _OVERDUE:
         due = [int(cursor), *islice(takewhile(now.__ge__, job.policy.slots(cursor)), 100_000)]
         reason = (
             f"no scheduler is running; the next to start applies catch_up = {job.policy.catch_up!r}"
         )
-        views.insert(0, SlotView(_at(due[0]), "unrecorded", reason, None, len(due), _at(due[-1])))
-    return views
+        return [SlotView(_at(due[0]), "unrecorded", reason, None, len(due), _at(due[-1]))]
+    return []
 
 
-def _explain(ledger: Ledger, run: Record) -> SlotView:
-    view = runs.show(ledger, run["id"], most=0, details=False)[0] if run.get("listed") else None
-    view = view or summary(ledger, run, values=False)
+def explain(ledger: Ledger, run: Record) -> SlotView:
+    if run.get("listed"):
+        view = runs.show(ledger, run["id"], most=0, details=False, values=False)[0]
+    else:
+        view = summary(ledger, run, values=False)
     parts = [] if "slot" in run or "after" in run else ["started by hand"]
     if "after" in run:
         parts.append(f"after run {run['after']}")
@@ -178,10 +189,10 @@ def _explain(ledger: Ledger, run: Record) -> SlotView:
     parts += filter(None, [view.error, (view.reason or "").removeprefix("missed: ")])
     last = _at(run["last_slot"]) if "last_slot" in run else None
     why = "; ".join(parts) or "waiting for a free worker"
-    return SlotView(view.slot, _outcome(run), why, view.id, run.get("slots", 1), last)
+    return SlotView(view.slot, outcome_of(run), why, view.id, run.get("slots", 1), last)
 
 
-def _outcome(run: Record) -> str:
+def outcome_of(run: Record) -> str:
     return "missed" if "missed" in run else str(run["state"])
 
 

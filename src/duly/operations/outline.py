@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from duly.graph import Graph
 from duly.ledger import Ledger, Record
@@ -22,7 +22,15 @@ def outline(
     A group or an each with more than `most` branches is folded into its own row, as is any each
     without `items`. With `details`, steps have their input, output and every attempt.
     """
-    return _Outline(ledger, run, most, items, details).rows()
+    return list(_Outline(ledger, run, most, items, details, {}).rows())
+
+
+def window(
+    ledger: Ledger, run: Record, most: int, chosen: Mapping[str, Sequence[int]], rows: range
+) -> list[StepView]:
+    """Return some rows of an outline. `chosen` has, by address, the branches to list of some fans."""
+    every = _Outline(ledger, run, most, items=True, details=False, chosen=chosen).rows()
+    return list(islice(every, rows.start, rows.stop))
 
 
 def steps_of(rows: list[StepView]) -> list[StepView]:
@@ -60,24 +68,29 @@ def _level(graph: Graph, start: int) -> list[int]:
 
 class _Outline:
     def __init__(
-        self, ledger: Ledger, run: Record, most: int | None, items: bool, details: bool
+        self,
+        ledger: Ledger,
+        run: Record,
+        most: int | None,
+        items: bool,
+        details: bool,
+        chosen: Mapping[str, Sequence[int]],
     ) -> None:
-        self._items = items
+        self._items, self._chosen = items, chosen
         self._ledger, self._run, self._most, self._details = ledger, run, most, details
         self._id: str = run["id"]
         self._records: dict[str, Record | None] = {}
         self._cleanups: list[_Place] = []
 
-    def rows(self) -> list[StepView]:
-        rows = list(self._flatten(_Place(self._ledger.graphs.load(self._run["graph"]), 0)))
+    def rows(self) -> Iterator[StepView]:
+        yield from self._flatten(_Place(self._ledger.graphs.load(self._run["graph"]), 0))
         cleanups = list(dict.fromkeys(self._cleanups))
         self._fetch(cleanups)
         ran = [
             (r, place) for place in cleanups if (r := self._records[place.address(place.number)])
         ]
         for _, place in sorted(ran, key=lambda pair: pair[0]["cleanup"]):
-            rows += self._flatten(place)
-        return rows
+            yield from self._flatten(place)
 
     def _flatten(self, start: _Place) -> Iterator[StepView]:
         """Without recursion: a loop of returned canvases can be any number of turns deep."""
@@ -123,9 +136,14 @@ class _Outline:
     def _branches(self, place: _Place, number: int, record: Record) -> list[_Place]:
         node, heads = place.graph.positions[number].node, place.graph.heads(number)
         count = record.get("count", 0) if node.kind == "each" else len(heads)
-        shown: range | list[int] = range(count)
+        shown: Sequence[int] = range(count)
         most = 0 if node.kind == "each" and not self._items else self._most
-        if most is not None and count > most and node.kind != "branch":
+        if (
+            node.kind != "branch"
+            and (chosen := self._chosen.get(place.address(number))) is not None
+        ):
+            shown = [index for index in chosen if index < count]
+        elif most is not None and count > most and node.kind != "branch":
             shown = self._at_fault(place, node.kind, heads)
         labels = [*map(repr, node.cases), "otherwise"]
 
@@ -208,24 +226,32 @@ class _Outline:
         ledger = self._ledger
         row.input = ledger.values.read(self._id, record.get("input"))
         row.output = ledger.values.read(self._id, record.get("output"))
-        latest_is_own = record.get("state") not in ("queued", "waiting", "cancelled")
-        numbers = range(1, row.attempts + 1)
-        names = [f"{row.address}:{n}" for n in (numbers[:-1] if latest_is_own else numbers)]
-        earlier = ledger.history.fields(self._id, "attempt", names)
-        for number in numbers:
-            attempt = earlier.get(f"{row.address}:{number}", record)
-            error, traceback = error_of(ledger, self._id, attempt.get("error"))
-            row.history.append(
-                AttemptView(
-                    attempt=number,
-                    state=attempt["state"],
-                    worker=_worker(attempt),
-                    started_at=moment(attempt.get("started")),
-                    ended_at=moment(attempt.get("ended")),
-                    error=error,
-                    traceback=traceback,
-                )
+        row.history = attempts_of(ledger, self._id, row.address, record)
+
+
+def attempts_of(
+    ledger: Ledger, run: str, address: str, record: Record, most: int | None = None
+) -> list[AttemptView]:
+    """Return a step's attempts, or the last few, oldest first."""
+    latest_is_own = record.get("state") not in ("queued", "waiting", "cancelled")
+    numbers = range(1, record.get("attempt", 0) + 1)[-(most or 0) :]
+    names = [f"{address}:{n}" for n in (numbers[:-1] if latest_is_own else numbers)]
+    earlier, views = ledger.history.fields(run, "attempt", names), []
+    for number in numbers:
+        attempt = earlier.get(f"{address}:{number}", record)
+        error, traceback = error_of(ledger, run, attempt.get("error"))
+        views.append(
+            AttemptView(
+                attempt=number,
+                state=attempt["state"],
+                worker=_worker(attempt),
+                started_at=moment(attempt.get("started")),
+                ended_at=moment(attempt.get("ended")),
+                error=error,
+                traceback=traceback,
             )
+        )
+    return views
 
 
 def _worker(record: Record) -> str | None:

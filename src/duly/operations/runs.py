@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import getpass
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
@@ -14,6 +14,7 @@ from duly import limits
 from duly.errors import DulyError, NotFound, UsageError, suggest
 from duly.graph.contracts import dump
 from duly.ledger import Ledger, Record
+from duly.ledger.browse import Cursor
 from duly.ledger.work import split_address
 from duly.operations import status
 from duly.operations.deployment import Deployment
@@ -60,12 +61,18 @@ def find(ledger: Ledger, text: str) -> Record:
 
 def matching(ledger: Ledger, wanted: Filter) -> Iterator[Record]:
     """Yield runs, newest first."""
-    since = None if wanted.since is None else (ledger.history.now() - wanted.since) * 1000
-    for run in ledger.history.runs(wanted.name, wanted.state):
-        if since is None or run["created"] >= since:
-            yield run
-        elif wanted.state is None or wanted.name:  # other indexes are not in order of creation
-            return
+    at: Cursor | None = Cursor()
+    size = 25
+    while at:
+        ids, at = page(ledger, wanted, at, size)
+        yield from ledger.history.records(ids)
+        size = 499
+
+
+def page(ledger: Ledger, wanted: Filter, at: Cursor, size: int) -> tuple[list[str], Cursor | None]:
+    """Return the ids of up to `size` runs, newest first, and where to go on if there may be more."""
+    since = 0 if wanted.since is None else ledger.history.now() - wanted.since
+    return ledger.browser.runs(wanted.name, wanted.state, since, at, size)
 
 
 def recent(ledger: Ledger, wanted: Filter, limit: int, *, full: bool) -> list[RunView]:
@@ -79,18 +86,23 @@ def recent(ledger: Ledger, wanted: Filter, limit: int, *, full: bool) -> list[Ru
 
 
 def show(
-    ledger: Ledger, text: str, *, most: int | None = None, details: bool = True
+    ledger: Ledger, text: str, *, most: int | None = None, details: bool = True, values: bool = True
 ) -> tuple[RunView, list[StepView]]:
     """Return a run, and the outline of its graph."""
     run = find(ledger, text)
-    view, rows = summary(ledger, run), outline(ledger, run, most=most, details=details)
+    view, rows = (
+        summary(ledger, run, values=values),
+        outline(ledger, run, most=most, details=details),
+    )
     view.steps = steps_of(rows)
-    if view.state not in ENDED and run.get("listed"):
-        _explain_queueing(ledger, view, rows)
+    explain_queueing(ledger, run, view, rows)
     return view, rows
 
 
-def _explain_queueing(ledger: Ledger, view: RunView, rows: list[StepView]) -> None:
+def explain_queueing(ledger: Ledger, run: Record, view: RunView, rows: list[StepView]) -> None:
+    """Say, in a run's view and rows, which worker is lacking."""
+    if view.state in ENDED or not run.get("listed"):
+        return
     for lack in status.unserved(ledger):
         for row in rows:
             unfinished = row.state == "queued" or (row.items and row.state == "running")
@@ -105,8 +117,12 @@ def _explain_queueing(ledger: Ledger, view: RunView, rows: list[StepView]) -> No
 
 
 def log(ledger: Ledger, run: Record, start: int = 0) -> Iterator[LogLine]:
+    return named_lines(ledger, run, ledger.history.log(run["id"], start))
+
+
+def named_lines(ledger: Ledger, run: Record, lines: Iterable[list[Any]]) -> Iterator[LogLine]:
     graphs = {"": run["graph"]}
-    for at, address, attempt, level, text in ledger.history.log(run["id"], start):
+    for at, address, attempt, level, text in lines:
         prefix, number, _ = split_address(address)
         if prefix not in graphs:
             graphs[prefix] = ledger.history.fields(run["id"], "frame", [prefix])[prefix]["graph"]

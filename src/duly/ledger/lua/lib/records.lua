@@ -99,7 +99,7 @@ local function file_attempt(step, state, error)
   local field = 'attempt:' .. step.address .. ':' .. step.attempt
   put(step.run, field, get(step.run, field) or {
     state = state, started = step.started, ended = step.ended or now, executor = step.executor,
-    error = error,
+    queued = step.queued, error = error,
   })
 end
 

@@ -57,11 +57,23 @@ local function hear_child(step, child)
     or fault('celery.exceptions', 'TaskRevokedError', cancelled))
 end
 
+-- A running total for each quarter of an hour, so that the count for any days takes two reads.
+local function count_skip(run)
+  local key, quarter = 'duly:skips:' .. run.name, math.floor(now / 900000)
+  local total = (call('ZRANGE', key, -1, -1)[1] or 0) + 1
+  call('ZREMRANGEBYSCORE', key, quarter, '+inf')
+  call('ZADD', key, quarter, total)
+  call('ZREMRANGEBYRANK', key, 0, -20001)
+  call('PEXPIRE', key, 400 * 86400000)
+end
+
 local function close(run)
   run.state, run.ended = run.ending, now
   call('ZREM', OPEN, run.id)
   if run.state ~= 'succeeded' then
     call('ZADD', 'duly:ended:' .. run.state, now, run.id)
+    -- One that never started was paused, missed or overlapped, which is no saving.
+    if run.state == 'skipped' and run.started and not run.spend then count_skip(run) end
   elseif run.staged and not run.sample then
     for name, value in pairs(get_table(run, 'staged')) do
       local key = 'duly:state:' .. run.name

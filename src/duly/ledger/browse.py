@@ -1,0 +1,163 @@
+"""Reading a page at a time. Each call does a bounded amount of work, however large the ledger is."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+from duly.ledger import keys
+from duly.ledger.link import Link
+from duly.ledger.runs import Record
+
+_CHUNK = 500
+_FEW = 5000  # runs in a state, up to which it is quicker to look them all up
+_EFFORT = 20_000  # ids, or a tenth as many records, that one call looks at
+_QUARTER = 900  # seconds; every zone's midnight is on one
+_OPEN = ("queued", "running", "waiting")
+
+
+class Cursor(NamedTuple):
+    """A place in an index: a score, and how many entries of that score have been passed."""
+
+    score: float = float("inf")
+    passed: int = 0
+
+    def past(self, score: float) -> "Cursor":
+        return Cursor(score, self.passed + 1 if score == self.score else 1)
+
+
+class Browser:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def runs(
+        self, name: str | None, state: str | None, since: float, at: Cursor, size: int
+    ) -> tuple[list[str], Cursor | None]:
+        """Return the ids of some runs, newest first, and where to go on if there may be more.
+
+        Where matches are rare it stops early, with fewer than `size` or none.
+        """
+        of_state = None
+        if state and state != "succeeded":
+            of_state = keys.OPEN if state in _OPEN else keys.ENDED + state
+        index = keys.RUNS_OF + name if name else of_state or keys.RUNS
+        sieve = of_state if name else None
+        bottom = since * (1000 if index == of_state else 1_000_000)
+        known = self._few(sieve, index, bottom) if sieve else None
+        # No index says that a run succeeded, or how an open one stands. One that ended after
+        # `since` may have begun before it.
+        unsure = state in (*_OPEN, "succeeded") or (index == of_state and since > 0)
+        found: list[str] = []
+        effort, count = 0, _CHUNK if sieve else size + 1
+        while effort < _EFFORT:
+            if known is None:
+                entries = self._entries(index, at, bottom, count)
+            else:
+                entries = [entry for entry in known if entry[1] <= at.score][at.passed :][:count]
+            ids = [run for run, _ in entries]
+            if sieve and known is None and ids:
+                scores = self._link.call("ZMSCORE", sieve, *ids)
+                ids = [run for run, score in zip(ids, scores, strict=True) if score]
+            effort += len(entries) + 9 * len(ids) * unsure
+            if unsure:
+                records = self.records(ids)
+                ids = [
+                    x["id"] for x in records if x["state"] == state and x["created"] >= since * 1000
+                ]
+            fitting = set(ids)
+            for run, score in entries:
+                if run in fitting and len(found) == size:
+                    return found, at
+                found += [run] * (run in fitting)
+                at = at.past(score)
+            if len(entries) < count:
+                return found, None
+            count = _CHUNK
+        return found, at
+
+    def _entries(
+        self, index: str, at: Cursor, bottom: float, count: int
+    ) -> list[tuple[str, float]]:
+        # A run of the cursor's score may have left the index since: only its like are passed.
+        top = ("ZRANGE", index, at.score, at.score, "BYSCORE", "REV", "LIMIT", at.passed, count)
+        rest = ("ZRANGE", index, f"({at.score}", bottom, "BYSCORE", "REV", "LIMIT", 0, count)
+        tied, below = self._link.pipeline([(*top, "WITHSCORES"), (*rest, "WITHSCORES")])
+        found = (tied + below)[: 2 * count]
+        return list(zip(map(bytes.decode, found[::2]), map(float, found[1::2]), strict=True))
+
+    def _few(self, sieve: str, index: str, bottom: float) -> list[tuple[str, float]] | None:
+        """Return the entries of `index` that are in `sieve`, unless that is large."""
+        if (size := self._link.call("ZCARD", sieve)) > _FEW:
+            return None
+        found: dict[str, float] = {}
+        for first in range(0, size, _CHUNK):
+            ids = self._link.call("ZRANGE", sieve, first, first + _CHUNK - 1)
+            scores = self._link.call("ZMSCORE", index, *ids) if ids else []
+            pairs = zip(ids, scores, strict=True)
+            found |= {run.decode(): float(x) for run, x in pairs if x and float(x) >= bottom}
+        return sorted(found.items(), key=lambda entry: entry[::-1], reverse=True)
+
+    def records(self, ids: Sequence[str]) -> list[Record]:
+        """Return runs without their input."""
+        texts = self._link.pipeline([("HGET", keys.RUN + run, "run") for run in ids])
+        return [{**from_json(x), "id": run} for run, x in zip(ids, texts, strict=True) if x]
+
+    def newest(self, names: Sequence[str], count: int) -> dict[str, list[Record]]:
+        """Return the latest runs of each name, oldest first."""
+        replies = self._link.pipeline([("ZRANGE", keys.RUNS_OF + x, -count, -1) for x in names])
+        found: dict[str, list[Record]] = {name: [] for name in names}
+        for record in self.records([run.decode() for ids in replies for run in ids]):
+            found[record["name"]].append(record)
+        return found
+
+    def ended_since(self, state: str, since: float) -> int:
+        """Count the runs that have ended so, which is not by succeeding."""
+        return int(self._link.call("ZCOUNT", keys.ENDED + state, since * 1000, "+inf"))
+
+    def skips(self, names: Sequence[str], since: float) -> dict[str, int]:
+        """Count each name's runs that found no work, and spent nothing."""
+        before = f"({int(since // _QUARTER)}"
+        replies = self._link.pipeline(
+            [
+                ("ZRANGE", "duly:skips:" + name, top, "-inf", "BYSCORE", "REV", "LIMIT", 0, 1)
+                for name in names
+                for top in ("+inf", before)
+            ]
+        )
+        totals = [int(reply[0]) if reply else 0 for reply in replies]
+        return {name: totals[2 * n] - totals[2 * n + 1] for n, name in enumerate(names)}
+
+    def inbox(self, first: int, count: int) -> list[tuple[str, str]]:
+        """Return the run and address of some of what waits for a person, oldest first."""
+        entries = self._link.call("ZRANGE", keys.INBOX, first, first + count - 1)
+        return [(run, address) for address, _, run in (x.decode().partition(" ") for x in entries)]
+
+    def log(self, run: str, first: int | None, count: int) -> tuple[int, int, list[list[Any]]]:
+        """Return a log's length, and some lines with the number of the first; by default the last."""
+        length = self._link.call("LLEN", keys.LOG + run)
+        first = max(0, length - count) if first is None else first
+        lines = self._link.call("LRANGE", keys.LOG + run, first, first + count - 1)
+        return length, first, list(map(from_json, lines))
+
+    def ended_items(
+        self, run: str, address: str, items: range, most: int
+    ) -> tuple[list[int], int | None]:
+        """Return the items of an each that failed or were skipped, and where to look on."""
+        found: list[int] = []
+        for first in items[:_EFFORT:_CHUNK]:
+            chunk = range(first, min(first + _CHUNK, items.stop))
+            marks = self._link.call(
+                "HMGET", keys.RUN + run, *(f"ended:{address}:{n}" for n in chunk)
+            )
+            found += [n for n, mark in zip(chunk, marks, strict=True) if mark]
+            if len(found) > most:
+                return found[:most], found[most]
+        return found, items[_EFFORT] if len(items) > _EFFORT else None
+
+    def checkpoints(
+        self, run: str, address: str, era: int, names: Sequence[str]
+    ) -> list[str | None]:
+        """Return some of a step's checkpoints, as values."""
+        fields = [f"checkpoint:{address}:{era}:{name}" for name in names]
+        found = self._link.call("HMGET", keys.RUN + run, *fields) if fields else []
+        return [value and value.decode() for value in found]

@@ -1,0 +1,64 @@
+"""The start of a value, read without fetching more than a page can show."""
+
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+from duly.ledger import keys
+from duly.ledger.link import Link
+from duly.ledger.values import as_one_value
+
+_PARTS = 20
+
+
+class Preview(NamedTuple):
+    value: Any
+    whole: bool
+
+
+class Previews:
+    """Reads values of one run, up to so many bytes in all. values.py has their forms."""
+
+    def __init__(self, link: Link, most: int = 256 * 1024) -> None:
+        self._link, self._left, self._whole = link, most, True
+
+    def read(self, run: str, value: str | None) -> Preview:
+        self._whole = True
+        return Preview(None if value is None else self._read(run, value), self._whole)
+
+    def _cut(self, what: str) -> str:
+        self._whole = False
+        return f"… {what}"
+
+    def _read(self, run: str, value: str) -> Any:
+        tag, rest = value[0], value[1:]
+        if tag == "@":
+            size = self._link.call("HSTRLEN", keys.RUN + run, rest)
+            if size > self._left:
+                return self._cut(f"{size:,} bytes")
+            self._left -= size
+            return from_json(self._link.call("HGET", keys.RUN + run, rest))
+        if tag in "(!":
+            if isinstance(inner := self._read(run, rest), str):
+                return inner
+            if tag == "(":
+                return as_one_value(*inner)
+            return {"error": inner["type"], "message": inner["message"]}
+        if tag not in "*+>":
+            self._left -= len(value) + 100
+            return from_json(value)
+        number, _, rest = rest.partition(":")
+        if tag == ">":
+            data, length = rest.encode(), int(number)
+            return self._read(data[:length].decode(), data[length:].decode())
+        return self._join(run, rest, int(number), flat=tag == "+")
+
+    def _join(self, run: str, address: str, count: int, *, flat: bool) -> list[Any]:
+        self._left -= 4096  # a round trip, so that deep nesting ends too
+        shown = min(count, _PARTS if self._left > 0 else 0)
+        fields = [f"part:{address}:{n}" for n in range(shown)]
+        parts = self._link.call("HMGET", keys.RUN + run, *fields) if fields else []
+        items: list[Any] = []
+        for part in (self._read(run, x.decode()) for x in parts if x not in (None, b"~")):
+            items += part if flat and isinstance(part, list) else [part]
+        return items + ([self._cut(f"{count - shown:,} more")] if count > shown else [])

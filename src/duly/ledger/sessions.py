@@ -1,0 +1,45 @@
+"""Who may use the dashboard. Only digests are stored, so a copy of the ledger signs nobody in."""
+
+import hashlib
+import secrets
+
+from duly.ledger import keys
+from duly.ledger.link import Link
+
+
+class Sessions:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def issue(self, person: str, seconds: int) -> str:
+        """Return a ticket, which can be exchanged for one session."""
+        ticket = secrets.token_urlsafe(24)
+        self._link.call("SET", "duly:ticket:" + _digest(ticket), person, "EX", seconds)
+        return ticket
+
+    def open(self, ticket: str, seconds: int) -> str | None:
+        """Use up a ticket. Return the session's secret, or None if the ticket is no good."""
+        if (person := self._link.call("GETDEL", "duly:ticket:" + _digest(ticket))) is None:
+            return None
+        secret = secrets.token_urlsafe(32)
+        stored = (self._link.call("HGET", keys.META, "signed_out") or b"") + b" " + person
+        self._link.call("SET", "duly:session:" + _digest(secret), stored, "EX", seconds)
+        return secret
+
+    def person(self, secret: str) -> str | None:
+        """Return whose session this is, if it is one."""
+        stored, epoch = self._link.pipeline(
+            [("GET", "duly:session:" + _digest(secret)), ("HGET", keys.META, "signed_out")]
+        )
+        since, _, person = (stored or b"").partition(b" ")
+        return person.decode() if stored and since == (epoch or b"") else None
+
+    def close(self, secret: str) -> None:
+        self._link.call("DEL", "duly:session:" + _digest(secret))
+
+    def close_all(self) -> None:
+        self._link.call("HINCRBY", keys.META, "signed_out", 1)
+
+
+def _digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()
