@@ -34,3 +34,4 @@ EACH_ITEMS = Limit("DULY_MAX_EACH_ITEMS", 1_000_000, "items", "Split the work am
 CANVAS_DEPTH = Limit("DULY_MAX_CANVAS_DEPTH", 100, "levels", "Nest it less deeply")
 EVENT_BYTES = Limit("DULY_MAX_EVENT_BYTES", 2**20, "bytes", "Pass a path or a URL instead")
 JOBS = Limit("DULY_MAX_JOBS", 100_000, "jobs", "Let one job fan out with each()")
+SIMULATED_SLOTS = Limit("DULY_MAX_SIMULATED_SLOTS", 100_000, "slots", "Simulate fewer days")

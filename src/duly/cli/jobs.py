@@ -8,6 +8,7 @@ import click
 
 from duly.cli import output
 from duly.cli.options import Json, Moment, Seconds, deployment, json_option
+from duly.cli.simulate import simulate
 from duly.errors import DulyError, UsageError
 
 
@@ -247,4 +248,4 @@ def backfill(name: str, start: datetime, end: datetime | None, as_json: bool) ->
     )
 
 
-COMMANDS = [add, remove, pause, resume, list_jobs, next_slots, why, backfill]
+COMMANDS = [add, remove, pause, resume, list_jobs, next_slots, why, backfill, simulate]

@@ -59,7 +59,7 @@ class Catalogue:
                     policy if policy and known == table else self.parse(name, table, source).policy
                 )
                 self._parsed[name] = table, policy
-                check_job(policy, settings, self._root)  # its prompt's file may have changed
+                check_job(policy, settings, self.root)  # its prompt's file may have changed
                 self.jobs[name] = Job(name, policy, source, settings, lacks=needs.lacks(policy))
             except UsageError as error:
                 self._refuse(name, source, error)
@@ -73,7 +73,7 @@ class Catalogue:
         return [*self.faulty_files.values(), *self.faulty_jobs.values()]
 
     @property
-    def _root(self) -> Path:
+    def root(self) -> Path:
         return self.engine.workspace.root if self.engine.workspace else Path.cwd()
 
     def parse(self, name: str, table: Any, source: str) -> Job:
@@ -82,7 +82,7 @@ class Catalogue:
             table = JobPolicy.parse({"tz": self.settings.tz} | _table(check_name(name), table))
         policy = table if table.tz else table.model_copy(update={"tz": self.settings.tz})
         self.settings.failure_policy(policy.on_failure)
-        check_job(policy, self.settings, self._root)
+        check_job(policy, self.settings, self.root)
         job = Job(name, policy, source, self.settings)
         if policy.flow and policy.is_scheduled:
             job.launch(self.engine)  # nobody will be there to give it other input

@@ -200,7 +200,7 @@ class Spend:
 
     def so_far(self, owner: str, today: date) -> dict[str, Total]:
         """Return what counts against an owner's caps for this day, week and month."""
-        periods = _periods(today)
+        periods = periods_of(today)
         texts = self._link.pipeline([("HGET", keys.SPEND + x, owner) for x in periods.values()])
         return {
             x: Total.of(from_json(text or b"{}")) for x, text in zip(periods, texts, strict=True)
@@ -243,7 +243,7 @@ class Spend:
         names = list(payer.runs.values())
         while True:
             today = datetime.fromtimestamp(time.time() + self._lead, payer.zone).date()
-            periods = _periods(today)
+            periods = periods_of(today)
             request["caps"] = [_cap(cap, periods) for cap in caps]
             request["payer"] = {
                 "runs": list(payer.runs),
@@ -263,7 +263,7 @@ def midnight(day: date, zone: ZoneInfo) -> int:
     return int(datetime(day.year, day.month, day.day, tzinfo=zone).timestamp())
 
 
-def _periods(day: date) -> dict[str, str]:
+def periods_of(day: date) -> dict[str, str]:
     return {"day": str(day), "week": f"{day:%G-W%V}", "month": f"{day:%Y-%m}"}
 
 

@@ -9,6 +9,7 @@ from duly.errors import DefinitionError
 from duly.policies.base import Policy
 from duly.policies.budgets import Budget
 from duly.policies.durations import Duration, TimeLimit
+from duly.policies.estimates import Estimate
 from duly.policies.gates import Name, Template
 from duly.policies.needs import Needs
 from duly.policies.prompts import PromptOptions
@@ -87,6 +88,7 @@ class JobPolicy(Schedule, PromptOptions):
     max_late: TimeLimit | None = None
     on_failure: Name = "next"
     budget: Budget | None = None
+    estimate: Estimate | None = None
     harmless: bool = False  # its work changes nothing outside, so a sample may run it
 
     @model_validator(mode="after")
