@@ -43,8 +43,7 @@ class App(Celery):
         workspace = Workspace.find(Path(inside) if inside else None)
         self.engine = Engine(self, lambda: Ledger.of(workspace), workspace)
         url = self.engine.ledger.link.url
-        theirs = urls.for_celery(url)
-        defaults = {"broker_url": theirs, "result_backend": theirs, **scheduler.settings(url)}
+        defaults = urls.settings(url) | scheduler.connect(self, url)
         self.add_defaults(lambda: _SETTINGS | defaults)
         self.set_default()
         _install(self.engine, all_runs=cache(self._has_only_runs))
@@ -52,12 +51,16 @@ class App(Celery):
         self._imported = False
 
     def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
-        self.engine.ledger.link.prepare()
-        return super().connection_for_read(url, **options)
+        return super().connection_for_read(url, **self._prepared(options))
 
     def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
-        self.engine.ledger.link.prepare()
-        return super().connection_for_write(url, **options)
+        return super().connection_for_write(url, **self._prepared(options))
+
+    def _prepared(self, options: dict[str, Any]) -> dict[str, Any]:
+        link = self.engine.ledger.link
+        link.prepare()
+        given = options.get("transport_options") or {}
+        return options | {"transport_options": urls.broker_options(link.url, self.conf) | given}
 
     def send_task(self, name: str, args: Any = None, kwargs: Any = None, **options: Any) -> Any:  # type: ignore[override]
         """Record a run of a step, flow or job, with or without a worker up. Refuse unknown names."""

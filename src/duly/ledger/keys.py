@@ -55,7 +55,7 @@
     duly:spend:PERIOD       hash   a day's, week's or month's accounts: NAME, or "" for the
                                    workspace -> what counts against its caps (expires)
     duly:costs:DAY          hash   "NAME MODEL" -> what it spent. NAME -> its runs (expires)
-    duly:reserved           set    the charges that are not settled, as "TOKEN RUN"
+    duly:reserved           hash   TOKEN -> a reservation that is not settled, and whose it is
     duly:holds              hash   a model or a provider -> why no call may go to it, and until when
     duly:token:LOGIN        hash   sealed, serial: an OAuth token. holder, due: who refreshes it
 
@@ -95,6 +95,7 @@ SPEND = "duly:spend:"
 COSTS = "duly:costs:"
 TOKEN = "duly:token:"
 DONE = "duly:done:"
+REPLICATED = "duly:replicated"  # a channel that nobody hears: see Link
 
 KEEP_MS = 30 * 86_400_000  # how long the keys of events and effects last
 

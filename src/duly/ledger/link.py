@@ -7,45 +7,47 @@ for each command than a whole transition does. Every request is safe to send twi
 import logging
 import math
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import hiredis
 import redis
 from pydantic_core import from_json, to_json
+from redis.sentinel import MasterNotFoundError
 
 from duly.errors import Unavailable, UsageError
 from duly.ledger import keys
+from duly.ledger.address import NO_CLUSTER, parse, without_secrets
 from duly.ledger.scripts import script
+
+__all__ = ["Command", "Link", "without_secrets"]
 
 logger = logging.getLogger("duly")
 
 T = TypeVar("T")
 Command = tuple[str | bytes | int | float, ...]
 _pack: Callable[[Command], bytes] = hiredis.pack_command  # type: ignore[assignment]
-_PASSING = ("OOM", "MISCONF", "READONLY", "BUSY", "LOADING", "MASTERDOWN", "NOREPLICAS")
+_PASSING = (
+    "OOM",
+    "MISCONF",
+    "READONLY",
+    "BUSY",
+    "LOADING",
+    "MASTERDOWN",
+    "NOREPLICAS",
+    "UNBLOCKED",
+)
 _REFUSALS = (redis.ReadOnlyError, redis.OutOfMemoryError)
-
-
-def open_pool(url: str) -> redis.ConnectionPool:
-    try:
-        return redis.ConnectionPool.from_url(url, protocol=2)
-    except ValueError:
-        raise UsageError(
-            f"{without_secrets(url)!r} is not a Redis URL. Set DULY_REDIS_URL to "
-            "redis://HOST:PORT/DB, rediss://HOST:PORT/DB or unix:///PATH."
-        ) from None
-
-
-def without_secrets(url: str) -> str:
-    scheme, mark, rest = url.partition("://")
-    return (scheme + mark + rest.rpartition("@")[2] if mark else url.rpartition("@")[2]).split("?")[
-        0
-    ]
+_REPLICA_MS = 1000  # under the shortest timeout of any link
+# Commands that change nothing that a failover could lose, and so wait for no replica.
+_READS = re.compile(
+    r"[HM]?GET|HMGET|HGETALL|[HSZ]?SCAN|[SZ]CARD|[HL]LEN|H?EXISTS|HKEYS|LRANGE|S(IS)?MEMBERS?"
+    r"|Z(REV)?RANGE(BYSCORE)?|ZM?SCORE|ZCOUNT|INFO|CONFIG|TIME|PING"
+)
 
 
 class Link:
@@ -62,18 +64,21 @@ class Link:
         timeout: float = 10,
     ) -> None:
         self.url = url
-        self.pool = pool or open_pool(url)
+        self.address = parse(url)
+        self.pool = pool or self.address.pool()
         self.clock = clock  # stands in for the server's, in tests and simulations
         self.patience = patience
         self._prepare = prepare
         self._timeout = timeout
         self._local = threading.local()
         self._reached = False
+        if self.address.replicas:
+            self.send = self._send_to_replicas  # type: ignore[method-assign]
 
     @property
     def is_local(self) -> bool:
         """Whether no network lies between this process and the server."""
-        return urlsplit(self.url).scheme == "unix"
+        return self.address.socket is not None
 
     def prepare(self) -> None:
         """Start the server, if it is the private one and is not running."""
@@ -118,6 +123,23 @@ class Link:
             raise refusal
         return replies
 
+    def _send_to_replicas(self, commands: Sequence[Command]) -> list[Any]:
+        """Make one round trip, and take its writes for unanswered unless the replicas have them."""
+        if all(_READS.fullmatch(str(command[0])) for command in commands):
+            return Link.send(self, commands)
+        # WAIT covers this connection's writes, and a request that is sent again may make none. A
+        # message goes down the same stream, behind whatever the first request wrote.
+        wanted = self.address.replicas
+        wait = [("PUBLISH", keys.REPLICATED, ""), ("WAIT", wanted, _REPLICA_MS)]
+        *replies, _, have = Link.send(self, [*commands, *wait])
+        if have < wanted:
+            with self._connected("commands"):  # dropped, in case another server is the primary now
+                raise Unavailable(
+                    f"Redis at {without_secrets(self.url)} got a write to {have} of the {wanted} "
+                    "replicas that DULY_REDIS_URL asks for. Bring one back, or lower `replicas`."
+                )
+        return replies
+
     @contextmanager
     def subscribed(self, channel: str) -> Iterator[Callable[[float], bytes | None]]:
         """Yield a function that waits so many seconds for a message on `channel`."""
@@ -150,7 +172,8 @@ class Link:
                         logger.warning("%s Trying again until it answers.", error)
                     deadline = time.monotonic() + self.patience
                 # A server that has never answered is more likely misnamed than restarting.
-                hopeful = self._reached or loading or self._prepare or math.isinf(self.patience)
+                tended = self._prepare or self.address.primary
+                hopeful = self._reached or loading or tended or math.isinf(self.patience)
                 if not hopeful or not self.patience or time.monotonic() > deadline:
                     raise
             else:
@@ -181,6 +204,9 @@ class Link:
         self.prepare()
         timeouts = {"socket_timeout": self._timeout, "socket_connect_timeout": self._timeout}
         connection = self.pool.connection_class(**self.pool.connection_kwargs | timeouts)
+        connection.connect()
+        if not self.is_local:
+            self._check_kind(connection)
         connection.send_command("HGET", keys.META, "format")
         stored = connection.read_response()
         if stored is None:
@@ -194,12 +220,43 @@ class Link:
         self._reached = True
         return connection
 
+    def _check_kind(self, connection: Any) -> None:
+        where, about = without_secrets(self.url), {}
+        with suppress(redis.ResponseError):  # a proxy may not know the command
+            connection.send_command("HELLO", 2)
+            fields = connection.read_response()
+            about = dict(zip(fields[::2], fields[1::2], strict=True))
+        if about.get(b"mode") == b"cluster":
+            raise UsageError(f"Redis at {where} is in a cluster. {NO_CLUSTER}")
+        if about.get(b"mode") == b"sentinel":
+            raise UsageError(
+                f"{where} is a Sentinel. Set DULY_REDIS_URL to redis+sentinel://HOST:PORT,.../NAME."
+            )
+        if about.get(b"role") == b"replica":  # it would answer reads, with yesterday's news
+            raise Unavailable(f"Redis at {where} takes no writes: it is a replica.")
+
     def _explain(self, error: redis.RedisError) -> Exception:
-        where = without_secrets(self.url)
+        where, text = without_secrets(self.url), str(error).rstrip(".")
+        # A process that has been let in holds results, so it waits for the server to be put right.
+        wrong = Unavailable if self._reached else UsageError
+        if "CERTIFICATE_VERIFY_FAILED" in text:
+            why = re.findall(r"verify failed: ([^(]*)", text)[0].rstrip(". ")
+            return wrong(
+                f"The certificate of Redis at {where} is not trusted: {why}. Use a host name that "
+                "it has, and name a private authority with ?ssl_ca_certs=FILE in DULY_REDIS_URL."
+            )
+        if isinstance(error, MasterNotFoundError):
+            if "AuthenticationError" in text:
+                return wrong(f"The Sentinels at {where} want the right ?sentinel_password=.")
+            return Unavailable(
+                f"No Sentinel at {where} knows a live primary named {self.address.primary!r}."
+            )
         if isinstance(error, redis.AuthenticationError):
-            return UsageError(f"Redis at {where} refused the password. Check DULY_REDIS_URL.")
+            return wrong(f"Redis at {where} refused the password. Check DULY_REDIS_URL.")
+        if "not allowed in cluster mode" in text:
+            return UsageError(f"Redis at {where} is in a cluster. {NO_CLUSTER}")
         if isinstance(error, redis.ConnectionError | redis.TimeoutError):
-            return Unavailable(f"Redis at {where} does not answer: {str(error).rstrip('.')}.")
-        if isinstance(error, _REFUSALS) or str(error).startswith(_PASSING):
-            return Unavailable(f"Redis at {where} takes no writes: {str(error).rstrip('.')}.")
+            return Unavailable(f"Redis at {where} does not answer: {text}.")
+        if isinstance(error, _REFUSALS) or text.startswith(_PASSING):
+            return Unavailable(f"Redis at {where} takes no writes: {text}.")
         return RuntimeError(f"Redis at {where} refused a request: {error}")
