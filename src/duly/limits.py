@@ -35,3 +35,4 @@ CANVAS_DEPTH = Limit("DULY_MAX_CANVAS_DEPTH", 100, "levels", "Nest it less deepl
 EVENT_BYTES = Limit("DULY_MAX_EVENT_BYTES", 2**20, "bytes", "Pass a path or a URL instead")
 JOBS = Limit("DULY_MAX_JOBS", 100_000, "jobs", "Let one job fan out with each()")
 SIMULATED_SLOTS = Limit("DULY_MAX_SIMULATED_SLOTS", 100_000, "slots", "Simulate fewer days")
+FREE_BYTES = Limit("DULY_MIN_FREE_BYTES", 64 * 2**20, "bytes", "Free some space")  # of a disk

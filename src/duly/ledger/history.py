@@ -1,11 +1,13 @@
 """Reading the ledger. Nothing here changes it, or holds the server for long."""
 
+import heapq
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic_core import from_json
 
+from duly.archive import Archive, Archived
 from duly.ledger import keys
 from duly.ledger.link import Link
 from duly.ledger.runs import Record
@@ -14,8 +16,8 @@ _CHUNK = 500
 
 
 class History:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, archive: Archive | None = None) -> None:
+        self._link, self._archive = link, archive or Archive()
 
     def now(self) -> float:
         """Return the ledger's time, in seconds since the epoch."""
@@ -29,18 +31,30 @@ class History:
         index = keys.RUNS_OF + name if name else keys.RUNS
         if state and state != "succeeded" and not name:
             index = keys.OPEN if state in ("queued", "running", "waiting") else keys.ENDED + state
-        for ids in self._pages(index):
-            for record in self.records(ids):
-                if state in (None, record["state"]):
-                    yield record
+        here = (record for ids in self._pages(index) for record in self.records(ids))
+        pages = () if index == keys.OPEN else self._archive.ids(name, state)
+        gone = (x for ids in pages for x in self.records(ids) if "archived" in x)
+        order = "ended" if index.startswith(keys.ENDED) else "created"
+        # Redis is read ahead of the archive, so a run that moves meanwhile comes twice in a row.
+        at, seen = None, set[str]()
+        for record in heapq.merge(here, gone, key=lambda x: -x.get(order, math.inf)):
+            if record.get(order) != at:
+                at, seen = record.get(order), set()
+            if state in (None, record["state"]) and record["id"] not in seen:
+                seen.add(record["id"])
+                yield record
 
     def records(self, ids: Sequence[str]) -> list[Record]:
         replies = self._link.pipeline([("HMGET", keys.RUN + run, "run", "input") for run in ids])
-        return [
-            {**from_json(record), "id": run, "input": arguments.decode()}
+        found = {
+            run: {**from_json(record), "id": run, "input": arguments.decode()}
             for run, (record, arguments) in zip(ids, replies, strict=True)
             if record
-        ]
+        }
+        for run, x in self._archive.summaries([run for run in ids if run not in found]).items():
+            more = {"id": run, "input": x.fields["input"], "archived": True}
+            found[run] = from_json(x.fields["run"]) | more
+        return [found[run] for run in ids if run in found]
 
     def opened(self, after: float, until: float) -> Iterator[Record]:
         """Yield the runs that began in a span of seconds, and have not ended."""
@@ -55,13 +69,16 @@ class History:
     def latest(self, names: Sequence[str]) -> dict[str, Record]:
         """Return the newest run of each name that has any."""
         replies = self._link.pipeline([("ZRANGE", keys.RUNS_OF + name, -1, -1) for name in names])
-        records = self.records([ids[0].decode() for ids in replies if ids])
-        return {record["name"]: record for record in records}
+        records = self.records(
+            [*self._archive.latest(names), *(x[0].decode() for x in replies if x)]
+        )
+        return {record["name"]: record for record in sorted(records, key=lambda x: x["created"])}
 
     def ids_starting(self, prefix: str, among: int = 10_000) -> list[str]:
         """Return the ids that start with `prefix` among the newest runs."""
         ids = self._link.call("ZRANGE", keys.RUNS, 0, among - 1, "REV")
-        return [run.decode() for run in ids if run.startswith(prefix.encode())]
+        here = [run.decode() for run in ids if run.startswith(prefix.encode())]
+        return here or self._archive.starting(prefix)
 
     def fields(self, run: str, kind: str, names: Sequence[str]) -> dict[str, Record]:
         """Return those of a run's named records of one kind that exist: "step", "frame", ..."""
@@ -69,15 +86,24 @@ class History:
         replies = self._link.pipeline(
             [("HMGET", keys.RUN + run, *(f"{kind}:{name}" for name in chunk)) for chunk in chunks]
         )
-        texts = (text for reply in replies for text in reply)
+        texts = [text for reply in replies for text in reply]
+        if not any(texts) and (archived := self.archived(run)):
+            texts = [archived.fields.get(f"{kind}:{name}") for name in names]
         return {name: from_json(text) for name, text in zip(names, texts, strict=True) if text}
+
+    def archived(self, run: str) -> Archived | None:
+        """Return a run's copy in the archive, unless Redis has the run, which then is newer."""
+        return None if self._link.call("HEXISTS", keys.RUN + run, "run") else self._archive.get(run)
 
     def range_over(self, name: str, slot: int) -> Record | None:
         """Return the record of several slots that covers this one, if there is one."""
         ids = self._link.call(
             "ZRANGE", keys.RANGES + name, slot, 0, "BYSCORE", "REV", "LIMIT", 0, 1
         )
-        found = self.records([run.decode() for run in ids])
+        found = self.records(
+            [*(run.decode() for run in ids), *self._archive.range_from(name, slot)]
+        )
+        found = [record for record in found if record["slot"] <= slot]
         return next((record for record in found if record.get("last_slot", 0) >= slot), None)
 
     def followers(self, run: str) -> list[str]:
@@ -94,6 +120,8 @@ class History:
         while lines := self._link.call("LRANGE", keys.LOG + run, start, start + _CHUNK - 1):
             yield from map(from_json, lines)
             start += len(lines)
+        if archived := self.archived(run):
+            yield from map(from_json, archived.log[start:])
 
     def inbox(self) -> Iterator[tuple[str, str]]:
         """Yield the run and address of everything that waits for a person, newest first."""
@@ -142,9 +170,9 @@ class History:
         prefix = self._link.call("HGET", keys.META, "beat_prefix")
         return bool(prefix and self._link.call("EXISTS", prefix + b":lock"))
 
-    def server(self) -> dict[str, str]:
+    def server(self, *sections: str) -> dict[str, str]:
         """Return the server's INFO."""
-        lines = self._link.call("INFO").decode().splitlines()
+        lines = self._link.call("INFO", *sections).decode().splitlines()
         return dict(line.split(":", 1) for line in lines if ":" in line)
 
     def server_setting(self, name: str) -> str | None:

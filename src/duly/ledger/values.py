@@ -15,6 +15,8 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from duly import limits
+from duly.archive import Archive
+from duly.errors import NotFound
 from duly.ledger import keys
 from duly.ledger.link import Command, Link
 
@@ -64,8 +66,8 @@ def as_one_value(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 class Values:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, archive: Archive | None = None) -> None:
+        self._link, self.archive = link, archive or Archive()
         # Large values that this process has just written: the next step usually wants them.
         self.recent: dict[tuple[str, str], bytes] = {}
 
@@ -73,9 +75,8 @@ class Values:
         """Return a value as JSON, following references."""
         tag, rest = value[0], value[1:]
         if tag == "@":
-            return self.recent.get((run, rest)) or bytes(
-                self._link.call("HGET", keys.RUN + run, rest)
-            )
+            text = self.recent.get((run, rest)) or self._link.call("HGET", keys.RUN + run, rest)
+            return text or self._archived(run, [rest])[0]
         if tag == "(":
             return to_json(as_one_value(*self.arguments(run, value)))
         if tag == "!":
@@ -102,11 +103,19 @@ class Values:
     def read(self, run: str, value: str | None) -> Any:
         return None if value is None else from_json(self.load(run, value))
 
+    def _archived(self, run: str, names: Sequence[str]) -> list[bytes]:
+        fields = archived.fields if (archived := self.archive.get(run)) else {}
+        if not all(name in fields for name in names):
+            raise NotFound(f"A value of run {run} is neither in Redis nor in this host's archive.")
+        return [fields[name].encode() for name in names]
+
     def _parts(self, run: str, address: str, count: int) -> list[bytes]:
         chunks = [range(first, min(first + _CHUNK, count)) for first in range(0, count, _CHUNK)]
         replies = self._link.pipeline(
             [("HMGET", keys.RUN + run, *(f"part:{address}:{i}" for i in chunk)) for chunk in chunks]
         )
+        if any(None in reply for reply in replies):
+            replies = [self._archived(run, [f"part:{address}:{i}" for i in range(count)])]
         return [
             self.load(run, part.decode()) if part[0] in _REFERENCES else part
             for reply in replies

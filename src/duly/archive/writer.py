@@ -1,0 +1,138 @@
+"""Adding to the archive. Lines reach the disk before the index names them."""
+
+from __future__ import annotations
+
+import fcntl
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from duly.archive import files, index
+from duly.archive.files import Line
+
+if TYPE_CHECKING:
+    import sqlite3
+
+logger = logging.getLogger("duly")
+
+# A run is written again after a retry, or after a crash that came before its deletion.
+_ADD_RUN = """
+INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
+(name, state, created, ended, first_slot, file, offset) = (excluded.name, excluded.state,
+excluded.created, excluded.ended, excluded.first_slot, excluded.file, excluded.offset)
+WHERE excluded.ended >= ended
+"""
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[Writer]:
+    """Take the archive for oneself, with its index brought up to date with its files."""
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    with (folder / "lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with index.opened(folder) as connection:
+            yield Writer(folder, connection)
+
+
+class Writer:
+    def __init__(self, folder: Path, connection: sqlite3.Connection) -> None:
+        self._folder, self._index = folder, connection
+        self._runs: list[tuple[Any, ...]] = []
+        self._graphs: list[tuple[Any, ...]] = []
+        self._catch_up()
+
+    def sizes(self) -> dict[str, int]:
+        """Return the files, each with a length up to which it will never change."""
+        return dict(self._index.execute("SELECT name, size FROM files"))
+
+    def file_for(self, day: str) -> str:
+        damaged = {name for (name,) in self._index.execute("SELECT name FROM files WHERE damaged")}
+        names = (f"{day}{f'_{number}' if number else ''}.jsonl.gz" for number in count())
+        return next(name for name in names if name not in damaged)
+
+    def has_graph(self, name: str, digest: str) -> bool:
+        query = "SELECT 1 FROM graphs JOIN files USING (file) WHERE hash = ? AND name = ?"
+        return bool(self._index.execute(query, (digest, name)).fetchone())
+
+    def append(self, name: str, members: Iterable[Iterable[Line]]) -> None:
+        """Write members to a file. Once this returns, they survive a power cut."""
+        with self._index, (self._folder / name).open("ab") as file:
+            number, new = self._number(name), not file.tell()
+            for lines in members:
+                files.write_member(file, self._noted(lines, number, file.tell()))
+            file.flush()
+            os.fsync(file.fileno())
+            if new:
+                sync_folders(self._folder, self._folder.parent)
+            self._record(number, file.tell())
+
+    def _catch_up(self) -> None:
+        known = self._index.execute("SELECT name, size, damaged FROM files").fetchall()
+        present = {path.name: path.stat().st_size for path in self._folder.glob(files.PATTERN)}
+        read = {}
+        with self._index:
+            for name, size, damaged in known:
+                if present.get(name, -1) >= size:
+                    read[name] = present[name] if damaged else size
+                else:  # it was deleted, or replaced by an earlier copy
+                    number = self._number(name)
+                    for table in ("runs", "graphs", "files"):
+                        self._index.execute(f"DELETE FROM {table} WHERE file = ?", (number,))
+        for name, size in sorted(present.items()):
+            if size > read.get(name, 0):
+                with self._index:
+                    self._read_on(name, read.get(name, 0), size)
+
+    def _read_on(self, name: str, offset: int, size: int) -> None:
+        number = self._number(name)
+        with (self._folder / name).open("r+b") as file:
+            file.seek(offset)
+            try:
+                while offset < size:
+                    for _ in self._noted(files.read_member(file), number, offset):
+                        pass
+                    self._record(number, offset := file.tell())
+            except (EOFError, *files.DAMAGE) as error:
+                self._runs, self._graphs = [], []
+                file.seek(offset + 1)
+                # A torn write has nothing after it, and its runs are still in Redis.
+                if isinstance(error, EOFError) and files.START not in file.read():
+                    file.truncate(offset)
+                    return
+                logger.error("%s is damaged from byte %d, and is left as it is.", file.name, offset)
+                self._index.execute("UPDATE files SET damaged = 1 WHERE file = ?", (number,))
+
+    def _noted(self, lines: Iterable[Line], file: int, offset: int) -> Iterator[Line]:
+        for line in lines:
+            if "graph" in line:
+                self._graphs.append((line["graph"], file, offset))
+            elif "name" in line:
+                about = (line["id"], line["name"], line["state"], line["created"], line["ended"])
+                self._runs.append((*about, line.get("first_slot"), file, offset))
+            yield line
+
+    def _record(self, file: int, size: int) -> None:
+        self._index.executemany(_ADD_RUN, self._runs)
+        self._index.executemany("REPLACE INTO graphs VALUES (?, ?, ?)", self._graphs)
+        self._index.execute("UPDATE files SET size = ? WHERE file = ?", (size, file))
+        self._runs, self._graphs = [], []
+
+    def _number(self, name: str) -> int:
+        self._index.execute("INSERT OR IGNORE INTO files VALUES (NULL, ?, 0, 0)", (name,))
+        found = self._index.execute("SELECT file FROM files WHERE name = ?", (name,))
+        return int(found.fetchone()[0])
+
+
+def sync_folders(*folders: Path) -> None:
+    """Make the names of new files last."""
+    for folder in folders:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

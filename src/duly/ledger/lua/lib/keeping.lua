@@ -1,0 +1,34 @@
+-- What outlasts a run in Redis, and what a run keeps there.
+
+-- A graph counts the runs and published jobs that use it. One that loses its last user lingers for
+-- a minute, since a worker may have just found it stored and be about to use it.
+local function use_graph(graph, change)
+  local key = 'duly:graph:' .. graph
+  local users = call('HINCRBY', key, 'users', change)
+  if users <= 0 then
+    call('HDEL', key, 'users')
+    call('PEXPIRE', key, 60000)
+  elseif users == 1 and change > 0 then
+    call('PERSIST', key)
+  end
+end
+
+local function use_graphs(spec, change)
+  if spec.graph then use_graph(spec.graph, change) end
+  if not spec.followers then return end
+  for _, follower in ipairs(spec.followers) do use_graphs(follower, change) end
+end
+
+-- A bit for each second, so that a month of a frequent job's slots takes a few hundred kilobytes.
+local function slot_bit(name, slot)
+  return 'duly:slots:' .. name .. ':' .. math.floor(slot / 8192), slot % 8192
+end
+
+local function slot_is_archived(spec)
+  return spec.slot and call('GETBIT', slot_bit(spec.name, spec.slot)) == 1
+end
+
+-- After a restore, until a person has seen what might repeat.
+local function on_hold()
+  return call('HEXISTS', 'duly:notices', 'restored') == 1
+end

@@ -1,0 +1,28 @@
+-- Which ended runs may leave Redis.
+--
+-- A run reads the values of its children, and a follower those of the run that it came after. So a
+-- parent goes before its children, and a follower before the run that it came after.
+
+local RECALL_MS = 60000 -- time enough to retry a run that was brought back for it
+
+local function is_here(id)
+  return call('HEXISTS', 'duly:run:' .. id, 'run') == 1
+end
+
+local function may_leave(run)
+  if not run.ended or run.running or run.parked or run.granted or run.unswept then return false end
+  if run.recalled and run.recalled > now - RECALL_MS then return false end
+  if run.parent and is_here(string.match(run.parent, '^%S+ (.*)$')) then return false end
+  if not run.job then return true end
+  if call('HEXISTS', 'duly:notices', 'review:' .. run.id) == 1 then return false end
+  -- If that one is being retried, this record is what keeps its follower from running again.
+  local before = run.after and load_run(run.after)
+  if before and not before.ended then return false end
+  local own = run.name .. '@'
+  local origin = string.sub(run.id, 1, #own) == own and string.sub(run.id, #own + 1) or run.id
+  for _, spec in ipairs(get_table(run, 'followers') or {}) do
+    local follower = load_run(spec.name .. '@' .. origin)
+    if follower and follower.after == run.id then return false end
+  end
+  return true
+end

@@ -1,0 +1,44 @@
+-- Delete runs that are in the archive, unless they have changed since they were read.
+--
+-- request: runs, each with id, and
+--            seen    the SHA-1 of its record
+--            graphs  those that it uses, but for its own
+--            claim   if a caller chose its id: what a second call with that id is compared to
+--          keep  for how long after a run's end its id or slot stays taken, in milliseconds
+-- reply:   deleted, a count
+
+local deleted, released = {}, {}
+
+local function remember(run, claim)
+  local left = run.ended + request.keep - now
+  if left <= 0 then return end
+  if claim then call('SET', 'duly:id:' .. run.id, claim, 'PX', left) end
+  local passed_over = run.state == 'skipped' and not run.started -- a backfill may yet run it
+  if run.slot and not run.parent and not passed_over then
+    local key, bit = slot_bit(run.name, run.slot)
+    call('SETBIT', key, bit, 1)
+    if call('PTTL', key) < left then call('PEXPIRE', key, left) end
+  end
+end
+
+local function release(graph)
+  if graph then released[graph] = (released[graph] or 0) + 1 end
+end
+
+for _, given in ipairs(request.runs) do
+  local text = call('HGET', 'duly:run:' .. given.id, 'run')
+  local run = text and redis.sha1hex(text) == given.seen and track(given.id, cjson.decode(text))
+  if run and may_leave(run) then
+    remember(run, given.claim)
+    release(run.graph)
+    for _, graph in ipairs(given.graphs or {}) do release(graph) end
+    call('ZREM', 'duly:runs:' .. run.name, run.id)
+    if run.slot then call('ZREM', 'duly:ranges:' .. run.name, run.id) end
+    if run.state ~= 'succeeded' then call('ZREM', 'duly:ended:' .. run.state, run.id) end
+    call('UNLINK', run.key, 'duly:log:' .. run.id, 'duly:parked:' .. run.id)
+    deleted[#deleted + 1] = run.id
+  end
+end
+call_with('ZREM', RUNS, deleted)
+for graph, count in pairs(released) do use_graph(graph, -count) end
+return cjson.encode({ deleted = #deleted })

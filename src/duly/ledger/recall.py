@@ -1,0 +1,107 @@
+"""Archived runs as the ledger sees them: read in place, or brought back for a retry."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from duly.archive import Archive, Archived
+from duly.errors import NotFound
+from duly.ledger import keys
+from duly.ledger.graphs import Graphs
+from duly.ledger.link import Link
+
+_CHUNK, _STAGING_SECONDS = 500, 3600
+
+
+def claim_of(name: str, arguments: bytes) -> str:
+    """Return what stands for a run's name and input, whatever the order of its keys."""
+    value = json.loads(
+        arguments, parse_float=lambda x: int(y) if (y := float(x)).is_integer() else y
+    )
+    digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+    return f"{digest} {name}"
+
+
+def graphs_in(fields: Mapping[str, str]) -> list[str]:
+    """Return the graphs of a run's frames and followers, once for each use."""
+    found = [from_json(text)["graph"] for name, text in fields.items() if name[:6] == "frame:"]
+    specs = from_json(fields["followers"]) if "followers" in fields else []
+    while specs:
+        found.append((spec := specs.pop())["graph"])
+        specs += spec.get("followers", ())
+    return found
+
+
+class Recall:
+    def __init__(self, link: Link, graphs: Graphs, archive: Archive) -> None:
+        self._link, self._graphs, self._archive = link, graphs, archive
+
+    def family(self, run: str) -> None:
+        """Bring back a run and all that a retry of it reads, or must not start again.
+
+        Each comes after the run that keeps it in Redis; lua/lib/leaving.lua has the rules.
+        """
+        waiting, seen = [(run, True)], set[str]()
+        while waiting:
+            run, required = waiting.pop()
+            if run in seen:
+                continue
+            seen.add(run)
+            if not self.one(run):
+                if required:
+                    raise NotFound(
+                        f"Run {run} is neither in Redis nor in this host's archive. Retry on the "
+                        "host whose scheduler archived it."
+                    )
+                continue
+            text, followers = self._link.call("HMGET", keys.RUN + run, "run", "followers")
+            record = from_json(text)
+            origin = run.removeprefix(f"{record['name']}@")
+            waiting += [(f"{x['name']}@{origin}", False) for x in from_json(followers or b"[]")]
+            waiting += [(record["after"], True)] if "after" in record else []
+            if "recalled" in record:  # else it never left, and so has kept its children here
+                waiting += [(child, True) for child in self._children(run)]
+
+    def one(self, run: str) -> bool:
+        """Make sure that a run is in Redis. Return False if it is nowhere."""
+        if self._link.call("HEXISTS", keys.RUN + run, "run"):
+            return True
+        if not (archived := self._archive.get(run)):
+            return False
+        record, graphs = archived.fields["run"], graphs_in(archived.fields)
+        self._graphs.store(*map(self._graphs.load, {from_json(record)["graph"], *graphs}))
+        request = {"run": run, "staged": self._stage(archived), "record": record, "graphs": graphs}
+        self._link.run("recall", request)
+        return True
+
+    def _stage(self, archived: Archived) -> str:
+        """Write a run under an id of its own, so that it appears whole or not at all."""
+        staged = f"recall:{uuid.uuid4().hex}"
+        fields = [x for pair in archived.fields.items() if pair[0] != "run" for x in pair]
+        for chunk in _chunks(fields):
+            self._write(("HSET", keys.RUN + staged, *chunk))
+        for number, chunk in enumerate(_chunks(archived.log)):
+            # The trim undoes a push that is sent twice.
+            length = number * _CHUNK + len(chunk)
+            self._write(("RPUSH", keys.LOG + staged, *chunk))
+            self._link.call("LTRIM", keys.LOG + staged, 0, length - 1)
+        return staged
+
+    def _write(self, command: tuple[str, ...]) -> None:
+        self._link.pipeline([command, ("EXPIRE", command[1], _STAGING_SECONDS)])
+
+    def _children(self, run: str) -> Iterator[str]:
+        cursor = b""
+        while cursor != b"0":
+            scan = ("HSCAN", keys.RUN + run, cursor or 0, "MATCH", "step:*", "COUNT", _CHUNK)
+            cursor, page = self._link.call(*scan)
+            steps: list[dict[str, Any]] = list(map(from_json, page[1::2]))
+            yield from (step["child"] for step in steps if "child" in step)
+
+
+def _chunks(items: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (items[first : first + _CHUNK] for first in range(0, len(items), _CHUNK))
