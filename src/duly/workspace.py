@@ -1,6 +1,8 @@
 """A workspace: the folder that holds a deployment's flows, jobs and data."""
 
+import hashlib
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +20,12 @@ _from_dotenv: set[str] = set()
 def environment_as_given() -> dict[str, str]:
     """Return the environment without what `.env` added, for a process that reads that itself."""
     return {name: value for name, value in os.environ.items() if name not in _from_dotenv}
+
+
+def host_name(workspace: "Workspace | None") -> str:
+    """Name a machine's copy of a workspace. Workers that give one name must see the same files."""
+    copy = hashlib.sha256(os.fsencode(workspace.root if workspace else "")).hexdigest()[:4]
+    return re.sub(r"[^\w.-]", "-", os.environ.get("DULY_HOST") or f"{os.uname().nodename}-{copy}")
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from duly.graph import Graph
 from duly.ledger import Launch, keys
 from duly.runtime.attempt import Attempt, current
 from duly.runtime.program import LISTEN, SPLIT, Routine
+from duly.workspace import host_name
 
 
 def plain_tasks(engine: Engine) -> list[AnyTask]:
@@ -43,6 +44,7 @@ class CeleryProgram:
         time_limits: TimeLimits = (None, None),
     ) -> None:
         self._engine, self._hostname, self.queues = engine, hostname, queues
+        self.home = host_name(engine.workspace)
         self._announcer = Announcer(engine.app, hostname, events_on)
         found: list[TaskRoutine] = [AdoptedRoutine(x, time_limits) for x in plain_tasks(engine)]
         found += [StepRoutine(task) for task in registry.tasks.values() if isinstance(task, Step)]
@@ -55,9 +57,10 @@ class CeleryProgram:
     def lanes(self, *, shared: bool) -> list[str]:
         flows = [name for name, task in registry.tasks.items() if isinstance(task, Flow)]
         return [keys.lane("", name) for name in (SPLIT, LISTEN, *flows)] + [
-            keys.lane(queue, routine.name, alone=routine.is_async and not shared)
+            keys.lane(queue, routine.name, alone=routine.is_async and not shared, host=host)
             for routine in self.routines.values()
             for queue in self.queues
+            for host in ("", self.home)
             if routine.is_async or not shared
         ]
 

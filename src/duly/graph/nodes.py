@@ -47,7 +47,11 @@ class Node:
     expires: float | None = None
     expires_in: float | None = None  # from when it is ready
 
-    through: bool = False  # group: its output is its input, as for Celery's `link`
+    # With `anchors`, its run goes on at the host that did it, and waits that long if it is lost.
+    anchors: float | None = None
+    host: Literal["same", "preferred", "any", ""] = ""  # once its run is anchored; blank is "same"
+
+    through: bool = False  # what follows it gets its input, as for Celery's `link`
     limit: int | None = None  # each
     batch: int | None = None  # each
     keeps_errors: bool = False  # each

@@ -10,7 +10,7 @@ from duly.ledger import keys
 from duly.ledger.link import Command, Link
 
 _CHUNK = 1000
-_TIMES = ("delay", "at", "expires", "expires_in", "timeout")
+_TIMES = ("delay", "at", "expires", "expires_in", "timeout", "anchors")
 
 
 class Graphs:
@@ -61,6 +61,7 @@ def _route(graph: Graph, number: int) -> dict[str, Any]:
         "interrupted": node.interrupted != "rerun" and node.interrupted,
         "max_crashes": node.max_crashes,
         "through": node.through,
+        "host": node.host or None,
         "limit": node.limit,
         "batch": node.batch,
         "keeps_errors": node.keeps_errors,

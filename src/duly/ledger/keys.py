@@ -28,6 +28,9 @@
     duly:open               zset   the runs that have not ended
     duly:ended:STATE        zset   the runs that ended other than by succeeding
     duly:lane:QUEUE|STEP    zset   ready entries, by priority and then by age
+    duly:lane:@HOST/...     zset   likewise, for steps that stay on the host of their run
+    duly:lost               hash   such a lane -> since when no executor has served it
+    duly:output:DIGEST:NAME string the run of a job that gave an output first (expires)
     duly:lanes              zset   the lanes that are not empty, by their first entry
     duly:bell:QUEUE|STEP    zset   one member while its lane is not empty; executors block on it
     duly:timers             zset   entries, by when they are due
@@ -103,9 +106,9 @@ KEEP_MS = 30 * 86_400_000  # how long the keys of events and effects last
 def split_lane(name: str) -> tuple[str, str]:
     """Return a lane's step and queue."""
     queue, _, step = name.removeprefix("alone|").partition("|")
-    return step, queue
+    return step, queue.partition("/")[2] if queue.startswith("@") else queue
 
 
-def lane(queue: str, step: str, *, alone: bool = False) -> str:
+def lane(queue: str, step: str, *, alone: bool = False, host: str = "") -> str:
     """Name a lane. An async step that must not share an event loop waits in one of its own."""
-    return f"{'alone|' * alone}{queue}|{step}"
+    return f"{'alone|' * alone}{host and f'@{host}/'}{queue}|{step}"

@@ -35,6 +35,7 @@ class Launch:
     job: Record | None = None  # for a job's run: its failure policy; lua/lib/jobs.lua reads it
     followers: Sequence["Launch"] = ()
     sample: int | None = None  # run on only so many items, send nothing, and save no state
+    rewind: Record | None = None  # where its work starts over; see stages/rewinding.py
 
     def template(self) -> Record:
         """Return the run as the scripts take it, but for its id and its input."""
@@ -49,6 +50,7 @@ class Launch:
             "expires": milliseconds(self.expires),
             "slot": self.slot,
             "job": self.job,
+            "rewind": self.rewind,
             "sample": self.sample,
             "followers": [follower.template() for follower in self.followers] or None,
         }

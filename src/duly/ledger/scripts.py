@@ -25,6 +25,8 @@ _LIBRARY = (
 # What only a few scripts use is kept out of the others, which define their library at every call.
 _ALSO = dict.fromkeys(("reserve", "settle", "charge"), ("spend",))
 
+_ALSO["sweep"] = ("hosts",)
+
 
 @cache
 def script(name: str) -> tuple[str, str]:

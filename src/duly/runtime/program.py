@@ -39,6 +39,7 @@ class Routine(ABC):
 class Program(Protocol):
     routines: dict[str, Routine]
     queues: list[str]
+    home: str  # the host, for the runs that must stay on one
 
     def packages(self) -> set[str]:
         """Return the top-level packages that define steps."""

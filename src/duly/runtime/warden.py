@@ -262,6 +262,7 @@ class Warden:
         desk = Desk(ledger.link, ledger.values, name, program.lanes(shared=shared))
         desk.on_timer = self._nudge
         about = {"worker": self._crew.worker, "worker_pid": self._worker_pid, "pid": os.getpid()}
+        about["home"] = program.home
         desk.enlist(about | {"host": processes.host_identity(), "queues": program.queues})
         try:
             (LoopExecutor if shared else Executor)(Shift(program, ledger, desk), board).serve()

@@ -7,7 +7,7 @@
 
 local run = load_run(request.run)
 if run.ended and not run.running then return cjson.encode({ cancelled = run.cancel == request.token }) end
-run.cancel = request.token
+run.cancel, run.again = request.token, nil
 put(run, 'run', run)
 if run.running then call('SADD', CANCELLING, run.id) end
 stop(run, 'cancelled', request.reason)

@@ -2,11 +2,16 @@
 --
 -- request: run
 --          generation  the one that the caller saw, so that a resent request does nothing
---          redo        {name: true} for steps that run anew, and with them all that follows
+--          redo        {name or address: true} for steps that run anew, and with them all that follows
 -- reply:   outcome = "retried" or "busy"
 
 local run = load_run(request.run)
 if (run.generation or 0) > request.generation then return cjson.encode({ outcome = 'retried' }) end
 if not run.ended or run.running or run.parked or run.granted then return cjson.encode({ outcome = 'busy' }) end
-reopen(run, request.redo)
+local redo = request.redo
+if run.rewind and (run.stranded or not redo and jobs.is_spoiled(run)) then
+  redo = redo or {}
+  redo[run.rewind.to] = true
+end
+reopen(run, redo)
 return conclude({ outcome = 'retried' })

@@ -45,6 +45,11 @@ function on_time.timer(step)
   if step.node == START then starters.start(step) else ready(step) end
 end
 
+function on_time.rewind(step)
+  step.state = 'failed'
+  enter(step.run, '0', get(step.run, 'input'), step.run.era)
+end
+
 function on_time.sleep(step)
   finish(step, step.input)
 end
@@ -93,6 +98,7 @@ for _, entry in ipairs(call('ZRANGEBYSCORE', TIMERS, '-inf', now, 'LIMIT', 0, 25
   end
 end
 
+look_for_hosts(gap > 3 * request.beat)
 if budget > 0 then
   drain(OWN_LANE, 100, function(entry) return take(load_entry(entry), OWN_LANE, 100) or true end)
 end

@@ -10,6 +10,10 @@ function outcomes.done(step, commit)
     step.run.staged = true
     put(step.run, 'staged', staged)
   end
+  if step.node.anchors and live(step) then
+    local about = cjson.decode(call('HGET', 'duly:executor:' .. step.executor, 'about'))
+    step.run.host, step.run.host_wait = about.home, step.node.anchors
+  end
   if not commit.graph then return finish(step, commit.value) end
   if live(step) then expand(step, commit.graph) else abandon(step) end
 end
@@ -73,6 +77,8 @@ function onward.spawn(step, commit)
     return park(step, 'timer', reason, now + 500) -- its last try has yet to stop
   end
   park(step, 'child', reason)
+  local heir = child or spec
+  heir.host, heir.host_wait = run.host, run.host_wait
   if not child then
     spec.parent, spec.parent_era, spec.slot, spec.sample = step.entry, era, run.slot, run.sample
     spec.priority = spec.priority or step.node.priority or run.priority

@@ -38,7 +38,8 @@ local function recall(run, address, since)
   local old, step = load_step(run, address), { era = run.generation }
   if not old then return attach(run, address, step) end
   free_gates(old)
-  if (old.era or 0) >= (since or 0) and not old.undone and not (run.redo or {})[old.node.name] then
+  local redo = run.redo and (run.redo[old.node.name] or run.redo[address])
+  if (old.era or 0) >= (since or 0) and not old.undone and not redo then
     old.was = old.was or old.state
     old.retries, old.tries, old.crashes, old.listed = nil, nil, nil, nil
     return old
@@ -178,6 +179,7 @@ function finish(step, output, made)
     push_cleanup(run, step.prefix .. node.undo .. step.indices, output, step.address)
   end
   if not live(step) then return end
+  if node.through then output = step.input end
   if node.next then
     return enter(run, step.prefix .. node.next .. step.indices, output, step.made, step.cleanup)
   end
@@ -215,7 +217,9 @@ local function fail(step, error, final)
   if live(step) and not final and jobs.tries_again(step) then return end
   if not live(step) or end_item(step, '!' .. error, run.generation) then return end
   if step.cleanup then return halt(step, 'failed') end
-  local handlers, seen, holder = {}, {}, step
+  -- Error handlers are for a failure that ends the run.
+  local rewinds = run.rewind and not final and jobs.will_rewind(run)
+  local handlers, seen, holder = {}, {}, not rewinds and step
   while holder do
     for _, number in ipairs(holder.node.handlers or {}) do
       local address = holder.prefix .. number

@@ -16,16 +16,58 @@ function jobs.overlaps(run, gate)
   return false
 end
 
+-- Whether the work must start over: its capsule is half finished, or its output did not pass.
+-- stages/rewinding.py describes `run.rewind`.
+function jobs.is_spoiled(run)
+  local to = load_step(run, run.rewind.to)
+  local function current(address)
+    local step = to and load_step(run, address)
+    return step and (step.era or 0) >= (to.era or 0) and step
+  end
+  local last = current(run.rewind.last)
+  return run.stranded or current(run.rewind.first) and not (last and last.state == 'succeeded')
+end
+
+local function has_tries(run, tries)
+  local policy = run.job and run.job.on_failure
+  return policy and (tries or 1) < policy.tries
+end
+
+local function await_try(step, wait, tries)
+  local policy = step.run.job.on_failure
+  local delay = math.min(policy.delay * policy.backoff ^ (tries - 1), 86400)
+  step.tries = tries + 1
+  -- Work that can start over has so many tries in all, wherever each of them fails.
+  if step.run.rewind then step.run.tries = step.tries end
+  local reason = 'waiting for try ' .. step.tries .. ' of ' .. policy.tries
+  park(step, wait, reason, now + math.floor(delay * 1000))
+end
+
 -- The failure policy gives the failed step further tries, so the work before it is not redone.
 function jobs.tries_again(step)
-  local policy, tries = step.run.job and step.run.job.on_failure, step.tries or 1
-  if not policy or tries >= policy.tries or not step.node.lane or step.cleanup then return false end
+  local run = step.run
+  local tries = run.tries or step.tries or 1
+  if not has_tries(run, tries) or not step.node.lane or step.cleanup then return false end
+  if run.rewind and jobs.is_spoiled(run) then return false end
   file_attempt(step, 'failed', step.error)
-  step.tries, step.error, step.crashes = tries + 1, nil, nil
-  local delay = math.min(policy.delay * policy.backoff ^ (tries - 1), 86400)
-  local reason = 'waiting for try ' .. step.tries .. ' of ' .. policy.tries
-  park(step, 'timer', reason, now + math.floor(delay * 1000))
+  step.error, step.crashes = nil, nil
+  await_try(step, 'timer', tries)
   return true
+end
+
+-- Spoiled work winds down as a failing run does, so that none of it still runs in the next try.
+function jobs.will_rewind(run)
+  if has_tries(run, run.tries) and jobs.is_spoiled(run) then run.again, run.careful = true, true end
+  return run.again
+end
+
+-- In place of closing, it begins a generation. Its gates stay held, as between any two tries.
+function jobs.rewind(run)
+  local step = load_step(run, run.failed)
+  for _, field in ipairs(OF_ONE_GENERATION) do run[field] = nil end
+  run.generation, run.redo = (run.generation or 0) + 1, { [run.rewind.to] = true }
+  step.generation, run.again, run.stranded = run.generation, nil, nil
+  await_try(step, 'rewind', run.tries or 1)
 end
 
 local function is_paused(name, in_file)
@@ -59,7 +101,7 @@ function jobs.ended(run)
     local text = 'the run failed, and waits for review'
     notify('review:' .. run.id, { kind = 'review', name = run.name, run = run.id, text = text })
   elseif run.state == 'failed' and policy and policy['then'] == 'alert' then
-    local tries = (run.failed and load_step(run, run.failed) or {}).tries or 1
+    local tries = run.tries or (run.failed and load_step(run, run.failed) or {}).tries or 1
     local text = 'critical: it failed after ' .. tries .. (tries > 1 and ' tries' or ' try')
     notify('failing:' .. run.name, { kind = 'alert', name = run.name, run = run.id, text = text })
   end

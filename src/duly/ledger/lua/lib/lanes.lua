@@ -10,13 +10,16 @@ local stirred = {}
 
 local function lane_of(step)
   if step.deferred then return OWN_LANE end
-  if step.count then return step.node.feed or OWN_LANE end
-  return step.alone and 'alone|' .. step.node.lane or step.node.lane
+  local lane = step.node[step.count and 'feed' or 'lane']
+  if not lane then return OWN_LANE end
+  -- Work with no queue only looks inside a value, which any host can do.
+  if step.host and not string.find(lane, '^|') then lane = '@' .. step.host .. '/' .. lane end
+  return step.alone and 'alone|' .. lane or lane
 end
 
 local function list(step)
   if step.listed then return end
-  step.listed = true
+  step.listed, step.host = true, step.node.host ~= 'any' and step.run.host or nil
   tally(step.run, 'listed', 1)
   fresh[#fresh + 1] = step
   save(step)

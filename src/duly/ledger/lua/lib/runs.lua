@@ -40,6 +40,7 @@ local function reopen(run, redo, anew)
   for _, field in ipairs(OF_ONE_GENERATION) do run[field] = nil end
   for _, gate in ipairs(run.gates or {}) do gate.overlap = nil end
   if run.job then clear_notice('review:' .. run.id) end
+  run.tries, run.stranded = nil, nil
   if anew then run.era = run.generation end
   begin(run)
 end
@@ -151,6 +152,7 @@ function review(run)
     end
     return enter(run, cleanup.address, cleanup.input, run.generation, run.cleaning)
   end
+  if run.again then return jobs.rewind(run) end
   if not run.ended then close(run) end
   -- A failed run closes at once, but keeps its lock until its last step or child has stopped.
   local start = run.gates and not busy and load_step(run, 'start')
