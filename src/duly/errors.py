@@ -38,6 +38,10 @@ class Unavailable(DulyError):
     """The ledger's server cannot be reached, or takes no writes for now."""
 
 
+class Full(Unavailable):
+    """The server's memory or disk is full. It finishes accepted runs, and takes no new ones."""
+
+
 class Final(DulyError):
     """Another try would fail in the same way, so a job's `on_failure` gives it none."""
 

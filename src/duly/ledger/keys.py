@@ -1,8 +1,9 @@
 """Every key of the ledger, and what it holds. Times are milliseconds since the epoch.
 
     duly:meta               hash   format, ticket (a counter), pulse (the last heartbeat),
-                                   beat_prefix (of RedBeat's keys)
-    duly:graph:HASH         hash   text: the graph. NUMBER: what the scripts need of each node
+                                   beat_prefix (of RedBeat's keys), restoring (while that lasts)
+    duly:graph:HASH         hash   text: the graph. NUMBER: what the scripts need of each node.
+                                   users: its runs and published jobs (expires once it has none)
     duly:run:ID             hash   everything about one run but its log:
         run                          its record, as JSON
         input                        its arguments, as a value (see values.py)
@@ -20,6 +21,10 @@
         charge:TOKEN                 what one call has reserved, or has cost
         staged                       state to save if the run succeeds
     duly:log:ID             list   a run's log lines, each [time, address, attempt, level, text]
+    duly:id:ID              string for an archived run whose caller chose its id: a digest of its
+                                   input, and its name (expires)
+    duly:slots:NAME:N       bitmap which of the Nth 8,192 seconds are slots that ran, and have been
+                                   archived (expires)
     duly:parked:ID          set    a run's steps that wait, or hold gates unclaimed, as entries
                                    ("ADDRESS ID")
     duly:runs               zset   all runs, by creation (in microseconds)
@@ -100,6 +105,7 @@ TOKEN = "duly:token:"
 DONE = "duly:done:"
 REPLICATED = "duly:replicated"  # a channel that nobody hears: see Link
 
+HOLD = "restored"  # the notice that holds schedules and effects after a restore
 KEEP_MS = 30 * 86_400_000  # how long the keys of events and effects last
 
 

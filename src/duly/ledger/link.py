@@ -19,7 +19,7 @@ import redis
 from pydantic_core import from_json, to_json
 from redis.sentinel import MasterNotFoundError
 
-from duly.errors import Unavailable, UsageError
+from duly.errors import Full, Unavailable, UsageError
 from duly.ledger import keys
 from duly.ledger.address import NO_CLUSTER, parse, without_secrets
 from duly.ledger.scripts import script
@@ -72,6 +72,8 @@ class Link:
         self._timeout = timeout
         self._local = threading.local()
         self._reached = False
+        self.restoring = False  # whether it may use a ledger that is half restored
+        self.shortage: Callable[[], str | None] = lambda: None  # knows if a full disk is to blame
         if self.address.replicas:
             self.send = self._send_to_replicas  # type: ignore[method-assign]
 
@@ -207,8 +209,13 @@ class Link:
         connection.connect()
         if not self.is_local:
             self._check_kind(connection)
-        connection.send_command("HGET", keys.META, "format")
-        stored = connection.read_response()
+        connection.send_command("HMGET", keys.META, "format", "restoring")
+        stored, half_restored = connection.read_response()
+        if half_restored and not self.restoring:
+            raise UsageError(
+                f"A restore of the ledger at {without_secrets(self.url)} has not ended. If it was "
+                "interrupted, run `duly restore` again."
+            )
         if stored is None:
             connection.send_command("HSETNX", keys.META, "format", keys.FORMAT)
             connection.read_response()
@@ -255,8 +262,14 @@ class Link:
             return wrong(f"Redis at {where} refused the password. Check DULY_REDIS_URL.")
         if "not allowed in cluster mode" in text:
             return UsageError(f"Redis at {where} is in a cluster. {NO_CLUSTER}")
+        if isinstance(error, redis.OutOfMemoryError) or text.startswith("OOM"):
+            return Full(
+                self.shortage()
+                or f"Redis at {where} is full, and takes no new work. Nothing is lost. Raise its "
+                "`maxmemory`, or wait for the scheduler to archive the runs that have ended."
+            )
         if isinstance(error, redis.ConnectionError | redis.TimeoutError):
-            return Unavailable(f"Redis at {where} does not answer: {text}.")
+            return Unavailable(self.shortage() or f"Redis at {where} does not answer: {text}.")
         if isinstance(error, _REFUSALS) or text.startswith(_PASSING):
             return Unavailable(f"Redis at {where} takes no writes: {text}.")
         return RuntimeError(f"Redis at {where} refused a request: {error}")

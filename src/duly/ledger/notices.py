@@ -14,12 +14,14 @@ class Notices:
     def __init__(self, link: Link) -> None:
         self._link = link
 
-    def post(self, key: str, name: str, text: str, run: str | None = None) -> bool:
+    def post(
+        self, key: str, name: str, text: str, run: str | None = None, kind: str = "alert"
+    ) -> bool:
         """Raise an alert about a job, flow or provider. One key is one item, however often posted.
 
         Return whether it is new.
         """
-        notice = {"kind": "alert", "name": name, "text": text} | ({"run": run} if run else {})
+        notice = {"kind": kind, "name": name, "text": text} | ({"run": run} if run else {})
         return bool(self._link.run("notice", {"key": key, "notice": notice})["changed"])
 
     def clear(self, key: str) -> bool:

@@ -9,11 +9,13 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
+from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple
 from zoneinfo import ZoneInfo
 
 from pydantic_core import from_json
 
+from duly.archive import Archive
 from duly.ledger import keys
 from duly.ledger.link import Link
 from duly.ledger.runs import Record
@@ -127,8 +129,8 @@ class Charge(NamedTuple):
 
 
 class Spend:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, archive: Archive | None = None) -> None:
+        self._link, self._archive = link, archive or Archive()
         self._lead = 0.0  # of the ledger's clock over this host's
 
     def reserve(
@@ -228,6 +230,8 @@ class Spend:
         }
 
     def _scan(self, run: str, pattern: str, pages: int | None = None) -> dict[str, Any]:
+        if not self._link.call("EXISTS", keys.RUN + run) and (gone := self._archive.get(run)):
+            return {k: from_json(v) for k, v in gone.fields.items() if fnmatchcase(k, pattern)}
         found, cursor = dict[str, Any](), b""
         for _ in itertools.count() if pages is None else range(pages):
             command = ("HSCAN", keys.RUN + run, cursor or 0, "MATCH", pattern, "COUNT", 1000)

@@ -34,9 +34,10 @@ class Timetable:
 
     def look(self, most: int) -> tuple[bool, float, list[Due], float | None]:
         """Return whether jobs were ever published, the time, what is due, and the next due time."""
-        known, time, first = self._link.pipeline(
+        known, held, time, first = self._link.pipeline(
             [
                 ("HEXISTS", keys.META, "beat_prefix"),
+                ("HEXISTS", keys.NOTICES, keys.HOLD),
                 ("TIME",),
                 ("ZRANGE", self._schedule, 0, "+inf", "BYSCORE", "LIMIT", 0, most, "WITHSCORES"),
             ]
@@ -44,7 +45,7 @@ class Timetable:
         now = self._link.clock() if self._link.clock else int(time[0]) + int(time[1]) / 1e6
         scores = {key.decode(): float(at) for key, at in zip(first[::2], first[1::2], strict=True)}
         following = min((at for at in scores.values() if at > now), default=None)
-        return bool(known), now, self._read(scores, now), following
+        return bool(known), now, [] if held else self._read(scores, now), following
 
     def due_among(self, entries: Sequence[str], now: float) -> list[Due]:
         scores = self._link.pipeline([("ZSCORE", self._schedule, key) for key in entries])

@@ -22,6 +22,7 @@ _CHOICES = {
     "rerun": ("run it again", "fail the run"),
     "effect": ("send it now", "go on without sending"),
     "review": ("retry the run", "leave it failed"),
+    "restore": ("let it all go on", "go on holding"),
     "alert": ("dismiss it", "dismiss it"),
 }
 
@@ -97,7 +98,9 @@ def decide(
 ) -> None:
     if edit is not UNEDITED and item.kind != "approval":
         raise UsageError(f"Item {item.id} has no draft to edit.")
-    if item.kind in ("review", "alert"):
+    if item.kind == "restore" and not approved:
+        return
+    if item.kind in ("review", "alert", "restore"):
         if approved and item.kind == "review" and item.run:
             runs.retry(ledger, runs.find(ledger, item.run))
         ledger.notices.clear(item.address)

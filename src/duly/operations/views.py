@@ -68,6 +68,7 @@ class RunView:
     started_at: datetime | None
     ended_at: datetime | None
     parent: str | None
+    archived: bool = False
     steps: list[StepView] = field(default_factory=list)
 
 
@@ -89,6 +90,7 @@ def summary(ledger: Ledger, run: Record, *, values: bool = True) -> RunView:
         cost_usd=spent.cost,
         tokens=spent.tokens,
         reason=run.get("reason") or _why_it_waits(ledger, run),
+        archived="archived" in run,
         created_at=moment(run["created"]),
         started_at=moment(run.get("started")),
         ended_at=moment(run.get("ended")),

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote
 
+from duly import limits
 from duly.errors import Unavailable, UsageError
 from duly.workspace import Workspace
 
@@ -67,6 +68,16 @@ class PrivateServer:
                 raise Unavailable(f"The private server does not start. {self._log} ends:\n{tail}")
             time.sleep(0.005)
 
+    def shortage(self) -> str | None:
+        """Say so if the disk is why the server refuses work, or does not answer."""
+        free, least = shutil.disk_usage(self._workspace.root / ".duly").free, limits.FREE_BYTES
+        if free >= least.value:
+            return None
+        return (
+            f"The disk of {self._workspace.root} is full: it has {free:,} bytes free, and new work "
+            f"needs {least.value:,} ({least.setting}). Nothing is lost. {least.advice}."
+        )
+
     def leave(self) -> None:
         """Stop using the server. If no other process uses it, wait until it has stopped."""
         if self._use is not None:
@@ -90,9 +101,10 @@ class PrivateServer:
         settings = {**_SETTINGS, "unixsocket": str(self.socket), "dir": str(data)}
         flags = [part for name, value in settings.items() for part in (f"--{name}", value)]
         keeper = Path(__file__).with_name("keeper.py")
+        given = [str(lock.fileno()), str(limits.FREE_BYTES.value), find_program(), *flags]
         with self._log.open("a") as log:
             subprocess.run(
-                [sys.executable, "-I", "-S", keeper, str(lock.fileno()), find_program(), *flags],
+                [sys.executable, "-I", "-S", keeper, *given],
                 cwd=data,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -1,20 +1,62 @@
-"""Keeps the private server running while it has users: `keeper.py LOCK PROGRAM FLAGS...`.
+"""Keeps the private server running while it has users: `keeper.py LOCK FREE PROGRAM FLAGS...`.
 
 It runs in the data folder, on the standard library alone, and inherits `keeper.lock` as the
-descriptor LOCK.
+descriptor LOCK. While the disk has under FREE bytes left, the server refuses new work.
 """
 
 import contextlib
 import fcntl
+import glob
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 
 
-def keep(command: list[str]) -> None:
+def mend_last_write() -> None:
+    """A power cut can leave a file longer than what reached it, with zeros for the rest.
+
+    The server drops half a command by itself, but takes zeros for damage. No whole command ends in
+    one, and none of these was acknowledged.
+    """
+    for name in glob.glob("appendonlydir/*.incr.aof"):
+        with open(name, "r+b") as file:
+            size = end = file.seek(0, os.SEEK_END)
+            while end:
+                start = file.seek(max(0, end - 2**16))
+                if (end := start + len(file.read(end - start).rstrip(b"\0"))) > start:
+                    break
+            if end < size:
+                file.truncate(end)
+
+
+def tell(path: str, command: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as server, contextlib.suppress(OSError):
+        server.settimeout(1)
+        server.connect(path)
+        server.sendall(f"{command}\r\n".encode())
+        return server.recv(5) == b"+OK\r\n"
+    return False
+
+
+def watch(server: subprocess.Popen[bytes], path: str, least_free: int) -> None:
+    """Until the server ends, keep the last of the disk for the runs that it has accepted.
+
+    A server that cannot write its file exits. One that is over `maxmemory` only refuses new work.
+    """
+    refusing = False
+    while server.returncode is None:
+        short = shutil.disk_usage(".").free < least_free
+        if short != refusing and tell(path, f"CONFIG SET maxmemory {int(short)}"):
+            refusing = short
+        time.sleep(0.25 if short == refusing else 0.005)  # it may not be listening yet
+
+
+def keep(least_free: int, command: list[str]) -> None:
     unused, guard = threading.Event(), threading.Lock()
     servers: list[subprocess.Popen[bytes]] = []
 
@@ -39,9 +81,13 @@ def keep(command: list[str]) -> None:
             with guard:
                 if unused.is_set():
                     return
+                mend_last_write()
                 servers[:] = [subprocess.Popen(command, pass_fds=[lock.fileno()])]
-            lock.truncate(0)
-            print(servers[0].pid, file=lock, flush=True)
+            with contextlib.suppress(OSError):  # a full disk
+                lock.truncate(0)
+                os.write(lock.fileno(), b"%d\n" % servers[0].pid)
+            watched = (servers[0], command[command.index("--unixsocket") + 1], least_free)
+            threading.Thread(target=watch, args=watched, daemon=True).start()
             started = time.monotonic()
             servers[0].wait()
             unused.wait(1 - (time.monotonic() - started))
@@ -49,7 +95,7 @@ def keep(command: list[str]) -> None:
 
 if __name__ == "__main__" and not os.fork():  # the fork leaves its starter's process tree
     try:
-        keep(sys.argv[2:])
+        keep(int(sys.argv[2]), sys.argv[3:])
     finally:
         # Before users.lock, or the next user could take this keeper for a live one.
         os.close(int(sys.argv[1]))

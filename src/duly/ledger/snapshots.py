@@ -1,0 +1,108 @@
+"""The whole ledger at one instant: taking it from a live server, and putting it into another."""
+
+from collections.abc import Iterator
+from typing import IO, Any
+
+import redis
+
+from duly.errors import DulyError, Unavailable
+from duly.ledger import keys
+from duly.ledger.link import Link, without_secrets
+
+_CHUNK, _BLOCK = 100, 2**20
+_TICKETS_A_SECOND = 100_000  # more than any server has given out
+
+
+def take(link: Link, into: IO[bytes]) -> None:
+    """Write the server's data as an RDB file, which it makes in a fork, as for a new replica."""
+    link.call("PING")  # starts the private server, and refuses a newer ledger
+    where = without_secrets(link.url)
+    connection: Any = link.pool.connection_class(
+        **link.pool.connection_kwargs | {"socket_timeout": 60}
+    )
+    try:
+        connection.send_command("REPLCONF", "rdb-only", 1)
+        connection.read_response()
+        connection.send_command("SYNC")
+        # The answer has no line ending, so redis-py's parsers would wait for ever.
+        with connection._sock.makefile("rb") as stream:
+            while (header := stream.readline()) == b"\n":  # it is still saving
+                pass
+            if not header.startswith(b"$"):
+                raise redis.ResponseError(header[1:].decode().strip() or "it could not save")
+            left = int(header[1:])
+            while left and (block := stream.read(min(left, _BLOCK))):
+                left -= into.write(block)
+        if left:
+            raise redis.ConnectionError("it hung up")
+    except redis.ResponseError as error:
+        raise DulyError(
+            f"Redis at {where} gives no snapshot: {error}. It needs room on its disk, and to allow "
+            "REPLCONF and SYNC. For a hosted server, use its provider's backups."
+        ) from None
+    except (redis.RedisError, TimeoutError, ConnectionError) as error:
+        raise Unavailable(f"Redis at {where} broke off its snapshot: {error}.") from None
+    finally:
+        connection.disconnect()
+
+
+def database(link: Link) -> int:
+    return int(link.pool.connection_kwargs.get("db", 0))
+
+
+def beat_prefix(link: Link) -> str | None:
+    prefix = link.call("HGET", keys.META, "beat_prefix")
+    return prefix.decode() if prefix else None
+
+
+def mark(link: Link, seconds_ago: float) -> None:
+    """Make a copy of the ledger fit to go on from, although its original has gone further."""
+    # Or a lock's fencing token could be one that its resource has seen already.
+    link.call("HINCRBY", keys.META, "ticket", int((max(0, seconds_ago) + 60) * _TICKETS_A_SECOND))
+    start = 0
+    while ids := link.call("ZRANGE", keys.OPEN, start, start + 5 * _CHUNK - 1):
+        link.run("restored", {"runs": [run.decode() for run in ids]})
+        start += len(ids)
+    # None of these processes has a part in the new ledger. Their leases end at the first sweep.
+    if prefix := beat_prefix(link):
+        link.call("DEL", f"{prefix}:lock")
+    for executor in link.call("ZRANGE", keys.LEASES, 0, -1):
+        link.call("ZADD", keys.LEASES, 0, executor)
+    link.call("HDEL", keys.META, "pulse")
+
+
+def is_half_restored(link: Link) -> bool:
+    return bool(link.call("HEXISTS", keys.META, "restoring"))
+
+
+def replace(source: Link, target: Link) -> None:
+    """Make the target's ledger the source's. Other keys of either are left alone."""
+    old = beat_prefix(target)
+    target.call("HSET", keys.META, "restoring", 1)  # which every other link refuses
+    for names in _ledger_keys(target, old):
+        target.call("UNLINK", *names)
+    for names in _ledger_keys(source, beat_prefix(source)):
+        _copy(source, target, names)
+    _copy(source, target, [keys.META.encode()])  # last: it ends the restore
+
+
+def _copy(source: Link, target: Link, names: list[bytes]) -> None:
+    commands, size = [], 0
+    for name, expires in zip(
+        names, source.pipeline([("PEXPIRETIME", x) for x in names]), strict=True
+    ):
+        if data := source.call("DUMP", name):
+            commands.append(("RESTORE", name, max(0, expires), data, "REPLACE", "ABSTTL"))
+            size += len(data)
+        if size > _BLOCK:
+            target.pipeline(commands)
+            commands, size = [], 0
+    target.pipeline(commands)
+
+
+def _ledger_keys(link: Link, beat: str | None) -> Iterator[list[bytes]]:
+    prefixes, cursor = tuple(x.encode() for x in ("duly:", beat) if x), b""
+    while cursor != b"0":
+        cursor, found = link.call("SCAN", cursor or 0, "COUNT", 5 * _CHUNK)
+        if names := [x for x in found if x.startswith(prefixes) and x != keys.META.encode()]:
+            yield names
