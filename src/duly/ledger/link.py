@@ -22,7 +22,7 @@ from redis.sentinel import MasterNotFoundError
 from duly.errors import Full, Unavailable, UsageError
 from duly.ledger import keys
 from duly.ledger.address import NO_CLUSTER, parse, without_secrets
-from duly.ledger.scripts import script
+from duly.ledger.scripts import library
 
 __all__ = ["Command", "Link", "without_secrets"]
 
@@ -48,6 +48,10 @@ _READS = re.compile(
     r"[HM]?GET|HMGET|HGETALL|[HSZ]?SCAN|[SZ]CARD|[HL]LEN|H?EXISTS|HKEYS|LRANGE|S(IS)?MEMBERS?"
     r"|Z(REV)?RANGE(BYSCORE)?|ZM?SCORE|ZCOUNT|INFO|CONFIG|TIME|PING"
 )
+
+
+class _NotLoaded(Exception):
+    """The server does not have this version of the transitions yet."""
 
 
 class Link:
@@ -100,12 +104,12 @@ class Link:
     def run_once(self, name: str, request: dict[str, Any], before: Sequence[Command] = ()) -> Any:
         if self.clock:
             request["now"] = round(self.clock() * 1000)
-        source, digest = script(name)
-        text = to_json(request)
+        source, prefix = library()
+        transition = ("FCALL", f"{prefix}_{name}", 0, to_json(request))
         try:
-            reply = self.send([*before, ("EVALSHA", digest, 0, text)])[-1]
-        except redis.exceptions.NoScriptError:
-            reply = self.send([("EVAL", source, 0, text)])[0]
+            reply = self.send([*before, transition])[-1]
+        except _NotLoaded:
+            reply = self.send([("FUNCTION", "LOAD", "REPLACE", source), transition])[1]
         return from_json(reply)
 
     def send(self, commands: Sequence[Command]) -> list[Any]:
@@ -119,10 +123,10 @@ class Link:
                     replies.append(connection.read_response())
                 except redis.ResponseError as error:
                     refusal = refusal or error
-            if refusal and not isinstance(refusal, redis.exceptions.NoScriptError):
+            if refusal and str(refusal) != "Function not found":
                 raise refusal
         if refusal:
-            raise refusal
+            raise _NotLoaded
         return replies
 
     def _send_to_replicas(self, commands: Sequence[Command]) -> list[Any]:

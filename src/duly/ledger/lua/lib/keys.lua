@@ -4,21 +4,14 @@
 -- as strings and are never decoded: cjson would round their numbers and turn [] into {}.
 
 local call = redis.call
-local request = cjson.decode(ARGV[1])
-
-local now = request.now
-local microseconds = 0
-if not now then
-  local time = call('TIME')
-  now, microseconds = time[1] * 1000 + math.floor(time[2] / 1000), time[2] % 1000
-end
+local request, now, microseconds -- set by open(), in requests.lua
 
 local META, RUNS, OPEN, INBOX = 'duly:meta', 'duly:runs', 'duly:open', 'duly:inbox'
 local LANES, TIMERS = 'duly:lanes', 'duly:timers'
 local LEASES, CANCELLING = 'duly:leases', 'duly:cancelling'
 
 -- How many more nodes this script may touch. What is left over waits in the ledger's own lane.
-local budget = 1000
+local budget
 
 local function ticket()
   return call('HINCRBY', META, 'ticket', 1)

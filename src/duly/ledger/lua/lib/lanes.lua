@@ -5,8 +5,8 @@ local OWN_LANE = '' -- the ledger's own unfinished work, which any script may ta
 local PRIORITY = 1e14 -- a score is priority * PRIORITY + ticket
 
 -- Steps that became ready in this script. A claim may take them before they ever reach a lane.
-local fresh = {}
-local stirred = {}
+local fresh
+local stirred -- the lanes that this script has changed
 
 local function lane_of(step)
   if step.deferred then return OWN_LANE end

@@ -2,7 +2,7 @@
 --
 -- What a table's metatable supplies (run.id, step.run, step.node, ...) is not stored.
 
-local runs, changed = {}, {}
+local runs, changed
 
 local function track(id, run)
   local known = { id = id, key = 'duly:run:' .. id, steps = {}, frames = {}, writes = {} }
@@ -51,13 +51,16 @@ local function frame_of(run, prefix)
 end
 
 local START = { kind = 'start', next = 0, name = 'the run' }
-local graphs = {}
+local graphs, remembered = {}, 0 -- a graph never changes, so its nodes outlast a request
 
 local function node_of(graph, number)
-  graphs[graph] = graphs[graph] or {}
-  local nodes = graphs[graph]
-  nodes[number] = nodes[number] or cjson.decode(call('HGET', 'duly:graph:' .. graph, number))
-  return nodes[number]
+  local node = graphs[graph] and graphs[graph][number]
+  if node then return node end
+  node = cjson.decode(call('HGET', 'duly:graph:' .. graph, number))
+  if remembered >= 2000 then graphs, remembered = {}, 0 end
+  graphs[graph], remembered = graphs[graph] or {}, remembered + 1
+  graphs[graph][number] = node
+  return node
 end
 
 -- An address is [frame/]node[.index]..., with one index for every `each` around the node.

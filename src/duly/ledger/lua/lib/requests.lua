@@ -1,0 +1,12 @@
+-- The start of every request. The files before this one are defined once, so all that they keep
+-- for one request is set here. A request that failed halfway leaves nothing to the next.
+
+local function open(text)
+  request = cjson.decode(text)
+  now, microseconds = request.now, 0
+  if not now then
+    local time = call('TIME')
+    now, microseconds = time[1] * 1000 + math.floor(time[2] / 1000), time[2] % 1000
+  end
+  budget, runs, changed, fresh, stirred, soonest = 1000, {}, {}, {}, {}, nil
+end
