@@ -12,11 +12,12 @@ from kombu.utils.functional import maybe_list
 from duly import limits
 from duly.celery import dialect, registry
 from duly.celery.controls import CONTROL
-from duly.celery.options import Options, heads
+from duly.celery.options import Options
 from duly.celery.steps import Step
 from duly.errors import DefinitionError, InvalidValue
 from duly.graph import Chain, Graph, Node, fit
 from duly.graph.contracts import Contract, dump
+from duly.graph.nodes import first_nodes
 from duly.runtime.program import LISTEN, SPLIT
 
 
@@ -90,7 +91,7 @@ def _chain(canvas: Any, depth: int) -> Chain:
 
 def _prepend(signature: Signature[Any], chain: Chain) -> Chain:
     """Give a chain or a chord's own arguments to its first tasks."""
-    for node in heads(chain) if signature.args or signature.immutable else ():
+    for node in first_nodes(chain) if signature.args or signature.immutable else ():
         if not node.immutable and node.kind != "each":
             node.args = [*_plain(signature.args, node), *node.args]
             node.immutable = signature.immutable
@@ -133,7 +134,7 @@ def _chord(signature: Signature[Any], depth: int) -> Chain:
         raise DefinitionError("A chord has no body. Write chord(header, body).")
     header = Node("group", branches=_members(signature.kwargs["header"], depth))
     rest = _chain(body, depth + 1) or [Node("group")]
-    for node in (rest[0], *heads(rest)):  # a body's errbacks hear of its header too
+    for node in (rest[0], *first_nodes(rest)):  # a body's errbacks hear of its header too
         header.handlers += node.handlers
     return _prepend(signature, [header, *rest])
 

@@ -84,8 +84,11 @@ class Engine:
         graph = self.graph(task, queue or policy.queue, time_limit)
         write = dialect.dump_input if graph.adopts else dump
         arguments = write([args, kwargs], f"The input of {task.name}")
-        named = inputs.check(self.app, task.chain, arguments, adopts=graph.adopts)
-        filled = [g | {"name": fill(g["name"], named)} for g in (*gates, *policy.gates(task.name))]
+        gates = (*gates, *policy.gates(task.name))
+        named = inputs.check(
+            self.app, task.chain, arguments, adopts=graph.adopts, naming=bool(gates)
+        )
+        filled = [gate | {"name": fill(gate["name"], named)} for gate in gates]
         return Launch(task.name, graph, arguments, filled, policy.priority)
 
     def time(

@@ -13,16 +13,18 @@ from duly.graph import Chain, Node
 from duly.runtime.routing import items_of, only_argument
 
 
-def check(app: Celery, chain: Chain, arguments: bytes, *, adopts: bool) -> dict[str, Any]:
-    """Return the arguments by name, for the keys of the run's locks and limits."""
+def check(
+    app: Celery, chain: Chain, arguments: bytes, *, adopts: bool, naming: bool
+) -> dict[str, Any]:
+    """With `naming`, return the arguments by name, for the keys of the run's locks and limits."""
     args, kwargs = from_json(arguments)
-    return {**kwargs, **_Checker(app, adopts).chain(chain, args, kwargs)}
+    return {**kwargs, **_Checker(app, adopts, naming).chain(chain, args, kwargs)}
 
 
 class _Checker:
-    def __init__(self, app: Celery, adopts: bool) -> None:
+    def __init__(self, app: Celery, adopts: bool, naming: bool) -> None:
         self._app = app
-        self._adopts = adopts
+        self._adopts, self._naming = adopts, naming
 
     def _write(self, value: Any) -> bytes:
         return dialect.to_plain(to_json(value)) if self._adopts else to_json(value)
@@ -42,7 +44,8 @@ class _Checker:
             return self.chain(registry.tasks[node.step].chain, args, kwargs)
         if contract := contract_of(node.step):
             texts = {name: self._write(value) for name, value in kwargs.items()}
-            return contract.named(*contract.load(list(map(self._write, args)), texts))
+            loaded = contract.load(list(map(self._write, args)), texts)
+            return contract.named(*loaded) if self._naming else {}
         return self._adopted(node, args, kwargs)
 
     def _adopted(

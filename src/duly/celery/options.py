@@ -8,6 +8,7 @@ from pydantic import field_validator
 
 from duly.errors import DefinitionError
 from duly.graph import Chain, Node
+from duly.graph.nodes import first_nodes
 from duly.policies.durations import Duration, TimeLimit, instant
 from duly.policies.gates import Admission
 
@@ -63,7 +64,7 @@ class Options(Admission):
 
     def apply(self, chain: Chain) -> None:
         """The options of time go to the start of a chain, and the rest to all of it."""
-        for node in heads(chain):
+        for node in first_nodes(chain):
             self._time(node)
         if gates := self.gates(chain[0].step):
             if len(chain) > 1 or chain[0].kind != "step":
@@ -94,13 +95,6 @@ class Options(Admission):
             node.expires = instant(self.expires)
         elif self.expires is not None:
             node.expires_in = self.expires - (self.countdown or 0)
-
-
-def heads(chain: Chain) -> list[Node]:
-    """Return the nodes that get what comes into a chain."""
-    if chain and chain[0].kind == "group":
-        return [head for branch in chain[0].branches for head in heads(branch)]
-    return chain[:1]
 
 
 def _everything(chain: Chain) -> Iterator[Node]:
