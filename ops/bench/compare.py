@@ -1,4 +1,4 @@
-"""Run duly beside its peers, in turns, and print the medians as a Markdown table."""
+"""Run duly beside its peers, in turns. Print the medians as a Markdown table, and draw a chart."""
 
 import argparse
 import json
@@ -8,77 +8,33 @@ import platform
 import subprocess
 import sys
 from collections import defaultdict
-from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import chart
 from duly.server import find_program
+from plan import BOTH, PEERS, ROWS, WORKLOADS, Row
 
 Result = dict[str, Any]  # a line from run.py
 Results = dict[tuple[str, str, str], list[Result]]  # by fsync, workload and peer
 
 
-@dataclass(frozen=True)
-class Row:
-    workload: str
-    title: str
-    figure: str
-    is_rate: bool = False  # so more is better
-
-
-@dataclass(frozen=True)
-class Peer:
-    """`settings` hold for every workload, and `tuning` adds the best ones for a kind of workload."""
-
-    title: str
-    chains: int  # enough for five seconds on two cores
-    settings: str
-    tuning: dict[str, str]
-    has_fsync: bool = False  # one without the option syncs every commit
-
-
-ROWS = (
-    Row("chain", "Three-step chains a second", "runs_per_s", is_rate=True),
-    Row("latency", "Latency p50, ms", "p50_ms"),
-    Row("latency", "Latency p99, ms", "p99_ms"),
-    Row("fanout-1000", "Fan-out of 1,000, s", "seconds"),
-    Row("fanout-10000", "Fan-out of 10,000, s", "seconds"),
-    Row("crash", "`kill -9` to result, s", "seconds"),
-)
-WORKLOADS = list(dict.fromkeys(row.workload for row in ROWS))
-LATENCY_RUNS = 300
-PEERS = {
-    "duly": Peer("duly", 10_000, "workers=1", {}, has_fsync=True),
-    "celery": Peer(
-        "Celery",
-        3000,
-        "workers=2 pool=solo",
-        # On its defaults Celery redelivers after an hour. This is Temporal's timeout for a step.
-        {"crash": "visibility=10 throttle=1"},
-        has_fsync=True,
-    ),
-    "dbos": Peer(
-        "DBOS",
-        2000,
-        "",
-        {"latency": "workers=1 poll=0.001", "fanout": "fanout=steps", "crash": "restart=yes"},
-    ),
-    "temporal": Peer(
-        "Temporal", 400, "workers=1 activities=local", {"crash": "activities=regular"}
-    ),
-    "prefect": Peer("Prefect", 40, "workers=1", {}),
-}
+def takes_part(name: str, workload: str, fsync: str, repeat: int) -> bool:
+    peer, work = PEERS[name], WORKLOADS[workload]
+    fits = peer.has_fsync or (fsync == "always" and not work.celery_only)
+    wanted = fsync in work.fsyncs and repeat < (peer.repeats or math.inf)
+    return fits and wanted and workload not in peer.skips
 
 
 def measure(name: str, workload: str, fsync: str, scale: float) -> Result:
-    peer, (kind, _, size) = PEERS[name], workload.partition("-")
-    runs = {"chain": peer.chains, "latency": LATENCY_RUNS}.get(kind, 1)
-    settings = [*peer.settings.split(), *peer.tuning.get(kind, "").split()]
+    peer, work = PEERS[name], WORKLOADS[workload]
+    tuning = peer.tuning.get(workload) or peer.tuning.get(work.kind, "")
+    settings = f"{peer.settings} {work.settings} {tuning}".split()
     settings += [f"fsync={fsync}"] if peer.has_fsync else []
-    arguments = [name, kind, "--n", size or str(math.ceil(runs * scale))]
-    arguments += [f"--set={setting}" for setting in settings]
+    size = work.size or math.ceil(peer.chains * work.share * scale)
+    arguments = [name, work.kind, f"--n={size}", *(f"--set={setting}" for setting in settings)]
     command = [sys.executable, str(Path(__file__).with_name("run.py")), *arguments]
     # Not subprocess.run, which on Ctrl-C kills the child before it has stopped its servers.
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
@@ -89,7 +45,7 @@ def measure(name: str, workload: str, fsync: str, scale: float) -> Result:
             child.wait()
     if not line:
         sys.exit(f"This failed: {' '.join(command)}")
-    print(line, end="", file=sys.stderr)
+    print(line, end="", file=sys.stderr, flush=True)
     result: Result = json.loads(line)
     return result
 
@@ -101,40 +57,42 @@ def middle(results: list[Result], row: Row) -> float:
     return float(median(worst if figure is None else figure for figure in figures))
 
 
-def finished(figure: float | None) -> bool:
-    return figure is not None and 0 < figure < math.inf
-
-
 def cell(figure: float | None) -> str:
     if figure is None:
-        return "not run"
-    if not finished(figure):
-        return "out of time"
-    return f"{figure:,.0f}" if figure >= 100 else f"{figure:#.3g}"
-
-
-def lead(figures: dict[str, float], row: Row) -> str:
-    """Return how many times better duly does than the best of the others."""
-    others = [x for name, x in figures.items() if name != "duly" and finished(x)]
-    if not others or not finished(figures.get("duly")):
         return ""
-    ours = figures["duly"]
-    return f"{ours / max(others) if row.is_rate else min(others) / ours:.2f}x"
+    if not 0 < figure < math.inf:
+        return "out of time"
+    return f"{figure:,.0f}" if figure >= 99.95 else f"{figure:#.3g}"
 
 
-def table(results: Results, peers: list[str], fsyncs: list[str]) -> str:
+def lead(figures: dict[str, float], row: Row) -> float | None:
+    """Return how many times better duly does than the best of its peers."""
+    finished = {name: x for name, x in figures.items() if 0 < x < math.inf and name != "floor"}
+    ours, others = finished.pop("duly", None), finished.values()
+    if not ours or not others:
+        return None
+    return ours / max(others) if row.is_rate else min(others) / ours
+
+
+def report(results: Results, peers: list[str]) -> tuple[str, list[chart.Bar]]:
     versions = {peer: lines[0]["version"] for (_, _, peer), lines in results.items()}
     titles = [f"{PEERS[peer].title} {versions.get(peer, '')}".strip() for peer in peers]
-    lines = [
-        ["Workload", "fsync", *titles, "duly's lead"],
-        ["---"] * 2 + ["---:"] * (len(peers) + 1),
-    ]
-    for fsync, row in product(fsyncs, ROWS):
+    lines = [["Workload", "fsync", *titles, "duly's lead", "Target"]]
+    lines.append(["---"] * 2 + ["---:"] * (len(peers) + 2))
+    bars = []
+    for row, fsync in product(ROWS, BOTH):
         found = {peer: results.get((fsync, row.workload, peer)) for peer in peers}
-        if figures := {peer: middle(each, row) for peer, each in found.items() if each}:
-            cells = [cell(figures.get(peer)) for peer in peers]
-            lines.append([row.title, fsync, *cells, lead(figures, row)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        if not (figures := {peer: middle(each, row) for peer, each in found.items() if each}):
+            continue
+        times = lead(figures, row)
+        missed = ", missed" if times and row.target and times < row.target else ""
+        verdict = [f"{times:.2f}x" if times else "", f"{row.target}x{missed}" if row.target else ""]
+        lines.append([row.title, fsync, *(cell(figures.get(peer)) for peer in peers), *verdict])
+        if times and row.target and fsync == "always":
+            bars.append(
+                chart.Bar(row.title.removesuffix(", s").removesuffix(", ms"), times, row.target)
+            )
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines), bars
 
 
 def conditions(repeats: int, scale: float) -> str:
@@ -150,13 +108,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    fsyncs = ["everysec", "always"]
     add = parser.add_argument
-    add("--peers", nargs="+", choices=PEERS, default=["duly", "celery"], help="the columns")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="the rows")
-    add("--fsync", nargs="+", choices=fsyncs, default=fsyncs, help="Redis's appendfsync")
+    add("--peers", nargs="+", choices=PEERS, default=["duly", "celery", "floor"], help="columns")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="rows")
+    add("--fsync", nargs="+", choices=BOTH, default=BOTH, help="Redis's appendfsync")
     add("--repeats", type=int, default=3, help="measurements for each figure")
-    add("--scale", type=float, default=1.0, help="multiplies the runs of chain and latency")
+    add("--scale", type=float, default=1.0, help="multiplies the runs of each throughput workload")
+    add("--chart", type=Path, default="reports/performance.svg", help="where the chart goes")
     args = parser.parse_args()
     if args.repeats < 1 or not 0 < args.scale < math.inf:
         parser.error("--repeats and --scale take positive numbers")
@@ -164,9 +122,14 @@ def main() -> None:
     for repeat, fsync, workload in product(range(args.repeats), args.fsync, args.workloads):
         # Peers take turns, and swap places each round, so that a drifting machine favours none.
         for peer in args.peers[:: -1 if repeat % 2 else 1]:
-            if PEERS[peer].has_fsync or fsync == "always":
+            if takes_part(peer, workload, fsync, repeat):
                 results[fsync, workload, peer].append(measure(peer, workload, fsync, args.scale))
-    print(table(results, args.peers, args.fsync), conditions(args.repeats, args.scale), sep="\n\n")
+    table, bars = report(results, args.peers)
+    print(table, conditions(args.repeats, args.scale), sep="\n\n")
+    if bars:
+        args.chart.parent.mkdir(parents=True, exist_ok=True)
+        args.chart.write_text(chart.draw(bars), encoding="utf-8")
+        print(f"\nThe chart is in {args.chart}.")
 
 
 if __name__ == "__main__":

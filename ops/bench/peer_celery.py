@@ -35,6 +35,7 @@ app.conf.update(
 fetch, analyze, recommend, item, join = (
     app.task(body) for body in (steps.fetch, steps.analyze, steps.recommend, steps.item, steps.join)
 )
+add_one = app.task(steps.add_one)
 
 
 def serve() -> str:
@@ -56,6 +57,14 @@ def outcome(result: Any) -> Any:
     while True:
         with contextlib.suppress(celery.exceptions.TimeoutError):
             return result.get(timeout=1, follow_parents=False)
+
+
+def single(doc: steps.Doc) -> rig.Result:
+    return partial(outcome, fetch.delay(doc))
+
+
+def long() -> rig.Result:
+    return partial(outcome, celery.chain([add_one.s() for _ in range(steps.LONG)]).delay(0))
 
 
 def chain(doc: steps.Doc) -> rig.Result:

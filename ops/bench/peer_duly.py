@@ -4,6 +4,7 @@ import os
 import sys
 from importlib.metadata import version
 
+import celery
 from celery.signals import worker_ready
 
 import rig
@@ -12,6 +13,7 @@ from duly import App, each, flow, step
 
 VERSION = version("duly")
 FSYNC = rig.option("fsync", "everysec", "always")
+CONCURRENCY = rig.option("concurrency", 0)  # 0 leaves it to the worker
 PORT = rig.port("redis")
 WORKSPACE = {
     "workers/__init__.py": "from duly import App\n\napp = App(__file__)\n",
@@ -20,8 +22,9 @@ WORKSPACE = {
 os.environ["DULY_REDIS_URL"] = f"redis://{rig.HOST}:{PORT}"
 
 fetch, analyze, recommend = step(steps.fetch), step(steps.analyze), step(steps.recommend)
-item, join = step(steps.item), step(steps.join)
+item, join, add_one = step(steps.item), step(steps.join), step(steps.add_one)
 chain_flow = flow("chain", fetch.s() | analyze.s() | recommend.s())
+long_flow = flow("long", celery.chain([add_one.s() for _ in range(steps.LONG)]))
 fanout_flow = flow("fanout", each(item.s()) | join.s())
 worker_ready.connect(rig.worker_ready)
 
@@ -35,11 +38,20 @@ def serve() -> str:
 
 def work() -> None:
     flags = f"-n {os.environ['PEERS_WORKER']}@peers --without-mingle --without-gossip"
+    flags += f" -c {CONCURRENCY}" if CONCURRENCY else ""
     os.execv(sys.executable, [sys.executable, *f"-m celery -A workers worker {flags}".split()])
 
 
 def connect() -> None:
     App(rig.DIR)
+
+
+def single(doc: steps.Doc) -> rig.Result:
+    return fetch.delay(doc).get
+
+
+def long() -> rig.Result:
+    return long_flow.delay(0).get
 
 
 def chain(doc: steps.Doc) -> rig.Result:

@@ -34,6 +34,14 @@ def option(name: str, default: T, *others: T) -> T:
     return value
 
 
+SLOW = option("slow", "nothing", "disk", "network")  # by 1 ms; see slow.c
+
+
+def for_server() -> dict[str, str]:
+    """Return a server's environment. run.py has already slowed the network of everything else."""
+    return {**os.environ, "LD_PRELOAD": os.environ["PEERS_SLOW"] if SLOW == "disk" else ""}
+
+
 def listening(number: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((HOST, number)) == 0
@@ -107,13 +115,16 @@ def stop(name: str) -> None:
 def redis(number: int, fsync: str) -> str:
     """Start Redis, with the append-only file unless `fsync` is "off". Return its durability."""
     aof = [] if fsync == "off" else ["--appendonly", "yes", "--appendfsync", fsync]
-    spawn("redis", os.environ["PEERS_REDIS"], "--bind", HOST, "--port", number, *aof)
+    spawn(
+        "redis", os.environ["PEERS_REDIS"], "--bind", HOST, "--port", number, *aof, env=for_server()
+    )
     wait(lambda: listening(number))
     return "Redis snapshots only" if fsync == "off" else f"Redis appendfsync={fsync}"
 
 
 def postgres(number: int, synchronous_commit: str) -> str:
     """Start Postgres (user and database "postgres") and return its durability."""
+    os.environ["PATH"] += "".join(f":{x}" for x in Path("/usr/lib/postgresql").glob("*/bin"))
     initdb = program("initdb", "postgresql", "apt-get install postgresql; put initdb on PATH")
     bindir, data = Path(initdb).resolve().parent, DIR / "postgres"
     user = "nobody" if os.geteuid() == 0 else None  # Postgres refuses to run as root
@@ -124,6 +135,6 @@ def postgres(number: int, synchronous_commit: str) -> str:
     create = [initdb, "-D", str(data), "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync"]
     subprocess.run(create, user=user, cwd=DIR, check=True, stdout=subprocess.DEVNULL)
     flags = ["-h", HOST, "-p", number, "-k", "", f"--synchronous_commit={synchronous_commit}"]
-    spawn("postgres", bindir / "postgres", "-D", data, *flags, user=user)
+    spawn("postgres", bindir / "postgres", "-D", data, *flags, user=user, env=for_server())
     wait(lambda: "ready" in "".join(p.read_text() for p in data.glob("postmaster.pid")))
     return f"Postgres synchronous_commit={synchronous_commit}"

@@ -5,21 +5,24 @@ import importlib
 import json
 import math
 import os
+import random
 import shutil
 import signal
 import sys
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from time import perf_counter as now
 from typing import Any
 
 import psutil
 
 import rig
-from steps import Doc
+from steps import LONG, Doc
 
 WORKERS = rig.option("workers", 2)
+KILOBYTES = rig.option("kb", 0)  # of records, which each run of `chain` carries through its steps
 RESTART = rig.option("restart", "no", "yes") == "yes"
 CAP_S, CRASH_CAP_S = rig.option("cap", 120), 90
 
@@ -44,12 +47,23 @@ def start_workers(peer: Any, count: int) -> None:
     peer.connect()
 
 
-def check(output: object, expected: Doc) -> None:
+def check(output: object, expected: object) -> None:
     if output != expected:
-        raise RuntimeError(f"wrong output: {output!r}, expected {expected!r}")
+        raise RuntimeError(f"wrong output: {output!r:.500}, expected {expected!r:.500}")
 
 
-def submit(peer: Any, index: int, **extra: str) -> rig.Result:
+def records(kilobytes: int) -> list[Doc]:
+    """Return about so much JSON, of the kind that an API gives."""
+    rng = random.Random(kilobytes)
+    words = ["".join(rng.choices("abcdefghilmnoprstué", k=rng.randint(2, 9))) for _ in range(500)]
+    return [
+        {"id": n, "score": rng.random(), "tags": rng.sample(words, 3), "text": " ".join(text)}
+        for n in range(kilobytes * 2)
+        if (text := rng.choices(words, k=62))
+    ]
+
+
+def submit(peer: Any, index: int, **extra: object) -> rig.Result:
     doc = {"id": index, "topic": "weekly report", "done": [], **extra}
     result = peer.chain(doc)
     return lambda: check(result(), {**doc, "done": ["fetch", "analyze", "recommend"]})
@@ -72,9 +86,29 @@ def cpu_seconds() -> dict[str, float]:
 
 
 def chain(peer: Any, n: int) -> Doc:
+    extra = {"records": records(KILOBYTES)} if KILOBYTES else {}
+    return throughput(peer, n, lambda index: submit(peer, index, **extra))
+
+
+def single(peer: Any, n: int) -> Doc:
+    def submit_one(index: int) -> rig.Result:
+        result = peer.single({"id": index, "done": []})
+        return lambda: check(result(), {"id": index, "done": ["fetch"]})
+
+    return throughput(peer, n, submit_one)
+
+
+def long(peer: Any, _: int) -> Doc:
+    warm_up(peer)
+    start = now()
+    check(peer.long()(), LONG)
+    return {"seconds": now() - start}
+
+
+def throughput(peer: Any, n: int, start_run: Callable[[int], rig.Result]) -> Doc:
     warm_up(peer)
     before, start = cpu_seconds(), now()
-    pending = [submit(peer, index) for index in range(n)]
+    pending = [start_run(index) for index in range(n)]
     submitted = now() - start
     for verify in pending:
         verify()
@@ -142,7 +176,9 @@ def main(module: str, workload: str, count: str) -> int:
     peer = importlib.import_module(module)
     if unknown := sorted(rig.GIVEN.keys() - rig.OPTIONS.keys()):
         sys.exit(f"unknown options {unknown}; the options are {rig.OPTIONS}")
-    n = int(count) or {"chain": 1000, "latency": 200, "fanout": 1000}.get(workload, 1)
+    n = int(count) or {"chain": 1000, "single": 1000, "latency": 200, "fanout": 1000}.get(
+        workload, 1
+    )
     durability = None
     try:
         signal.alarm(600)  # may include installing a server
