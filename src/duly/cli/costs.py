@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from duly.cli import output
+from duly.cli import backups, output
 from duly.cli.options import deployment, json_option
 
 if TYPE_CHECKING:
@@ -135,4 +135,4 @@ def _anomalies(report: Costs) -> list[str]:
     return lines or ["Nothing looks wrong."]
 
 
-COMMANDS = [costs]
+COMMANDS = [costs, *backups.COMMANDS]

@@ -3,6 +3,7 @@
 import math
 from typing import Self
 
+from duly.archive import Archive
 from duly.ledger.browse import Browser
 from duly.ledger.graphs import Graphs
 from duly.ledger.history import History
@@ -22,27 +23,30 @@ __all__ = ["Launch", "Ledger", "Link", "Record"]
 
 
 class Ledger:
-    def __init__(self, link: Link) -> None:
-        self.link = link
-        self.graphs = Graphs(link)
-        self.values = Values(link)
+    def __init__(self, link: Link, archive: Archive | None = None) -> None:
+        self.link, self.archive = link, archive or Archive()
+        self.graphs = Graphs(link, self.archive)
+        self.values = Values(link, self.archive)
         self.runs = Runs(link, self.graphs, self.values)
-        self.history = History(link)
+        self.history = History(link, self.archive)
         self.browser = Browser(link)
         self.sessions = Sessions(link)
         self.jobs = Jobs(link)
         self.notices = Notices(link)
         self.leases = Leases(link)
-        self.spend = Spend(link)
+        self.spend = Spend(link, self.archive)
         self.tokens = Tokens(link)
 
     @classmethod
     def of(cls, workspace: Workspace) -> Self:
         """Return a workspace's ledger. The private server starts when it is first needed."""
-        if url := workspace.outside_url():
-            return cls(Link(url))
+        url, archive = workspace.outside_url(), Archive.under(workspace.root)
+        if url:
+            return cls(Link(url), archive)
         server = PrivateServer.of(workspace)
-        return cls(Link(server.url, prepare=server.ensure))
+        link = Link(server.url, prepare=server.ensure)
+        link.shortage = server.shortage
+        return cls(link, archive)
 
     @classmethod
     def patient(cls, url: str) -> Self:

@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from duly.archive import Archive
+from duly.errors import NotFound
 from duly.graph import Graph, Node
 from duly.ledger import keys
 from duly.ledger.link import Command, Link
@@ -14,13 +16,15 @@ _TIMES = ("delay", "at", "expires", "expires_in", "timeout", "anchors")
 
 
 class Graphs:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, archive: Archive | None = None) -> None:
+        self._link, self._archive = link, archive or Archive()
         self.load = lru_cache(maxsize=256)(self._load)
 
     def store(self, *graphs: Graph) -> None:
         distinct = {keys.GRAPH + graph.hash: graph for graph in graphs}
-        known = self._link.pipeline([("HEXISTS", key, "text") for key in distinct])
+        # One that has just lost its last run is about to expire: see lua/lib/keeping.lua.
+        asked = [x for key in distinct for x in (("PERSIST", key), ("HEXISTS", key, "text"))]
+        known = self._link.pipeline(asked)[1::2]
         commands: list[Command] = []
         for (key, graph), stored in zip(distinct.items(), known, strict=True):
             numbers = () if stored else range(len(graph.positions))
@@ -32,7 +36,10 @@ class Graphs:
         self._link.pipeline(commands)
 
     def _load(self, digest: str) -> Graph:
-        return Graph.from_text(self._link.call("HGET", keys.GRAPH + digest, "text"))
+        text = self._link.call("HGET", keys.GRAPH + digest, "text")
+        if not (text := text or (self._archive.graph(digest) or "").encode()):
+            raise NotFound(f"The graph {digest} is neither in Redis nor in this host's archive.")
+        return Graph.from_text(text)
 
 
 def _route(graph: Graph, number: int) -> dict[str, Any]:

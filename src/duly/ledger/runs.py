@@ -13,6 +13,7 @@ from duly.graph import Graph
 from duly.ledger import keys, values
 from duly.ledger.graphs import Graphs, milliseconds
 from duly.ledger.link import Link
+from duly.ledger.recall import Recall, claim_of
 from duly.policies.gates import Gate
 
 Record = dict[str, Any]  # as the scripts store it; lua/lib has the fields
@@ -73,20 +74,23 @@ def spec_of(template: Record, arguments: bytes, run: str, fields: values.Fields)
 class Runs:
     def __init__(self, link: Link, graphs: Graphs, stored: values.Values) -> None:
         self._link, self._graphs, self._values = link, graphs, stored
+        self._recall = Recall(link, graphs, stored.archive)
 
     def submit(self, launch: Launch, run: str | None = None) -> str:
         """Record a run and return its id. The same id with the same input is the same run."""
-        run = str(uuid.uuid4()) if run is None else _checked_id(run)
+        named, run = run is not None, str(uuid.uuid4()) if run is None else _checked_id(run)
         if launch.followers:
             self._graphs.store(*launch.graphs())
         fields: values.Fields = {}
         request = {"run": launch.spec(run, fields)}
-        outcome = self._link.run("submit", request, list(values.store(run, fields)))["outcome"]
-        if outcome == "no graph":
+        if named:  # so that the id stays taken once the run is archived
+            request["run"]["named"] = True
+        reply = self._link.run("submit", request, list(values.store(run, fields)))
+        if reply["outcome"] == "no graph":
             self._graphs.store(launch.graph)
-            outcome = self._link.run("submit", request)["outcome"]
-        if outcome == "exists":
-            self._compare(launch, run, request["run"]["input"], fields)
+            reply = self._link.run("submit", request)
+        if reply["outcome"] != "created":
+            self._compare(launch, run, request["run"]["input"], fields, reply.get("claim"))
         return run
 
     def fill(self, launch: Launch, run: str, cut: Record | None) -> bool:
@@ -94,6 +98,11 @@ class Runs:
 
         `cut` says how to split the record of a range that covers it; see lua/fill.lua.
         """
+        record = self.find(run)
+        if record and (record["state"] != "skipped" or "started" in record):
+            return False
+        if cut:
+            self._recall.one(cut["id"])
         fields: values.Fields = {}
         self._graphs.store(*launch.graphs())
         request = {"run": launch.spec(run, fields), "token": uuid.uuid4().hex}
@@ -102,6 +111,8 @@ class Runs:
 
     def find(self, run: str) -> Record | None:
         text = self._link.call("HGET", keys.RUN + run, "run")
+        if text is None and (archived := self._values.archive.summaries([run])):
+            return dict(from_json(archived[run].fields["run"]), archived=True)
         return None if text is None else dict(from_json(text))
 
     def get(self, run: str) -> Record:
@@ -141,6 +152,7 @@ class Runs:
     def retry(self, run: str, redo: Iterable[str] = ()) -> bool:
         """Start an ended run again. Return False if some of its steps have yet to stop."""
         request = {"run": run, "generation": self.get(run).get("generation", 0)}
+        self._recall.family(run)
         if names := dict.fromkeys(redo, True):
             request["redo"] = names
         return bool(self._link.run("retry", request)["outcome"] == "retried")
@@ -170,14 +182,22 @@ class Runs:
         reply = self._link.run("decide", request, list(values.store(run, fields)))
         return bool(reply["outcome"] == "decided")
 
-    def _compare(self, launch: Launch, run: str, given: str, fields: values.Fields) -> None:
+    def _compare(
+        self, launch: Launch, run: str, given: str, fields: values.Fields, claim: str | None
+    ) -> None:
         record, stored = self._link.call("HMGET", keys.RUN + run, "run", "input")
-        if fields and stored.decode() != given:
+        if fields and stored != given.encode():
             self._link.call("HDEL", keys.RUN + run, *fields)
-        if (name := from_json(record)["name"]) != launch.name:
+        if record:
+            name, first = from_json(record)["name"], self._values.load(run, stored.decode()[1:])
+            same = first == launch.arguments or from_json(first) == from_json(launch.arguments)
+        elif claim := claim or (self._link.call("GET", keys.ID + run) or b"").decode():
+            name, same = claim.partition(" ")[2], claim == claim_of(launch.name, launch.arguments)
+        else:
+            return  # it has just been archived, and nothing is kept to compare
+        if name != launch.name:
             raise Conflict(f"The id {run!r} belongs to a run of {name!r}. Choose another id.")
-        first = self._values.load(run, stored.decode()[1:])
-        if first != launch.arguments and from_json(first) != from_json(launch.arguments):
+        if not same:
             raise Conflict(f"Run {run!r} was started with other input. Choose another id.")
 
 

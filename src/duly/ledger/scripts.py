@@ -14,6 +14,7 @@ _LUA = Path(__file__).with_name("lua")
 _LIBRARY = (
     "keys",
     "records",
+    "keeping",
     "lanes",
     "waits",
     "notices",
@@ -30,6 +31,7 @@ _LIBRARY = (
 # What only a few scripts use goes in front of those alone, and starts afresh at every call.
 _ALSO = dict.fromkeys(("reserve", "settle", "charge"), ("spend",))
 _ALSO["sweep"] = ("hosts",)
+_ALSO["pick"] = _ALSO["trim"] = ("leaving",)
 # A server that has reached its maxmemory refuses these, and runs the rest: accepted work must end.
 _NEW_WORK = ("submit", "fire", "fill", "emit")
 

@@ -79,6 +79,9 @@ class Effect(Kept[T]):
         if reply["outcome"] == "unknown" and self.lookup:
             found = yield self.lookup
             reply = self._tell("intend", resend=True) if found is None else self._record(found)
+        if reply["outcome"] == "held":
+            reason = "held since a restore, until that is approved in the inbox"
+            raise Pause(outcome="doubt", reason=reason, delay=5000)
         if reply["outcome"] == "sending":
             reason = f"waiting while another step sends {self.key}"
             raise Pause(outcome="doubt", reason=reason, delay=1000)

@@ -6,6 +6,7 @@
 -- reply:   cancelled = false if there was nothing left to stop
 
 local run = load_run(request.run)
+if not run then return cjson.encode({ cancelled = false }) end -- it is in the archive
 if run.ended and not run.running then return cjson.encode({ cancelled = run.cancel == request.token }) end
 run.cancel, run.again = request.token, nil
 put(run, 'run', run)

@@ -3,7 +3,7 @@
 -- request: executor, entry, attempt, effect (the key), token (one for each call of once), keep
 --          action = "intend", "done" with result, or "unsent"
 --          resend  with "intend": go ahead although an earlier sender's outcome is not known
--- reply:   outcome = "go", "done" with result and entry, "sending", "unknown" with at, or "stale"
+-- reply:   outcome = "go", "done" with result and entry, "sending", "held", "unknown" with at, or "stale"
 
 local key = 'duly:effect:' .. request.effect
 local effect = cjson.decode(call('GET', key) or '{}')
@@ -26,6 +26,8 @@ if not holds(step, request.executor, request.attempt) or not live(step) then
   return cjson.encode({ outcome = 'stale' })
 elseif step.run.sample then -- it sends nothing, and leaves the key to a real run
   return cjson.encode({ outcome = 'done', result = 'null', entry = request.entry })
+elseif not mine and on_hold() then
+  return cjson.encode({ outcome = 'held' })
 elseif effect.token and not mine then
   local other = effect.entry ~= request.entry and load_entry(effect.entry)
   if holds(other, effect.executor, effect.attempt) then return cjson.encode({ outcome = 'sending' }) end

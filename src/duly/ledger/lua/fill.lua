@@ -9,6 +9,7 @@
 local spec, run, cut = request.run, load_run(request.run.id), request.range
 local passed_over = run and run.state == 'skipped' and not run.started
 if run and not passed_over then return cjson.encode({ started = run.filled == request.token }) end
+if slot_is_archived(spec) then return cjson.encode({ started = false }) end
 
 local range = cut and load_run(cut.id)
 if range and range.slots and range.last_slot >= spec.slot then
@@ -26,7 +27,8 @@ end
 if run then
   call('ZREM', 'duly:ended:skipped', run.id)
   call('ZREM', 'duly:ranges:' .. run.name, run.id)
-  call('HDEL', run.key, 'step:start')
+  use_graphs({ graph = run.graph, followers = get_table(run, 'followers') }, -1)
+  call('HDEL', run.key, 'step:start', 'followers')
 end
 spec.filled = request.token
 begin(record_run(spec))

@@ -6,6 +6,7 @@
 -- reply:   outcome = "retried" or "busy"
 
 local run = load_run(request.run)
+if not run then return cjson.encode({ outcome = 'busy' }) end -- it has just been archived
 if (run.generation or 0) > request.generation then return cjson.encode({ outcome = 'retried' }) end
 if not run.ended or run.running or run.parked or run.granted then return cjson.encode({ outcome = 'busy' }) end
 local redo = request.redo

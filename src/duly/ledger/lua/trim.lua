@@ -14,7 +14,7 @@ local function remember(run, claim)
   if left <= 0 then return end
   if claim then call('SET', 'duly:id:' .. run.id, claim, 'PX', left) end
   local passed_over = run.state == 'skipped' and not run.started -- a backfill may yet run it
-  if run.slot and not run.parent and not passed_over then
+  if is_slot(run) and not passed_over then
     local key, bit = slot_bit(run.name, run.slot)
     call('SETBIT', key, bit, 1)
     if call('PTTL', key) < left then call('PEXPIRE', key, left) end

@@ -88,6 +88,8 @@ local function take(step, lane, room)
     and (node.expires or node.expires_in and step.queued and step.queued + node.expires_in)
   if not live(step) then
     abandon(step)
+  elseif run.restored and on_hold() then
+    park(step, 'timer', 'held since a restore, until that is approved in the inbox', now + 5000)
   elseif step.deferred then
     start(step)
   elseif step.count then

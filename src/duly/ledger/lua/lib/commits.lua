@@ -15,6 +15,8 @@ function outcomes.done(step, commit)
     step.run.host, step.run.host_wait = about.home, step.node.anchors
   end
   if not commit.graph then return finish(step, commit.value) end
+  -- It can have expired only if this commit has been on its way for a minute.
+  if not has_graph(commit.graph) then return interrupt(step, 'its canvas was dropped', false) end
   if live(step) then expand(step, commit.graph) else abandon(step) end
 end
 
@@ -72,6 +74,7 @@ function onward.spawn(step, commit)
   local run, spec, era = step.run, commit.child, step.era or 0
   local child, reason = load_run(spec.id), 'waiting for its child run ' .. spec.id
   local anew = child and child.parent_era ~= era
+  if not has_graph(spec.graph) then return give_back(step) end -- as in outcomes.done
   step.child = spec.id
   if child and (child.ended or anew) and (not child.ended or child.running or child.parked) then
     return park(step, 'timer', reason, now + 500) -- its last try has yet to stop

@@ -121,6 +121,9 @@ local function expand(step, graph)
   step.tail = step.prefix ~= '' and not more or nil
   local back = step.tail and frame_of(run, step.prefix).back or step.address
   step.frame = string.sub(redis.sha1hex(step.address), 1, 16) .. '/'
+  local earlier = run.generation and get_table(run, 'frame:' .. step.frame)
+  use_graph(graph, 1)
+  if earlier then use_graph(earlier.graph, -1) end
   run.frames[step.frame] = { graph = graph, back = back }
   put(run, 'frame:' .. step.frame, run.frames[step.frame])
   for address, other in pairs(run.generation and run.steps or {}) do

@@ -81,7 +81,7 @@ local function start_followers(run)
   for _, spec in ipairs(get_table(run, 'followers') or {}) do
     spec.id, spec.slot, spec.input = spec.name .. '@' .. origin, run.slot, lend(run, run.output)
     spec.after = run.id
-    if not load_run(spec.id) then
+    if not load_run(spec.id) and not slot_is_archived(spec) then
       local follower = record_run(spec)
       if is_paused(spec.name, spec.job.paused) then
         stop(follower, 'skipped', 'the job is paused')

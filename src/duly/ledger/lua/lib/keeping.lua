@@ -24,8 +24,13 @@ local function slot_bit(name, slot)
   return 'duly:slots:' .. name .. ':' .. math.floor(slot / 8192), slot % 8192
 end
 
+-- A child has its parent's slot, but is not that slot's run.
+local function is_slot(run)
+  return run.slot and string.match(run.id, '@[%d-]+T[%d:]+Z$')
+end
+
 local function slot_is_archived(spec)
-  return spec.slot and call('GETBIT', slot_bit(spec.name, spec.slot)) == 1
+  return is_slot(spec) and call('GETBIT', slot_bit(spec.name, spec.slot)) == 1
 end
 
 -- After a restore, until a person has seen what might repeat.

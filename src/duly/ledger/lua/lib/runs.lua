@@ -12,6 +12,7 @@ end
 -- `spec` has the id, name, graph and input, and may have a slot, gates, a priority and more.
 local function record_run(spec)
   local run = track(spec.id, spec)
+  use_graphs(spec, 1)
   put(run, 'input', spec.input)
   if spec.followers then put(run, 'followers', spec.followers) end
   run.id, run.input, run.followers, run.created = nil, nil, nil, now

@@ -1,0 +1,73 @@
+"""`duly backup`: the ledger at one instant, and the archive, in one tar file."""
+
+import io
+import json
+import os
+import tarfile
+import tempfile
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import IO
+
+from duly.archive import writing
+from duly.archive.writer import sync_folders
+from duly.errors import DulyError, UsageError
+from duly.ledger import Ledger, keys, snapshots
+
+MANIFEST, LEDGER, ARCHIVE = "manifest.json", "ledger.rdb", "archive/"
+
+
+@dataclass
+class Backup:
+    file: str
+    taken_at: datetime
+    bytes: int
+    archive_files: int
+
+
+def backup(ledger: Ledger, file: Path) -> Backup:
+    """Write a backup while everything runs. `file` may be a folder, to have it named by the time."""
+    taken = datetime.fromtimestamp(ledger.history.now(), UTC)
+    file = (file / f"duly-{taken:%Y%m%dT%H%M%SZ}.tar" if file.is_dir() else file).absolute()
+    if file.exists():
+        raise UsageError(f"{file} exists, and may be the only good backup. Choose another name.")
+    try:
+        # Only its owner can read it, and it has its name only once it is whole.
+        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".duly-") as folder:
+            draft = Path(folder, "backup")
+            draft.touch(0o600)
+            with draft.open("wb") as out, Path(folder, LEDGER).open("w+b") as snapshot:
+                snapshots.take(ledger.link, snapshot)
+                count = _pack(ledger, out, snapshot, taken)
+                out.flush()
+                os.fsync(out.fileno())
+            draft.rename(file)
+        sync_folders(file.parent)
+    except OSError as error:
+        raise DulyError(f"{file} cannot be written: {error.strerror or error}.") from None
+    return Backup(str(file), taken, file.stat().st_size, count)
+
+
+def _pack(ledger: Ledger, out: IO[bytes], snapshot: IO[bytes], taken: datetime) -> int:
+    # After the snapshot, so that a run which moves meanwhile is in both, and not in neither.
+    folder, sizes = ledger.archive.folder, dict[str, int]()
+    if folder and folder.exists():
+        with writing(folder) as writer:
+            sizes = writer.sizes()
+    about = {"format": keys.FORMAT, "taken_at": taken.isoformat(), "archive": sizes}
+    manifest = json.dumps(about | {"database": snapshots.database(ledger.link)}).encode()
+    with tarfile.open(fileobj=out, mode="w") as tar:
+
+        def add(name: str, size: int, source: IO[bytes]) -> None:
+            entry = tarfile.TarInfo(name)
+            entry.size, entry.mode, entry.mtime = size, 0o600, int(taken.timestamp())
+            source.seek(0)
+            tar.addfile(entry, source)
+
+        add(MANIFEST, len(manifest), io.BytesIO(manifest))
+        add(LEDGER, snapshot.tell(), snapshot)
+        for name, size in sizes.items():
+            with Path(folder or "", name).open("rb") as source:
+                add(ARCHIVE + name, size, source)
+    return len(sizes)
