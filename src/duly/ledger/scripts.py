@@ -30,10 +30,11 @@ _LIBRARY = (
 )
 # What only a few scripts use goes in front of those alone, and starts afresh at every call.
 _ALSO = dict.fromkeys(("reserve", "settle", "charge"), ("spend",))
+_ALSO |= {"emit": ("emits",), "admit": ("emits", "bursts")}
 _ALSO["sweep"] = ("hosts",)
 _ALSO["pick"] = _ALSO["trim"] = ("leaving",)
 # A server that has reached its maxmemory refuses these, and runs the rest: accepted work must end.
-_NEW_WORK = ("submit", "fire", "fill", "emit")
+_NEW_WORK = ("admit", "submit", "fire", "fill", "emit")
 
 
 @cache
