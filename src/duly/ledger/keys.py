@@ -51,6 +51,13 @@
     duly:early:NAME         list   events that no step has taken yet (expires)
     duly:sending:NAME       list   events that have yet to reach all who waited for them
     duly:listeners:NAME     zset   the entries that wait for an event
+    duly:hooks              hash   each hook that has had events -> "live" or "shadow", if a
+                                   cutover has overruled its file
+    duly:arrival:HOOK ID    hash   record, payload: an event of a hook, by any path (expires)
+    duly:arrivals:HOOK      zset   their ids, by when they came (in microseconds; expires)
+    duly:backlog:JOB        set    the runs that events have started, until they end
+    duly:burst:JOB KEY      string the run that gathers a batch or a debounce (expires)
+    duly:unpolled:ID        string marks a poll that failed, whose events are free again (expires)
     duly:receipt:TOKEN      string the answer to a request that may be sent again (expires)
     duly:effect:KEY         string an effect's intent, or its result (which expires)
     duly:state:NAME         hash   what a flow or job keeps between runs
@@ -93,6 +100,10 @@ LEASES = "duly:leases"
 EXECUTOR = "duly:executor:"
 KNOWS = "duly:knows:"
 HELD = "duly:held:"
+HOOKS = "duly:hooks"
+ARRIVAL = "duly:arrival:"
+ARRIVALS = "duly:arrivals:"
+BACKLOG = "duly:backlog:"
 STATE = "duly:state:"
 JOBS = "duly:jobs"
 PAUSED = "duly:paused"
