@@ -92,7 +92,20 @@ local function start_followers(run)
   end
 end
 
+-- A poll that fails gives back the events that it took. `polled` is how long they are kept.
+local function settle_events(run)
+  if run.events then call('SREM', 'duly:backlog:' .. run.name, run.id) end
+  if not run.polled then return end
+  local replaced = run.state == 'cancelled' and string.match(run.reason or '', '^overlap')
+  if run.state == 'failed' or replaced then
+    call('SET', 'duly:unpolled:' .. run.id, 1, 'PX', run.polled)
+  else
+    call('DEL', 'duly:unpolled:' .. run.id)
+  end
+end
+
 function jobs.ended(run)
+  settle_events(run)
   local policy = run.job.on_failure
   if run.state == 'succeeded' then
     if policy then clear_notice('failing:' .. run.name) end
