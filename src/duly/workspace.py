@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from dotenv import load_dotenv
+from dotenv import dotenv_values, load_dotenv
 
 from duly.errors import UsageError
 
@@ -52,6 +52,17 @@ class Workspace:
             _from_dotenv.update(os.environ.keys() - given)
         except UnicodeDecodeError:
             raise UsageError(f"{self.root / '.env'} is not UTF-8. Save it as UTF-8.") from None
+
+    def reload_env(self) -> None:
+        """Take up an edit of `.env`. Other threads never see a variable gone that has stayed."""
+        self.load_env()
+        values = dotenv_values(self.root / ".env", encoding="utf-8-sig")
+        for name in list(_from_dotenv):
+            if (value := values.get(name)) is None:
+                os.environ.pop(name, None)
+                _from_dotenv.discard(name)
+            else:
+                os.environ[name] = value
 
     def outside_url(self) -> str | None:
         """Return the URL of the Redis that the user named, or None for the private server."""
