@@ -1,14 +1,18 @@
 """Keeps the environment's secrets out of the text that steps leave in the ledger."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
+from urllib.parse import quote
 
 _SECRET_NAME = re.compile(
-    r"TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL|(^|_)(API)?KEY($|_)|_DSN$", re.I
+    r"TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL|(^|_)(API)?KEY($|_)|(^|_)DSN$|AUTHORIZATION", re.I
 )
-_URL_PASSWORD = re.compile(r'(?<=://)([^/\s:@"]{0,200}):[^/\s@"]{1,500}@')  # not across JSON
+# Not across JSON's strings or its escaped line ends, nor from a port to an address in the query.
+_URL_PASSWORD = re.compile(r'(?<=://)([^/\s:@"\\?#]{0,200}):(?!\d+[?#])[^/\s@"\\]{1,500}@')
 _TELLING_NAME = re.compile(r"(^|_)(PASS|PASSPHRASE|AUTH)($|_)|_PWD$|WEBHOOK", re.I)
 _TELLING_VALUE = re.compile(r"^(sk-|gh[pousr]_|github_pat_|xox[a-z]-|AKIA|eyJ)\S{12}|://hooks\.")
 _SHORTEST = 8  # anything shorter would also match ordinary words
@@ -18,18 +22,43 @@ _learned: dict[str, str] = {}
 @lru_cache(maxsize=1)
 def _secrets(variables: int) -> list[tuple[str, str]]:
     """The count of variables is only the cache's key: `.env` may be read after a first call."""
-    found = [
-        (value, f"[{name}]")
-        for name, value in os.environ.items()
-        if len(value) >= _SHORTEST and _SECRET_NAME.search(name) and not os.path.exists(value)
-    ]
-    return sorted([*found, *_learned.copy().items()], key=lambda pair: -len(pair[0]))
+    found = {value: f"[{name}]" for name, value in os.environ.items() if _is_secret(name, value)}
+    known = (_learned | found).items()
+    spelt = {spelling: name for value, name in known for spelling in _spellings(value)}
+    return sorted(spelt.items(), key=lambda pair: -len(pair[0]))
+
+
+def _is_secret(name: str, value: str) -> bool:
+    """A name such as AUTH may hold a setting, and to hide a plain word would spoil other text."""
+    telling = _TELLING_NAME.search(name) and not (value.isalpha() and "AUTH" in name.upper())
+    secret = _SECRET_NAME.search(name) or telling or _TELLING_VALUE.search(value)
+    return len(value) >= _SHORTEST and bool(secret) and not os.path.exists(value)
+
+
+def _spellings(value: str) -> set[str]:
+    """A secret as it stands in text, in a URL, in JSON, and in JSON that JSON holds as a string."""
+    spellings = {value, quote(value, safe="", errors="surrogateescape")}
+    for _ in range(2):
+        spellings |= {json.dumps(x, ensure_ascii=a)[1:-1] for x in spellings for a in (True, False)}
+    return spellings
 
 
 def learn(value: str | None, name: str) -> None:
     """From now on redact a secret that the environment did not hold, or not under a telling name."""
     if value and len(value) >= _SHORTEST and value not in _learned:
         _learned[value] = f"[{name}]"
+
+
+def learn_from(table: Mapping[str, Any], where: str = "") -> None:
+    """Learn each value of a settings table that has a secret's name, at any depth."""
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            learn_from(value, f"{where}{key}.")
+        elif isinstance(value, str) and key != "token_url":
+            value = os.path.expandvars(value) if "${" in value else value
+            if "${" not in value and _is_secret(key.replace("-", "_"), value):
+                token = value.rpartition(" ")[2] if key.lower() == "authorization" else value
+                learn(token, where + key)
 
 
 def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:

@@ -3,7 +3,11 @@ from datetime import UTC, datetime
 import pytest
 
 from duly import ask, each, flow, record_spend, step
+from duly.errors import DefinitionError
+from duly.ledger import keys
 from duly.ledger.link import Link
+from duly.ledger.spend import Spend
+from duly.policies.models import Price
 from support.provider import Failure, Reply, calls
 
 FORTY_CENTS = '[prices."local/dear"]\ninput = 0\noutput = 400\n'  # for a thousand tokens
@@ -151,3 +155,45 @@ def test_a_reply_that_the_last_of_a_budget_cut_short_raises_the_alert(home, prov
     run = home.run()
     assert provider.requests[0].body["max_tokens"] in (499, 500) and run.cost_usd <= 0.2
     assert run.error.startswith("BudgetExceeded") and len(home.alerts) == 1
+
+
+def test_dollar_caps_stop_an_unlisted_model_whose_provider_reports_its_cost(home, provider):
+    provider.answer = lambda request: Reply(cost=0.6)
+    home.job("budget = { day = 1 }", "openrouter/somebody/new-model")
+    assert [home.run().state for _ in range(3)] == ["succeeded", "succeeded", "failed"]
+    assert len(provider.requests) == 2
+
+
+def test_another_servers_model_is_not_priced_as_openais_of_the_same_name(home):
+    home.job(model="local/gpt-4o")
+    assert home.run().cost_usd is None
+
+
+def test_a_jobs_budget_leaves_standing_those_caps_of_its_flow_that_it_does_not_set(home, dear):
+    flow("capped", ask("Go.", model="local/dear"), budget={"run": 0.01})
+    home.jobs('[job]\nflow = "capped"\nbudget = { day = 5 }')
+    assert "$0.010 a run" in home.run().error
+    home.jobs('[job]\nflow = "capped"\nbudget = { run = 5 }')
+    assert home.run().state == "succeeded"
+
+
+def test_an_open_reservation_of_a_deleted_run_keeps_nobody_waiting(home, dear, monkeypatch):
+    monkeypatch.setattr("duly.agents.calls._LOOKS", ())
+    home.job("max_tokens = 1000\nbudget = { month = 0.45 }", "local/dear")
+    with monkeypatch.context() as patch:
+        patch.setattr(Spend, "settle", lambda *_, **__: None)
+        home.ledger.link.call("DEL", keys.RUN + home.run().id)
+    assert "With $0.40 spent" in (home.start().error or "")
+
+
+def test_a_price_is_finite():
+    with pytest.raises(DefinitionError, match="finite"):
+        Price.parse({"input": float("inf"), "output": 1})
+
+
+def test_openrouter_is_held_to_the_price_that_was_reserved_for_an_unlisted_model(home, provider):
+    home.job("budget = { run = 0.3 }", "openrouter/somebody/new-model")
+    assert home.run().cost_usd is None
+    [sent] = [request.body for request in provider.requests]
+    assert sent["provider"]["max_price"] == {"prompt": 15, "completion": 75}
+    assert 0.25 < (sent.get("max_tokens") or sent["max_completion_tokens"]) * 75e-6 < 0.3

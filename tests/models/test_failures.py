@@ -1,7 +1,8 @@
 import pytest
 
+from duly import ask, flow
 from support import free_port
-from support.provider import Failure, calls
+from support.provider import Failure, Reply, calls
 
 OPENAI, ANTHROPIC = "openai/gpt-4o-mini", "anthropic/claude-sonnet-5-5"
 GOOGLE, OPENROUTER = "google/gemini-3-flash-preview", "openrouter/deepseek/deepseek-chat-v3"
@@ -148,3 +149,37 @@ def test_a_server_that_is_not_there_costs_nothing_and_is_named(home):
     home.job(model="gone/tiny")
     run = home.run()
     assert url in run.error and (run.cost_usd, run.steps[0].attempts) == (0, 4)
+
+
+def test_a_reply_that_was_cut_off_is_not_bought_again_from_a_fallback(home, provider):
+    provider.answer = lambda request: Reply("Half a", cut=True)
+    home.job(model="data")
+    assert "cut off" in home.run().error and len(provider.requests) == 1
+
+
+def test_a_useless_reply_is_not_bought_again_each_time_that_a_paused_model_is_probed(
+    home, provider
+):
+    cut, no_credit = Reply("Half a", cut=True), Failure(402, {"message": "No credit"})
+    provider.answer = lambda request: no_credit if request.body["model"] == "tiny" else cut
+    home.job(f'fallbacks = ["{OPENAI}"]')
+    run = home.start()
+    home.kit.advance("20m")
+    assert "cut off" in (home.kit.show(run, settle=False).error or "")
+    assert len(provider.requests) == 2
+
+
+def test_an_empty_list_of_fallbacks_turns_off_those_of_the_tier(home, provider):
+    provider.answer = lambda request: Failure(404, {"code": 404, "message": "No such model"})
+    home.job("fallbacks = []", "data")
+    home.run(), home.kit.run(flow("alone", ask("Go.", fallbacks=[])))
+    assert [":generate" in request.path for request in provider.requests] == [True, True]
+    home.kit.run(flow("backed", ask("Go.")))
+    assert len(provider.requests) == 4
+
+
+def test_a_reply_that_cannot_be_read_is_retried_and_stands_at_its_worst_case(home, provider):
+    provider.script = [Failure(200, None)]
+    home.job()
+    run = home.run()
+    assert (run.output, run.steps[0].attempts) == ("Done.", 2) and run.cost_usd > 8192 * 2e-6

@@ -184,3 +184,38 @@ def test_claude_stopping_at_its_cap_raises_the_budgets_alert(home, agent):
     home.job('runner = "claude"\non_failure = "review"\nbudget = { run = 0.3 }', "sonnet")
     assert "budget.run" in home.run().error
     assert sum("has reached its budget" in alert for alert in home.alerts) == 1
+
+
+def test_claude_may_not_change_the_definitions_or_read_the_secrets(home, agent):
+    agent.says(CLAUDE)
+    home.job('runner = "claude"\ntools = ["read", "write"]', "sonnet")
+    home.run()
+    denied = agent.calls[0]["--disallowedTools"].split(",")
+    assert f"Edit(/{home.root.resolve()}/policies/**)" in denied
+    assert {"Read(**/.env.*)", "Read(**/.git/**)", "Edit(**/.git/**)"} <= set(denied)
+
+
+@pytest.mark.parametrize(("status", "cost"), [(137, 0.5), (0, 0.5), (1, None)])
+def test_claude_ending_with_no_report_costs_its_cap_unless_it_only_complained(
+    home, agent, status, cost
+):
+    agent.says("", status)
+    home.job('runner = "claude"\nbudget = { run = 0.5 }', "sonnet")
+    run = home.run()
+    assert (run.state, run.cost_usd) == ("failed", cost)
+
+
+@pytest.mark.parametrize(
+    ("options", "reply"), [('runner = "claude"', CLAUDE), (OPENCLAW, openclaw(costUsd=0.3))]
+)
+def test_a_line_of_json_that_a_plugin_logs_is_not_taken_for_the_report(home, agent, options, reply):
+    agent.says(json.dumps(reply) + '\n{"level": "info", "message": "closing"}')
+    home.job(options, "anthropic/any")
+    run = home.run()
+    assert run.output and run.cost_usd == 0.3
+
+
+def test_a_tiers_output_cap_is_refused_by_an_agent_that_cannot_keep_it(home):
+    home.settings("[tiers.judgment]\nmax_tokens = 500")
+    home.job('runner = "claude"', "judgment")
+    assert "max_tokens" in "".join(home.problems)

@@ -1,8 +1,9 @@
 import subprocess
 import sys
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from duly import ask, each, flow, step
 from duly.errors import DefinitionError
@@ -206,7 +207,7 @@ def test_a_reply_is_stored_without_secrets_and_otherwise_as_it_came(home, provid
     text = '{"at":"http://host:8080","by":"me@host"}'
     provider.script = [Reply(f"key-of-openai-1234 {text}")]
     home.job('thinking = "low"', "openai/gpt-6.1-sol")
-    assert home.run().output == f"[the key of openai] {text}"
+    assert home.run().output == f"[providers.openai.api_key] {text}"
     assert provider.requests[0].body["reasoning_effort"] == "low"
 
 
@@ -228,3 +229,32 @@ def test_a_step_may_go_on_with_an_ask_and_a_named_one_can_be_replaced(home, prov
     assert [request.prompt.partition("\n")[0] for request in provider.requests] == [
         "Write on bees."
     ]
+
+
+def test_a_link_with_an_address_on_the_next_line_is_not_taken_for_a_password(home, provider):
+    text = "https://example.com\nContact:\nada@example.com"
+    provider.script = [Reply(text)]
+    home.job()
+    assert home.run(given={"page": text}).output == text
+    assert "***" not in provider.requests[0].prompt
+
+
+def test_an_ask_has_the_same_name_in_every_process():
+    def positive():
+        return Annotated[int, AfterValidator(lambda number: abs(number))]
+
+    here, there = positive(), positive()
+    assert ask("Go.", returns=here).task == ask("Go.", returns=there).task
+
+
+def test_two_asks_whose_tools_differ_only_in_what_they_captured_are_not_taken_for_one():
+    def reader(account):
+        def balance() -> str:
+            return account
+
+        return balance
+
+    ask("Go.", tools=[reader("ours")])
+    with pytest.raises(DefinitionError, match="Give each ask a `name`"):
+        ask("Go.", tools=[reader("theirs")])
+    assert ask("Go.", tools=[reader("theirs")], name="theirs").task == "theirs"

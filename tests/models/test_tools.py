@@ -4,6 +4,7 @@ import pytest
 
 from duly import ask, flow, secrets
 from duly.agents.tools import web
+from support import provider as wire
 from support.provider import Failure, Loopback, Reply, calls
 
 
@@ -154,3 +155,69 @@ def test_fetch_reaches_a_private_address_only_if_it_is_listed_also_after_a_redir
 def test_fetch_takes_no_other_scheme(home, use):
     [result] = use(["fetch"], calls("fetch", url=(home.root / "beat/jobs.toml").as_uri()))
     assert "not an http or https URL" in result
+
+
+def test_secrets_and_definitions_that_are_links_are_closed_where_they_really_are(home, use):
+    (home.root / ".env").symlink_to(home.write("config/production", "A=b"))
+    (home.root / "policies").rename(home.root / "rules")
+    (home.root / "policies").symlink_to(home.root / "rules")
+    results = use(
+        '"all"',
+        *(calls("read", path=path) for path in (".env", "config/production")),
+        *(calls("write", path=f"{folder}/more.toml", text="") for folder in ("policies", "rules")),
+    )
+    assert [result.startswith("Error: ") for result in results] == [True] * 4
+
+
+def test_no_secret_that_policies_hold_reaches_a_model_or_the_ledger(home, use):
+    home.settings("""
+        providers.spare = { base_url = "http://127.0.0.1:1", api_key = "unseen-value-1" }
+        mcp.far = { url = "http://127.0.0.1:1", headers = { X-Api-Key = "unseen-value-2" } }
+        mcp.near = { command = ["notes"], env = { TOKEN = "unseen-value-3", MODE = "readable" } }
+        [oauth.post]
+        token_url = "http://127.0.0.1:1"
+        client_id = "duly"
+        client_secret = "unseen-value-4"
+        refresh_token = "unseen-value-5"
+    """)
+    [result] = use(["read"], calls("read", path="policies/own.toml"))
+    assert "unseen-value" not in result + home.stored() and "readable" in result
+
+
+def test_a_secret_that_json_escapes_is_redacted_from_a_tools_result(home, provider):
+    def settings() -> dict:
+        """Return the settings."""
+        return {"key": 'first "line"\nsecond-line'}
+
+    secrets.learn(settings()["key"], "a key")
+    provider.script = [calls("settings")]
+    home.kit.run(flow("peek", ask("Go.", model="local/tiny", tools=[settings])))
+    assert provider.requests[-1].results == ['{"key":"[a key]"}']
+
+
+def test_tool_calls_that_share_an_id_keep_their_own_results(home, provider, use, monkeypatch):
+    def one_id(reply, request):
+        body = write(reply, request)
+        for call in body["choices"][0]["message"]["tool_calls"] or ():
+            call["id"] = "call_0"
+        return body
+
+    write = wire._openai
+    monkeypatch.setattr(wire, "_openai", one_id)
+    home.write("a", "first"), home.write("b", "second")
+    both = Reply("", [("read", {"path": "a"}), ("read", {"path": "b"})])
+    assert use(["read"], both) == ["first", "second"]
+
+
+def test_a_model_may_not_write_into_the_environment_that_workers_run_in(home, use, monkeypatch):
+    monkeypatch.setattr("sys.prefix", str(home.root / "venv"))
+    [result] = use(["write"], calls("write", path="venv/lib/sitecustomize.py", text=""))
+    assert "may not change" in result and not (home.root / "venv").exists()
+
+
+def test_secrets_are_known_by_telling_names_and_settings_are_not(monkeypatch):
+    monkeypatch.setenv("SMTP_PASS", "horse/battery 9")
+    monkeypatch.setenv("PROXY_AUTH", "disabled")
+    assert secrets.redact("disabled ?p=horse%2Fbattery%209") == "disabled ?p=[SMTP_PASS]"
+    link = "http://wiki:8080?to=ada@example.com"
+    assert secrets.redact(link) == link

@@ -2,10 +2,18 @@
 
 import asyncio
 import random
+from collections import Counter
 from dataclasses import dataclass
+from itertools import count
+from typing import Any, cast
 
 from pydantic_ai.direct import model_request
-from pydantic_ai.exceptions import ModelAPIError, UserError
+from pydantic_ai.exceptions import (
+    ContentFilterError,
+    ModelAPIError,
+    UnexpectedModelBehavior,
+    UserError,
+)
 from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.settings import ModelSettings
@@ -22,6 +30,8 @@ from duly.ledger.spend import Need, Refusal, Reservation, Unit, Use
 _SHORTEST_REPLY = 256  # tokens; with less room than this in a budget, no call is worth making
 _FRAMING, _TOOL_FRAMING = 100, 1000  # tokens that a provider may add to what it is sent
 _LOOKS = (0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1)  # seconds between looks at a busy budget
+_POOL = 64  # calls at a time through one client
+_in_flight = Counter[tuple[Route, int]]()
 
 
 @dataclass
@@ -30,8 +40,27 @@ class Answer:
     response: ModelResponse
 
 
-async def client(route: Route) -> Model:
-    return await loaded(connect, route, asyncio.get_running_loop())
+class _Useless(ModelRefused):
+    """A reply that was paid for, and is no answer."""
+
+
+async def client(route: Route, pool: int = 0) -> Model:
+    return await loaded(connect, route, asyncio.get_running_loop(), pool)
+
+
+async def _send(route: Route, request: ModelRequestContext, own: dict[str, Any]) -> ModelResponse:
+    """Use several small pools: each request makes its pool look through all of its connections."""
+    pool = next(number for number in count() if _in_flight[route, number] < _POOL)
+    _in_flight[route, pool] += 1
+    try:
+        return await model_request(
+            await client(route, pool),
+            request.messages,
+            model_settings=(request.model_settings or {}) | cast("ModelSettings", own),
+            model_request_parameters=request.model_request_parameters,
+        )
+    finally:
+        _in_flight[route, pool] -= 1
 
 
 @dataclass
@@ -52,6 +81,9 @@ class Call:
                 waits.append(outcome)
             else:
                 errors.append(outcome)
+        # To come back for another model would be to buy the useless reply again.
+        if useless := [error for error in errors if isinstance(error, _Useless)]:
+            raise ModelRefused(*useless[0].args)
         if passing := [error for error in errors if isinstance(error, ModelUnavailable)]:
             raise passing[0]
         if waits:
@@ -59,32 +91,34 @@ class Call:
         raise errors[0]
 
     async def _try(self, route: Route, *, whole: bool = False) -> Answer | Refusal | Exception:
-        model, tokens_in = await client(route), self._most_input(route)
-        unit, need = self._need(route, tokens_in)
-        reservation = await self._reserve(
-            route, unit, Need(need.most, need.most) if whole else need
-        )
+        await client(route)  # an SDK that cannot be loaded must leave no reservation behind
+        needs = self._needs(route, self._most_input(route))
+        asked = {unit: Need(x.most, x.most) for unit, x in needs.items()} if whole else needs
+        reservation = await self._reserve(route, asked)
         if isinstance(reservation, Refusal):
             return reservation
-        cap = self._output_cap(need, reservation.granted[unit])
-        # The SDK's own retries would be calls that nothing has reserved.
-        own = ModelSettings(max_tokens=cap, max_retries=0)
+        cap = min(self._output_cap(need, reservation.granted[unit]) for unit, need in needs.items())
+        own: dict[str, Any] = {"max_tokens": cap}
+        if needs.keys() == {"usd", "unpriced"}:
+            own["openrouter_provider"] = {"max_price": prices.CEILING}
         try:
-            response = await model_request(
-                model,
-                self.request.messages,
-                model_settings=(self.request.model_settings or {}) | own,
-                model_request_parameters=self.request.model_request_parameters,
-            )
+            response = await _send(route, self.request, own)
         except ModelAPIError as error:
             fault = faults.sort(error, route)
+        except ContentFilterError as error:
+            fault = faults.Fault(
+                error=_Useless(f"{route.model}: {error.message}"), may_be_billed=True
+            )
+        except UnexpectedModelBehavior as error:
+            garbled = ModelUnavailable(f"{route.model} gave an unreadable reply: {error.message}")
+            fault = faults.Fault(error=garbled, may_be_billed=True)
         except UserError as error:
             fault = faults.Fault(error=ModelRefused(f"{route.model} cannot be used so: {error}"))
         else:
             await self._settle(route, reservation, response.usage)
             if response.finish_reason == "length" and cap < self.max_tokens:
                 return await self._try(route, whole=True)  # which the budget refuses, and says so
-            return _flaw(route.model, response, cap) or Answer(route.model, response)
+            return _answer(route.model, response, cap)
         uses = None if fault.may_be_billed else ()
         await asyncio.to_thread(self.meter.settle, reservation, uses, hold=fault.hold)
         if fault.hold:
@@ -104,7 +138,7 @@ class Call:
             known = len(to_json([schemas, parameters.output_object])) + _TOOL_FRAMING * bool(tools)
         return known + len(ModelMessagesTypeAdapter.dump_json(messages)) + _FRAMING
 
-    def _need(self, route: Route, tokens_in: int) -> tuple[Unit, Need]:
+    def _needs(self, route: Route, tokens_in: int) -> dict[Unit, Need]:
         longest, shortest = (
             RequestUsage(input_tokens=tokens_in, output_tokens=tokens_out)
             for tokens_out in (self.max_tokens, min(self.max_tokens, _SHORTEST_REPLY))
@@ -112,9 +146,12 @@ class Call:
         most, least = (
             prices.cost(route.model, x, self.meter.settings) for x in (longest, shortest)
         )
-        if most is None or least is None:
-            return "unpriced", Need(longest.total_tokens, shortest.total_tokens)
-        return "usd", Need(most, least)
+        if most is not None and least is not None:
+            return {"usd": Need(most, least)}
+        needs: dict[Unit, Need] = {"unpriced": Need(longest.total_tokens, shortest.total_tokens)}
+        if route.api == "openrouter":
+            needs["usd"] = Need(prices.at_ceiling(longest), prices.at_ceiling(shortest))
+        return needs
 
     def _output_cap(self, need: Need, granted: float) -> int:
         """The last of a budget buys a shorter reply."""
@@ -123,9 +160,9 @@ class Call:
         share = (granted - need.least) / (need.most - need.least)
         return _SHORTEST_REPLY + int(share * (self.max_tokens - _SHORTEST_REPLY))
 
-    async def _reserve(self, route: Route, unit: Unit, need: Need) -> Reservation | Refusal:
+    async def _reserve(self, route: Route, needs: dict[Unit, Need]) -> Reservation | Refusal:
         """Return a refusal only if it is about this model. A budget speaks for them all."""
-        asked = (route.model, {unit: need}, [route.provider, route.model], route.digest)
+        asked = (route.model, needs, [route.provider, route.model], route.digest)
         looks = iter(_LOOKS)
         while True:
             reply = await asyncio.to_thread(self.meter.reserve, *asked)
@@ -142,13 +179,16 @@ class Call:
         await asyncio.to_thread(self.meter.settle, reservation, uses, answered=True)
 
 
-def _flaw(model: str, response: ModelResponse, cap: int) -> ModelRefused | None:
-    """Say why a reply, although paid for, is no answer."""
-    if response.finish_reason == "length":
-        return ModelRefused(
+def _answer(model: str, response: ModelResponse, cap: int) -> Answer | _Useless:
+    if response.finish_reason == "length":  # any other model would meet the same cap
+        raise ModelRefused(
             f"The reply of {model} was cut off at {cap:,} tokens. Raise `max_tokens`, or ask for "
             "less at a time with `batch=`."
         )
     if response.finish_reason in ("content_filter", "error"):
-        return ModelRefused(f"{model} ended its reply with {response.finish_reason!r}.")
-    return None
+        return _Useless(f"{model} ended its reply with {response.finish_reason!r}.")
+    calls = response.tool_calls
+    if len({call.tool_call_id for call in calls}) < len(calls):  # as some local servers number them
+        for place, call in enumerate(calls):
+            call.tool_call_id += f"_{place}"
+    return Answer(model, response)

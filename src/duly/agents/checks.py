@@ -36,6 +36,12 @@ def check(options: PromptOptions, settings: Settings, root: Path, *, unattended:
     _check_tools(options, settings)
     if not (tier := tier_of(options, settings)) and options.fallbacks:
         raise _fault("fallbacks", "`fallbacks` follow a `model`, so give that too.")
+    if tier and tier.max_tokens and "max_tokens" in _BEYOND[runner]:
+        raise _fault(
+            "model",
+            f"runner = {runner!r} cannot honour the `max_tokens` of the tier {options.model!r}. "
+            "Name the model itself, or a tier that sets none.",
+        )
     for model in tier.models if tier else ():
         _check_model(model, runner, settings)
         if unattended and (pattern := settings.denial(model)):

@@ -8,6 +8,10 @@ from pydantic_ai.usage import RequestUsage
 
 from duly.policies.settings import Settings
 
+# Dollars for a million tokens. OpenRouter bills a model that no list knows, and is told to charge
+# no more than this for it, so that there is a worst case to reserve.
+CEILING = {"prompt": 15, "completion": 75}
+
 
 def cost(model: str, usage: RequestUsage, settings: Settings) -> float | None:
     """Return dollars, or None for a model that has no price."""
@@ -18,6 +22,12 @@ def cost(model: str, usage: RequestUsage, settings: Settings) -> float | None:
     if not (listed := _listed(model)):
         return None
     return float(calc_price(usage, listed[1], provider_id=listed[0]).total_price)
+
+
+def at_ceiling(usage: RequestUsage) -> float:
+    return (
+        usage.input_tokens * CEILING["prompt"] + usage.output_tokens * CEILING["completion"]
+    ) / 1e6
 
 
 @lru_cache(maxsize=1024)

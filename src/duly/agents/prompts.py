@@ -28,12 +28,13 @@ class Prompt(PromptOptions):
     cwd: str | None = None
     env: dict[str, str] = {}
     inherit_env: bool = True
+    wrapper: list[str] = []  # its capsule's sandbox
 
     def folder(self, root: Path) -> Path:
         return (root / Path(self.cwd or ".").expanduser()).resolve()
 
     def command(self, line: str, root: Path, **more: Any) -> Command:
-        options = self.model_dump(include={"shell", "env", "inherit_env"})
+        options = self.model_dump(include={"shell", "env", "inherit_env", "wrapper"})
         return Command(line=line, cwd=str(self.folder(root)), **options, **more)
 
 
@@ -46,7 +47,7 @@ def tier_of(options: PromptOptions, settings: Settings) -> Tier | None:
     usable = [x for x in tier.fallbacks if options.runner != "claude" or x.startswith("anthropic/")]
     tier = tier.model_copy(update={"fallbacks": usable})
     own = {"fallbacks": options.fallbacks, "max_tokens": options.max_tokens}
-    return tier.model_copy(update={name: value for name, value in own.items() if value})
+    return tier.model_copy(update={name: value for name, value in own.items() if value is not None})
 
 
 def instructions(options: PromptOptions, root: Path) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 from pydantic_ai.models import Model
 
@@ -64,8 +65,16 @@ def _route(model: str, settings: Settings) -> Route:
     return Route(model, api, base_url, key or "none", provider.probe_every)
 
 
-def connect(route: Route, loop: object) -> Model:
+def connect(route: Route, loop: object, pool: int) -> Model:
     """Return a client for one event loop, with which its connections live and die."""
+    model = _model(route)
+    if route.api != "google":  # whose SDK tries once unless it is told otherwise
+        # The SDK's own retries would be calls that nothing has reserved.
+        cast("Any", model).client.max_retries = 0
+    return model
+
+
+def _model(route: Route) -> Model:
     name, key, url = route.model.partition("/")[2], route.key, route.base_url
     if route.api == "anthropic":
         from pydantic_ai.models.anthropic import AnthropicModel

@@ -30,12 +30,14 @@ class Rules:
     unread: DefinitionError | None = None  # the fault of a file that may hold more of them
 
     def budget(self, name: str) -> Budget:
-        """Return a job's or flow's own budget. A job that sets none has that of its flow."""
+        """Return a job's or flow's own budget. A cap that a job does not set is its flow's."""
         table = self._table(name)
-        if "budget" in table:
-            return Budget.parse(table["budget"], f"The budget of {name!r}")
         flow = registry.tasks.get(table.get("flow", name))
-        return flow.budget if isinstance(flow, Flow) else Budget()
+        budget = flow.budget if isinstance(flow, Flow) else Budget()
+        if "budget" not in table:
+            return budget
+        own = Budget.parse(table["budget"], f"The budget of {name!r}")
+        return budget.model_copy(update=own.model_dump(exclude_none=True))
 
     def is_unattended(self, name: str) -> bool:
         """Whether runs of that name start with nobody there to ask for them."""

@@ -14,12 +14,14 @@ from duly.agents.errors import ModelUnavailable
 from duly.agents.loading import loaded
 from duly.agents.meter import Meter
 from duly.agents.prompts import Prompt, message, tier_of
+from duly.agents.shapes import Shape, shape_of
 from duly.celery import registry
 from duly.celery.steps import Step, StepOptions, step
 from duly.errors import DefinitionError
 from duly.ledger.values import as_one_value
 from duly.policies.durations import in_words, seconds
 from duly.policies.steps import DEFAULT_TIME_LIMIT
+from duly.stages import capsules
 
 Function = Callable[..., Any]
 PROMPT = "duly_prompt"  # the argument that carries it, named so as to meet none of the user's
@@ -28,7 +30,7 @@ _DEFAULTS: StepOptions = {
     "retry_backoff": 10,
     "time_limit": "6h",  # only a last resort: a tier's limit is known once the step runs
 }
-_shapes: dict[str, str] = {}
+_shapes: dict[str, Shape] = {}
 
 
 def ask(
@@ -36,7 +38,7 @@ def ask(
     *,
     prompt_file: str | None = None,
     model: str | None = None,
-    fallbacks: Sequence[str] = (),
+    fallbacks: Sequence[str] | None = None,
     returns: Any = str,
     tools: Sequence[str | Function] = (),
     thinking: str | None = None,
@@ -73,13 +75,16 @@ def ask(
 
 def _step_for(returns: Any, functions: list[Function], options: StepOptions) -> Step[..., Any, Any]:
     """Only what cannot travel in a graph names the step, so that editing a prompt strands no run."""
-    names = [f"{x.__module__}.{x.__name__}" for x in functions]
-    shape = repr([returns, names, sorted(options.items())])
-    digest = hashlib.sha256(shape.encode()).hexdigest()[:6]
+    shape = shape_of(returns, functions, options)
+    digest = hashlib.sha256(shape.words.encode()).hexdigest()[:6]
     plain = returns is str and not functions and not options
     name = options.get("name") or ("duly.ask" if plain else f"duly.ask_{digest}")
     if name in registry.tasks and _shapes.get(name) != shape:
-        raise DefinitionError(f"ask(name={name!r}): another step has that name. Rename one.")
+        raise DefinitionError(
+            f"ask(name={name!r}): another step has that name. Rename one."
+            if "name" in options
+            else "Two ask()s have different functions of the same name. Give each ask a `name`."
+        )
     _shapes[name] = shape
     return _define(returns, functions, _DEFAULTS | options | {"name": name})
 
@@ -93,7 +98,7 @@ def _define(returns: Any, functions: list[Function], options: StepOptions) -> St
 
 
 async def _answer(prompt: Prompt, data: Any, returns: Any, functions: list[Function]) -> Any:
-    meter, text = await asyncio.to_thread(prepare, prompt, data)
+    prompt, meter, text = await asyncio.to_thread(prepare, prompt, data)
     tier = tier_of(prompt, meter.settings)
     assert tier is not None
     if returns is Any:
@@ -110,12 +115,14 @@ async def _answer(prompt: Prompt, data: Any, returns: Any, functions: list[Funct
         raise TimeLimitExceeded(f"ask passed its tier's limit of {in_words(limit or 0)}") from None
 
 
-def prepare(prompt: Prompt, data: Any) -> tuple[Meter, str]:
-    """Check a prompt against the worker's own settings, and return its meter and its message."""
+def prepare(prompt: Prompt, data: Any) -> tuple[Prompt, Meter, str]:
+    """Check a prompt against the worker's settings. Return it in its capsule, with its message."""
     meter = Meter()
     unattended = meter.rules.is_unattended(meter.outermost["name"])
     check(prompt, meter.settings, meter.rules.root, unattended=unattended)
-    return meter, message(prompt, data, meter)
+    if "rewind" in meter.outermost and (capsule := capsules.current()):
+        prompt = prompt.model_copy(update=capsule.options(prompt.env))
+    return prompt, meter, message(prompt, data, meter)
 
 
 prompt = _define(Any, [], _DEFAULTS | {"name": "duly.prompt"})

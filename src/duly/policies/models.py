@@ -60,8 +60,8 @@ class Provider(Policy):
 class Price(Policy):
     """US dollars for a million tokens."""
 
-    input: Amount
-    output: Amount
+    input: Amount = Field(allow_inf_nan=False)
+    output: Amount = Field(allow_inf_nan=False)
 
 
 class McpServer(Policy):

@@ -16,7 +16,7 @@ class PromptOptions(Policy):
     prompt: str | None = None
     prompt_file: str | None = None
     model: str | None = None
-    fallbacks: list[str] = []
+    fallbacks: list[str] | None = None  # None: the tier's
     tools: list[str] | Literal["all"] = []
     returns: str | None = None  # "module:Type"
     runner: Literal["duly", "claude", "openclaw"] = "duly"

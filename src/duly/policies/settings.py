@@ -12,6 +12,7 @@ from duly.policies.files import expand, read_toml
 from duly.policies.jobs import FAILURE_POLICIES, FailurePolicy
 from duly.policies.models import READ_ON_USE, ModelSettings
 from duly.policies.schedules import Zone
+from duly.secrets import learn_from
 from duly.workspace import Workspace
 
 
@@ -43,6 +44,7 @@ def read_settings(workspace: Workspace) -> Settings:
         options = {key: x if key in READ_ON_USE else _expanded(x, name) for key, x in tables}
         Settings.parse(options, name)
         _merge(merged, options, name, sources)
+    learn_from(merged)  # a tool may read these files, and an error may quote them
     return Settings.model_validate(merged)
 
 

@@ -4,6 +4,7 @@ The loop only runs steps. A courier thread talks to the ledger, and a third wait
 """
 
 import asyncio
+import gc
 import queue
 import signal
 import threading
@@ -120,6 +121,7 @@ class LoopExecutor:
         """Work until SIGTERM, then finish the steps in hand."""
         signal.signal(signal.SIGTERM, self._on_term)
         signal.signal(signal.SIGUSR2, self._name_the_blocker)
+        gc.set_threshold(50_000)  # by default a fifth of a model call goes on looking for cycles
         asyncio.set_event_loop(self._loop)
         self._seated.set()
         for thread in (self._courier, self._listen):

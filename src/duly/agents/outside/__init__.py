@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ from duly.runtime.context import current_attempt
 RUNNERS: dict[str, Any] = {"claude": claude, "openclaw": openclaw}
 _LEAST_USD = 0.01
 _NOT_STARTED = (126, 127)  # what a shell exits with
+_COMPLAINED = (1, 2)
 _TRIED = "models tried"
 _NO_QUOTA = re.compile(
     r"(?i)credit balance|insufficient.(quota|credit)|billing|(spending|usage) limit"
@@ -41,8 +43,8 @@ _RATE_LIMIT = re.compile(r"(?i)rate.limit")
 
 @step(name="duly.agent")
 def agent(*args: Any, duly_prompt: Prompt, **kwargs: Any) -> Any:
-    prompt, runner = duly_prompt, RUNNERS[duly_prompt.runner]
-    meter, text = prepare(prompt, as_one_value(args, kwargs))
+    runner = RUNNERS[duly_prompt.runner]
+    prompt, meter, text = prepare(duly_prompt, as_one_value(args, kwargs))
     returns = TypeAdapter(imported(prompt.returns, "returns")) if prompt.returns else None
     model, tries = _next_model(prompt, meter)
     label = model or prompt.runner
@@ -66,10 +68,12 @@ def agent(*args: Any, duly_prompt: Prompt, **kwargs: Any) -> Any:
             f"`{prompt.runner}` did not start: {ending.complaint}. Install it with "
             f"`{runner.INSTALL}`, and put it on the PATH of the workers."
         )
-    report = _report(ending, prompt.runner, label)
+    reply = _json_in(ending.output, runner.is_report)
+    report = _report(ending, reply, prompt.runner, label)
     hold = _hold(report, provider, label, meter.settings.providers.get(prompt.runner) or Provider())
-    killed = ending.status < 0 and usd is not None  # then its worst case stands, as after a crash
-    meter.settle(reservation, None if killed else report.uses, answered=not report.error, hold=hold)
+    # If it ended before it could say what it spent, its worst case stands, as after a crash.
+    untold = reply is None and ending.status not in _COMPLAINED and usd is not None
+    meter.settle(reservation, None if untold else report.uses, answered=not report.error, hold=hold)
     if report.capped and usd:
         _tell_of_cap(meter, label, usd)
     return _output(report, prompt.runner, returns)
@@ -106,15 +110,17 @@ def _run(
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".md") as message:
         message.write(text)
         message.flush()
-        order = Order(prompt, model, Path(message.name), session, usd, schema)
+        order = Order(prompt, meter.rules.root, model, Path(message.name), session, usd, schema)
         line = shlex.join(["exec", prompt.runner, *RUNNERS[prompt.runner].arguments(order)])
         return commands.run(prompt.command(line, meter.rules.root, stdin=text))
 
 
-def _report(ending: commands.Ending, runner: str, label: str) -> Report:
+def _report(
+    ending: commands.Ending, reply: dict[str, Any] | None, runner: str, label: str
+) -> Report:
     told = ending.complaint or ending.output.strip()[-500:] or "it printed nothing"
     failure = f"it {processes.describe_exit(ending.status)}: {told}"
-    if (reply := _json_in(ending.output)) is None:
+    if reply is None:
         return Report(
             uses=[Use(label, None)], error=failure if ending.status else f"no JSON: {told}"
         )
@@ -123,14 +129,14 @@ def _report(ending: commands.Ending, runner: str, label: str) -> Report:
     return report
 
 
-def _json_in(output: str) -> dict[str, Any] | None:
-    """Return the last object that begins a line: plugins and hooks may print around it."""
+def _json_in(output: str, is_report: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
+    """Return the last report that begins a line: plugins and hooks may print around it."""
     for start in reversed([found.start() for found in re.finditer(r"(?m)^[{\[]", output)]):
         with suppress(ValueError):
             value = json.JSONDecoder().raw_decode(output, start)[0]
             # Set to be verbose, Claude Code prints all of its messages, and the result last.
             value = value[-1] if isinstance(value, list) and value else value
-            if isinstance(value, dict):
+            if isinstance(value, dict) and is_report(value):
                 return value
     return None
 

@@ -1,8 +1,10 @@
 """Claude Code, through `claude -p`."""
 
 import json
+from pathlib import Path
 from typing import Any
 
+from duly.agents import bounds
 from duly.agents.outside.report import Order, Report
 from duly.ledger.spend import Use
 
@@ -18,7 +20,6 @@ _TOOLS = {
 }
 # Reading inside its folder needs no rule, and a rule for Read would open every other folder.
 _RULES = {"write": "Edit(./**)", "edit": "Edit(./**)", "exec": "Bash", "fetch": "WebFetch"}
-_CLOSED = "Read(./.env),Read(./.duly/**),Edit(./.env),Edit(./.duly/**)"
 _INPUTS = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
 
 
@@ -28,7 +29,7 @@ def arguments(order: Order) -> list[str]:
         "output-format": "json",
         "permission-mode": "dontAsk",
         "allowedTools": ",".join(dict.fromkeys(_RULES[x] for x in tools if x in _RULES)) or None,
-        "disallowedTools": _CLOSED,
+        "disallowedTools": _closed(order.workspace, prompt.folder(order.workspace)),
         "model": order.model and order.model.removeprefix("anthropic/"),
         "effort": prompt.thinking,
         "max-turns": prompt.max_turns,
@@ -40,6 +41,19 @@ def arguments(order: Order) -> list[str]:
         words.append("--strict-mcp-config")
         options |= {"tools": ",".join(_TOOLS[x] for x in tools), "setting-sources": ""}
     return words + [f"--{name}={value}" for name, value in options.items() if value is not None]
+
+
+def _closed(workspace: Path, folder: Path) -> str:
+    """Deny what duly's own tools are denied. In a rule, //path starts at the file system's root."""
+    secret = [f"**/{name}" for name in bounds.SECRET_NAMES if name != ".duly"]
+    secret += [f"/{x}" for x in bounds.secret_places(workspace) if x not in folder.parents]
+    defining = [f"/{place}" for place in bounds.defining_places(workspace)]
+    denied = [*(("Read", x) for x in secret), *(("Edit", x) for x in secret + defining)]
+    return ",".join(f"{tool}({path}{below})" for tool, path in denied for below in ("", "/**"))
+
+
+def is_report(value: dict[str, Any]) -> bool:
+    return value.get("type") == "result"
 
 
 def read(result: dict[str, Any], model: str) -> Report:

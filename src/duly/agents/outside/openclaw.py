@@ -26,6 +26,13 @@ def arguments(order: Order) -> list[str]:
     return ["agent", "--json", *chain.from_iterable(given)]
 
 
+def is_report(value: dict[str, Any]) -> bool:
+    outcome = value.get("ok") is False or value.get("status") in ("error", "timeout", "in_flight")
+    return (
+        outcome or "payloads" in value or "runId" in value or isinstance(value.get("result"), dict)
+    )
+
+
 def read(reply: dict[str, Any], model: str) -> Report:
     result = reply.get("result") or reply  # an agent that runs without the Gateway has no wrapper
     payloads, meta = result.get("payloads") or [], result.get("meta") or {}

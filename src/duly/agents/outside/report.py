@@ -11,6 +11,7 @@ from duly.ledger.spend import Use
 @dataclass
 class Order:
     prompt: Prompt
+    workspace: Path
     model: str | None
     message: Path  # a file that holds it; it is on standard input too
     session: str  # new for each attempt

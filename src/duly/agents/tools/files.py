@@ -4,10 +4,12 @@ import os
 import shutil
 import uuid
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 
+from duly.agents import bounds
+
 _PAGE = 50_000  # characters
-_OURS = ("beat", "flows", "policies", "workers")  # with these a model could lift its own limits
 
 
 @dataclass
@@ -56,15 +58,16 @@ class Folder:
         target = (self.path / path).resolve()  # through any links
         if not target.is_relative_to(self.path):
             raise PermissionError(f"{path} is outside the job's folder")
-        # In lower case, since to macOS .ENV is the same file.
         parts = [part.lower() for part in target.relative_to(self.path).parts]
-        if any(part in (".duly", ".git", ".env") or part.startswith(".env.") for part in parts):
+        named = any(fnmatch(part, name) for part in parts for name in bounds.SECRET_NAMES)
+        # A job whose own folder lies in one of them, as a capsule does, keeps that folder.
+        places = [x for x in bounds.secret_places(self.workspace) if x not in self.path.parents]
+        if named or any(bounds.is_within(target, place) for place in places):
             raise PermissionError(f"{path} may hold secrets, and is closed to tools")
         return target
 
     def _writable(self, path: str) -> Path:
         target = self._inside(path)
-        for name in _OURS:
-            if Path(str(target).lower()).is_relative_to(str(self.workspace / name).lower()):
-                raise PermissionError(f"{name}/ defines the jobs, and tools may not change it")
+        if any(bounds.is_within(target, x) for x in bounds.defining_places(self.workspace)):
+            raise PermissionError(f"{path} defines the jobs, and tools may not change it")
         return target

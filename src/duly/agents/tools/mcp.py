@@ -11,7 +11,6 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from duly.policies.files import expand
 from duly.policies.settings import Settings
-from duly.secrets import learn
 
 _START_SECONDS = 60  # a server may first have to be downloaded
 
@@ -20,13 +19,13 @@ def toolset(name: str, settings: Settings, folder: Path) -> AbstractToolset[Any]
     """Its tools are offered as NAME_tool, so that none can pass for another's."""
     server, where = settings.mcp[name], f"[mcp.{name}]"
     if server.url:
-        url, headers = expand(server.url, where), _secret(server.headers, where)
+        url, headers = expand(server.url, where), _expanded(server.headers, where)
         return MCPToolset(url, headers=headers, init_timeout=_START_SECONDS).prefixed(name)
     program, *arguments = (expand(word, where) for word in server.command or ())
     process = StdioTransport(
         program,
         arguments,
-        env=_secret(server.env, where),
+        env=_expanded(server.env, where),
         cwd=str(folder),
         keep_alive=False,
         log_file=Path(os.devnull),  # its stderr would bypass redaction
@@ -34,9 +33,5 @@ def toolset(name: str, settings: Settings, folder: Path) -> AbstractToolset[Any]
     return MCPToolset(process, init_timeout=_START_SECONDS).prefixed(name)
 
 
-def _secret(table: Mapping[str, str], where: str) -> dict[str, str]:
-    values = {name: expand(text, where) for name, text in table.items()}
-    for name, value in values.items():
-        if name.lower() == "authorization":
-            learn(value.rpartition(" ")[2], f"the key of {where[1:-1]}")
-    return values
+def _expanded(table: Mapping[str, str], where: str) -> dict[str, str]:
+    return {name: expand(text, where) for name, text in table.items()}

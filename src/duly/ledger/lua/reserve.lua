@@ -36,14 +36,11 @@ local function forfeit()
   local found
   repeat
     found = false
-    for _, member in ipairs(call('SRANDMEMBER', RESERVED, 5)) do
-      local token, id = string.match(member, '^(%S+) (.*)$')
-      local run = load_run(id)
-      local charge = run and get_table(run, 'charge:' .. token)
-      if not charge then
-        call('SREM', RESERVED, member)
-      elseif not holds(load_step(run, charge.address), charge.executor, charge.attempt) then
-        close_charge(run, token, charge).unsettled = true
+    local sample = call('HRANDFIELD', RESERVED, 5, 'WITHVALUES')
+    for place = 1, #sample, 2 do
+      local reservation = cjson.decode(sample[place + 1])
+      if not holds(load_entry(reservation.entry), reservation.executor, reservation.attempt) then
+        release(sample[place], reservation)
         found, budget = true, budget - 10
       end
     end
@@ -95,14 +92,17 @@ elseif reply.outcome == 'go' then
     probed.due, probed.key, probed.probing = now + probed.length, request.key, true
     call('HSET', HOLDS, probe, cjson.encode(probed))
   end
+  local reservation = {
+    entry = request.entry, attempt = request.attempt, executor = request.executor,
+    payer = payer, use = reply.granted, probe = probe,
+  }
   local charge = {
-    address = step.address, attempt = request.attempt, executor = request.executor, at = now,
-    payer = payer, uses = { reply.granted }, probe = probe, unsettled = true,
+    address = step.address, attempt = request.attempt, at = now, uses = { reply.granted }, unsettled = true,
   }
   count_run(payer)
   book(payer, reply.granted, 1)
-  hold_back(charge, 1)
+  hold_back(reservation, 1)
   put(step.run, 'charge:' .. request.token, charge)
-  call('SADD', RESERVED, request.token .. ' ' .. step.run.id)
+  call('HSET', RESERVED, request.token, cjson.encode(reservation))
 end
 return conclude_spend(reply)

@@ -5,27 +5,32 @@
 --          answered  whether the provider served the call, which ends a pause that it was probing
 --          hold      name, reason, length, key, and for a pause, alert
 
-local run = load_run(request.run)
-local charge = run and get_table(run, 'charge:' .. request.token)
-if not charge or not charge.payer then return cjson.encode({}) end
+local text = call('HGET', RESERVED, request.token)
+if not text then return cjson.encode({}) end
 
-local closed = close_charge(run, request.token, charge)
-closed.unsettled = not request.uses or nil
+local reservation = cjson.decode(text)
+release(request.token, reservation)
 if request.uses then
-  book(charge.payer, charge.uses[1], -1)
-  for _, use in ipairs(request.uses) do book(charge.payer, use, 1) end
-  closed.uses = request.uses
+  book(reservation.payer, reservation.use, -1)
+  for _, use in ipairs(request.uses) do book(reservation.payer, use, 1) end
+  local run, field = load_run(request.run), 'charge:' .. request.token
+  local charge = run and get_table(run, field)
+  if charge then
+    charge.uses, charge.unsettled = request.uses, nil
+    put(run, field, charge)
+  end
 end
 
-local probed = charge.probe and call('HGET', HOLDS, charge.probe)
+local probe = reservation.probe
+local probed = probe and call('HGET', HOLDS, probe)
 if probed and request.answered then
-  call('HDEL', HOLDS, charge.probe)
-  clear_notice('provider:' .. charge.probe)
-  journal({ event = 'recovered', name = charge.probe, run = run.id, text = 'it answers again' })
+  call('HDEL', HOLDS, probe)
+  clear_notice('provider:' .. probe)
+  journal({ event = 'recovered', name = probe, run = request.run, text = 'it answers again' })
 elseif probed then
   probed = cjson.decode(probed)
   probed.probing = nil
-  call('HSET', HOLDS, charge.probe, cjson.encode(probed))
+  call('HSET', HOLDS, probe, cjson.encode(probed))
 end
 
 local hold = request.hold
@@ -34,7 +39,7 @@ if hold then
   hold.due = math.max(now + hold.length, old.due or 0)
   call('HSET', HOLDS, hold.name, cjson.encode(hold))
   if hold.alert and not old.alert then
-    notify('provider:' .. hold.name, { kind = 'alert', name = hold.name, run = run.id, text = hold.alert })
+    notify('provider:' .. hold.name, { kind = 'alert', name = hold.name, run = request.run, text = hold.alert })
   end
 end
 return conclude_spend({})

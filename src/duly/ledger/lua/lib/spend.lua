@@ -22,7 +22,7 @@ end
 
 local function run_account(id)
   local run = load_run(id)
-  if not run then return {} end -- a parent that has been deleted
+  if not run then return {} end -- one that has been deleted
   run.spend = run.spend or {}
   put(run, 'run', run)
   return run.spend
@@ -50,9 +50,9 @@ local function book(payer, use, sign)
   end
 end
 
-local function hold_back(charge, sign)
-  for _, account in ipairs(accounts_of(charge.payer)) do
-    for _, unit in ipairs(UNITS) do add(account, 'held_' .. unit, sign * (charge.uses[1][unit] or 0)) end
+local function hold_back(reservation, sign)
+  for _, account in ipairs(accounts_of(reservation.payer)) do
+    for _, unit in ipairs(UNITS) do add(account, 'held_' .. unit, sign * (reservation.use[unit] or 0)) end
   end
 end
 
@@ -67,12 +67,10 @@ local function count_run(payer)
 end
 
 -- End a reservation, leaving what it has booked.
-local function close_charge(run, token, charge)
-  hold_back(charge, -1)
-  call('SREM', RESERVED, token .. ' ' .. run.id)
-  local closed = { address = charge.address, attempt = charge.attempt, at = charge.at, uses = charge.uses }
-  put(run, 'charge:' .. token, closed)
-  return closed
+-- Reservations are kept apart from their runs, which may be deleted first.
+local function release(token, reservation)
+  hold_back(reservation, -1)
+  call('HDEL', RESERVED, token)
 end
 
 -- The caller names the day, since only it knows the zone. The ledger's clock has the last word.
