@@ -9,6 +9,7 @@ from duly.errors import DefinitionError, suggest
 from duly.policies.base import Policy
 from duly.policies.durations import TimeLimit
 from duly.policies.files import expand, read_toml
+from duly.policies.hooks import HookSettings
 from duly.policies.jobs import FAILURE_POLICIES, FailurePolicy
 from duly.policies.models import READ_ON_USE, ModelSettings
 from duly.policies.schedules import Zone
@@ -22,7 +23,7 @@ class Watchdog(Policy):
     every: TimeLimit = 60
 
 
-class Settings(ModelSettings):
+class Settings(HookSettings, ModelSettings):
     tz: Zone = Field(default_factory=lambda: tzlocal.get_localzone_name() or "UTC")
     stagger: bool = False
     on_failure: dict[str, FailurePolicy] = {}
