@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from celery import Celery, signals
 from celery.app.utils import find_app
 
+from duly.archive import Archive
 from duly.celery import backend, registry, transport, urls, worker
 from duly.celery.control import Control
 from duly.celery.engine import Engine
@@ -106,7 +107,8 @@ def adopt(app: AnyApp) -> AnyApp:
     """Let an existing Celery app run flows. Its plain tasks, results and schedule stay as they are."""
 
     def open_ledger() -> Ledger:
-        return Ledger(Link(os.environ.get("DULY_REDIS_URL") or urls.of_broker(app.conf)))
+        link = Link(os.environ.get("DULY_REDIS_URL") or urls.of_broker(app.conf))
+        return Ledger(link, Archive.under(Path.cwd()))
 
     def send_task(
         name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any

@@ -12,6 +12,8 @@ from duly.archive.files import Line
 from duly.archive.writer import writing
 from duly.errors import DulyError
 
+Place = tuple[float, int]  # in a listing: a time and a row
+TOP: Place = (float("inf"), 0)
 _PAGE = 200
 _PLACES = "SELECT id, files.name, offset FROM runs JOIN files USING (file)"
 
@@ -56,25 +58,30 @@ class Archive:
             return self._member(name, offset, False)[1].get(digest)
         return None
 
-    def ids(
-        self, name: str | None = None, state: str | None = None, before: float = float("inf")
-    ) -> Iterator[list[str]]:
-        """Yield pages of runs, newest first. `before` is in milliseconds.
+    def page(
+        self, name: str | None, state: str | None, since: float, after: Place, size: int
+    ) -> list[tuple[str, Place]]:
+        """Return runs that were created `since`, in milliseconds, newest first.
 
-        As in Redis, one state's runs are in order of their end unless they have succeeded.
+        As in Redis, all the runs of one state are in order of their end unless they have succeeded.
         """
         by_end = state not in (None, "succeeded") and not name
         order, partial = ("ended", "AND state != 'succeeded'") if by_end else ("created", "")
         given = {key: value for key, value in {"name": name, "state": state}.items() if value}
         query = (
             f"SELECT id, {order}, rowid FROM runs WHERE ({order}, rowid) < (?, ?) {partial} "
-            f"{''.join(f'AND {key} = ? ' for key in given)}"
+            f"AND {order} >= ? AND created >= ? {''.join(f'AND {key} = ? ' for key in given)}"
             f"ORDER BY {order} DESC, rowid DESC LIMIT ?"
         )
-        after, size = (before, 0), 25
-        while page := self._ask(query, *after, *given.values(), size):
-            yield [row[0] for row in page]
-            after, size = page[-1][1:], _PAGE
+        rows = self._ask(query, *after, since, since, *given.values(), size)
+        return [(run, (time, row)) for run, time, row in rows]
+
+    def ids(self, name: str | None = None, state: str | None = None) -> Iterator[list[str]]:
+        """Yield every page."""
+        after, size = TOP, 25
+        while page := self.page(name, state, 0, after, size):
+            yield [run for run, _ in page]
+            after, size = page[-1][1], _PAGE
 
     def latest(self, names: Sequence[str]) -> list[str]:
         query = "SELECT id FROM runs WHERE name = ? ORDER BY created DESC, rowid DESC LIMIT 1"

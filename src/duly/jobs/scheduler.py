@@ -17,7 +17,7 @@ from redbeat.schedulers import REDBEAT_REDIS_KEY, RedBeatScheduler, ensure_conf,
 
 from duly.celery import registry
 from duly.errors import Unavailable
-from duly.jobs import journal
+from duly.jobs import journal, retention
 from duly.jobs.clock import Clock
 from duly.jobs.publisher import Publisher
 from duly.jobs.watchdog import Watchdog
@@ -52,6 +52,12 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
         self._renew_at = 0.0
         self._started = False
         self._outage = False
+        if not options.get("lazy"):  # beat makes a lazy one for its banner
+            engine = self._engine
+            retention.start(engine.ledger, engine.workspace, self._leads)
+
+    def _leads(self) -> bool:
+        return time.monotonic() < self._renew_at + LOCK_SECONDS - RENEW_SECONDS
 
     def tick(self, **_: Any) -> float:
         """Do what is due, and return the seconds until the next tick."""

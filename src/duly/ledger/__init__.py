@@ -29,7 +29,7 @@ class Ledger:
         self.values = Values(link, self.archive)
         self.runs = Runs(link, self.graphs, self.values)
         self.history = History(link, self.archive)
-        self.browser = Browser(link)
+        self.browser = Browser(link, self.archive)
         self.sessions = Sessions(link)
         self.jobs = Jobs(link)
         self.notices = Notices(link)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from duly.archive import Archive, Archived
 from duly.ledger import keys
 from duly.ledger.link import Link
 from duly.ledger.runs import Record
@@ -17,7 +18,10 @@ _OPEN = ("queued", "running", "waiting")
 
 
 class Cursor(NamedTuple):
-    """A place in an index: a score, and how many entries of that score have been passed."""
+    """A place in an index: a score, and how many entries of that score have been passed.
+
+    In the archive, which comes after all that Redis has, it is a time and minus a row.
+    """
 
     score: float = float("inf")
     passed: int = 0
@@ -27,8 +31,8 @@ class Cursor(NamedTuple):
 
 
 class Browser:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, archive: Archive | None = None) -> None:
+        self._link, self._archive = link, archive or Archive()
 
     def runs(
         self, name: str | None, state: str | None, since: float, at: Cursor, size: int
@@ -37,6 +41,20 @@ class Browser:
 
         Where matches are rare it stops early, with fewer than `size` or none.
         """
+        ids, on = self._here(name, state, since, at, size) if at.passed >= 0 else ([], None)
+        if on or state in _OPEN:
+            return ids, on
+        room, at = size - len(ids), at if at.passed < 0 else Cursor(passed=-1)
+        rows = self._archive.page(name, state, since * 1000, (at.score, -at.passed), room + 1)
+        back = self._link.pipeline([("HEXISTS", keys.RUN + run, "run") for run, _ in rows[:room]])
+        for (run, (time, row)), is_back in zip(rows, back, strict=False):
+            ids += [] if is_back or run in ids else [run]
+            at = Cursor(time, -row)
+        return ids, at if len(rows) > room else None
+
+    def _here(
+        self, name: str | None, state: str | None, since: float, at: Cursor, size: int
+    ) -> tuple[list[str], Cursor | None]:
         of_state = None
         if state and state != "succeeded":
             of_state = keys.OPEN if state in _OPEN else keys.ENDED + state
@@ -100,7 +118,10 @@ class Browser:
     def records(self, ids: Sequence[str]) -> list[Record]:
         """Return runs without their input."""
         texts = self._link.pipeline([("HGET", keys.RUN + run, "run") for run in ids])
-        return [{**from_json(x), "id": run} for run, x in zip(ids, texts, strict=True) if x]
+        found = {run: from_json(x) for run, x in zip(ids, texts, strict=True) if x}
+        for run, gone in self._archive.summaries([x for x in ids if x not in found]).items():
+            found[run] = from_json(gone.fields["run"]) | {"archived": True}
+        return [found[run] | {"id": run} for run in ids if run in found]
 
     def newest(self, names: Sequence[str], count: int) -> dict[str, list[Record]]:
         """Return the latest runs of each name, oldest first."""
@@ -134,9 +155,11 @@ class Browser:
 
     def log(self, run: str, first: int | None, count: int) -> tuple[int, int, list[list[Any]]]:
         """Return a log's length, and some lines with the number of the first; by default the last."""
-        length = self._link.call("LLEN", keys.LOG + run)
+        gone = self._gone(run)
+        length = len(gone.log) if gone else self._link.call("LLEN", keys.LOG + run)
         first = max(0, length - count) if first is None else first
-        lines = self._link.call("LRANGE", keys.LOG + run, first, first + count - 1)
+        span = ("LRANGE", keys.LOG + run, first, first + count - 1)
+        lines = gone.log[first : first + count] if gone else self._link.call(*span)
         return length, first, list(map(from_json, lines))
 
     def ended_items(
@@ -146,9 +169,7 @@ class Browser:
         found: list[int] = []
         for first in items[:_EFFORT:_CHUNK]:
             chunk = range(first, min(first + _CHUNK, items.stop))
-            marks = self._link.call(
-                "HMGET", keys.RUN + run, *(f"ended:{address}:{n}" for n in chunk)
-            )
+            marks = self._fields(run, [f"ended:{address}:{n}" for n in chunk])
             found += [n for n, mark in zip(chunk, marks, strict=True) if mark]
             if len(found) > most:
                 return found[:most], found[most]
@@ -159,5 +180,12 @@ class Browser:
     ) -> list[str | None]:
         """Return some of a step's checkpoints, as values."""
         fields = [f"checkpoint:{address}:{era}:{name}" for name in names]
-        found = self._link.call("HMGET", keys.RUN + run, *fields) if fields else []
-        return [value and value.decode() for value in found]
+        return self._fields(run, fields) if fields else []
+
+    def _fields(self, run: str, names: Sequence[str]) -> list[str | None]:
+        if gone := self._gone(run):
+            return list(map(gone.fields.get, names))
+        return [x and x.decode() for x in self._link.call("HMGET", keys.RUN + run, *names)]
+
+    def _gone(self, run: str) -> Archived | None:
+        return None if self._link.call("HEXISTS", keys.RUN + run, "run") else self._archive.get(run)

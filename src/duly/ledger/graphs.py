@@ -33,7 +33,7 @@ class Graphs:
                 commands.append(("HSET", key, *(x for pair in routes for x in pair)))
             if not stored:
                 commands.append(("HSET", key, "text", graph.text))  # last: it means whole
-        self._link.pipeline(commands)
+        self._link.store(commands)
 
     def _load(self, digest: str) -> Graph:
         text = self._link.call("HGET", keys.GRAPH + digest, "text")

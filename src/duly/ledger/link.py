@@ -22,7 +22,7 @@ from redis.sentinel import MasterNotFoundError
 from duly.errors import Full, Unavailable, UsageError
 from duly.ledger import keys
 from duly.ledger.address import NO_CLUSTER, parse, without_secrets
-from duly.ledger.scripts import library
+from duly.ledger.scripts import NEW_WORK, library
 
 __all__ = ["Command", "Link", "without_secrets"]
 
@@ -42,6 +42,7 @@ _PASSING = (
     "UNBLOCKED",
 )
 _REFUSALS = (redis.ReadOnlyError, redis.OutOfMemoryError)
+_FORCED = ("EVAL", "#!lua flags=allow-oom\nreturn redis.call('HSET', KEYS[1], unpack(ARGV))", 1)
 _REPLICA_MS = 1000  # under the shortest timeout of any link
 # Commands that change nothing that a failover could lose, and so wait for no replica.
 _READS = re.compile(
@@ -97,6 +98,17 @@ class Link:
     def pipeline(self, commands: Sequence[Command]) -> list[Any]:
         return self.retrying(lambda: self.send(commands)) if commands else []
 
+    def store(self, commands: Sequence[Command]) -> None:
+        """Send HSETs that accepted work needs, even to a full server."""
+        if commands:
+            self.retrying(lambda: self._insisting(commands))
+
+    def _insisting(self, commands: Sequence[Command]) -> list[Any]:
+        try:
+            return self.send(commands)
+        except Full:
+            return self.send([(*_FORCED, *x[1:]) if x[0] == "HSET" else x for x in commands])
+
     def run(self, name: str, request: dict[str, Any], before: Sequence[Command] = ()) -> Any:
         """Run a transition, after some commands that travel with it. Return its reply."""
         return self.retrying(lambda: self.run_once(name, request, before))
@@ -104,10 +116,13 @@ class Link:
     def run_once(self, name: str, request: dict[str, Any], before: Sequence[Command] = ()) -> Any:
         if self.clock:
             request["now"] = round(self.clock() * 1000)
+        send = self.send
+        if before and (stored := [x[1:3] for x in before if x[0] == "HSET"]):
+            request["stored"], send = stored, send if name in NEW_WORK else self._insisting
         source, prefix = library()
         transition = ("FCALL", f"{prefix}_{name}", 0, to_json(request))
         try:
-            reply = self.send([*before, transition])[-1]
+            reply = send([*before, transition])[-1]
         except _NotLoaded:
             reply = self.send([("FUNCTION", "LOAD", "REPLACE", source), transition])[1]
         return from_json(reply)

@@ -34,7 +34,7 @@ _ALSO |= {"emit": ("emits",), "admit": ("emits", "bursts")}
 _ALSO["sweep"] = ("hosts",)
 _ALSO["pick"] = _ALSO["trim"] = ("leaving",)
 # A server that has reached its maxmemory refuses these, and runs the rest: accepted work must end.
-_NEW_WORK = ("admit", "submit", "fire", "fill", "emit")
+NEW_WORK = ("admit", "submit", "fire", "fill", "emit")
 
 
 @cache
@@ -51,7 +51,7 @@ def library() -> tuple[str, str]:
     # While a library loads, Redis hides all that a transition needs. The first call defines them.
     lines = ["local function define()", *body, "return transitions\nend\nlocal defined"]
     for name in names:
-        flags = "" if name in _NEW_WORK else "'allow-oom'"
+        flags = "" if name in NEW_WORK else "'allow-oom'"
         lines.append(
             f"redis.register_function{{ function_name = NAME .. '_{name}', flags = {{ {flags} }}, "
             "callback = function(_, arguments) defined = defined or define() "

@@ -12,6 +12,7 @@ from duly.policies.files import expand, read_toml
 from duly.policies.hooks import HookSettings
 from duly.policies.jobs import FAILURE_POLICIES, FailurePolicy
 from duly.policies.models import READ_ON_USE, ModelSettings
+from duly.policies.retention import RetentionSettings
 from duly.policies.schedules import Zone
 from duly.secrets import learn_from
 from duly.workspace import Workspace
@@ -23,7 +24,7 @@ class Watchdog(Policy):
     every: TimeLimit = 60
 
 
-class Settings(HookSettings, ModelSettings):
+class Settings(RetentionSettings, HookSettings, ModelSettings):
     tz: Zone = Field(default_factory=lambda: tzlocal.get_localzone_name() or "UTC")
     stagger: bool = False
     on_failure: dict[str, FailurePolicy] = {}

@@ -9,4 +9,9 @@ local function open(text)
     now, microseconds = time[1] * 1000 + math.floor(time[2] / 1000), time[2] % 1000
   end
   budget, runs, changed, fresh, stirred, soonest = 1000, {}, {}, {}, {}, nil
+  if not request.stored then return end
+  -- A full server refuses the values that are sent ahead of a transition, and may still run that.
+  for _, field in ipairs(request.stored) do
+    if call('HEXISTS', field[1], field[2]) == 0 then error({ err = 'OOM a value was not stored' }) end
+  end
 end
