@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from duly.celery.steps import Step, step
     from duly.errors import DulyError, Skip
     from duly.runtime.context import CurrentRun, current_run
+    from duly.stages.capsules import current_capsule
 
 # Names load on first use, so that `duly --help` does not wait for Celery and pydantic.
 _HOMES = {
@@ -33,6 +34,7 @@ _HOMES = {
     "duly.celery.steps": ("Step", "step"),
     "duly.errors": ("DulyError", "Skip"),
     "duly.runtime.context": ("CurrentRun", "current_run"),
+    "duly.stages.capsules": ("current_capsule",),
 }
 
 __all__ = [
@@ -48,6 +50,7 @@ __all__ = [
     "approval",
     "ask",
     "branch",
+    "current_capsule",
     "current_run",
     "each",
     "flow",

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from duly.cli import costs, jobs, moving, people, runs, start
+from duly.cli import costs, jobs, moving, people, runs, stages, start
 from duly.errors import DulyError, suggest
 
 _SECTIONS = {
@@ -14,6 +14,7 @@ _SECTIONS = {
     "Jobs": jobs,
     "Moving": moving,
     "Runs": runs,
+    "Results": stages,
     "People": people,
     "Upkeep": costs,
 }

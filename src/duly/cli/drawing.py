@@ -43,6 +43,8 @@ def draw(run: RunView, rows: list[StepView]) -> None:
     print_table([], [(name, text) for name, text in facts.items() if text])
     click.echo()
     print_table([], map(_cells, rows))
+    if checked := [line for row in rows for line in _check_lines(row)]:
+        click.echo("\n".join(["\nchecks", *checked]))
     for row in rows:
         for attempt in row.history[:-1] if row.state in ("succeeded", "failed") else row.history:
             if attempt.error:
@@ -81,9 +83,19 @@ def _remarks(row: StepView) -> str:
         row.child and f"run {row.child}",
         decision and f"{answer}{' with an edit' * decision['edited']} by {decision['by']}",
         row.undone and "undone",
-        row.error or (None if decision and row.state == "cancelled" else row.reason),
+        row.note,
+        (not row.checks and row.error)
+        or (None if decision and row.state == "cancelled" else row.reason),
     ]
     return ", ".join(one_line(str(remark), 120) for remark in remarks if remark)
+
+
+def _check_lines(row: StepView) -> list[str]:
+    return [
+        f"  {one_line(check['name'], 60) + ' ':.<44} "
+        + ("PASS" if check["passed"] else f"FAIL  {one_line(check['detail'], 200)}")
+        for check in row.checks
+    ]
 
 
 def _bar(done: float, total: float) -> str:
@@ -114,6 +126,6 @@ def narrate(outlines: Iterable[list[StepView]], *, err: bool = False) -> None:
                 moving = click.unstyle(line)[:79]
             elif not quiet and told.get(row.address) != news:
                 told[row.address] = news
-                click.echo("\r\x1b[K" * live + line, err=err)
+                click.echo("\r\x1b[K" * live + "\n".join([line, *_check_lines(row)]), err=err)
         if live:
             click.echo("\r\x1b[K" + moving, nl=False, err=err)

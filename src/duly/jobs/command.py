@@ -5,11 +5,12 @@ from duly.errors import Skip
 from duly.runtime import sampling
 from duly.runtime.commands import OUTPUT_CHARACTERS, Command, CommandFailed, run
 from duly.runtime.context import current_attempt
+from duly.stages.capsules import enclosed
 
 
 @step(name="duly.command")
-def command(spec: Command) -> str:
-    ending = run(spec)
+def command(spec: Command, in_capsule: bool = False) -> str:
+    ending = run(enclosed(spec) if in_capsule else spec)
     ending.check("The command")
     return ending.output + f"\n[{ending.cut:,} more characters left out]" * bool(ending.cut)
 

@@ -97,6 +97,10 @@ class Values:
         args, kwargs = from_json(self.load(run, value[1:]))
         return args, kwargs
 
+    def checkpoint(self, run: str, address: str, era: int, key: str) -> Any:
+        """Return a checkpoint that a step is known to have stored."""
+        return self.read(run, self.load(run, f"@checkpoint:{address}:{era}:{key}").decode())
+
     def save(self, run: str, fields: Fields) -> None:
         self._link.pipeline(list(store(run, fields)))
 

@@ -20,6 +20,7 @@ from duly.operations import status
 from duly.operations.deployment import Deployment
 from duly.operations.outline import outline, steps_of
 from duly.operations.views import ENDED, RunView, StepView, moment, summary
+from duly.stages import rewinding
 
 _SHORTEST_PREFIX = 4
 
@@ -154,6 +155,7 @@ def retry(ledger: Ledger, run: Record, from_step: str | None = None) -> None:
     if run["state"] == "succeeded" and not from_step:
         raise DulyError(f"Run {run['id']} succeeded. Name a step to run it again --from.")
     redo = [_step_named(ledger, run, from_step)] if from_step else []
+    redo = rewinding.with_capsule(ledger, run, redo)
     deadline = time.monotonic() + 2
     while not ledger.runs.retry(run["id"], redo):
         if time.monotonic() > deadline:

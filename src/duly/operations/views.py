@@ -43,6 +43,8 @@ class StepView:
     traceback: str | None = None
     items: dict[str, int] | None = None  # of an each or a group: total, done, failed, skipped
     progress: dict[str, Any] | None = None
+    note: str | None = None  # of a job's stage: its capsule's branch, its report's path
+    checks: list[dict[str, Any]] = field(default_factory=list)  # of verify: name, passed, detail
     child: str | None = None
     decision: dict[str, Any] | None = None
     undone: bool = False

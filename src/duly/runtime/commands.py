@@ -43,6 +43,7 @@ class Command(BaseModel):
     inherit_env: bool = True
     inherit_secrets: bool = True
     stdin: str | None = None
+    wrapper: list[str] = []  # a program and its options, which start the shell
 
 
 @dataclass
@@ -88,7 +89,7 @@ class _Output:
 def run(spec: Command) -> Ending:
     output = _Output()
     with _starting(spec) as options:
-        shell = subprocess.Popen([spec.shell, "-c", spec.line], **options)
+        shell = subprocess.Popen([*spec.wrapper, spec.shell, "-c", spec.line], **options)
     with shell:
         for stream, data in _printed(shell):
             output.take(stream, data)
@@ -100,7 +101,7 @@ async def arun(spec: Command) -> Ending:
     loop, listener = asyncio.get_running_loop(), _Listener()
     with _starting(spec) as options:
         shell, _ = await loop.subprocess_exec(
-            lambda: listener, spec.shell, "-c", spec.line, **options
+            lambda: listener, *spec.wrapper, spec.shell, "-c", spec.line, **options
         )
     try:
         await asyncio.wait([listener.exited])

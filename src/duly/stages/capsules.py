@@ -1,0 +1,94 @@
+"""A capsule: the fresh folder or git worktree in which one run does its work."""
+
+import os
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from duly.errors import Final, UsageError
+from duly.policies.stages import Sandbox
+from duly.runtime.commands import Command
+from duly.runtime.context import current_attempt
+from duly.stages import sandbox
+from duly.stages.git import git, quietly, unlock
+from duly.stages.occasion import stage_of
+
+STEP = "duly.capsule"
+_HARMLESS = ("PATH", "LANG", "LC_ALL", "TZ")
+
+
+class Capsule(BaseModel):
+    run: str
+    job: str
+    host: str
+    workspace: Path
+    path: Path
+    repo: Path | None = None
+    branch: str | None = None
+    remote: str | None = None
+    base: str | None = None
+    start: str | None = None  # the commit that the branch began at
+    sandbox: Sandbox | None = None
+    trial: bool = False  # of a sample or a shadow run, which leaves no branch
+
+    def git(self, *words: str) -> str:
+        return git(self.path, *words)
+
+    def commit(self, message: str) -> bool:
+        """Commit all that the work has left. Return whether the branch differs from its start."""
+        if not self.branch:
+            raise UsageError(f"The capsule of {self.job!r} is a plain folder. Give it a `repo`.")
+        unlock(self.path, "index", "HEAD", f"refs/heads/{self.branch}")
+        if quietly(self.path, "symbolic-ref", "HEAD") != f"refs/heads/{self.branch}":
+            self.git("checkout", "--quiet", "-B", self.branch)  # the work made one of its own
+        self.git("add", "--all")
+        if self.git("diff", "--cached", "--name-only", "--no-ext-diff"):
+            known = quietly(self.path, "config", "user.email")
+            author = () if known else ("-c", "user.name=duly", "-c", "user.email=duly@localhost")
+            self.git(*author, "commit", "--quiet", "--message", message)
+        return self.git("rev-parse", "HEAD") != self.start
+
+    def wrapper(self) -> list[str]:
+        """git's own files are read-only in a sandbox, or its settings would be a way out."""
+        if not self.sandbox:
+            return []
+        shared = self.git("rev-parse", "--git-common-dir") if self.repo else None
+        of_git = [(self.path / shared).resolve(), self.path / ".git"] if shared else []
+        return sandbox.wrapper(self.sandbox, self.path, self.workspace, of_git)
+
+    def options(self, env: dict[str, str]) -> dict[str, object]:
+        """Return what a command or a prompt needs to run inside. `env` is what its job lists."""
+        given = {name: f"${{{name}}}" for name in _HARMLESS if os.environ.get(name)}
+        given |= {"DULY_CAPSULE": str(self.path), "DULY_WORKSPACE": str(self.workspace)}
+        # Or git, in a plain folder, would find the workspace's repository above it.
+        given["GIT_CEILING_DIRECTORIES"] = str(self.path.parent)
+        inside = {"cwd": str(self.path), "inherit_env": False, "wrapper": self.wrapper()}
+        return inside | {"env": given | env}
+
+
+def current() -> Capsule | None:
+    """Return the capsule of the calling step's run, or of the run that it is a child of."""
+    attempt = current_attempt()
+    ledger, run = attempt.shift.ledger, attempt.claim.run
+    while (record := ledger.runs.get(run)).get("parent"):
+        run = record["parent"].partition(" ")[2]
+    if not (stage := stage_of(ledger, record | {"id": run}, STEP)):
+        return None
+    capsule = Capsule.model_validate(ledger.values.read(run, stage["output"]))
+    if not capsule.path.is_dir():
+        raise Final(
+            f"The capsule {capsule.path} is gone. `duly retry {run} --from capsule` makes a new "
+            "one, and does the work again."
+        )
+    return capsule
+
+
+def current_capsule() -> Capsule:
+    """Return the capsule that the calling step's job works in."""
+    if not (capsule := current()):
+        raise UsageError("This run has no capsule. Run it as a job that sets `capsule`.")
+    return capsule
+
+
+def enclosed(spec: Command) -> Command:
+    return spec.model_copy(update=current_capsule().options(spec.env))

@@ -1,0 +1,133 @@
+"""The `verify` stage. Every check is run, and each one's result is kept with the step."""
+
+import asyncio
+import hashlib
+import inspect
+import json
+import re
+import time
+from contextlib import chdir
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kombu.utils.imports import symbol_by_name
+from pydantic_core import to_json
+
+from duly.celery.steps import step
+from duly.errors import DulyError, Final
+from duly.ledger import Ledger, Record, outputs
+from duly.policies.prompts import with_slot
+from duly.policies.silence import is_silent
+from duly.policies.stages import CHECKS, Check
+from duly.runtime import commands
+from duly.runtime.commands import Command
+from duly.runtime.context import current_attempt, current_run
+from duly.secrets import storable
+from duly.stages.capsules import enclosed
+from duly.stages.occasion import Occasion
+
+STEP, _RESULTS = "duly.verify", "duly.checks"
+_CLOCKS_DIFFER = 2  # seconds, by which a file's time may trail the clock
+
+
+class CheckFailed(DulyError):
+    """A job's output did not pass its `verify`."""
+
+
+@step(name=STEP)
+def verify(checks: list[Check], shell: Command, tz: str, in_capsule: bool = False) -> list[Record]:
+    output = current_run().value
+    trial = _Trial(Occasion.current(tz), enclosed(shell) if in_capsule else shell, output)
+    attempt, results = current_attempt(), list[Record]()
+    for check in checks:
+        kinds = [kind for kind in CHECKS if getattr(check, kind)]
+        for kind in kinds:
+            subject = getattr(check, kind)
+            own = {"command": subject, "unique": "not an earlier output"}.get(kind)
+            label = own or f"{kind.replace('_', ' ')} {subject}"
+            label = f"{check.name}: {label}" if check.name and kinds[1:] else check.name or label
+            fault = getattr(trial, kind)(subject)
+            detail = fault and storable(fault, 500)
+            results.append({"name": storable(label, 200), "passed": not fault, "detail": detail})
+    if faults := [f"{x['name']}: {x['detail']}" for x in results if not x["passed"]]:
+        attempt.shift.desk.checkpoint(attempt.claim, _RESULTS, to_json(results))
+        raise CheckFailed(f"{len(faults)} of {len(results)} checks failed. {'; '.join(faults)}")
+    return results
+
+
+def results(ledger: Ledger, run: str, address: str, record: Record) -> list[Record]:
+    """Return what a run's `verify` step found: for each check its name, passed and detail."""
+    if record.get("state") == "succeeded":
+        return list(ledger.values.read(run, record["output"]) or ())
+    if (ledger.values.read(run, record.get("error")) or {}).get("type") == CheckFailed.__name__:
+        return list(ledger.values.checkpoint(run, address, record.get("era", 0), _RESULTS))
+    return []
+
+
+@dataclass
+class _Trial:
+    """Each kind of check returns what is wrong, or None."""
+
+    occasion: Occasion
+    shell: Command
+    output: Any
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self.shell.cwd or ".").expanduser()
+
+    def command(self, line: str) -> str | None:
+        try:
+            commands.run(self.shell.model_copy(update={"line": line})).check("it")
+        except commands.CommandFailed as error:
+            return str(error)
+        return None
+
+    def python(self, path: str) -> str | None:
+        """Only a true answer passes: a function that ends in a search gives None for no match."""
+        try:
+            function = symbol_by_name(path)
+        except Exception as error:  # new work would fare no better
+            raise Final(f"The check {path!r} cannot be imported: {error}") from None
+        try:
+            with chdir(self._folder):
+                answer = function(self.output)
+                answer = asyncio.run(answer) if inspect.iscoroutine(answer) else answer
+        except Exception as error:
+            return f"{type(error).__name__}: {error}".removesuffix(": ")
+        if isinstance(answer, str):
+            return f"it returned {answer!r}, and not True"
+        return None if answer else f"it returned {answer!r}"
+
+    def file(self, name: str) -> str | None:
+        """What an earlier run has left proves nothing about this one."""
+        path = self._folder / Path(with_slot(name, self.occasion.slot)).expanduser()
+        if not path.is_file():
+            return f"there is no file {path}"
+        if not (status := path.stat()).st_size:
+            return f"{path} is empty"
+        # By the ledger's clock and by this host's, in case the two are far apart.
+        began = min(
+            self.occasion.run["started"] / 1000, time.time() - self.occasion.seconds_running()
+        )
+        fresh = status.st_ctime >= began - _CLOCKS_DIFFER
+        return None if fresh else f"{path} was last written before this run began"
+
+    def fail_pattern(self, pattern: str) -> str | None:
+        text = self.output if isinstance(self.output, str) else to_json(self.output).decode()
+        text = text.replace("\r\n", "\n")
+        if not (found := re.search(pattern, text, re.MULTILINE)):
+            return None
+        line = text[text.rfind("\n", 0, found.start()) + 1 :].partition("\n")[0]
+        return f"the output says: {line}"
+
+    def unique(self, window: float) -> str | None:
+        """Spacing and the order of keys make no output new. Saying nothing twice is no repeat."""
+        if is_silent(output := self.output):
+            return None
+        same = " ".join(output.split()) if isinstance(output, str) else output
+        digest = hashlib.sha256(json.dumps(same, sort_keys=True).encode()).hexdigest()[:32]
+        run, keep = self.occasion.run, None if self.occasion.is_trial else window
+        earlier = outputs.earlier(self.occasion.ledger.link, run["name"], run["id"], digest, keep)
+        return earlier and f"run {earlier} gave the same output"

@@ -1,0 +1,73 @@
+"""The little of git that a capsule needs."""
+
+import os
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from duly.errors import DulyError, Final
+from duly.secrets import redact
+
+# The work may have written anything in its tree, and a hook there would run with duly's secrets.
+_SAFELY = ("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false")
+_OF_ANOTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+
+
+class GitFailed(DulyError):
+    """git ended with a status other than zero."""
+
+
+def git(folder: Path, *words: str) -> str:
+    """Run git on the repository or worktree whose top is `folder`, and never on one around it."""
+    env = {name: x for name, x in os.environ.items() if name not in _OF_ANOTHER_REPOSITORY}
+    env |= {"GIT_TERMINAL_PROMPT": "0", "GIT_CEILING_DIRECTORIES": str(folder.parent)}
+    try:
+        done = subprocess.run(
+            ["git", "-C", folder, *_SAFELY, *words],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            check=False,
+        )
+    except FileNotFoundError:
+        raise Final("A capsule with a `repo` needs git. Install it on the worker's host.") from None
+    if done.returncode:
+        told = " ".join((done.stderr or done.stdout).split())[-1000:]
+        verb = next(word for word in words if word.replace("-", "").isalpha() and word[0] != "-")
+        raise GitFailed(redact(f"git {verb} failed in {folder}: {told}"))
+    return done.stdout.strip()
+
+
+def quietly(folder: Path, *words: str) -> str | None:
+    """Return None if git refuses."""
+    with suppress(GitFailed):
+        return git(folder, *words)
+    return None
+
+
+def clean_base(repo: Path, base: str | None, remote: str | None) -> tuple[str | None, str, str]:
+    """Return the remote, the base branch and its newest commit, which is the remote's if any."""
+    if not any((repo / sign).exists() for sign in (".git", "HEAD")):
+        raise Final(f"{repo} is not the top of a git repository. Fix the capsule's `repo`.")
+    remote = remote or ("origin" if "origin" in git(repo, "remote").split() else None)
+    if remote and not base:
+        head = git(repo, "ls-remote", "--symref", remote, "HEAD")
+        base = found[1] if (found := re.match(r"ref: refs/heads/(\S+)", head)) else None
+    if not (base := base or quietly(repo, "symbolic-ref", "--short", "HEAD")):
+        raise Final(f"{repo} is on no branch. Give the capsule a `base`.")
+    ref = f"refs/remotes/{remote}/{base}" if remote else f"refs/heads/{base}"
+    if remote:
+        git(repo, "fetch", "--quiet", "--no-tags", remote, f"+refs/heads/{base}:{ref}")
+    if not (commit := quietly(repo, "rev-parse", "--verify", f"{ref}^{{commit}}")):
+        raise Final(f"{repo} has no commit on a branch {base!r}. Fix the capsule's `base`.")
+    return remote, base, commit
+
+
+def unlock(folder: Path, *names: str) -> None:
+    """Remove the locks that a killed git has left on files which only one capsule uses."""
+    asked = (word for name in names for word in ("--git-path", f"{name}.lock"))
+    for path in (quietly(folder, "rev-parse", *asked) or "").splitlines():
+        (folder / path).unlink(missing_ok=True)
