@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from duly.cli import costs, jobs, moving, people, runs, stages, start
+from duly.cli import costs, events, jobs, moving, people, runs, stages, start
 from duly.errors import DulyError, suggest
 
 _SECTIONS = {
@@ -15,6 +15,7 @@ _SECTIONS = {
     "Moving": moving,
     "Runs": runs,
     "Results": stages,
+    "Events": events,
     "People": people,
     "Upkeep": costs,
 }

@@ -1,0 +1,129 @@
+"""The event log as people and senders see it: admission, execution and delivery."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import islice
+from typing import Any
+
+from pydantic_core import from_json
+
+from duly.errors import DulyError, NotFound
+from duly.ledger import Ledger, Record
+from duly.ledger.arrivals import Arrival, Arrivals
+from duly.operations.deliveries import delivery_of
+from duly.operations.deployment import Deployment
+from duly.operations.hooks import HookView, hooks, wiring_of
+from duly.operations.views import moment
+from duly.policies.silence import is_silent
+
+__all__ = ["EventRun", "EventView", "HookView", "hooks", "recent", "replay", "show"]
+
+_SOURCES = {"filter": "hook", "act": "reconcile", "notice": "reconcile"}
+_UNDER_WAY = ("pending", "sending", "retrying")  # the other states are final, or last for hours
+
+
+@dataclass
+class EventRun:
+    job: str
+    run: str
+    execution: str  # a run's state, or "unknown" once the run is no longer kept
+    delivery: str  # as in a run, or "pending" until the work has ended
+
+    def has(self, fact: str) -> bool:
+        if fact == "delivery":
+            return self.delivery not in _UNDER_WAY
+        return self.execution not in ("queued", "running", "waiting")
+
+
+@dataclass
+class EventView:
+    hook: str
+    id: str
+    type: str | None
+    key: str | None
+    time: datetime | None
+    received: datetime | None
+    source: str  # what gave it its runs: "hook", "poll", "reconcile" or "replay"
+    admission: str  # "admitted", "filtered", "shadow" or "noticed"
+    repeats: int
+    runs: list[EventRun]
+    payload: Any = None
+
+
+def recent(ledger: Ledger, hook: str | None = None, limit: int = 50) -> list[EventView]:
+    """List events without their payloads, newest first."""
+    arrivals = Arrivals(ledger.link)
+    logs = [arrivals.newest(name) for name in ([hook] if hook else arrivals.hooks())]
+    records = islice(heapq.merge(*logs, key=lambda x: -x["received"]), limit)
+    return [_view(ledger, record) for record in records]
+
+
+def show(ledger: Ledger, hook: str, id: str) -> EventView:
+    view = _view(ledger, record := _record(ledger, hook, id))
+    view.payload = from_json(Arrivals(ledger.link).event(record).payload or "null")
+    return view
+
+
+def replay(deployment: Deployment, hook: str, id: str) -> list[str]:
+    """Start new runs for a stored event, of the hook's jobs as they are now. Return their ids."""
+    wiring, arrivals = wiring_of(deployment, hook), Arrivals(deployment.ledger.link)
+    event = arrivals.event(_record(deployment.ledger, hook, id))
+    if not event.payload:
+        raise DulyError(f"The filter of {hook} turned event {id!r} away, so no payload was kept.")
+    wiring.check()
+    (answer,) = arrivals.admit([Arrival(wiring.route(event.variant), event, "replay")])
+    if answer.outcome == "full":
+        raise DulyError(f"Event {id!r} was not replayed: a job's backlog is full. Try again later.")
+    return sorted(answer.runs.values())
+
+
+def facts(ledger: Ledger, runs: Mapping[str, str]) -> list[EventRun]:
+    """Say how far each job's run has come."""
+    records = {record["id"]: record for record in ledger.history.records(list(runs.values()))}
+    return [EventRun(job, run, *_facts(records.get(run))) for job, run in sorted(runs.items())]
+
+
+def disposition(ledger: Ledger, run: str) -> str:
+    """Say whether a run's output is "visible", "silent" or "empty"."""
+    record = ledger.runs.get(run)
+    if "output" not in record:
+        return "empty" if delivery_of(record).state == "none" else "visible"
+    output = ledger.values.read(run, record["output"])
+    if not is_silent(output):
+        return "visible"
+    return "silent" if output and str(output).strip() else "empty"
+
+
+def _facts(run: Record | None) -> tuple[str, str]:
+    if run is None:
+        return "unknown", "unknown"
+    if (delivery := delivery_of(run).state) == "none":
+        return run["state"], "none" if "ended" in run else "pending"
+    # A run that its message holds up, or has ended, has done its work.
+    by_itself = delivery in ("delivered", "shadowed", "silent")
+    return run["state"] if by_itself else "succeeded", delivery
+
+
+def _record(ledger: Ledger, hook: str, id: str) -> Record:
+    if not id.isprintable() or not (found := Arrivals(ledger.link).records(hook, [id])):
+        raise NotFound(f"The hook {hook!r} has no event {id!r}. `duly events {hook}` lists them.")
+    return found[0]
+
+
+def _view(ledger: Ledger, record: Record) -> EventView:
+    return EventView(
+        record["hook"],
+        record["id"],
+        record.get("type"),
+        record.get("key"),
+        moment(record.get("time")),
+        moment(record["received"]),
+        _SOURCES.get(record["source"], record["source"]),
+        record["admission"],
+        record.get("repeats", 0),
+        facts(ledger, record.get("runs") or {}),
+    )
