@@ -174,7 +174,10 @@ def explain(ledger: Ledger, run: Record) -> SlotView:
         view = runs.show(ledger, run["id"], most=0, details=False, values=False)[0]
     else:
         view = summary(ledger, run, values=False)
-    parts = [] if "slot" in run or "after" in run else ["started by hand"]
+    parts = [] if run.keys() & {"slot", "after", "hook"} else ["started by hand"]
+    if "hook" in run:
+        more = f", one of {run['events']:,}" if run["events"] > 1 else ""
+        parts.append(f"on event {run['event']} of {run['hook']}{more}")
     if "after" in run:
         parts.append(f"after run {run['after']}")
     if "filled" in run:
