@@ -14,6 +14,7 @@ from duly.errors import DefinitionError, NotFound, UsageError, suggest
 from duly.jobs import stagger
 from duly.jobs.job import Job, as_arguments, find_flow, flow_names
 from duly.jobs.needs import Needs
+from duly.jobs.sources import gathering
 from duly.ledger import Launch
 from duly.policies.files import line_of, parse_toml, read_text
 from duly.policies.jobs import JobPolicy, check_name
@@ -84,6 +85,8 @@ class Catalogue:
         self.settings.failure_policy(policy.on_failure)
         check_job(policy, self.settings, self.root)
         job = Job(name, policy, source, self.settings)
+        if isinstance(policy.hydrate, dict):
+            gathering(policy.hydrate, self.engine.broken)
         if policy.flow and policy.is_scheduled:
             job.launch(self.engine)  # nobody will be there to give it other input
         elif policy.flow:

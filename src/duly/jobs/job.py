@@ -20,6 +20,7 @@ from duly.graph import Chain, Graph, Node
 from duly.graph.contracts import dump
 from duly.graph.nodes import first_nodes
 from duly.jobs import command
+from duly.jobs.sources import gathering
 from duly.ledger import Launch
 from duly.policies.gates import Admission, Gate, fill
 from duly.policies.jobs import JobPolicy
@@ -95,19 +96,21 @@ class Job:
             # What comes in goes first, so the job's own input stands in the graph behind it.
             node.args, node.kwargs = [*node.args, *_plain(args)], node.kwargs | _plain(kwargs)
         launch.name = self.name
-        gating = engine.bind(self._gating(), queue, policy.timeout)
+        gating = engine.bind(self._gating(engine), queue, policy.timeout)
         launch.graph = Graph([*gating, *work, *engine.bind(self._sending(), queue)])
         failure = self.settings.failure_policy(policy.on_failure)
         launch.job = {"on_failure": failure.model_dump()} if failure.model_fields_set else {}
         launch.followers = [job.as_follower(engine) for job in self.followers]
         return launch
 
-    def _gating(self) -> Chain:
+    def _gating(self, engine: Engine) -> Chain:
         policy, chain = self.policy, []
         if policy.when:
             check = self._shell(command.when.name, policy.when)
             chain.append(Node("group", branches=[[check]], through=True))
-        if policy.hydrate:
+        if isinstance(policy.hydrate, dict):
+            chain += gathering(policy.hydrate, engine.broken)
+        elif policy.hydrate:
             chain.append(self._shell(command.hydrate.name, policy.hydrate))
         return chain
 

@@ -17,6 +17,11 @@ from duly.policies.prompts import PromptOptions
 from duly.policies.settings import Settings
 
 
+def _tasks(policy: JobPolicy) -> list[str]:
+    sources = policy.hydrate.values() if isinstance(policy.hydrate, dict) else ()
+    return [*sources, *filter(None, [policy.flow])]
+
+
 class Needs:
     """Works out what jobs lack. It remembers flows, so make one for each reading of the jobs."""
 
@@ -26,7 +31,7 @@ class Needs:
 
     def declared(self, policy: JobPolicy) -> list[str]:
         """Return what is unset of the `needs` of a job and of its steps."""
-        needs = [*policy.needs, *self._flow(policy.flow)[0]]
+        needs = [*policy.needs, *(x for name in _tasks(policy) for x in self._task(name)[0])]
         return list(dict.fromkeys(name for need in needs for name in self._unset(need)))
 
     def lacks(self, policy: JobPolicy) -> list[str]:
@@ -36,8 +41,8 @@ class Needs:
             given = getattr(policy, option, None) or []
             for name in [given] if isinstance(given, str) else given:
                 found += unset(getattr(self._settings, table, {}).get(name))
-        prompted = policy.prompt or policy.prompt_file
-        for prompt in [policy] if prompted else self._flow(policy.flow)[1]:
+        prompts = [prompt for name in _tasks(policy) for prompt in self._task(name)[1]]
+        for prompt in [*prompts, policy] if policy.prompt or policy.prompt_file else prompts:
             found += self._of_prompt(prompt)
         return list(dict.fromkeys(found))
 
@@ -58,16 +63,15 @@ class Needs:
             raise error
         return unset(tables[need])
 
-    def _flow(self, name: str | None) -> tuple[list[str], list[PromptOptions]]:
-        """Return the needs and the prompts of a flow's steps, with those of the flows it calls."""
-        if not name or not isinstance(flow := registry.tasks.get(name), Flow):
-            return [], []
+    def _task(self, name: str) -> tuple[list[str], list[PromptOptions]]:
+        """Return the needs and the prompts of a step, or of all the steps that a flow leads to."""
+        if not isinstance(flow := registry.tasks.get(name), Flow):
+            return list(flow.policy.needs) if isinstance(flow, Step) else [], []
         if name not in self._flows:
             needs, prompts = self._flows[name] = [], []  # before the walk: it may call itself
             for node in (position.node for position in Graph(flow.chain).positions):
-                task, inner = registry.tasks.get(node.step), self._flow(node.step)
-                needs += task.policy.needs if isinstance(task, Step) else list(inner[0])
-                own = node.kwargs.get(PROMPT)
+                inner, own = self._task(node.step), node.kwargs.get(PROMPT)
+                needs += list(inner[0])
                 prompts += [Prompt.model_validate(own)] if own else list(inner[1])
         return self._flows[name]
 

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-from duly.policies.durations import Duration, TimeLimit
+from duly.policies.durations import CENTURY, Duration, TimeLimit
 from duly.policies.gates import Admission
 from duly.policies.needs import Needs
 
@@ -37,6 +37,12 @@ class StepPolicy(Admission):
             return None
         if self.max_retries is not None and retries >= self.max_retries:
             return None
+        told = getattr(error, "retry_after", None)  # what a service has asked for
+        return max(
+            self._backoff(retries), min(told, CENTURY) if isinstance(told, int | float) else 0
+        )
+
+    def _backoff(self, retries: int) -> float:
         if not self.retry_backoff:
             return self.default_retry_delay
         ceiling = min(self.retry_backoff * 2.0 ** min(retries, 64), self.retry_backoff_max)

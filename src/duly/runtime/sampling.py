@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic_core import from_json, to_json
 
@@ -31,6 +31,16 @@ def first_of_text(attempt: Attempt, text: str) -> str:
     if isinstance(items, dict):  # part of one would be no JSON at all
         return text
     return "".join(_cut(attempt, [x for x in text.splitlines(keepends=True) if x.strip()], size))
+
+
+def first_of_lists(attempt: Attempt, values: list[Any]) -> list[Any]:
+    """Cut each of these values that is a list."""
+    if not (size := _size(attempt)):
+        return values
+    lists = [x for x in values if isinstance(x, list)]
+    counts = [sum(len(x[:size]) for x in lists), sum(map(len, lists))]
+    attempt.shift.desk.checkpoint(attempt.claim, NOTE, to_json(counts))
+    return [x[:size] if isinstance(x, list) else x for x in values]
 
 
 def _size(attempt: Attempt) -> int:
