@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from duly.celery.controls import Canvas, ItemError, approval, branch, each, sleep, wait_for
     from duly.celery.flows import Flow, flow
     from duly.celery.steps import Step, step
+    from duly.delivery import deliver
     from duly.errors import DulyError, Skip
     from duly.runtime.context import CurrentRun, current_run
     from duly.stages.capsules import current_capsule
@@ -32,6 +33,7 @@ _HOMES = {
     ),
     "duly.celery.flows": ("Flow", "flow"),
     "duly.celery.steps": ("Step", "step"),
+    "duly.delivery": ("deliver",),
     "duly.errors": ("DulyError", "Skip"),
     "duly.runtime.context": ("CurrentRun", "current_run"),
     "duly.stages.capsules": ("current_capsule",),
@@ -52,6 +54,7 @@ __all__ = [
     "branch",
     "current_capsule",
     "current_run",
+    "deliver",
     "each",
     "flow",
     "oauth_token",

@@ -134,7 +134,8 @@ def waits(run):
 def test_by_default_a_failure_is_recorded_and_left_for_the_next_slot(office):
     office.publish("[job]\ncommand = 'false'")
     run = office.run("job")
-    assert (run.state, run.steps[0].attempts, inbox.items(office.ledger)) == ("failed", 1, [])
+    assert (run.state, run.steps[0].attempts) == ("failed", 1)
+    assert [item.kind for item in inbox.items(office.ledger)] == ["alert"]
 
 
 def test_retry_tries_three_times_from_a_minute_then_alerts_once_until_it_recovers(office):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from duly.cli import deliveries
 from duly.cli.costs import cost_text
 from duly.cli.output import (
     one_line,
@@ -33,6 +34,8 @@ def draw(run: RunView, rows: list[StepView]) -> None:
         "run": run.id,
         "name": run.name,
         "state": state_text(run.state) + (f" ({one_line(run.reason, 300)})" if run.reason else ""),
+        "shadow": run.shadow and "nothing is sent",
+        "delivery": "; ".join(deliveries.lines(run)),
         "slot": run.slot and time_text(run.slot),
         "parent": run.parent,
         "created": time_text(run.created_at),
@@ -59,6 +62,7 @@ def draw(run: RunView, rows: list[StepView]) -> None:
         more = len(lines) > 40 or any(len(line) > 500 for line in lines[:40])
         shown = "\n".join(line[:500] for line in lines[:40]) + "\n… --json has all of it" * more
         click.echo("\noutput\n" + textwrap.indent(shown, "  "))
+    deliveries.print_unsent(run)
 
 
 def _cells(row: StepView) -> tuple[str, ...]:

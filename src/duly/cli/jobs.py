@@ -26,6 +26,9 @@ from duly.errors import DulyError, UsageError
 @click.option("--flow", help="The work, as a flow's name.")
 @click.option("--input", type=Json(), help="The flow's arguments.")
 @click.option("--when", help="A shell line that exits 1, silently, when there is no work.")
+@click.option("--deliver", help="The channel that gets its output.")
+@click.option("--urgent", is_flag=True, default=None, help="Deliver in quiet hours too.")
+@click.option("--approve", is_flag=True, default=None, help="Deliver only what you have approved.")
 @click.option("--timeout", type=Seconds(), help="For each attempt: 300, 5m, 2h. By default 15m.")
 @click.option("--on-failure", help="next (the default), retry, review, or a policy of your own.")
 @click.option("--overlap", help="skip (the default), queue, replace or allow.")
@@ -60,6 +63,8 @@ def add(
         )
     else:
         click.echo(f"Job '{name}' added. It runs {added.schedule or 'on demand'}.")
+    if added.held:
+        click.echo(f"It runs on time, but {added.held}. With --urgent they are not.")
     if added.shares_with:
         names = ", ".join(added.shares_with[:5]) + ", ..." * (len(added.shares_with) > 5)
         advice = f"The next free one is {added.free}; adding it with --stagger takes that."

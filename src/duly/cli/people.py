@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from duly.cli import output
-from duly.cli.options import Json, deployment, json_option
+from duly.cli.options import Json, Seconds, deployment, json_option
 
 _by = click.option("--by", help="Who decides. By default, your login name.")
 _note = click.option("--note", "--reason", help="Recorded with the decision.")
@@ -69,6 +69,26 @@ def reject(item: str, as_json: bool, **how: Any) -> None:
     output.print_json(found) if as_json else click.echo(f"Rejected: {found.if_rejected}.")
 
 
+@click.command()
+@click.option("--for", "length", type=Seconds(), default="2h", show_default=True, help="0 ends it.")
+@json_option
+def awake(length: float, as_json: bool) -> None:
+    """Release held messages, and suspend quiet hours for a while."""
+    from duly.operations import deliveries, status
+
+    ledger = deployment().ledger
+    done = deliveries.awake(ledger, length)
+    if as_json:
+        return output.print_json(done)
+    if not length:
+        return click.echo("Quiet hours apply again.")
+    until = output.time_text(done.until)
+    click.echo(f"Quiet hours are suspended until {until}. Messages released: {done.released:,}.")
+    if done.released and not status.workers(ledger):
+        output.note("No worker is running, so nothing is sent until `duly up`.")
+    return None
+
+
 def _text(edit: str) -> str:
     """Read a new text draft. Scripts that write every draft as JSON get what they mean too."""
     try:
@@ -82,4 +102,4 @@ def _text(edit: str) -> str:
         raise click.BadParameter(f"{edit[1:]} cannot be read as UTF-8 text: {error}") from None
 
 
-COMMANDS = [inbox, approve, reject]
+COMMANDS = [inbox, approve, reject, awake]

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from duly.policies.gates import Gate, is_keyed
 
-Kind = Literal["step", "group", "each", "branch", "child", "sleep", "wait", "approval"]
+Kind = Literal["step", "group", "each", "branch", "child", "sleep", "wait", "approval", "milestone"]
 
 
 @dataclass(slots=True)

@@ -10,6 +10,7 @@ from duly.agents import check_job
 from duly.celery import registry
 from duly.celery.engine import Engine
 from duly.celery.flows import Flow
+from duly.delivery import check_delivery
 from duly.errors import DefinitionError, NotFound, UsageError, suggest
 from duly.jobs import stagger
 from duly.jobs.job import Job, as_arguments, find_flow, flow_names
@@ -83,6 +84,7 @@ class Catalogue:
             table = JobPolicy.parse({"tz": self.settings.tz} | _table(check_name(name), table))
         policy = table if table.tz else table.model_copy(update={"tz": self.settings.tz})
         self.settings.failure_policy(policy.on_failure)
+        check_delivery(policy, self.settings)
         check_job(policy, self.settings, self.root)
         job = Job(name, policy, source, self.settings)
         if isinstance(policy.hydrate, dict):

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from duly import delivery
 from duly.agents import prompt_work
 from duly.celery import registry
 from duly.celery.engine import Engine
@@ -100,6 +101,8 @@ class Job:
         launch.graph = Graph([*gating, *work, *engine.bind(self._sending(), queue)])
         failure = self.settings.failure_policy(policy.on_failure)
         launch.job = {"on_failure": failure.model_dump()} if failure.model_fields_set else {}
+        launch.job |= {"urgent": True} if policy.urgent else {}
+        launch.job |= {} if policy.alerts else {"muted": True}
         launch.followers = [job.as_follower(engine) for job in self.followers]
         return launch
 
@@ -124,7 +127,7 @@ class Job:
 
     def _sending(self) -> Chain:
         """Return the stages that follow the report."""
-        return []
+        return delivery.job_nodes(self.name, self.policy, self.settings)
 
     def _shell(self, step: str, line: str, *more: str) -> Node:
         options = {"shell", "user", "cwd", "env", "inherit_env", *more}

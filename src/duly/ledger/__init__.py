@@ -10,6 +10,7 @@ from duly.ledger.history import History
 from duly.ledger.jobs import Jobs
 from duly.ledger.link import Link
 from duly.ledger.notices import Notices
+from duly.ledger.outbox import Outbox
 from duly.ledger.runs import Launch, Record, Runs
 from duly.ledger.sessions import Sessions
 from duly.ledger.spend import Spend
@@ -33,6 +34,7 @@ class Ledger:
         self.sessions = Sessions(link)
         self.jobs = Jobs(link)
         self.notices = Notices(link)
+        self.outbox = Outbox(link)
         self.leases = Leases(link)
         self.spend = Spend(link, self.archive)
         self.tokens = Tokens(link)

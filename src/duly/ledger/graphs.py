@@ -67,6 +67,7 @@ def _route(graph: Graph, number: int) -> dict[str, Any]:
         "guarded": locks or node.interrupted != "rerun",
         "interrupted": node.interrupted != "rerun" and node.interrupted,
         "max_crashes": node.max_crashes,
+        "milestone": node.kind == "milestone",
         "through": node.through,
         "host": node.host or None,
         "limit": node.limit,

@@ -1,5 +1,6 @@
 """Inbox items that no step waits on: alerts, and failed runs under review."""
 
+import hashlib
 from typing import Any
 
 from pydantic_core import from_json
@@ -8,6 +9,11 @@ from duly.ledger import keys
 from duly.ledger.link import Link
 
 ADDRESS = "notice"  # stands where an inbox entry has a step's address, and its key for the run
+
+
+def item_id(run: str, address: str) -> str:
+    """Return the id by which a person answers an entry of the inbox."""
+    return hashlib.sha256(f"{address} {run}".encode()).hexdigest()[:10]
 
 
 class Notices:

@@ -36,6 +36,7 @@ class Launch:
     job: Record | None = None  # for a job's run: its failure policy; lua/lib/jobs.lua reads it
     followers: Sequence["Launch"] = ()
     sample: int | None = None  # run on only so many items, send nothing, and save no state
+    shadow: bool = False  # run in full, but send nothing and save no state
     rewind: Record | None = None  # where its work starts over; see stages/rewinding.py
 
     def template(self) -> Record:
@@ -53,6 +54,7 @@ class Launch:
             "job": self.job,
             "rewind": self.rewind,
             "sample": self.sample,
+            "shadow": self.shadow or None,
             "followers": [follower.template() for follower in self.followers] or None,
         }
         return {name: value for name, value in template.items() if value is not None}

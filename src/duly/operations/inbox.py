@@ -1,7 +1,6 @@
 """What waits for a person: approvals, failures under review, doubts and alerts."""
 
 import getpass
-import hashlib
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -58,7 +57,11 @@ def page(ledger: Ledger, first: int, count: int) -> list[Item]:
 def find(ledger: Ledger, text: str) -> Item:
     """Return the item that has this id, or the one item of the run whose id starts so."""
     entries = list(ledger.history.inbox())
-    named = [entry for entry in entries if text in (_id(*entry), entry[0].removeprefix("review:"))]
+    named = [
+        entry
+        for entry in entries
+        if text in (notices.item_id(*entry), entry[0].removeprefix("review:"))
+    ]
     named = named or [entry for entry in entries if len(text) >= 4 and entry[0].startswith(text)]
     if len(named) > 1:
         raise UsageError(f"{text!r} fits {len(named)} items. Give an id from `duly inbox`.")
@@ -113,10 +116,6 @@ def decide(
         raise DulyError(f"Item {item.id} has just been answered by someone else.")
 
 
-def _id(run: str, address: str) -> str:
-    return hashlib.sha256(f"{address} {run}".encode()).hexdigest()[:10]
-
-
 def _notice(ledger: Ledger, key: str) -> Item | None:
     if not (notice := ledger.notices.get(key)):
         return None
@@ -125,7 +124,7 @@ def _notice(ledger: Ledger, key: str) -> Item | None:
     text = notice["text"] + (f" ({error})" if error else "")
     since = moment(notice["at"])
     return Item(
-        _id(key, notices.ADDRESS),
+        notices.item_id(key, notices.ADDRESS),
         kind,
         run,
         notice["name"],
@@ -148,7 +147,7 @@ def _item(ledger: Ledger, run: str, address: str, cut: Previews | None = None) -
     value = step["input"] if kind == "approval" else None
     draft, whole = cut.read(run, value) if cut else (ledger.values.read(run, value), True)
     return Item(
-        _id(run, address),
+        notices.item_id(run, address),
         kind,
         run,
         ledger.runs.get(run)["name"],

@@ -54,6 +54,11 @@ example = flow("example", find_files.s() | each(count_lines.s()) | add_up.s())
     "policies/defaults.toml": """\
 # The zone of jobs that name none. Without it, they use the zone of the host.
 # tz = "Europe/Paris"
+
+# Where alerts go, and the output of each job with deliver = "me". Any Apprise URL will do.
+# [channels.me]
+# url = "tgram://${TELEGRAM_TOKEN}/${TELEGRAM_CHAT}"
+# own = true
 """,
 }
 _IGNORED = (".duly/", ".env", "reports/", "__pycache__/")

@@ -96,6 +96,8 @@ def unreadable(deployment: Deployment) -> list[str]:
 
 
 def _view(job: Job, now: float) -> JobView:
+    from duly.delivery.checks import holding
+
     policy = job.policy
     shown = {
         "cron",
@@ -112,6 +114,7 @@ def _view(job: Job, now: float) -> JobView:
     view = JobView(job.name, "job", policy.in_words(), **policy.model_dump(include=shown))
     view.source, view.next_run = job.source, next(iter(upcoming(job, now, 1)), None)
     view.needs = job.lacks
+    view.notes += filter(None, [holding(policy, job.settings, now)])
     view.notes += [f"needs {', '.join(job.lacks)}"] * bool(job.lacks)
     return view
 

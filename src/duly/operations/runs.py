@@ -16,7 +16,7 @@ from duly.graph.contracts import dump
 from duly.ledger import Ledger, Record
 from duly.ledger.browse import Cursor
 from duly.ledger.work import split_address
-from duly.operations import status
+from duly.operations import deliveries, status
 from duly.operations.deployment import Deployment
 from duly.operations.outline import outline, steps_of
 from duly.operations.views import ENDED, RunView, StepView, moment, summary
@@ -96,6 +96,8 @@ def show(
         outline(ledger, run, most=most, details=details),
     )
     view.steps = steps_of(rows)
+    if view.shadow:
+        view.delivery.unsent = deliveries.unsent(ledger, run)
     explain_queueing(ledger, run, view, rows)
     return view, rows
 

@@ -28,13 +28,17 @@ class Projection:
     month_usd: float | None
 
 
-def start(deployment: Deployment, name: str, given: object, size: int) -> str:
-    """Start a sample, which sends no effect, saves no state, and sets off no other job."""
+def start(deployment: Deployment, name: str, given: object, size: int | None) -> str:
+    """Start a sample, or with no `size` a shadow run, which is on all of the items.
+
+    Neither sends any effect, saves state, raises an alert or sets off another job.
+    """
     catalogue = deployment.catalogue
     if job := catalogue.find(name):
-        refuse_harm(name, job.policy, "--sample")
+        refuse_harm(name, job.policy, "--sample" if size else "--shadow")
     launch = catalogue.launch(name, given)
     launch.sample, launch.job, launch.followers = size, None, ()
+    launch.shadow = not size
     launch.gates = [gate for gate in launch.gates if "overlap" not in gate]
     return deployment.engine.ledger.runs.submit(launch)
 

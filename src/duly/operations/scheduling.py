@@ -10,6 +10,7 @@ from itertools import chain, groupby, islice, takewhile
 from typing import Any
 
 from duly.agents import fault_of
+from duly.delivery.checks import holding
 from duly.errors import DefinitionError, DulyError, UsageError
 from duly.jobs import editing, stagger
 from duly.jobs.job import Job
@@ -31,6 +32,7 @@ class Added:
     next_run: datetime | None
     shares_with: list[str]  # jobs in the same five minutes
     free: str | None  # the next schedule that shares with none
+    held: str | None = None  # when quiet hours will hold its messages
 
 
 def read_schedule(text: str) -> dict[str, str]:
@@ -80,7 +82,8 @@ def add(
         deployment.ledger.jobs.set_paused([name], False)
     job = deployment.reread().get(name) if automatic else catalogue.parse(name, table, source)
     next_run = next(iter(upcoming(job, now, 1)), None)
-    return Added(name, source, _written(table), next_run, sharing, _written(free) if free else None)
+    instead, held = _written(free) if free else None, holding(job.policy, job.settings, now)
+    return Added(name, source, _written(table), next_run, sharing, instead, held)
 
 
 def _delayed(table: dict[str, Any], delay: int) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from duly.ledger import Ledger, Record
 from duly.ledger.spend import Total
+from duly.operations.deliveries import DeliveryView, delivery_of
 
 ENDED = ("succeeded", "skipped", "failed", "cancelled")
 STATES = ("queued", "running", "waiting", *ENDED)
@@ -70,6 +71,8 @@ class RunView:
     started_at: datetime | None
     ended_at: datetime | None
     parent: str | None
+    shadow: bool = False
+    delivery: DeliveryView = field(default_factory=DeliveryView)
     archived: bool = False
     steps: list[StepView] = field(default_factory=list)
 
@@ -97,6 +100,8 @@ def summary(ledger: Ledger, run: Record, *, values: bool = True) -> RunView:
         started_at=moment(run.get("started")),
         ended_at=moment(run.get("ended")),
         parent=run.get("parent", "").partition(" ")[2] or None,
+        shadow="shadow" in run,
+        delivery=delivery_of(run),
     )
     if "unclean" in run:
         view.reason = "; ".join(filter(None, [view.reason, "an undo step or error handler failed"]))

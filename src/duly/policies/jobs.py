@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_
 from duly.errors import DefinitionError
 from duly.policies.base import Policy
 from duly.policies.budgets import Budget
+from duly.policies.channels import DeliveryOptions
 from duly.policies.durations import Duration, TimeLimit
 from duly.policies.estimates import Estimate
 from duly.policies.gates import Name, Template
@@ -58,7 +59,7 @@ FAILURE_POLICIES: dict[str, dict[str, Any]] = {
 }
 
 
-class JobPolicy(Schedule, PromptOptions):
+class JobPolicy(Schedule, PromptOptions, DeliveryOptions):
     description: str | None = None
     after: Name | None = None
     paused: bool = False

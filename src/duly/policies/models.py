@@ -13,7 +13,7 @@ Api = Literal["openai", "anthropic", "google", "openrouter"]
 Url = Annotated[str, Field(pattern=r"^(https?://|\$\{)")]
 
 # These tables keep their ${NAME}s until a worker uses them, so that jobs load with no key set.
-READ_ON_USE = ("hooks", "providers", "mcp", "oauth")
+READ_ON_USE = ("channels", "hooks", "providers", "mcp", "oauth")
 
 # The providers that need no table, and the variables that may hold their keys.
 KEY_NAMES: dict[str, tuple[str, ...]] = {

@@ -69,6 +69,7 @@ def _translate(job: Automation, entry: Entry, id: str | None, tz: str) -> None:
         **times.schedule(job, id, tz, notes),
         **(_command(payload, notes) if payload.kind == "command" else _prompt(job, notes)),
         "timeout": _timeout(payload, notes),
+        "alerts": False if job.failure_alert is False else None,
     }
     notes += _left_behind(job, entry)
 
@@ -138,8 +139,20 @@ def _left_behind(job: Automation, entry: Entry) -> Iterator[str]:
     delivery = job.delivery or {"mode": "announce" if announces else "none"}
     if str(delivery.get("mode")).lower() != "none" or "failureDestination" in delivery:
         yield f"Its output is kept, and sent nowhere. OpenClaw had delivery = {quoted(delivery)}"
+        mode = str(delivery.get("mode")).lower()
+        entry.announces = mode not in ("none", "webhook")
+        if mode == "webhook":
+            yield (
+                "To post it again, add a channel with that `webhook` to policies/, and name it in "
+                "`deliver`. The body differs: `text` holds what `summary` did."
+            )
+        elif entry.announces:
+            yield "To send it again, add a channel to policies/, and name it in `deliver`."
     if job.failure_alert:
-        yield f"No chat is told if it fails. OpenClaw had failureAlert = {quoted(job.failure_alert)}"
+        yield (
+            "Its first failure raises one alert, in the inbox and on the channels that are your "
+            f"`own`. OpenClaw had failureAlert = {quoted(job.failure_alert)}"
+        )
     extras = (job.model_extra or {}) | (job.payload.model_extra or {})
     extras |= job.schedule.model_extra or {}
     if unused := {key: value for key, value in extras.items() if not _RECORDS.fullmatch(key)}:

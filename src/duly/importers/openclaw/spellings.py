@@ -92,7 +92,7 @@ class Automation(_Part):
     declaration_key: str = ""
     session_target: Word | None = None
     delivery: dict[str, Any] | None = None
-    failure_alert: dict[str, Any] | bool = False
+    failure_alert: dict[str, Any] | bool | None = None
     trigger: Any = None
 
     @staticmethod

@@ -24,7 +24,7 @@ end
 local step = load_entry(request.entry)
 if not holds(step, request.executor, request.attempt) or not live(step) then
   return cjson.encode({ outcome = 'stale' })
-elseif step.run.sample then -- it sends nothing, and leaves the key to a real run
+elseif step.run.sample or step.run.shadow then -- it sends nothing, and leaves the key to a real run
   return cjson.encode({ outcome = 'done', result = 'null', entry = request.entry })
 elseif not mine and on_hold() then
   return cjson.encode({ outcome = 'held' })

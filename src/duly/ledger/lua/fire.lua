@@ -26,7 +26,8 @@ local function record_slot(spec)
   local run = record_run(spec)
   if not reason then return begin(run) end
   stop(run, 'skipped', reason)
-  notify('missed:' .. run.name, { kind = 'alert', name = run.name, run = run.id, text = reason })
+  local notice = { kind = 'alert', name = run.name, run = run.id, text = reason }
+  notify('missed:' .. run.name, notice, jobs.begins(run, 'missed'))
 end
 
 local fired = {}

@@ -27,6 +27,7 @@ if probed and request.answered then
   call('HDEL', HOLDS, probe)
   clear_notice('provider:' .. probe)
   journal({ event = 'recovered', name = probe, run = request.run, text = 'it answers again' })
+  tell({ kind = 'recovered', name = probe, text = 'it answers again' })
 elseif probed then
   probed = cjson.decode(probed)
   probed.probing = nil

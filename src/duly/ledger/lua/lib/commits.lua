@@ -84,6 +84,7 @@ function onward.spawn(step, commit)
   heir.host, heir.host_wait = run.host, run.host_wait
   if not child then
     spec.parent, spec.parent_era, spec.slot, spec.sample = step.entry, era, run.slot, run.sample
+    spec.shadow = run.shadow
     spec.priority = spec.priority or step.node.priority or run.priority
     -- Under its parent's lock, it has the same lease and token, and ends only once it has stopped.
     spec.guarded, spec.careful, spec.token = spec.guarded or run.guarded, run.guarded, run.token
@@ -101,6 +102,13 @@ function onward.doubt(step, commit)
   if commit.delay then return park(step, 'timer', commit.reason, now + commit.delay) end
   step.asks, step.effect = 'effect', commit.effect
   park(step, 'person', commit.reason)
+end
+
+-- A message must wait: for quiet hours to end, for its turn, or to be tried again.
+function onward.hold(step, commit)
+  file_attempt(step, 'waiting')
+  if step.woken then ready(step) else park(step, 'timer', commit.reason, commit.due) end
+  step.woken = nil
 end
 
 local function append_lines(step, commit)

@@ -1,4 +1,4 @@
--- A job's policies: overlap, failure, and the jobs that come `after` it.
+-- A job's policies: overlap, failure, alerts, and the jobs that come `after` it.
 
 -- Return true if the run is skipped because the job's last one has not ended.
 function jobs.overlaps(run, gate)
@@ -48,6 +48,7 @@ function jobs.tries_again(step)
   local run = step.run
   local tries = run.tries or step.tries or 1
   if not has_tries(run, tries) or not step.node.lane or step.cleanup then return false end
+  if step.run.worked then return false end -- delivery has retries of its own
   if run.rewind and jobs.is_spoiled(run) then return false end
   file_attempt(step, 'failed', step.error)
   step.error, step.crashes = nil, nil
@@ -104,18 +105,57 @@ local function settle_events(run)
   end
 end
 
-function jobs.ended(run)
-  settle_events(run)
-  local policy = run.job.on_failure
-  if run.state == 'succeeded' then
-    if policy then clear_notice('failing:' .. run.name) end
-    start_followers(run)
-  elseif run.state == 'failed' and policy and policy['then'] == 'review' then
-    local text = 'the run failed, and waits for review'
-    notify('review:' .. run.id, { kind = 'review', name = run.name, run = run.id, text = text })
-  elseif run.state == 'failed' and policy and policy['then'] == 'alert' then
+-- Note a trouble, and return whether the owner should hear of it: once, until the job recovers.
+-- It is kept apart from the inbox, so that an alert which is dismissed stays so.
+function jobs.begins(run, trouble)
+  return call('HSETNX', 'duly:troubles:' .. run.name, trouble, now) == 1 and not run.job.muted
+end
+
+local function recover(run, text, ...)
+  if call('HDEL', 'duly:troubles:' .. run.name, ...) == 0 then return end
+  clear_notice((...) .. ':' .. run.name)
+  journal({ event = 'recovered', name = run.name, run = run.id, text = text })
+  if not run.job.muted then tell({ kind = 'recovered', name = run.name, text = text }) end
+end
+
+function jobs.worked(run)
+  local troubles = 'duly:troubles:' .. run.name
+  if call('EXISTS', troubles) == 1 then
+    -- The run that catches up is recorded along with the slots that were missed, and proves nothing.
+    local on_time = run.created > (tonumber(call('HGET', troubles, 'missed')) or now)
+    recover(run, 'it works again', 'failing', 'capped', on_time and 'missed' or 'failing')
+  end
+  if run.worked then settle_events(run) end
+  start_followers(run)
+end
+
+local function report_failure(run)
+  local after, trouble = (run.job.on_failure or {})['then'], 'failing'
+  local notice = { kind = 'alert', name = run.name, run = run.id, text = 'it is failing' }
+  notice.critical = run.job.urgent
+  if run.worked then
+    trouble, notice.text = 'undelivered', 'its work is done, but was not delivered'
+  elseif after == 'review' then
+    notice.kind, notice.text = 'review', 'the run failed, and waits for review'
+    return notify('review:' .. run.id, notice, jobs.begins(run, trouble))
+  elseif after == 'alert' then
     local tries = run.tries or (run.failed and load_step(run, run.failed) or {}).tries or 1
-    local text = 'critical: it failed after ' .. tries .. (tries > 1 and ' tries' or ' try')
-    notify('failing:' .. run.name, { kind = 'alert', name = run.name, run = run.id, text = text })
+    notice.critical = true
+    notice.text = 'critical: it failed after ' .. tries .. (tries > 1 and ' tries' or ' try')
+  elseif run.capped then
+    return jobs.begins(run, 'capped')
+  end
+  local key, news = trouble .. ':' .. run.name, jobs.begins(run, trouble)
+  if news or call('HEXISTS', 'duly:notices', key) == 1 then notify(key, notice, news) end
+end
+
+function jobs.ended(run)
+  if not run.worked then settle_events(run) end
+  if run.state == 'failed' then return report_failure(run) end
+  if run.state ~= 'succeeded' then return end
+  if not run.worked then return jobs.worked(run) end
+  local _, progress = next(run.delivery or {})
+  if progress and cjson.decode(progress).state == 'delivered' then
+    recover(run, 'its messages arrive again', 'undelivered')
   end
 end

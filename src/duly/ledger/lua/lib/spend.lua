@@ -62,8 +62,8 @@ local function count_run(payer)
   if not run or run.counted then return end
   local line = row('duly:costs:' .. payer.periods.day, payer.name)
   run.counted = true
-  add(line, run.sample and 'samples' or 'runs', 1)
-  if not run.slot and not run.sample then add(line, 'unscheduled', 1) end
+  add(line, (run.sample or run.shadow) and 'samples' or 'runs', 1)
+  if not (run.slot or run.sample or run.shadow) then add(line, 'unscheduled', 1) end
 end
 
 -- End a reservation, leaving what it has booked.

@@ -1,0 +1,89 @@
+"""What an HTTP or SMTP exchange proves: sent, refused for certain, or neither.
+
+No reason quotes an exception or a URL, since either may hold the channel's secret.
+"""
+
+import logging
+import smtplib
+import ssl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import requests
+from urllib3 import exceptions as urllib3
+
+from duly.delivery.sender import Refused, Unsure
+
+TIMEOUTS = (10, 30)  # seconds to connect, and to wait for an answer
+_MAY_PASS = (408, 409, 425, 429)
+_GAVE_UP_WAITING = (504, 524)  # a gateway passed it on, and the service may yet act on it
+
+
+def of_response(response: requests.Response) -> Refused | Unsure | None:
+    status = response.status_code
+    why = f"it answered {status}"
+    if 200 <= status < 300:
+        return None
+    if status in _GAVE_UP_WAITING:
+        return Unsure(why)
+    after = _retry_after(response)
+    return Refused(why, final=status < 500 and status not in _MAY_PASS and not after, after=after)
+
+
+def of_http_error(error: Exception) -> Refused | Unsure:
+    """requests has one ConnectionError for a connection that was never made and one that broke."""
+    cause = getattr(error.args[0], "reason", None) if error.args else None
+    if isinstance(cause, urllib3.ConnectTimeoutError | urllib3.ProxyError):  # or refused, or no DNS
+        return Refused("no connection could be made")
+    if cause and cause.args and isinstance(cause.args[0], ssl.SSLCertVerificationError):
+        return Refused("its certificate is not trusted")
+    if isinstance(error, ValueError):
+        return Refused("its URL or a header is not valid", final=True)
+    return Unsure(f"no answer came ({type(error).__name__})")
+
+
+def of_smtp_error(error: Exception) -> Refused | Unsure:
+    if isinstance(error, smtplib.SMTPRecipientsRefused):
+        code = min(code for code, _ in error.recipients.values())
+    elif isinstance(error, smtplib.SMTPResponseException):
+        code = error.smtp_code
+    else:
+        return Unsure("the mail server did not answer")
+    return Refused(f"the mail server answered {code}", final=code >= 500)
+
+
+def request(method: str, url: str, **options: Any) -> requests.Response:
+    """Make one request, and raise what a failure to get any answer proves."""
+    try:
+        with unlogged():
+            return requests.request(method, url, timeout=TIMEOUTS, allow_redirects=False, **options)
+    except (requests.RequestException, ValueError) as error:
+        raise of_http_error(error) from None
+
+
+@contextmanager
+def unlogged() -> Iterator[None]:
+    """Apprise and urllib3 log URLs. A step that sends has its process to itself."""
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def _retry_after(response: requests.Response) -> float:
+    headers = response.headers
+    if (text := headers.get("Retry-After", "").strip()).replace(".", "", 1).isdecimal():
+        return float(text)
+    with suppress(ValueError):
+        return max(0, parsedate_to_datetime(text).timestamp() - time.time())
+    with suppress(ValueError, LookupError):
+        if response.status_code in (403, 429) and headers["X-RateLimit-Remaining"] == "0":
+            return max(1, float(headers["X-RateLimit-Reset"]) - time.time())
+    with suppress(ValueError, LookupError, TypeError):  # Telegram's
+        return float(response.json()["parameters"]["retry_after"])
+    return 0

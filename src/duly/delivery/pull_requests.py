@@ -1,0 +1,106 @@
+"""A pull request on GitHub, from the branch of the run's capsule."""
+
+from typing import Any
+
+import requests
+
+from duly.delivery import answers
+from duly.delivery.sender import Message, Refused, Sender, without_mentions
+from duly.errors import DefinitionError
+from duly.policies.channels import Channel
+from duly.policies.silence import is_silent
+from duly.secrets import storable
+from duly.stages import capsules
+from duly.stages.git import GitFailed, unlock
+
+_BODY = 60_000  # GitHub takes 65,536 characters
+
+
+class PullRequest(Sender):
+    """Pushing is idempotent and the request is looked for first, so any try may be repeated."""
+
+    def __init__(self, name: str, channel: Channel, message: Message) -> None:
+        super().__init__(name, channel, message)
+        capsule = capsules.current()
+        if not capsule or not capsule.remote:
+            raise DefinitionError(
+                f"Channel {name!r} opens a pull request, so the job needs a `capsule` whose "
+                "`repo` has a remote."
+            )
+        self._capsule, self._remote, self._branch = capsule, capsule.remote, capsule.branch or ""
+        self._title = without_mentions(message.heading or "")[:250] or message.name
+
+    @property
+    def is_idempotent(self) -> bool:
+        return True
+
+    def parts(self) -> list[str]:
+        """The changes are the message. Work that printed nothing may still have made some."""
+        said = "" if self.message.value is None else self.message.text.strip()
+        if (said and is_silent(said)) or not self._capsule.commit(self._title):
+            return []
+        return [f"{storable(without_mentions(said), _BODY)}\n\nRun `{self.message.run}`".strip()]
+
+    def describe(self) -> str:
+        changes = self._capsule.git("diff", "--shortstat", f"{self._capsule.start}", "HEAD")
+        return f"{self.name}: {changes}, on {self._branch} in {self._capsule.path}"
+
+    def send(self, parts: list[str], index: int, key: str) -> str:
+        self._push()
+        if found := self._find():
+            return found
+        request = {"title": self._title, "body": parts[index]}
+        response = self._call(
+            "POST", json=request | {"head": self._branch, "base": self._capsule.base}
+        )
+        if response.status_code == 422 and (found := self._find()):
+            return found  # an earlier try, whose answer was lost, has only now gone through
+        return str(_checked(response)["html_url"])
+
+    def _push(self) -> None:
+        # A capsule that was made anew has other commits. The lease spares those of anyone else.
+        ref = f"refs/heads/{self._branch}"
+        unlock(self._capsule.path, f"refs/remotes/{self._remote}/{self._branch}")
+        try:
+            self._capsule.git("push", "--quiet", "--force-with-lease", self._remote, f"{ref}:{ref}")
+        except GitFailed as error:
+            raise Refused(str(error), final="[rejected]" in str(error)) from None
+
+    def _find(self) -> str | None:
+        """One that a person has closed or merged counts too."""
+        owner = self._repository.partition("/")[0]
+        query = {"head": f"{owner}:{self._branch}", "state": "all"}
+        found = _checked(self._call("GET", params=query))
+        return next((x["html_url"] for x in found if x["head"]["ref"] == self._branch), None)
+
+    @property
+    def _repository(self) -> str:
+        return self.setting("pull_request")
+
+    def _call(self, method: str, **options: Any) -> requests.Response:
+        headers = {
+            "Accept": "application/vnd.github+json",
+            "X-GitHub-Api-Version": "2022-11-28",
+            "User-Agent": "duly",
+        }
+        url = f"{self.setting('api').rstrip('/')}/repos/{self._repository}/pulls"
+        bearer = {"Authorization": f"Bearer {self.secret('token')}"}
+
+        def sign(request: Any) -> Any:  # as a plain header, ~/.netrc would replace it
+            request.headers.update(bearer)
+            return request
+
+        return answers.request(method, url, headers=headers, auth=sign, **options)
+
+
+def _checked(response: requests.Response) -> Any:
+    if (failure := answers.of_response(response)) is None:
+        return response.json()
+    said = " ".join(response.text.split())[:300]
+    if not isinstance(failure, Refused):
+        raise failure
+    # GitHub asks for a minute's pause when its second kind of limit names no time.
+    limited = "rate limit" in said.lower()
+    after = failure.after or 60 * limited
+    why = f"GitHub answered {response.status_code}: {said}"
+    raise Refused(why, final=failure.final and not limited, after=after)

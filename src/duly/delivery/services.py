@@ -1,0 +1,102 @@
+"""Chats, mail and the other services that Apprise speaks to."""
+
+import html
+import re
+import sys
+from typing import Any
+
+import apprise
+from apprise.conversion import convert_between
+
+from duly import limits
+from duly.delivery import answers
+from duly.delivery.sender import Message, Sender, without_mentions
+from duly.delivery.splitting import split
+from duly.delivery.witness import Witness
+from duly.errors import DefinitionError
+from duly.policies.channels import Channel
+
+# By the names of Apprise's plugins.
+MAIL = {"email", "acs", "brevo", "deltachat", "groundmail", "mailersend", "mailgun", "office365"}
+MAIL |= {"pingram", "postmark", "resend", "sendgrid", "sendpulse", "sequenzy", "ses", "smtp2go"}
+MAIL |= {"sparkpost", "unlimitedmessaging"}
+SOCIAL = {"bluesky", "github", "humhub", "instagram", "mastodon", "misskey", "nostr", "reddit"}
+SOCIAL |= {"sogs", "supabird", "twitter", "vk"}
+# These read markup and mentions in whatever they are given, and Apprise passes text on as it is.
+_ALWAYS_MARKDOWN = {"discord", "fluxer", "guilded", "mattermost", "revolt", "rocketchat", "zulip"}
+_MARKUP = re.compile(r"(https?://[^\s<>\[\]()*|`]+)|[\\*_~`|\[<]|^[ \t]*[>#]|^-#", re.M)
+_COUNTER = len(" [100/100]")
+
+
+class Service(Sender):
+    def __init__(self, name: str, channel: Channel, message: Message) -> None:
+        super().__init__(name, channel, message)
+        asset = apprise.AppriseAsset(app_id="duly", app_desc="duly", async_mode=False)
+        with answers.unlogged():
+            plugin: Any = apprise.Apprise.instantiate(self.secret("url"), asset=asset)
+        if plugin is None or not plugin.enabled:
+            raise DefinitionError(
+                f"Apprise cannot use the `url` of channel {name!r}. `apprise --dry-run URL` says why."
+            )
+        # Apprise's 4 s would leave a slow answer unknown. Splitting and retries are ours.
+        plugin.socket_connect_timeout = max(plugin.socket_connect_timeout, answers.TIMEOUTS[1])
+        plugin.socket_read_timeout = max(plugin.socket_read_timeout, answers.TIMEOUTS[1])
+        plugin.overflow_mode, plugin.retry = apprise.OverflowMode.UPSTREAM, 0
+        self._plugin, self._kind = plugin, type(plugin).__module__.split(".")[2]
+        self._title = (self._kind in MAIL and message.heading) or message.name
+        if self._kind in SOCIAL and self._kind not in ("github", "reddit"):
+            self._title = ""  # it would become part of the post
+
+    @property
+    def is_public(self) -> bool:
+        return self.channel.public or (self._kind in MAIL | SOCIAL and not self.channel.own)
+
+    def parts(self) -> list[str]:
+        whole = super().parts()
+        if not whole or self._kind == "email" or self._plugin.body_maxlen <= 0:
+            return whole
+        titled = self._plugin.title_maxlen <= 0 or self._plugin.overflow_amalgamate_title
+        room = self._plugin.body_maxlen
+        room -= len(self._title) + _COUNTER + 16 if titled and self._title else 0
+        parts = list(split(whole[0], max(room, 1), lambda part: self._fits(part, room)))
+        limits.MESSAGE_PARTS.check(len(parts), f"For channel {self.name!r}, the message")
+        return parts
+
+    def send(self, parts: list[str], index: int, key: str) -> None:
+        counter = f" [{index + 1}/{len(parts)}]" if self._title and len(parts) > 1 else ""
+        witness = Witness()
+        with witness.watching():
+            sent = self._notify(self._title + counter, self._escaped(parts[index]))
+        if not sent:
+            by_requests = hasattr(sys.modules[type(self._plugin).__module__], "requests")
+            raise witness.verdict(saw_all=by_requests or self._kind == "email")
+
+    def _notify(self, title: str, body: str) -> bool:
+        if self._kind == "telegram" and self.channel.format == "text":
+            # Apprise's own way from text to Telegram's HTML drops blank lines and indentation.
+            body = f"<b>{html.escape(title)}</b>\n{html.escape(body, quote=False)}"
+            return bool(self._plugin.send(body, body_format="html", body_passthrough=False))
+        service = apprise.Apprise(asset=self._plugin.asset)
+        service.add(self._plugin)
+        return bool(service.notify(body, title, body_format=self.channel.format))
+
+    def _escaped(self, text: str) -> str:
+        if self._kind in _ALWAYS_MARKDOWN:
+            text = without_mentions(text)
+            if self.channel.format == "text":
+                return _MARKUP.sub(lambda x: x[1] or f"{x[0][:-1]}\\{x[0][-1]}", text)
+        elif self._kind == "slack" and self.channel.format == "markdown":
+            return re.sub(r"<(?=[!@#])", "<\u200b", text)
+        return text
+
+    def _fits(self, part: str, room: int) -> bool:
+        plugin, given = self._plugin, self.channel.format
+        if 0 < plugin.body_max_line_count <= part.count("\n") + 1:
+            return False
+        if self._kind != "telegram":  # which counts what is left once the markup is read
+            wanted = plugin.resolve_format(given)
+            part = plugin.dialect_convert(
+                convert_between(given, wanted, self._escaped(part)), wanted
+            )
+        size = len(part.encode()) if plugin.maxlen_in_bytes else len(part.encode("utf-16-le")) // 2
+        return size <= room

@@ -1,0 +1,31 @@
+"""A webhook, signed as the Standard Webhooks specification says."""
+
+from datetime import UTC, datetime
+
+from pydantic_core import to_json
+from standardwebhooks import Webhook as Signer
+
+from duly.delivery import answers
+from duly.delivery.sender import Refused, Sender
+
+
+class Webhook(Sender):
+    def send(self, parts: list[str], index: int, key: str) -> None:
+        message, now = self.message, datetime.now(UTC)
+        about = {"id": key, "job": message.name, "run": message.run, "slot": message.slot}
+        body = to_json(about | {"text": message.text, "output": message.value})
+        headers = {"Content-Type": "application/json", "User-Agent": "duly", "Idempotency-Key": key}
+        headers |= {"webhook-id": key, "webhook-timestamp": str(int(now.timestamp()))}
+        if self.channel.secret:
+            headers["webhook-signature"] = self._signer().sign(key, now, body.decode())
+        response = answers.request("POST", self.secret("webhook"), data=body, headers=headers)
+        if failure := answers.of_response(response):
+            raise failure
+
+    def _signer(self) -> Signer:
+        """A secret in the specification's form is Base64. Any other is used as it stands."""
+        secret = self.secret("secret")
+        try:
+            return Signer(secret if secret.startswith("whsec_") else secret.encode())
+        except Exception:  # it raises several kinds
+            raise Refused("its `secret` is empty, or not Base64 after whsec_", final=True) from None
