@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
+from duly.errors import DefinitionError, suggest
 from duly.policies.base import Policy
 from duly.policies.durations import TimeLimit
 from duly.policies.needs import unset
@@ -93,10 +94,6 @@ class Hook(Policy):
         return unset(self.secret) if all(map(unset, self.secret)) else []
 
 
-class HookSettings(Policy):
-    hooks: dict[HookName, Hook] = {}
-
-
 class EventOptions(Policy):
     on: HookName | None = None
     ordered: bool = False  # one run at a time for each key, in order of arrival
@@ -129,3 +126,20 @@ class EventOptions(Policy):
         if self.polls and not getattr(self, "hydrate", None):
             raise ValueError("`polls` needs a `hydrate` command that prints the events as JSON")
         return self
+
+
+class HookSettings(Policy):
+    hooks: dict[HookName, Hook] = {}
+
+    def hook(self, name: str, option: str | None = None) -> Hook:
+        if name not in self.hooks:
+            hint = suggest(name, self.hooks) or f" Add [hooks.{name}] to a file in policies/."
+            error = DefinitionError(f"No hook is named {name!r}.{hint}")
+            error.option = option
+            raise error
+        return self.hooks[name]
+
+    def check_hook(self, job: EventOptions) -> None:
+        for option in ("on", "polls", "reconcile"):
+            if name := getattr(job, option):
+                self.hook(name, option)

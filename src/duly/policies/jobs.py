@@ -12,6 +12,7 @@ from duly.policies.channels import DeliveryOptions
 from duly.policies.durations import Duration, TimeLimit
 from duly.policies.estimates import Estimate
 from duly.policies.gates import Name, Template
+from duly.policies.hooks import EventOptions
 from duly.policies.needs import Needs
 from duly.policies.prompts import PromptOptions
 from duly.policies.schedules import Schedule
@@ -59,7 +60,7 @@ FAILURE_POLICIES: dict[str, dict[str, Any]] = {
 }
 
 
-class JobPolicy(Schedule, PromptOptions, DeliveryOptions):
+class JobPolicy(Schedule, EventOptions, PromptOptions, DeliveryOptions):
     description: str | None = None
     after: Name | None = None
     paused: bool = False
@@ -110,4 +111,6 @@ class JobPolicy(Schedule, PromptOptions, DeliveryOptions):
         return self
 
     def in_words(self) -> str:
+        if self.on:
+            return f"On each event of the hook {self.on}"
         return f"After {self.after} succeeds" if self.after else super().in_words()
