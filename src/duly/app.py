@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from celery import Celery, signals
 from celery.app.utils import find_app
 
+from duly import telemetry
 from duly.archive import Archive
 from duly.celery import backend, registry, transport, urls, worker
 from duly.celery.control import Control
@@ -157,6 +158,7 @@ def _install(engine: Engine, all_runs: Callable[[], bool]) -> None:
     if app.control_cls == Celery.control_cls:
         app.control_cls = Control
     worker.install(engine)
+    telemetry.install(engine)
     engine.activate()
 
 

@@ -2,21 +2,28 @@
 
 import json
 import logging
+from contextlib import suppress
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any
 
-from duly.ledger import Ledger
+from duly.errors import NotFound
+from duly.ledger import Ledger, Record
+from duly.ledger.feeds import JOURNAL, Feed
 from duly.workspace import Workspace
 
 _FAILURES = ("failed", "missed", "alert", "review")
+_AT_ONCE = 1000
 
 
 def flush(ledger: Ledger, workspace: Workspace) -> bool:
     """Move some events from the ledger to the files. Return whether there were any."""
-    events = ledger.jobs.journal()
+    return Feed(ledger.link, JOURNAL).read(_AT_ONCE, partial(_write, ledger, workspace))
+
+
+def _write(ledger: Ledger, workspace: Workspace, events: list[Record]) -> None:
     lines = [(event["event"], _line(ledger, event)) for event in events]
     failures = [line for kind, line in lines if kind in _FAILURES]
     for name, chosen in (("events.log", [line for _, line in lines]), ("failures.log", failures)):
@@ -24,14 +31,16 @@ def flush(ledger: Ledger, workspace: Workspace) -> bool:
             record = logging.makeLogRecord({"msg": "\n".join(chosen)})
             (file := _file(workspace.private("logs") / name)).handle(record)
             file.close()  # so that it can be moved or deleted at any time
-    return bool(events)
+
+
+class _File(RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        raise  # so that the lines stay in the ledger until the disk has room
 
 
 @cache
 def _file(path: Path) -> logging.Handler:
-    return RotatingFileHandler(
-        path, maxBytes=20 * 2**20, backupCount=5, encoding="utf-8", delay=True
-    )
+    return _File(path, maxBytes=20 * 2**20, backupCount=5, encoding="utf-8", delay=True)
 
 
 def _line(ledger: Ledger, event: dict[str, Any]) -> str:
@@ -40,8 +49,9 @@ def _line(ledger: Ledger, event: dict[str, Any]) -> str:
         fields["slot"] = _time(event["slot"])
     if "started" in event:
         fields["took"] = f"{(event['at'] - event['started']) / 1000:.3f}s"
-    if error := ledger.values.read(event.get("run", ""), event.get("error")):
-        fields["error"] = f"{error['type']}: {error['message']}"[:500]
+    with suppress(NotFound):  # the run has left the ledger, and its line must not hold up the rest
+        if error := ledger.values.read(event.get("run", ""), event.get("error")):
+            fields["error"] = f"{error['type']}: {error['message']}"[:500]
     fields["reason"] = event.get("text")
     pairs = (f"{key}={_word(text)}" for key, text in fields.items() if text)
     return " ".join([_time(event["at"] / 1000), *pairs])

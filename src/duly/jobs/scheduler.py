@@ -49,7 +49,7 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
         self.lock_key = None
         self._publisher = Publisher(self._engine, self._clock)
         self._watchdog = Watchdog(self._engine.ledger)
-        self._renew_at = 0.0
+        self._renew_at = self._complain_at = 0.0
         self._started = False
         self._outage = False
         if not options.get("lazy"):  # beat makes a lazy one for its banner
@@ -100,7 +100,9 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
         try:
             return bool(workspace and journal.flush(ledger, workspace))
         except OSError as error:
-            logger.error("The log files cannot be written: %s", error)
+            if now >= self._complain_at:  # their lines wait in the ledger, and every tick tries
+                self._complain_at = now + 600
+                logger.error("The log files cannot be written: %s", error)
             return False
 
     def _lead(self) -> bool:

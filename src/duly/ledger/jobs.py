@@ -1,7 +1,6 @@
-"""What the ledger keeps about jobs apart from their entries: pauses, offsets, and the journal."""
+"""What the ledger keeps about jobs apart from their entries: pauses and offsets."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from pydantic_core import from_json
 
@@ -54,7 +53,3 @@ class Jobs:
         """Store offsets, and return them as stored: another process may have been first."""
         self._link.pipeline([("HSETNX", keys.STAGGER, job, x) for job, x in offsets.items()])
         return self.offsets(list(offsets))
-
-    def journal(self) -> list[dict[str, Any]]:
-        """Take the oldest events that have yet to be written to the log files."""
-        return list(map(from_json, self._link.call("LPOP", keys.JOURNAL, _CHUNK) or ()))

@@ -1,6 +1,7 @@
 """Every key of the ledger, and what it holds. Times are milliseconds since the epoch.
 
     duly:meta               hash   format, ticket (a counter), pulse (the last heartbeat),
+                                   metrics, sentry, traces (until when each is watched),
                                    beat_prefix (of RedBeat's keys), restoring (while that lasts)
     duly:graph:HASH         hash   text: the graph. NUMBER: what the scripts need of each node.
                                    users: its runs and published jobs (expires once it has none)
@@ -65,7 +66,10 @@
     duly:paused             set    the jobs that `duly pause` has paused
     duly:resumed            hash   job -> when it was last resumed, in seconds
     duly:stagger            hash   "JOB CLOCK" -> its automatic offset, in seconds
-    duly:journal            list   events that have yet to be written to the log files
+    duly:feed:NAME          stream events that have yet to reach the log files ("journal"),
+                                   "sentry", or a collector of "traces"
+    duly:feed:NAME:turn     string the one process that is reading it (expires)
+    duly:counters           hash   "KIND WHICH NAME" -> a count for Prometheus
     duly:notices            hash   inbox items that no step waits on; their entry is "notice KEY"
     duly:spend:PERIOD       hash   a day's, week's or month's accounts: NAME, or "" for the
                                    workspace -> what counts against its caps (expires)
@@ -109,7 +113,8 @@ JOBS = "duly:jobs"
 PAUSED = "duly:paused"
 RESUMED = "duly:resumed"
 STAGGER = "duly:stagger"
-JOURNAL = "duly:journal"
+FEED = "duly:feed:"
+COUNTERS = "duly:counters"
 NOTICES = "duly:notices"
 SPEND = "duly:spend:"
 COSTS = "duly:costs:"

@@ -17,6 +17,7 @@ _LIBRARY = (
     "keeping",
     "lanes",
     "waits",
+    "watchers",
     "notices",
     "gates",
     "graph",

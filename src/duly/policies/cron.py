@@ -34,7 +34,7 @@ def check(text: str) -> str:
     if text.startswith("@") and text.lower() not in _MACROS:
         raise ValueError(f"it names no times.{suggest(text, _MACROS)}".rstrip("."))
     try:
-        next(CronSim(_for_cronsim(text), datetime.now(UTC)))
+        next(CronSim(plain(text), datetime.now(UTC)))
     except CronSimError as error:
         raise ValueError(
             f"{str(error).lower()}, or it could never fire. Write minute, hour, day of month, "
@@ -47,7 +47,7 @@ def check(text: str) -> str:
 
 @lru_cache(maxsize=4096)
 def in_words(text: str) -> str:
-    return CronSim(_for_cronsim(text), datetime.now(UTC)).explain()
+    return CronSim(plain(text), datetime.now(UTC)).explain()
 
 
 def instants(text: str, zone: ZoneInfo, after: float) -> Iterator[int]:
@@ -56,7 +56,7 @@ def instants(text: str, zone: ZoneInfo, after: float) -> Iterator[int]:
     A fixed time comes once: the first time round, or as the clock jumps over it. An expression with
     a star for its minute or hour follows real time, through a repeated hour twice.
     """
-    expression = _for_cronsim(text)
+    expression = plain(text)
     wildcard = any(field.startswith("*") for field in expression.split()[-5:-3])
     start = datetime.fromtimestamp(after, zone).replace(tzinfo=None, fold=0)
     first, second = _readings(start, zone)
@@ -88,7 +88,7 @@ def _jump(zone: ZoneInfo, before: int, after: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _for_cronsim(text: str) -> str:
-    """It has no macros, and takes Sunday at the end of a range only as 7."""
+def plain(text: str) -> str:
+    """Spell it for cronsim, which has no macros, and takes Sunday at the end of a range only as 7."""
     *fields, days = _MACROS.get(text.lower(), text).split() or [""]
     return " ".join([*fields, re.sub(r"(?i)\b(?!(?:0|sun)-)(\w+)-(?:0|sun)\b", r"\1-7", days)])

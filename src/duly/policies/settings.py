@@ -14,6 +14,7 @@ from duly.policies.jobs import FAILURE_POLICIES, FailurePolicy
 from duly.policies.models import READ_ON_USE, ModelSettings
 from duly.policies.retention import RetentionSettings
 from duly.policies.schedules import Zone
+from duly.policies.telemetry import TelemetrySettings
 from duly.secrets import learn_from
 from duly.workspace import Workspace
 
@@ -24,7 +25,7 @@ class Watchdog(Policy):
     every: TimeLimit = 60
 
 
-class Settings(RetentionSettings, HookSettings, ModelSettings):
+class Settings(TelemetrySettings, RetentionSettings, HookSettings, ModelSettings):
     tz: Zone = Field(default_factory=lambda: tzlocal.get_localzone_name() or "UTC")
     stagger: bool = False
     on_failure: dict[str, FailurePolicy] = {}

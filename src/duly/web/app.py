@@ -15,7 +15,7 @@ from duly.operations.deployment import Deployment
 
 # Each names a function that takes a `Site` and returns an ASGI app.
 _HOOKS = "duly.web.hooks:build"
-_PATHS = {"/healthz": "duly.web.health:build"}
+_PATHS = {"/healthz": "duly.web.health:build", "/metrics": "duly.web.metrics:build"}
 _DASHBOARD: str | None = None  # every other path
 
 _EXPOSED = ("/healthz",)  # what a port that serves only hooks answers besides

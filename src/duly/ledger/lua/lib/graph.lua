@@ -218,10 +218,11 @@ local function fail(step, error, final)
   step.state, step.error, step.ended = 'failed', error, now
   save(step)
   if live(step) and not final and jobs.tries_again(step) then return end
-  if not live(step) or end_item(step, '!' .. error, run.generation) then return end
+  if not live(step) or end_item(step, '!' .. error, run.generation) then return watch.failure(step) end
+  local rewinds = not step.cleanup and run.rewind and not final and jobs.will_rewind(run)
+  watch.failure(step)
   if step.cleanup then return halt(step, 'failed') end
   -- Error handlers are for a failure that ends the run.
-  local rewinds = run.rewind and not final and jobs.will_rewind(run)
   local handlers, seen, holder = {}, {}, not rewinds and step
   while holder do
     for _, number in ipairs(holder.node.handlers or {}) do

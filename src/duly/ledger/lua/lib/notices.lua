@@ -1,15 +1,11 @@
 -- Telling people: the journal, which becomes the log files, and notices in the inbox.
 
-local JOURNAL_LENGTH = 100000 -- for a deployment whose scheduler, which empties it, never runs
-
 local function journal(event)
-  event.at = now
-  if call('RPUSH', 'duly:journal', cjson.encode(event)) > JOURNAL_LENGTH then
-    call('LPOP', 'duly:journal')
-  end
+  watch.feed('journal', event)
 end
 
 local function journal_run(run, event)
+  if event == 'started' then watch.start(run) end
   journal({
     event = event, name = run.name, run = run.id, slot = run.slot, started = run.started,
     text = run.reason, error = run.error,

@@ -37,7 +37,7 @@ local OF_ONE_GENERATION = {
 -- Start the next generation of an ended run. Steps whose names are in `redo` run anew.
 local function reopen(run, redo, anew)
   call('ZREM', 'duly:ended:' .. run.state, run.id)
-  run.generation, run.redo = (run.generation or 0) + 1, redo
+  run.generation, run.redo, run.reopened = (run.generation or 0) + 1, redo, now
   for _, field in ipairs(OF_ONE_GENERATION) do run[field] = nil end
   for _, gate in ipairs(run.gates or {}) do gate.overlap = nil end
   if run.job then clear_notice('review:' .. run.id) end
@@ -86,6 +86,7 @@ local function close(run)
   end
   call('PUBLISH', 'duly:done:' .. run.id, cjson.encode(run))
   if run.job or run.state == 'failed' then journal_run(run, run.missed and 'missed' or run.state) end
+  watch.ending(run)
   if run.job then jobs.ended(run) end
   local step = run.parent and load_entry(run.parent)
   if step and step.wait == 'child' then

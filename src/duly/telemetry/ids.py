@@ -1,0 +1,17 @@
+"""Ids that every process derives alike, so that a report which is sent twice is the same report."""
+
+import hashlib
+
+
+def digest(*parts: object) -> str:
+    """Return 32 hex digits."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def trace_id(run: str, created: int) -> str:
+    """Two deployments may both have a run "backup@SLOT", so its id alone is not enough."""
+    return digest(run, created)
+
+
+def attempt_span_id(address: str, attempt: int) -> str:
+    return digest(address, attempt)[:16]

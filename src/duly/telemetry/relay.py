@@ -1,0 +1,68 @@
+"""Carries a feed to its reporter, in a thread. Of all the workers, one does so at a time."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+from typing import Protocol
+
+from duly.errors import DulyError, Unavailable
+from duly.ledger import Ledger, Record
+from duly.ledger.feeds import Feed
+from duly.ledger.watchers import Watcher, Watchers
+
+logger = logging.getLogger("duly")
+
+_BATCH = 50  # Sentry's transport drops what does not fit its queue of 100
+_LOOK_SECONDS, _RETRY_SECONDS, _FINISH_SECONDS = 1, 10, 5
+
+
+class NotSent(DulyError):
+    """The receiver did not take a report, which stays in its feed."""
+
+
+class Reporter(Protocol):
+    watcher: Watcher
+
+    def report(self, events: list[Record]) -> None: ...
+
+
+class Relay:
+    def __init__(self, ledger: Ledger, reporter: Reporter) -> None:
+        self._reporter, self._watchers = reporter, Watchers(ledger.link)
+        self._feed = Feed(ledger.link, reporter.watcher)
+        self._finishing, self._problem = threading.Event(), ""
+        self._thread = threading.Thread(target=self._keep, name=reporter.watcher, daemon=True)
+        with suppress(Unavailable):  # the thread goes on trying
+            self._watchers.keep_on(reporter.watcher)
+
+    def start(self, **_: object) -> None:
+        if not self._thread.ident:
+            self._thread.start()
+
+    def finish(self, **_: object) -> None:
+        """Report the last steps, since there may be no other worker. What is left waits for one."""
+        self._finishing.set()
+        self.start()
+        self._thread.join(_FINISH_SECONDS)
+
+    def drain(self) -> None:
+        self._watchers.keep_on(self._reporter.watcher)
+        while self._feed.read(_BATCH, self._reporter.report):
+            self._watchers.keep_on(self._reporter.watcher)
+            time.sleep(0)  # the worker's own threads have heartbeats to send
+
+    def _keep(self) -> None:
+        while True:
+            last, problem = self._finishing.is_set(), ""
+            try:
+                self.drain()
+            except Unavailable:
+                pass
+            except Exception as error:
+                if (problem := repr(error)) != self._problem:
+                    logger.warning("Reports for %s are waiting: %s", self._thread.name, problem)
+            if last:
+                return
+            self._problem = problem
+            self._finishing.wait(_RETRY_SECONDS if problem else _LOOK_SECONDS)

@@ -1,0 +1,138 @@
+"""Sentry: an event for each final failure of a step, and a check-in around each slot's run."""
+
+import logging
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import sentry_sdk
+from sentry_sdk.utils import BadDsn
+
+from duly.celery.engine import Engine
+from duly.errors import UsageError
+from duly.ledger import Ledger, Record
+from duly.ledger.watchers import Watcher, Watchers
+from duly.policies.schedules import Schedule
+from duly.policies.settings import Settings, read_settings
+from duly.telemetry import ids, monitors
+from duly.telemetry.errors import Error, read_error
+
+logger = logging.getLogger("duly")
+
+_STATUSES = {"started": "in_progress", "succeeded": "ok", "skipped": "ok"}
+_FLUSH_SECONDS = 30
+
+
+def reporter(engine: Engine) -> "Sentry | None":
+    """Use the app's own client if it has one. Ours hooks into nothing, and so collects nothing."""
+    client = sentry_sdk.get_client()
+    try:
+        if not client.transport:
+            client = sentry_sdk.Client(default_integrations=False, auto_enabling_integrations=False)
+    except BadDsn:
+        logger.error("SENTRY_DSN is not a DSN. Copy it from the project's Client Keys in Sentry.")
+        return None
+    try:
+        settings = read_settings(engine.workspace) if engine.workspace else Settings(tz="UTC")
+    except UsageError as error:
+        logger.error("Sentry gets failures but no check-ins until this is fixed: %s", error)
+        settings = Settings.parse({"tz": "UTC", "sentry": {"crons": False}})
+    return Sentry(engine.ledger, client, settings)
+
+
+class Sentry:
+    watcher: Watcher = "sentry"
+
+    def __init__(self, ledger: Ledger, client: Any, settings: Settings) -> None:
+        self._ledger, self._client, self._settings = ledger, client, settings
+        self._scope = None
+        if client is sentry_sdk.get_client():  # its tags apply, but not the worker's breadcrumbs
+            self._scope = sentry_sdk.get_global_scope().fork()
+            self._scope.update_from_scope(sentry_sdk.get_isolation_scope())
+            self._scope.clear_breadcrumbs()
+
+    def report(self, events: list[Record]) -> None:
+        for event in events:
+            made = self._failure(event) if "step" in event else self._check_in(event)
+            if made:
+                self._client.capture_event(made, scope=self._scope)
+        self._client.flush(_FLUSH_SECONDS)
+
+    def _failure(self, event: Record) -> dict[str, Any] | None:
+        run, attempt = event["run"], event.get("attempt", 0)
+        error = read_error(self._ledger, run, event.get("error"))
+        if self._ignores(error):
+            return None
+        trace = ids.trace_id(run, event["created"])
+        exception = {"type": error.type, "module": error.module, "value": error.message}
+        frames = {"stacktrace": {"frames": list(map(_frame, error.frames))}} if error.frames else {}
+        details = {"address": event["address"], "attempts": attempt}
+        if "slot" in event:
+            details["slot"] = datetime.fromtimestamp(event["slot"], UTC).isoformat()
+        return {
+            "event_id": ids.digest(trace, event["address"], attempt, event.get("generation")),
+            "timestamp": datetime.fromtimestamp(event["at"] / 1000, UTC),
+            "level": "error",
+            "logger": "duly",
+            "transaction": event["step"],
+            "server_name": event.get("executor", "").rpartition("#")[0] or None,
+            "tags": {"job": event["name"], "run": run, "step": event["step"]},
+            # Every command fails in the same code, and each job's failure is an issue of its own.
+            "fingerprint": [
+                event["name"],
+                event["step"],
+                "{{ default }}" if frames else error.type,
+            ],
+            "exception": {"values": [exception | frames]},
+            "contexts": {
+                "duly": details,
+                "trace": {
+                    "trace_id": trace,
+                    "span_id": ids.attempt_span_id(event["address"], attempt),
+                },
+            },
+        }
+
+    def _ignores(self, error: Error) -> bool:
+        """The SDK applies `ignore_errors` only to live exceptions."""
+        kind = getattr(sys.modules.get(error.module), error.type, None)
+        return any(
+            ignored in (error.type, f"{error.module}.{error.type}")
+            if isinstance(ignored, str)
+            else isinstance(kind, type) and issubclass(kind, ignored)
+            for ignored in self._client.options["ignore_errors"]
+        )
+
+    def _check_in(self, event: Record) -> dict[str, Any] | None:
+        clock = self._settings.sentry.crons and Watchers(self._ledger.link).clock(event["name"])
+        if not clock:
+            return None
+        schedule = Schedule.model_validate_json(clock)
+        config = monitors.config(schedule, self._settings.watchdog.late_after)
+        # Sentry takes a check-in to be for the latest slot, and a backfill's is not.
+        if not config or next(schedule.slots(event["slot"])) * 1000 <= event["created"]:
+            return None
+        took = (event["at"] - event["started"]) / 1000 if "started" in event else None
+        return {
+            "type": "check_in",
+            "check_in_id": ids.trace_id(event["run"], event["created"]),
+            "monitor_slug": monitors.slug(event["name"]),
+            "monitor_config": config,
+            "status": _STATUSES.get(event["event"], "error"),
+            "duration": took,
+            "contexts": {"trace": {"trace_id": ids.trace_id(event["run"], event["created"])}},
+        }
+
+
+def _frame(frame: tuple[str, int, str]) -> dict[str, Any]:
+    """With no line of source, which may hold a prompt."""
+    path, here = Path(frame[0]), Path.cwd()
+    library = path.is_relative_to(sys.prefix) or path.is_relative_to(sys.base_prefix)
+    return {
+        "abs_path": str(path),
+        "filename": str(path.relative_to(here) if path.is_relative_to(here) else path),
+        "lineno": frame[1],
+        "function": frame[2],
+        "in_app": not library,
+    }

@@ -1,0 +1,104 @@
+"""An ended run's records, as spans. A retried run gets one more root span in the same trace."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json
+
+from duly.graph import Graph
+from duly.ledger import Ledger, Record
+from duly.ledger.watchers import Watchers
+from duly.telemetry import ids
+from duly.telemetry.errors import Error, read_error
+
+MOST_ITEMS = 1000  # of one `each`, beyond which only failures have spans
+
+
+@dataclass
+class Span:
+    id: str
+    parent: str | None
+    name: str
+    start: int  # milliseconds
+    end: int
+    attributes: dict[str, Any]
+    error: Error | None = None
+    links: list[tuple[str, str]] = field(default_factory=list)  # trace and span
+
+
+class Spans:
+    def __init__(self, ledger: Ledger, run: Record) -> None:
+        """`run` is its event in the feed."""
+        self._ledger, self._run, self._id = ledger, run, run["run"]
+        self._since = run.get("reopened", run["created"])
+        self._root = _node_id("", run.get("reopened"))
+
+    def __iter__(self) -> Iterator[Span]:
+        run, seen = self._run, set()
+        about = {"duly.state": run["event"], "duly.generation": run.get("generation", 0)}
+        about |= {"duly.slot": run["slot"]} if "slot" in run else {}
+        root = Span(self._root, None, run["name"], self._since, run["at"], about)
+        if run["event"] == "failed":
+            root.error = Error("duly", "RunFailed", "a step failed", [])
+        yield root
+        for address, step in self._steps():
+            number, *indices = address.rpartition("/")[2].split(".")
+            shown = step["state"] == "failed" or all(int(x) < MOST_ITEMS for x in indices)
+            current = step.get("ended", self._since) >= self._since  # or a retry has reused it
+            if shown and current and number != "start" and address not in seen:
+                seen.add(address)
+                graph = self._ledger.graphs.load(step.get("canvas", run["graph"]))
+                yield from self._of_step(address, step, graph, int(number))
+
+    def _steps(self) -> Iterator[tuple[str, Record]]:
+        if not (archived := self._ledger.history.archived(self._id)):
+            yield from Watchers(self._ledger.link).steps(self._id)
+        for name, text in archived.fields.items() if archived else ():
+            if name.startswith("step:"):
+                yield name.removeprefix("step:"), from_json(text)
+
+    def _of_step(self, address: str, step: Record, graph: Graph, number: int) -> Iterator[Span]:
+        node, parent = graph.positions[number].node, self._parent(address, graph, number)
+        about = {"duly.step": node.name, "duly.address": address, "duly.kind": node.kind}
+        if node.kind != "step" and "started" in step:
+            own = _node_id(address, self._run.get("reopened"))
+            span = self._span(own, parent, node.name, step, about)
+            for child in self._ledger.history.records([step["child"]] if "child" in step else []):
+                trace = ids.trace_id(child["id"], child["created"])
+                span.links.append((trace, _node_id("", child.get("reopened"))))
+            yield span
+            parent = own
+        last = step.get("attempt", 0) if node.kind in ("step", "branch") else 0
+        # The step's own record is of its latest attempt, unless it was waiting for another.
+        filed = last > 1 or step["state"] == "cancelled"
+        names = [f"{address}:{n}" for n in range(1, last + 1) if filed]
+        earlier = self._ledger.history.fields(self._id, "attempt", names)
+        for attempt in range(1, last + 1):
+            record = earlier.get(f"{address}:{attempt}", step if attempt == last else {})
+            if record.get("started", 0) >= self._since:
+                more = {"duly.attempt": attempt}
+                more["duly.worker"] = record.get("executor", "").rpartition("#")[0]
+                own = ids.attempt_span_id(address, attempt)
+                yield self._span(own, parent, node.name, record, about | more)
+
+    def _span(self, own: str, parent: str, name: str, record: Record, about: Record) -> Span:
+        start = max(record["started"], self._since)
+        end = max(start, record.get("ended") or self._run["at"])
+        span = Span(own, parent, name, start, end, about | {"duly.state": record["state"]})
+        if "error" in record:
+            span.error = read_error(self._ledger, self._id, record["error"])
+        return span
+
+    def _parent(self, address: str, graph: Graph, number: int) -> str:
+        """Return the span of the group, each or branch that holds a node, or else the run's."""
+        if (up := graph.positions[number].up) is None:
+            return self._root
+        frame, slash, rest = address.rpartition("/")
+        indices = rest.split(".")[1:]
+        kept = indices[:-1] if graph.positions[up].node.kind == "each" else indices
+        return _node_id(frame + slash + ".".join([str(up), *kept]), self._run.get("reopened"))
+
+
+def _node_id(address: str, reopened: int | None) -> str:
+    return ids.digest("node", address, reopened)[:16]

@@ -1,0 +1,109 @@
+"""OpenTelemetry: one trace for each run, sent over OTLP when the run ends."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from celery import signals
+from opentelemetry import context, trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import Event, ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import SpanExportResult
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+
+from duly.errors import NotFound
+from duly.ledger import Ledger, Record
+from duly.ledger.watchers import Watcher
+from duly.runtime.attempt import current
+from duly.telemetry import ids
+from duly.telemetry.relay import NotSent
+from duly.telemetry.spans import Span, Spans
+
+_BATCH = 512
+_GIVE_UP_SECONDS = 3600  # or a batch that the collector will never take would hold up the rest
+_SCOPE = InstrumentationScope("duly")
+_attached: ContextVar[Any] = ContextVar("duly_trace", default=None)
+
+
+class Traces:
+    watcher: Watcher = "traces"
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._exporter = ledger, OTLPSpanExporter()
+        self._sampler = TracerProvider(
+            shutdown_on_exit=False
+        ).sampler  # as OTEL_TRACES_SAMPLER says
+        named = "OTEL_SERVICE_NAME" in os.environ or SERVICE_NAME in os.environ.get(
+            "OTEL_RESOURCE_ATTRIBUTES", ""
+        )
+        self._resource = Resource.create({} if named else {SERVICE_NAME: "duly"})
+        signals.task_prerun.connect(self._enter_step)
+        signals.task_postrun.connect(self._leave_step)
+
+    def report(self, events: list[Record]) -> None:
+        spans = (span for run in events for span in self._known_spans(run))
+        while batch := list(islice(spans, _BATCH)):
+            if self._exporter.export(batch) is not SpanExportResult.SUCCESS:
+                if self._ledger.history.now() - events[-1]["at"] / 1000 < _GIVE_UP_SECONDS:
+                    raise NotSent("the collector did not take them")
+                return
+
+    def _known_spans(self, run: Record) -> Iterator[ReadableSpan]:
+        with suppress(NotFound):  # it has gone to another host's archive, with its graph
+            yield from self._spans(run)
+
+    def _spans(self, run: Record) -> Iterator[ReadableSpan]:
+        own = ids.trace_id(run["run"], run["created"])
+        for span in Spans(self._ledger, run) if self._is_sampled(own, run["name"]) else ():
+            yield ReadableSpan(
+                span.name,
+                _context(own, span.id),
+                parent=_context(own, span.parent) if span.parent else None,
+                resource=self._resource,
+                attributes={"duly.job": run["name"], "duly.run": run["run"], **span.attributes},
+                events=_events(span),
+                links=[trace.Link(_context(*link)) for link in span.links],
+                status=trace.Status(trace.StatusCode["ERROR" if span.error else "UNSET"]),
+                start_time=span.start * 10**6,
+                end_time=span.end * 10**6,
+                instrumentation_scope=_SCOPE,
+            )
+
+    def _is_sampled(self, own: str, name: str) -> bool:
+        decision = self._sampler.should_sample(context.Context(), int(own, 16), name).decision
+        return bool(decision.is_sampled())
+
+    def _enter_step(self, **_: object) -> None:
+        """The spans that a step's own code makes go under that of its attempt."""
+        if attempt := current.get():
+            claim = attempt.claim
+            own = _trace_of(attempt.shift.ledger, claim.run)
+            span = ids.attempt_span_id(claim.address, claim.attempt)
+            parent = trace.NonRecordingSpan(_context(own, span, self._is_sampled(own, claim.name)))
+            _attached.set(context.attach(trace.set_span_in_context(parent)))
+
+    def _leave_step(self, **_: object) -> None:
+        if token := _attached.get():
+            _attached.set(None)
+            context.detach(token)
+
+
+@lru_cache(maxsize=1024)
+def _trace_of(ledger: Ledger, run: str) -> str:
+    return ids.trace_id(run, ledger.history.records([run])[0]["created"])
+
+
+def _context(own: str, span: str, sampled: bool = True) -> trace.SpanContext:
+    return trace.SpanContext(int(own, 16), int(span, 16), False, trace.TraceFlags(sampled))
+
+
+def _events(span: Span) -> list[Event]:
+    if not (span.error and span.parent):
+        return []
+    about = {"exception.type": span.error.type, "exception.message": span.error.message}
+    return [Event("exception", about, span.end * 10**6)]
