@@ -68,7 +68,8 @@ def init(folder: Path) -> list[str]:
     """Write the files that a workspace lacks, and return their names. None is overwritten."""
     written = []
     try:
-        for name, text in _FILES.items():
+        skill = Path(__file__).with_name("SKILL.md").read_text(encoding="utf-8")
+        for name, text in (_FILES | {"skills/duly/SKILL.md": skill}).items():
             path = folder / name
             # An example that its owner has deleted from a folder in use should stay deleted.
             in_use = "example" in name and any(path.parent.glob(f"[!_]*{path.suffix}"))
