@@ -1,5 +1,6 @@
 """The jobs that a deployment defines, in `beat/*.toml` and with `flow(cron=...)`."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -84,6 +85,7 @@ class Catalogue:
             table = JobPolicy.parse({"tz": self.settings.tz} | _table(check_name(name), table))
         policy = table if table.tz else table.model_copy(update={"tz": self.settings.tz})
         self.settings.failure_policy(policy.on_failure)
+        self.settings.check_hook(policy)
         check_delivery(policy, self.settings)
         check_job(policy, self.settings, self.root)
         job = Job(name, policy, source, self.settings)
@@ -108,6 +110,17 @@ class Catalogue:
     def source_of(self, name: str) -> str:
         """Return the file of a job, faulty or not."""
         return self._sources.get(name) or self.get(name).source
+
+    def faults_naming(self, hook: str) -> list[str]:
+        """Return the faults that may hide a job which is `on` this hook."""
+        named = re.compile(rf"""\bon\W*=\W*{re.escape(hook)}(?![\w.-])""")
+        tables = (
+            x for file in self._tables.values() for x in file.items() if x[0] in self.faulty_jobs
+        )
+        jobs = [name for name, x in tables if isinstance(x, dict) and x.get("on") == hook]
+        files = [x for x in self.faulty_files if x.endswith(".toml")]
+        files = [x for x in files if x not in self._texts or named.search(self._texts[x])]
+        return [*(self.faulty_jobs[x] for x in jobs), *(self.faulty_files[x] for x in files)]
 
     def launch(self, name: str, given: Any = None) -> Launch:
         """Prepare a run of a job, or else of a flow."""
