@@ -20,7 +20,7 @@ from duly.errors import NotFound, suggest
 from duly.graph import Chain, Graph, Node
 from duly.graph.contracts import dump
 from duly.graph.nodes import first_nodes
-from duly.jobs import command
+from duly.jobs import command, listings
 from duly.jobs.sources import gathering
 from duly.ledger import Launch
 from duly.policies.gates import Admission, Gate, fill
@@ -58,12 +58,12 @@ class Job:
     def launch(self, engine: Engine, given: Any = None) -> Launch:
         """Prepare a run for a slot or a person, with the job's own input unless other is given."""
         policy = self.policy
-        if isinstance(given, dict) and isinstance(policy.input, dict):
+        if isinstance(given, dict) and isinstance(policy.input, dict) and not policy.on:
             given = policy.input | given
-        fed = policy.after and given is not None and not isinstance(given, dict)
+        fed = given is not None and (policy.on or (policy.after and not isinstance(given, dict)))
         args, kwargs = as_arguments(policy.input if given is None or fed else given)
         launch = self._launch(engine, args, kwargs, fed=bool(fed))
-        if fed:  # by hand, in place of the output of the job that it follows
+        if fed:  # by hand, in place of an event, or of the output of the job that it follows
             launch.arguments = dump([[given], {}], "The input")
         if policy.overlap != "allow":
             same = dump([args, sorted(kwargs.items()), given if fed else None], "The input")
@@ -72,7 +72,7 @@ class Job:
         return launch
 
     def as_follower(self, engine: Engine) -> Launch:
-        """Prepare the run that another job's success starts. Overlap never drops one of these."""
+        """Prepare the run that an event or another job's success starts. Overlap never drops one of these."""
         launch = self._launch(engine, *as_arguments(self.policy.input), fed=True)
         launch.job = {**(launch.job or {}), "paused": self.policy.paused}
         return launch
@@ -96,6 +96,7 @@ class Job:
             node.from_text = True
             # What comes in goes first, so the job's own input stands in the graph behind it.
             node.args, node.kwargs = [*node.args, *_plain(args)], node.kwargs | _plain(kwargs)
+        work = [*work, *engine.bind(listings.after_work(policy), queue)]
         launch.name = self.name
         gating = engine.bind(self._gating(engine), queue, policy.timeout)
         launch.graph = Graph([*gating, *work, *engine.bind(self._sending(), queue)])
@@ -115,7 +116,7 @@ class Job:
             chain += gathering(policy.hydrate, engine.broken)
         elif policy.hydrate:
             chain.append(self._shell(command.hydrate.name, policy.hydrate))
-        return chain
+        return [*chain, *listings.after_hydrate(policy)]
 
     def _work(self) -> Chain:
         policy = self.policy

@@ -1,0 +1,91 @@
+"""The requests and replies of OpenClaw's `/hooks/agent`."""
+
+import uuid
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, StrictBool, ValidationError
+from pydantic_core import to_json
+
+from duly.errors import InvalidValue
+from duly.events.auth import Headers
+from duly.events.contract import checked_name, digest_of
+from duly.ledger.arrivals import Event
+from duly.policies.base import explain
+from duly.policies.hooks import Hook
+
+_STATUS = {"succeeded": "ok", "skipped": "skipped", "failed": "error", "cancelled": "error"}
+_THE_JOBS_OWN = ("model", "thinking", "timeoutSeconds", "accountId")
+
+
+class Request(BaseModel):
+    message: Annotated[str, Field(pattern=r"\S")]
+    name: str | None = None
+    agentId: str | None = None
+    sessionKey: str | None = None
+    sessionMode: Literal["isolated", "persistent"] = "isolated"
+    idempotencyKey: str | None = None
+    waitForCompletion: StrictBool = False
+    wakeMode: Literal["now", "next-heartbeat"] = "now"
+    deliver: StrictBool = True
+    channel: str | None = None
+    to: str | None = None
+    accountId: str | None = None
+    model: str | None = None
+    thinking: str | None = None
+    timeoutSeconds: float | None = None
+
+    @property
+    def ignored(self) -> list[str]:
+        """A request never configures a job."""
+        return [name for name in _THE_JOBS_OWN if getattr(self, name) is not None]
+
+
+def read(hook: Hook, body: Any, headers: Headers) -> tuple[Event, Request]:
+    try:
+        request = Request.model_validate(body)
+    except ValidationError as error:
+        raise InvalidValue(f"{explain(error)}.") from None
+    if request.sessionMode == "persistent":
+        raise InvalidValue('No conversation is kept between runs. Send sessionMode "isolated".')
+    if request.sessionKey and not hook.session_keys:
+        raise InvalidValue("sessionKey is not allowed. Set session_keys = true on the hook.")
+    digest = digest_of(request.model_dump(exclude={"idempotencyKey", "waitForCompletion"}))
+    key = headers.get("idempotency-key") or headers.get("x-openclaw-idempotency-key")
+    key = key or request.idempotencyKey
+    # To these senders a changed message under an old key is a new request, and no conflict.
+    name = f"{checked_name(key, 'idempotency key')}#{digest[:12]}" if key else str(uuid.uuid4())
+    payload = to_json(request.model_dump(include={"name", "message"}, exclude_none=True)).decode()
+    event = Event(name, payload, digest, variant=_variant(hook, request))
+    event.key = checked_name(request.sessionKey, "sessionKey") if request.sessionKey else name
+    return event, request
+
+
+def _variant(hook: Hook, request: Request) -> str:
+    if (agent := (request.agentId or "").strip() or "main") not in hook.agents:
+        raise InvalidValue(f"agentId {agent[:60]!r} is not among the hook's `agents`.")
+    channel = None if request.channel == "last" else request.channel
+    if bool(channel) != bool(request.to):
+        raise InvalidValue("Send both channel and to, or neither.")
+    if not request.deliver:
+        return f"{hook.agents[agent]} "
+    if not channel:
+        return hook.agents[agent]
+    if (destination := f"{channel}:{request.to}") not in hook.destinations:
+        raise InvalidValue(f"{destination[:80]!r} is not among the hook's `destinations`.")
+    return f"{hook.agents[agent]} {hook.destinations[destination]}"
+
+
+def completion(request: Request, state: str, reply: str, delivery: str) -> dict[str, Any] | None:
+    """Say how a run ended, if it has. As in OpenClaw, this never holds the reply's text."""
+    status = _STATUS.get(state)
+    facts: dict[str, Any] = {
+        "status": status,
+        "replyDisposition": reply,
+        "delivered": delivery == "delivered",
+    }
+    facts["deliveryAttempted"] = delivery in ("delivered", "failed", "retrying", "unknown")
+    if delivery == "failed":
+        facts["deliveryError"] = "delivery-failed"
+    elif request.deliver and reply != "visible" and status == "ok":
+        facts["deliverySuppressionReason"] = reply
+    return facts if status else None
