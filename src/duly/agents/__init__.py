@@ -35,7 +35,12 @@ def check_job(policy: JobPolicy, settings: Settings, root: Path) -> None:
 def fault_of(policy: JobPolicy, settings: Settings, root: Path) -> DefinitionError | None:
     try:
         if policy.prompt or policy.prompt_file:
-            check(policy, settings, root, unattended=policy.is_scheduled or bool(policy.after))
+            check(
+                policy,
+                settings,
+                root,
+                unattended=policy.is_scheduled or bool(policy.after or policy.on),
+            )
     except DefinitionError as error:
         return error
     return None

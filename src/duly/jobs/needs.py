@@ -37,10 +37,8 @@ class Needs:
     def lacks(self, policy: JobPolicy) -> list[str]:
         """Return those, and what is unset of its channels, its hook and its models' keys."""
         found = self.declared(policy)
-        for table, option in (("channels", "deliver"), ("hooks", "on")):
-            given = getattr(policy, option, None) or []
-            for name in [given] if isinstance(given, str) else given:
-                found += unset(getattr(self._settings, table, {}).get(name))
+        found += unset([self._settings.channels.get(name) for name in policy.deliver])
+        found += self._settings.hooks[policy.on].lacks() if policy.on else []
         prompts = [prompt for name in _tasks(policy) for prompt in self._task(name)[1]]
         for prompt in [*prompts, policy] if policy.prompt or policy.prompt_file else prompts:
             found += self._of_prompt(prompt)
