@@ -7,6 +7,7 @@ import pwd
 import re
 import selectors
 import subprocess
+import sysconfig
 import tempfile
 from collections import deque
 from collections.abc import Iterator
@@ -136,6 +137,10 @@ def _starting(spec: Command) -> Iterator[dict[str, Any]]:
     if not folder.is_dir():
         raise CommandFailed(f"The folder {folder.resolve()} does not exist. Fix the job's `cwd`.")
     environment = dict(os.environ) if spec.inherit_env else _as_cron_gives(spec)
+    if spec.inherit_env:  # last, so that `duly` is found where its virtualenv is not active
+        environment["PATH"] = (
+            f"{os.environ.get('PATH', os.defpath)}:{sysconfig.get_path('scripts')}"
+        )
     environment = environment if spec.inherit_secrets else without_secrets(environment)
     environment |= {name: expand(value, f"`env.{name}`") for name, value in spec.env.items()}
     environment |= {"DULY_RUN": step.id, "DULY_JOB": step.name}
