@@ -28,6 +28,22 @@ def listen(host: str, port: int | None, *, fixed: bool) -> socket.socket:
         ) from None
 
 
+def may_have_hooks(workspace: Workspace) -> bool:
+    """A glance that imports nothing, so that a workspace without hooks pays nothing for them."""
+    return any(
+        x.is_file() and b"hooks" in x.read_bytes() for x in workspace.files("policies", "*.toml")
+    )
+
+
+def has_senders(workspace: Workspace) -> bool:
+    """Whether any hook has its secret, so that something outside may count on the port."""
+    if not may_have_hooks(workspace):
+        return False
+    from duly.policies.settings import read_settings
+
+    return any(not hook.lacks() for hook in read_settings(workspace).hooks.values())
+
+
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)

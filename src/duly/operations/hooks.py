@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from duly.errors import DulyError, UsageError
 from duly.ledger import Ledger
 from duly.ledger.arrivals import Arrival, Arrivals
+from duly.operations.address import may_have_hooks
 from duly.operations.deployment import Deployment
 
 if TYPE_CHECKING:
@@ -47,8 +48,7 @@ class Switch:
 
 def wirings(deployment: Deployment) -> dict[str, Wiring]:
     """Read the hooks afresh. A workspace without any loads none of its code for that."""
-    files = deployment.workspace.files("policies", "*.toml")
-    if deployment.app or not any(x.is_file() and b"hooks" in x.read_bytes() for x in files):
+    if deployment.app or not may_have_hooks(deployment.workspace):
         return {}
     from duly.jobs.hooks import Wiring
 
@@ -71,14 +71,6 @@ def why_off(wiring: Wiring) -> str | None:
     except DulyError as error:
         return str(error)
     return None
-
-
-def any_on(deployment: Deployment) -> bool:
-    """Whether a sender may count on the port."""
-    try:
-        return any(not wiring.hook.lacks() for wiring in wirings(deployment).values())
-    except UsageError:
-        return True
 
 
 def hooks(deployment: Deployment) -> list[HookView]:

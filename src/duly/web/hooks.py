@@ -1,10 +1,124 @@
-"""`POST /hooks/NAME`."""
+"""`POST /hooks/NAME`: finds the hook, and puts every refusal in the terms that senders expect."""
 
-from starlette.responses import JSONResponse
-from starlette.types import ASGIApp
+from __future__ import annotations
 
+import asyncio
+import logging
+import math
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl
+
+from pydantic_core import to_json
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from duly import limits
+from duly.errors import DulyError, InvalidValue
 from duly.web.app import Site
+from duly.web.doors import Door, Doors
+
+if TYPE_CHECKING:
+    from duly.web.admission import Admission
+
+logger = logging.getLogger("duly")
+
+_BODY_SECONDS = 30
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, *, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = {"retry-after": str(math.ceil(retry_after))} if retry_after else {}
+        self.headers |= {401: {"www-authenticate": "Bearer"}, 405: {"allow": "POST"}}.get(
+            status, {}
+        )
+
+
+class Hooks:
+    def __init__(self, site: Site) -> None:
+        self._deployment, self._doors = site.deployment, Doors(site.deployment)
+        if self._doors.open:
+            self._admission  # noqa: B018  no sender waits for an import
+
+    @cached_property
+    def _admission(self) -> Admission:
+        from duly.web.admission import Admission
+
+        return Admission(self._deployment.engine.ledger)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            status, (reply, headers) = 200, await self._answer(scope, receive)
+        except DulyError as error:
+            if isinstance(error, InvalidValue):
+                status, headers, text = 400, {}, str(error)
+            else:  # its words name the ledger's address, which is not the sender's business
+                logger.warning("An event for %s was not stored: %s", scope["path"], error)
+                status, headers = 503, {"retry-after": "5"}
+                text = "The event could not be stored. Send it again."
+            reply = {"ok": False, "error": text}
+        except Refusal as refusal:
+            status, headers = refusal.status, refusal.headers
+            reply = {"ok": False, "error": str(refusal)}
+        body = to_json(reply)
+        headers |= {"content-type": "application/json", "content-length": str(len(body))}
+        lines = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": status, "headers": lines})
+        await send({"type": "http.response.body", "body": body})
+
+    async def _answer(
+        self, scope: Scope, receive: Receive
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        await self._doors.refresh()
+        door = self._door(scope["path"].removeprefix("/hooks/").removesuffix("/"))
+        if scope["method"] != "POST":
+            raise Refusal(405, "A hook takes POST.")
+        query = dict(parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True))
+        if "token" in query:
+            raise Refusal(400, "A token in a URL ends up in logs. Send it in a header.")
+        headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
+        if not door.guard.signs_body:
+            _authenticate(door, headers, b"")  # before a stranger's body takes any memory
+        body = await _body(receive, int(headers.get("content-length", 0)))
+        if door.guard.signs_body:
+            _authenticate(door, headers, body)
+        return await self._admission.answer(door.wiring, headers, query, body)
+
+    def _door(self, name: str) -> Door:
+        if door := self._doors.open.get(name):
+            return door
+        if self._doors.declared is None or name in self._doors.declared:
+            raise Refusal(503, "The hook is off. `duly hooks` says why.", retry_after=60)
+        raise Refusal(404, "No hook has that name.")
+
+
+def _authenticate(door: Door, headers: dict[str, str], body: bytes) -> None:
+    """The right secret always passes, or anyone could lock the real sender out."""
+    if door.guard.admits(headers, body):
+        return
+    if left := door.refuse():
+        raise Refusal(429, "Too many requests had a wrong secret.", retry_after=left)
+    raise Refusal(401, "The secret or signature is missing, wrong or out of date.")
+
+
+async def _body(receive: Receive, announced: int) -> bytes:
+    chunks, size, more = [], 0, True
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            limits.HOOK_BYTES.check(announced, "The body")
+            while more:
+                if (message := await receive())["type"] == "http.disconnect":
+                    raise Refusal(400, "The body was cut short.")
+                chunks.append(message["body"])
+                size, more = size + len(chunks[-1]), message.get("more_body", False)
+                limits.HOOK_BYTES.check(size, "The body")
+    except InvalidValue as error:
+        raise Refusal(413, str(error)) from None
+    except TimeoutError:
+        raise Refusal(408, f"The body did not come in {_BODY_SECONDS} seconds.") from None
+    return b"".join(chunks)
 
 
 def build(site: Site) -> ASGIApp:
-    return JSONResponse({"ok": False, "error": "No hook has that name."}, 404)
+    return Hooks(site)

@@ -24,7 +24,9 @@ def run(
     if inherited is not None:
         _server(deployment, listener := socket.socket(fileno=inherited), hooks_only).run([listener])
         return
-    listener = address.listen(host, port, fixed=hooks_only)
+    listener = address.listen(
+        host, port, fixed=hooks_only or address.has_senders(deployment.workspace)
+    )
     url, server = address.url_of(listener), _server(deployment, listener, hooks_only)
     with nullcontext() if hooks_only else address.announced(deployment.workspace, url):
         say(f"ready: {url}")
