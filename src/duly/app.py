@@ -100,7 +100,7 @@ class App(Celery):
             file = path.relative_to(workspace.root)
             try:
                 import_module(".".join(file.with_suffix("").parts).removesuffix(".__init__"))
-            except Exception as error:
+            except (Exception, SystemExit) as error:  # a script that was dropped here may exit
                 self.engine.broken[str(file)] = _where_it_failed(error, workspace.root)
 
 
@@ -175,7 +175,7 @@ def _put_on_path(root: Path) -> None:
     sys.path.insert(0, str(root))
 
 
-def _where_it_failed(error: Exception, root: Path) -> str:
+def _where_it_failed(error: BaseException, root: Path) -> str:
     """Describe an import error by the last line of the user's own code that it passed through."""
     frames = [
         frame

@@ -23,7 +23,7 @@ from celery.worker.control import inspect_command
 
 from duly.celery.engine import Engine
 from duly.celery.program import CeleryProgram, plain_tasks
-from duly.errors import DulyError, UsageError
+from duly.errors import DulyError, Unavailable, UsageError
 from duly.runtime import processes
 from duly.runtime.board import Board
 from duly.runtime.loop import SEATS
@@ -67,6 +67,8 @@ class Executors(bootsteps.StartStopStep):
         if not self.engine.has_ledger:
             logger.warning("This worker runs no flows until DULY_REDIS_URL names a Redis for them.")
             return False
+        with suppress(Unavailable):  # refuses a newer ledger, before the broker is touched
+            self.engine.ledger.link.send([("PING",)])
         if worker.pool_cls.is_green:
             if self.engine.workspace:
                 raise UsageError(_GREEN)

@@ -73,6 +73,7 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
 
     def _tick(self) -> float:
         if not self._started:
+            self._engine.ledger.history.now()  # refuses a newer ledger, before anything is written
             self.setup_schedule()  # Celery's own `beat_schedule`
             self._publisher.start()
             self._started = True

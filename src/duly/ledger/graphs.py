@@ -39,7 +39,9 @@ class Graphs:
         text = self._link.call("HGET", keys.GRAPH + digest, "text")
         if not (text := text or (self._archive.graph(digest) or "").encode()):
             raise NotFound(f"The graph {digest} is neither in Redis nor in this host's archive.")
-        return Graph.from_text(text)
+        graph = Graph.from_text(text)
+        graph.hash = digest  # which may cover more than the text
+        return graph
 
 
 def _route(graph: Graph, number: int) -> dict[str, Any]:

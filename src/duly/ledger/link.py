@@ -191,7 +191,9 @@ class Link:
                 if deadline is None or loading:
                     if deadline is None and math.isinf(self.patience):
                         logger.warning("%s Trying again until it answers.", error)
-                    deadline = time.monotonic() + self.patience
+                    # Archiving may make room in a moment. Past that, a caller should hear of it.
+                    brief = isinstance(error, Full) and not math.isinf(self.patience)
+                    deadline = time.monotonic() + (1 if brief else self.patience)
                 # A server that has never answered is more likely misnamed than restarting.
                 tended = self._prepare or self.address.primary
                 hopeful = self._reached or loading or tended or math.isinf(self.patience)

@@ -102,7 +102,7 @@ class Values:
         return self.read(run, self.load(run, f"@checkpoint:{address}:{era}:{key}").decode())
 
     def save(self, run: str, fields: Fields) -> None:
-        self._link.pipeline(list(store(run, fields)))
+        self._link.store(list(store(run, fields)))
 
     def read(self, run: str, value: str | None) -> Any:
         return None if value is None else from_json(self.load(run, value))

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from duly.errors import Unavailable
 from duly.ledger import Ledger, Link
 from duly.ledger.work import BEAT, LONG_LEASE, Desk
-from duly.runtime import logs, processes
+from duly.runtime import logs, memory, processes
 from duly.runtime.attempt import Shift, current_log
 from duly.runtime.board import SILENT, Board, Sitting
 from duly.runtime.executor import Executor
@@ -153,6 +153,9 @@ class Warden:
             self._kill(child)
             burial = after_kill(child.id, child.board, self._program, self._is_cancelled)
             self._burials.append(burial)
+        elif child.board.earliest_deadline() is not None and (cause := memory.excess(child.pid)):
+            self._kill(child)
+            self._burials.append(after_crash(child.id, child.board, cause))
         elif (
             self._unrenewed > _SELF_STOP
             and not self._ledger.link.is_local  # without a network, nobody else has the ledger
@@ -188,6 +191,7 @@ class Warden:
         for pid, code in processes.reap().items():
             if child := self._children.get(pid):
                 cause = f"its process {processes.describe_exit(code)}"
+                cause += ", as when memory runs out" * (code == -signal.SIGKILL)
                 burial = after_crash(child.id, child.board, cause)
                 if code == 0 and not burial.verdicts:
                     burial.cause = None
@@ -255,6 +259,7 @@ class Warden:
         for descriptor in (self._wake, self._lifeline, self._lifeline_end):
             os.close(descriptor)
         processes.adopt_orphans()
+        memory.volunteer()
         board.pid, program, shared = os.getpid(), self._program, board.seats > 1
         program.on_process_start(name)
         logs.capture(current_log, program.packages())

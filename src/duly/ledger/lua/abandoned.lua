@@ -1,9 +1,10 @@
--- Delete values that were stored for a run which was never recorded, or has left.
+-- Drop values and graphs that were stored for a run which was never recorded, or has left.
 --
--- request: runs, {id: how many fields it had when it was first seen without a record}
+-- request: keys, {key: [the field that it would have if it were in use, how many it had]}
 
-for id, fields in pairs(request.runs) do
-  local key = 'duly:run:' .. id
-  if call('HEXISTS', key, 'run') == 0 and call('HLEN', key) == fields then call('UNLINK', key) end
+for key, seen in pairs(request.keys) do
+  if call('HEXISTS', key, seen[1]) == 0 and call('HLEN', key) == seen[2] then
+    if seen[1] == 'run' then call('UNLINK', key) else call('PEXPIRE', key, 60000) end
+  end
 end
 return cjson.encode({})

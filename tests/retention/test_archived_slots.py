@@ -1,0 +1,111 @@
+from datetime import datetime
+
+from duly import flow, step
+from duly.operations import inbox, jobs, scheduling
+
+HOURLY = """
+[hourly]
+cron = "0 * * * *"
+flow = "work"
+"""
+
+
+def worker(calls):
+    @step
+    def work(value=None):
+        calls.append(value)
+        return "x" * 5000
+
+    flow("work", work.s())
+
+
+def backfill(office):
+    span = map(datetime.fromisoformat, ("2027-03-01T00:30Z", "2027-03-09T00:30Z"))
+    return scheduling.backfill(office, "hourly", *span)
+
+
+def test_why_and_list_account_for_archived_slots(office, retain):
+    worker([])
+    office.publish(HOURLY, at="2027-03-01T00:30Z")
+    office.tick("2027-03-01T01:00Z")
+    office.tick("2027-03-01T03:00Z")
+    office.publish("[hourly]\nflow = 'work'")
+    before = jobs.why(office, "hourly", 10)
+
+    assert retain() == 0
+
+    assert jobs.why(office, "hourly", 10) == before
+    assert [slot.outcome for slot in before] == ["succeeded", "missed", "succeeded"]
+    assert jobs.overview(office, "hourly")[0].last_run.id == before[0].run
+    link = office.ledger.link
+    assert all(link.call("TTL", key) > 0 for key in link.call("KEYS", "duly:graph:*"))
+
+
+def test_a_backfill_runs_only_the_archived_slots_that_were_passed_over(office, retain):
+    worker(calls := [])
+    office.publish(HOURLY, at="2027-03-01T00:30Z")
+    office.tick("2027-03-01T01:00Z")
+    office.tick("2027-03-09T00:00Z")  # an outage, of which the first part has one record
+    assert (retain("40d"), len(calls)) == (0, 2)
+
+    assert len(backfill(office)) == 8 * 24 - 2
+
+    office.kit.settle()
+    assert len(calls) == 8 * 24
+    recorded = [slot for slot in jobs.why(office, "hourly", 1000) if slot.run]
+    assert sum(slot.slots for slot in recorded) == 8 * 24
+    assert {slot.outcome for slot in recorded} == {"succeeded"}
+
+
+def test_an_archived_slot_does_not_run_again_on_a_host_without_the_archive(office, retain):
+    worker(calls := [])
+    once = "[hourly]\nat = '2027-03-01T01:00'\nflow = 'work'\nmax_late = '100d'"
+    office.publish(once, at="2027-03-01T00:30Z")
+    office.tick("2027-03-01T01:00Z")
+    office.publish("")
+    assert retain() == 0
+    office.ledger.archive.folder = None
+
+    office.publish(once)
+    office.tick("2027-03-10T00:00Z")
+
+    assert (backfill(office), len(calls)) == ([], 1)
+
+
+def test_a_published_job_keeps_its_graphs_when_all_its_runs_have_gone(office, retain):
+    worker([])
+    office.publish(HOURLY + "[next]\nafter = 'hourly'\nflow = 'work'", at="2027-03-01T00:30Z")
+    office.tick("2027-03-01T01:00Z")
+    assert retain() == 0
+    link = office.ledger.link
+    assert {link.call("TTL", key) for key in link.call("KEYS", "duly:graph:*")} == {-1}
+
+
+def test_a_follower_under_review_keeps_the_run_whose_output_it_reads(office, retain):
+    worker([])
+    faults = [ValueError("once")]
+
+    @step
+    def flaky(text):
+        if faults:
+            raise faults.pop()
+        return len(text)
+
+    flow("flaky", flaky.s())
+    office.publish("[a]\nflow = 'work'\n[b]\nafter = 'a'\nflow = 'flaky'\non_failure = 'review'")
+    office.run("a")
+
+    assert retain() == 2
+
+    inbox.decide(office.ledger, inbox.items(office.ledger)[0], approved=True)
+    assert office.kit.show("b").output == 5000
+    assert retain() == 0
+
+
+def test_retrying_an_archived_run_does_not_start_its_follower_again(office, retain):
+    worker(calls := [])
+    office.publish("[a]\nflow = 'work'\n[b]\nafter = 'a'\nflow = 'work'")
+    run = office.run("a")
+    assert retain() == 0
+    assert office.kit.retry(run, from_step="work").state == "succeeded"
+    assert calls == [None, "x" * 5000, None]

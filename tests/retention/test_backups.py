@@ -1,0 +1,171 @@
+import pytest
+
+from duly import current_run, flow, step
+from duly.errors import DulyError, UsageError
+from duly.ledger import Ledger, Link, snapshots
+from duly.operations import backups, inbox, restoring
+from support import Site, until
+
+
+@pytest.fixture
+def restore(office, retain, tmp_path):
+    """Back up now. Calling what that returns stops the kit's worker, and restores."""
+
+    def back_up():
+        file = tmp_path / backups.backup(office.ledger, tmp_path).file
+
+        def restore(file=file, replace=True):
+            office.kit.now = office.kit.now.fromtimestamp(
+                office.kit.now.timestamp() + 5, office.kit.now.tzinfo
+            )
+            return restoring.restore(office, file, replace=replace)
+
+        restore.file = file
+        return restore
+
+    return back_up
+
+
+def test_a_restore_holds_runs_schedules_and_effects_until_a_person_approves(office, restore):
+    kit, done = office.kit, []
+
+    @step(lock="bank")
+    def pay(name):
+        current_run().once(f"pay:{name}", lambda: done.append(name))
+        return current_run().lock_token
+
+    @step
+    def note(name):
+        done.append(name)
+
+    flow("tick", note.si("tick"))
+    office.publish("[tick]\ncron = '0 * * * *'\nflow = 'tick'", at="2027-03-01T00:30Z")
+    old, unwanted = note.delay("old").id, note.delay("unwanted").id
+    back = restore()
+    office.tick("2027-03-01T01:00Z")
+    token = kit.run(pay, "lost").output
+    done.clear()
+
+    restored = back()
+
+    assert (restored.unfinished, list(restored.due)) == ({note.name: 2}, ["tick"])
+    note.delay("new")
+    paying = pay.delay("new payment").id
+    office.tick("2027-03-01T01:05Z")
+    kit.advance("20s")
+    assert done == ["new"]
+    assert all("held since a restore" in kit.show(x, settle=False).reason for x in (old, paying))
+    item = inbox.find(kit.ledger, restored.item)
+    assert "tick (from 2027-03-01 01:00)" in item.question
+    inbox.decide(kit.ledger, item, approved=False)
+    kit.ledger.runs.cancel(unwanted, "it ran")
+    kit.advance("20s")
+    assert done == ["new"]
+
+    inbox.decide(kit.ledger, item, approved=True)
+
+    office.tick("2027-03-01T01:10Z")
+    assert sorted(done) == ["new", "new payment", "old", "tick"]
+    assert kit.show(paying).output > token
+
+
+def test_a_restore_keeps_other_keys_expiries_and_the_archive_s_later_runs(office, restore, retain):
+    kit, echo = office.kit, step(lambda n: n, name="echo")
+    echo.apply_async([1], task_id="first").get()
+    retain()
+    kit.ledger.link.call("SET", "theirs", "then")
+    back = restore()
+    later = kit.run(echo, 2)
+    retain()
+    kit.ledger.link.call("SET", "theirs", "now")
+
+    back()
+
+    assert kit.ledger.link.call("GET", "theirs") == b"now"
+    assert kit.ledger.link.call("TTL", "duly:id:first") > 20 * 86_400
+    assert (kit.show("first").output, kit.show(later).output) == (1, 2)
+    assert len(list(kit.ledger.archive.folder.glob("*.gz"))) == 2
+
+
+def test_what_would_lose_data_or_is_no_backup_is_refused_with_nothing_changed(
+    office, restore, tmp_path
+):
+    run = office.kit.run(step(lambda: 1, name="one"))
+    back = restore()
+    data, bad = back.file.read_bytes(), tmp_path / "bad.tar"
+    assert back.file.stat().st_mode & 0o077 == 0
+    with pytest.raises(UsageError, match="exists"):
+        backups.backup(office.ledger, back.file)
+    with pytest.raises(DulyError, match="Stop them"):
+        restoring.restore(office, back.file, replace=True)
+    with pytest.raises(UsageError, match="--replace"):
+        back(replace=False)
+    middle = data.index(b"duly:run:")
+    for content, message in [
+        (b"not a tar", "not a whole backup"),
+        (data[:middle], "not a whole backup"),
+        (data[:middle] + b"D" + data[middle + 1 :], "cannot read the backup"),
+        (data.replace(b'{"format": 1', b'{"format": 9'), "Upgrade duly"),
+        (
+            data.replace(b'"archive": {}, "database": 0', b'"archive":{"../x":1},"a":  0'),
+            "not a whole",
+        ),
+    ]:
+        assert content != data
+        bad.write_bytes(content)
+        with pytest.raises(DulyError, match=message):
+            back(bad)
+    assert inbox.items(office.ledger) == []
+    assert office.kit.show(run).output == 1
+
+
+def test_an_interrupted_restore_is_refused_by_all_until_it_is_run_again(
+    office, restore, server, monkeypatch
+):
+    run = office.kit.run(step(lambda: 1, name="one"))
+    back = restore()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(snapshots, "_copy", lambda *_: 1 / 0)
+        back()
+    with pytest.raises(UsageError, match="run `duly restore` again"):
+        Link(server.url).call("PING")
+    back(replace=False)
+    assert Ledger(Link(server.url)).runs.get(run.id)["state"] == "succeeded"
+
+
+def test_a_live_deployment_moves_to_a_new_workspace_with_its_private_server(site, tmp_path):
+    code = """
+        @step
+        def first(text: str) -> str:
+            mark("first")
+            return text
+
+        @step
+        def second(text: str) -> str:
+            hold("go")
+            return text.upper()
+
+        flow("work", first.s() | second.s())
+        flow("quick", first.s())
+    """
+    site.flows(code)
+    site.write("policies/retention.toml", '[retention]\nafter = "0s"')
+    site.worker()
+    site.beat()
+    old, running = site.call("quick", "old"), site.call("work", "text")
+    until(lambda: len(site.marks("first")) == 2 and site.ledger.history.counts()["runs"] == 1)
+    file = site.json("backup", tmp_path / "b.tar")["file"]
+
+    new = Site(tmp_path / "new")
+    try:
+        new.flows(code)
+        new.release("go")
+        item = new.duly("restore", file).stdout.split()[-1]
+        assert new.json("show", old)["output"] == "old"
+        new.up("--port", 0)
+        until(lambda: "held since" in (new.json("show", running)["reason"] or ""))
+        new.duly("approve", item)
+        until(lambda: new.json("show", running)["output"] == "TEXT")
+        assert new.marks("first") == []
+    finally:
+        new.close()
