@@ -11,6 +11,7 @@ from typing import Any
 from celery import Celery
 from celery.result import AsyncResult
 
+from duly import limits
 from duly.celery import binding, dialect, inputs, registry
 from duly.celery.backend import runs_only
 from duly.celery.tasks import DurableTask
@@ -85,6 +86,7 @@ class Engine:
         write = dialect.dump_input if graph.adopts else dump
         arguments = write([args, kwargs], f"The input of {task.name}")
         gates = (*gates, *policy.gates(task.name))
+        limits.VALUE_BYTES.check(len(arguments), "The input")  # before checking makes copies of it
         named = inputs.check(
             self.app, task.chain, arguments, adopts=graph.adopts, naming=bool(gates)
         )

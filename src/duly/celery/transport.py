@@ -1,14 +1,17 @@
-"""Kombu's Redis transport, without the fault that ends a busy worker when Redis restarts.
+"""Kombu's Redis transport, without two faults that end a worker.
 
 After a lost connection, kombu 5.7 tries to restore a worker's unacknowledged messages through a
-client that it has already dropped, and the worker exits. Only plain tasks use messages, but the
-worker would take its steps down with it.
+client that it has already dropped, and the worker exits. So it does at a message whose envelope
+is corrupt. Only plain tasks use messages, but the worker would take its steps down with it.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 from kombu.transport import redis
+
+logger = logging.getLogger("duly")
 
 
 class QoS(redis.QoS):
@@ -25,8 +28,26 @@ class QoS(redis.QoS):
             super().ack(delivery_tag)
 
 
+class Message(redis.Channel.Message):  # type: ignore[misc, valid-type]
+    def __init__(self, payload: Any, *args: Any, **options: Any) -> None:
+        """Fail before the message counts as unacknowledged, or it would come back for ever."""
+        if not isinstance(payload, dict) or not isinstance(payload.get("headers") or {}, dict):
+            raise TypeError("it, or its headers, is not a JSON object")
+        super().__init__(payload, *args, **options)
+
+
 class Channel(redis.Channel):
     QoS = QoS
+    Message = Message
+
+    def _brpop_read(self, **options: Any) -> Any:
+        try:
+            return super()._brpop_read(**options)  # type: ignore[misc]
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            if self.qos._disconnected():
+                raise
+            logger.error("A corrupt message was dropped: %s: %s", type(error).__name__, error)
+            return True
 
 
 def mended(connect: Callable[..., Any]) -> Callable[..., Any]:

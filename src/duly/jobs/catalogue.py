@@ -149,6 +149,9 @@ class Catalogue:
             source = self._relative(path)
             try:
                 text = self._texts[source] = read_text(path, source)
+                # Parsing is what costs. Only a rough count is quick, so it must be far too high.
+                if (headers := len(re.findall(r"(?m)^\[[\w-]+\]", text))) > 2 * limits.JOBS.value:
+                    limits.JOBS.check(headers, source)
                 tables = self._tables[text] = before._tables.get(text) or parse_toml(text, source)
                 limits.JOBS.check(len(self.jobs) + len(tables), f"With {source}, the workspace")
             except UsageError as error:

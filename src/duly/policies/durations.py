@@ -1,6 +1,5 @@
 """Lengths of time: seconds, a timedelta, or text such as "90s", "15m" and "1h30m"."""
 
-import math
 import re
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
@@ -16,14 +15,14 @@ def seconds(value: object) -> float:
     if isinstance(value, timedelta):
         total = value.total_seconds()
     elif isinstance(value, int | float) and not isinstance(value, bool):
-        total = float(value)
+        total = value  # an int may be too large for a float
     elif isinstance(value, str) and re.fullmatch(rf"\s*(?:{_PART})+", value):
         total = sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_PART, value))
     else:
         raise ValueError('write a length of time such as "30s", "15m", "1h30m" or "2d"')
-    if math.isnan(total) or not 0 <= total <= CENTURY:
+    if not 0 <= total <= CENTURY:
         raise ValueError("a length of time must be between zero and a hundred years")
-    return total
+    return float(total)
 
 
 def instant(value: datetime | str) -> float:
@@ -34,7 +33,7 @@ def instant(value: datetime | str) -> float:
 
 def in_words(total: float) -> str:
     """Write seconds as `seconds` reads them: 5400 is "1h30m"."""
-    parts = []
+    parts, total = [], round(total, 3)
     for unit in "dhm":
         amount, total = divmod(total, _SECONDS[unit])
         parts += [f"{amount:.0f}{unit}"] if amount else []

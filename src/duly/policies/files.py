@@ -34,6 +34,10 @@ def parse_toml(text: str, name: str) -> dict[str, Any]:
         elif re.match(r"""\s*[\w-]+\s*=\s*[^\s"'\[{]""", line):
             hint = ' Text goes in quotes, as in every = "15m".'
         raise DefinitionError(f"{name} is not valid TOML: {error}.{hint}") from None
+    except (RecursionError, ValueError):
+        raise DefinitionError(
+            f"{name} nests too deeply, or has a number too long to read."
+        ) from None
 
 
 def read_toml(path: Path, name: str) -> dict[str, Any]:

@@ -97,6 +97,15 @@ def is_keyed(gate: Gate) -> bool:
 
 def fill(template: str, values: Mapping[str, Any]) -> str:
     """Replace each {name.field} in a template. A field is a key, an index or an attribute."""
+    try:
+        return _filled(template, values)
+    except InvalidValue:
+        raise
+    except (ValueError, TypeError) as error:
+        raise InvalidValue(f"{template!r} cannot be filled: {error}.") from None
+
+
+def _filled(template: str, values: Mapping[str, Any]) -> str:
     parts = []
     for text, field, spec, _ in Formatter().parse(template):
         parts.append(text)
@@ -104,6 +113,8 @@ def fill(template: str, values: Mapping[str, Any]) -> str:
             value: Any = values
             for name in field.split("."):
                 value = _field(value, name, template)
+            if spec and re.search(r"\d{4}", spec) and isinstance(value, str | int | float):
+                raise ValueError("a width may have three digits at most")
             parts.append(format(value, spec or ""))
     return "".join(parts)
 
