@@ -115,6 +115,7 @@ def test_queueing_is_no_misfire_and_each_overlap_is_recorded(office, waiting):
     office.tick(DAY + "10:05Z", work=False)
     office.tick(DAY + "10:10Z")
     office.kit.emit("go")
+    office.kit.advance(0)
     office.tick(DAY + "10:15Z")
     assert office.slots("job") == [("10:00", "succeeded")]
     assert [outcome for _, outcome in office.slots("slow")] == [

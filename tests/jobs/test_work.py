@@ -128,7 +128,8 @@ def test_a_manual_run_takes_the_same_path_as_a_scheduled_one(office):
 
 
 def waits(run):
-    return [(b.started_at - a.ended_at).total_seconds() for a, b in pairwise(run.steps[-1].history)]
+    (work,) = [step for step in run.steps if step.name == "duly.command"]
+    return [(b.started_at - a.ended_at).total_seconds() for a, b in pairwise(work.history)]
 
 
 def test_by_default_a_failure_is_recorded_and_left_for_the_next_slot(office):

@@ -6,7 +6,7 @@ when → hydrate → capsule → work → verify → report → approve → deli
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic_core import from_json
@@ -19,13 +19,14 @@ from duly.celery.flows import Flow
 from duly.errors import NotFound, suggest
 from duly.graph import Chain, Graph, Node
 from duly.graph.contracts import dump
-from duly.graph.nodes import first_nodes
+from duly.graph.nodes import first_nodes, rewrite
 from duly.jobs import command, listings
 from duly.jobs.sources import gathering
-from duly.ledger import Launch
+from duly.ledger import Launch, Record
 from duly.policies.gates import Admission, Gate, fill
 from duly.policies.jobs import JobPolicy
 from duly.policies.settings import Settings
+from duly.stages import nodes, rewinding
 
 
 def as_arguments(given: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -98,8 +99,7 @@ class Job:
             node.args, node.kwargs = [*node.args, *_plain(args)], node.kwargs | _plain(kwargs)
         work = [*work, *engine.bind(listings.after_work(policy), queue)]
         launch.name = self.name
-        gating = engine.bind(self._gating(engine), queue, policy.timeout)
-        launch.graph = Graph([*gating, *work, *engine.bind(self._sending(), queue)])
+        launch.graph, launch.rewind = self._staged(engine, work, queue)
         failure = self.settings.failure_policy(policy.on_failure)
         launch.job = {"on_failure": failure.model_dump()} if failure.model_fields_set else {}
         launch.job |= {"urgent": True} if policy.urgent else {}
@@ -107,11 +107,30 @@ class Job:
         launch.followers = [job.as_follower(engine) for job in self.followers]
         return launch
 
+    def _staged(
+        self, engine: Engine, work: Chain, queue: str | None
+    ) -> tuple[Graph, Record | None]:
+        """Put the stages around the work. Return the graph, and where a retry starts over."""
+        policy = self.policy
+        # Nobody need serve the default queue for a flow that has its own.
+        queue = queue or next((node.queue for node in reversed(work) if node.queue), None)
+        gating = engine.bind(self._gating(engine), queue, policy.timeout)
+        gating = rewrite(gating, lambda node: replace(node, host="preferred"))
+        for node in () if policy.flow else [*gating, *work]:
+            node.anchors, node.host = policy.host_wait, "preferred"
+        for node in work if policy.capsule else ():
+            node.host = "same"
+        before = [*gating, *engine.bind(nodes.capsule(policy), queue)]
+        sending = rewrite(self._sending(), lambda node: replace(node, host=node.host or "any"))
+        after = [*nodes.verify(policy), *nodes.report(policy), *sending, *nodes.release(policy)]
+        graph = Graph([*before, *work, *engine.bind(after, queue)])
+        return graph, rewinding.plan(graph, range(len(before), len(before) + len(work)))
+
     def _gating(self, engine: Engine) -> Chain:
         policy, chain = self.policy, []
         if policy.when:
             check = self._shell(command.when.name, policy.when)
-            chain.append(Node("group", branches=[[check]], through=True))
+            chain.append(replace(check, through=True))
         if isinstance(policy.hydrate, dict):
             chain += gathering(policy.hydrate, engine.broken)
         elif policy.hydrate:
@@ -124,6 +143,7 @@ class Job:
             return prompt_work(self.name, policy, self.settings)
         node = self._shell(command.command.name, policy.command, "stdin")
         node.interrupted = "fail"  # it may have acted
+        node.kwargs = {"in_capsule": True} if policy.capsule else {}
         return [node]
 
     def _sending(self) -> Chain:

@@ -16,6 +16,7 @@ from duly.policies.hooks import EventOptions
 from duly.policies.needs import Needs
 from duly.policies.prompts import PromptOptions
 from duly.policies.schedules import Schedule
+from duly.policies.stages import StageOptions
 
 CatchUp = Literal["latest", "all", "none"]
 Overlap = Literal["skip", "queue", "replace", "allow"]
@@ -60,7 +61,7 @@ FAILURE_POLICIES: dict[str, dict[str, Any]] = {
 }
 
 
-class JobPolicy(Schedule, EventOptions, PromptOptions, DeliveryOptions):
+class JobPolicy(Schedule, EventOptions, PromptOptions, StageOptions, DeliveryOptions):
     description: str | None = None
     after: Name | None = None
     paused: bool = False
@@ -99,12 +100,13 @@ class JobPolicy(Schedule, EventOptions, PromptOptions, DeliveryOptions):
             raise ValueError("give it exactly one of `command`, `flow`, `prompt` and `prompt_file`")
         if self.after and self.is_scheduled:
             raise ValueError("it has both `after` and a schedule. Keep one")
-        if self.flow and self.cwd and not (self.when or self.hydrate):
+        if self.flow and self.cwd and not (self.when or self.hydrate or self.verify):
             raise ValueError("`cwd` is for commands; a flow's steps run in the workspace's root")
         if self.user and not self.command:
             raise ValueError("`user` is for a `command`; other work runs as the worker's user")
         if self.stdin is not None and (not self.command or self.hydrate):
             raise ValueError("`stdin` is for a `command` that has no `hydrate` to feed it")
+        self._fit_capsule(cwd=self.cwd, user=self.user, flow=self.flow, runner=self.runner)
         given = sorted(self.model_fields_set & set(PromptOptions.model_fields))
         if given and (self.flow or self.command):
             raise ValueError(f"`{given[0]}` is for a job with a prompt")

@@ -87,7 +87,7 @@ def _text(output: Any, made: dict[str, Any]) -> str:
 
 def _footer(occasion: Occasion) -> str:
     spent = Total.of(occasion.run.get("spend", {}))
-    models = sorted(_models(occasion.ledger, occasion.run["id"])) if spent.calls else []
+    models = sorted(_models(occasion.ledger, occasion.run["id"])) if "spend" in occasion.run else []
     cost = "unknown" if spent.cost is None else f"${spent.cost:.{4 if spent.cost else 2}f}"
     runtime = in_words(round(occasion.seconds_running(), 2))
     facts = f"Cost: {cost} · Model: {', '.join(models) or 'none'} · Runtime: {runtime}"

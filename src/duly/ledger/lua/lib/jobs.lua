@@ -58,6 +58,7 @@ end
 
 -- Spoiled work winds down as a failing run does, so that none of it still runs in the next try.
 function jobs.will_rewind(run)
+  if run.worked then return false end
   if has_tries(run, run.tries) and jobs.is_spoiled(run) then run.again, run.careful = true, true end
   return run.again
 end
