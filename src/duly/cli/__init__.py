@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from duly.cli import costs, events, jobs, moving, people, runs, stages, start
+from duly.cli import costs, dashboard, events, jobs, moving, people, runs, stages, start
 from duly.errors import DulyError, suggest
 
 _SECTIONS = {
@@ -17,6 +17,7 @@ _SECTIONS = {
     "Results": stages,
     "Events": events,
     "People": people,
+    "Dashboard": dashboard,
     "Upkeep": costs,
 }
 

@@ -11,6 +11,7 @@ import click
 
 from duly.cli import backups, output
 from duly.cli.options import deployment, json_option
+from duly.operations.words import cost_text as cost_text
 
 if TYPE_CHECKING:
     from duly.operations.costs import Costs, Spender
@@ -32,14 +33,6 @@ def costs(days: int, form: str | None, as_json: bool) -> None:
     report = costs.costs(deployment(), days)
     printers = {"json": output.print_json, "csv": _as_csv, "markdown": _as_markdown}
     printers.get("json" if as_json else form or "", _as_table)(report)
-
-
-def cost_text(cost: float | None, known: float = 0) -> str:
-    from duly.policies.budgets import dollars
-
-    if cost is None:
-        return f"{dollars(known)} + unknown" if known else "unknown"
-    return dollars(cost)
 
 
 def projection_text(sample: Projection) -> str:

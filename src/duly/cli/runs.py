@@ -242,17 +242,14 @@ def _chosen(
 def _in_bulk(
     ledger: Ledger, chosen: list[Record], act: Callable[[Record], None], verb: str, as_json: bool
 ) -> None:
-    """One run that refuses does not hold up the others."""
+    from duly.operations import bulk
     from duly.operations.views import summary
 
-    done, status = [], 0
-    for record in reversed(chosen):
-        try:
-            act(record)
-            done.append(record["id"])
-        except DulyError as error:
-            output.note(f"Error: {error}")
-            status = error.exit_code
+    outcome = bulk.apply(reversed(chosen), act)
+    done, status = outcome.done, 0
+    for error in outcome.refusals:
+        output.note(f"Error: {error}")
+        status = error.exit_code
     if as_json:
         output.print_json(
             [summary(ledger, run, values=False) for run in ledger.history.records(done)]

@@ -1,5 +1,6 @@
 """Reading a page at a time. Each call does a bounded amount of work, however large the ledger is."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ class Cursor(NamedTuple):
     In the archive, which comes after all that Redis has, it is a time and minus a row.
     """
 
-    score: float = float("inf")
+    score: float = math.inf
     passed: int = 0
 
     def past(self, score: float) -> "Cursor":
@@ -127,9 +128,17 @@ class Browser:
         """Return the latest runs of each name, oldest first."""
         replies = self._link.pipeline([("ZRANGE", keys.RUNS_OF + x, -count, -1) for x in names])
         found: dict[str, list[Record]] = {name: [] for name in names}
-        for record in self.records([run.decode() for ids in replies for run in ids]):
+        ids = [run.decode() for here in replies for run in here]
+        for name, here in zip(names, replies, strict=True):
+            if room := count - len(here):
+                ids += [run for run, _ in self._archive.page(name, None, 0, (math.inf, 1), room)]
+        for record in sorted(self.records(list(dict.fromkeys(ids))), key=lambda x: x["created"]):
             found[record["name"]].append(record)
         return found
+
+    def has_jobs(self) -> bool:
+        """Whether a scheduler has published any."""
+        return bool(self._link.call("EXISTS", keys.JOBS))
 
     def ended_since(self, state: str, since: float) -> int:
         """Count the runs that have ended so, which is not by succeeding."""
@@ -140,7 +149,7 @@ class Browser:
         before = f"({int(since // _QUARTER)}"
         replies = self._link.pipeline(
             [
-                ("ZRANGE", "duly:skips:" + name, top, "-inf", "BYSCORE", "REV", "LIMIT", 0, 1)
+                ("ZRANGE", keys.SKIPS + name, top, "-inf", "BYSCORE", "REV", "LIMIT", 0, 1)
                 for name in names
                 for top in ("+inf", before)
             ]

@@ -76,6 +76,10 @@
     duly:costs:DAY          hash   "NAME MODEL" -> what it spent. NAME -> its runs (expires)
     duly:reserved           hash   TOKEN -> a reservation that is not settled, and whose it is
     duly:holds              hash   a model or a provider -> why no call may go to it, and until when
+    duly:skips:NAME         zset   running totals of its runs that found no work, by the quarter
+                                   of an hour (expires)
+    duly:ticket:DIGEST      string whom a link signs in to the dashboard (expires)
+    duly:session:DIGEST     string "N PERSON": good while duly:meta's signed_out is N (expires)
     duly:token:LOGIN        hash   sealed, serial: an OAuth token. holder, due: who refreshes it
 
 Done runs are announced on the channel duly:done:ID. Job entries and the schedulers' lock are
@@ -119,6 +123,9 @@ NOTICES = "duly:notices"
 SPEND = "duly:spend:"
 COSTS = "duly:costs:"
 TOKEN = "duly:token:"
+SKIPS = "duly:skips:"
+TICKET = "duly:ticket:"
+SESSION = "duly:session:"
 DONE = "duly:done:"
 REPLICATED = "duly:replicated"  # a channel that nobody hears: see Link
 

@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from duly.archive import Archive
 from duly.ledger import keys
 from duly.ledger.link import Link
 from duly.ledger.values import as_one_value
 
-_PARTS = 20
+_PARTS, _BYTES = 20, 256 * 1024
 
 
 class Preview(NamedTuple):
@@ -17,10 +18,11 @@ class Preview(NamedTuple):
 
 
 class Previews:
-    """Reads values of one run, up to so many bytes in all. values.py has their forms."""
+    """Reads values of one run, up to 256 KiB in all. values.py has their forms."""
 
-    def __init__(self, link: Link, most: int = 256 * 1024) -> None:
-        self._link, self._left, self._whole = link, most, True
+    def __init__(self, link: Link, archive: Archive | None = None) -> None:
+        self._link, self._archive = link, archive or Archive()
+        self._left, self._whole = _BYTES, True
 
     def read(self, run: str, value: str | None) -> Preview:
         self._whole = True
@@ -30,14 +32,21 @@ class Previews:
         self._whole = False
         return f"… {what}"
 
+    def _fields(self, run: str, names: list[str]) -> list[str | None]:
+        found = self._link.call("HMGET", keys.RUN + run, *names)
+        if not any(found) and (archived := self._archive.get(run)):
+            return list(map(archived.fields.get, names))
+        return [text and text.decode() for text in found]
+
     def _read(self, run: str, value: str) -> Any:
         tag, rest = value[0], value[1:]
         if tag == "@":
             size = self._link.call("HSTRLEN", keys.RUN + run, rest)
-            if size > self._left:
-                return self._cut(f"{size:,} bytes")
-            self._left -= size
-            return from_json(self._link.call("HGET", keys.RUN + run, rest))
+            text = self._fields(run, [rest])[0] if size <= self._left else None
+            if not text or len(text) > self._left:
+                return self._cut(f"{size or len(text or ''):,} bytes")
+            self._left -= len(text)
+            return from_json(text)
         if tag in "(!":
             if isinstance(inner := self._read(run, rest), str):
                 return inner
@@ -57,8 +66,8 @@ class Previews:
         self._left -= 4096  # a round trip, so that deep nesting ends too
         shown = min(count, _PARTS if self._left > 0 else 0)
         fields = [f"part:{address}:{n}" for n in range(shown)]
-        parts = self._link.call("HMGET", keys.RUN + run, *fields) if fields else []
+        parts = self._fields(run, fields) if fields else []
         items: list[Any] = []
-        for part in (self._read(run, x.decode()) for x in parts if x not in (None, b"~")):
+        for part in (self._read(run, x) for x in parts if x and x != "~"):
             items += part if flat and isinstance(part, list) else [part]
         return items + ([self._cut(f"{count - shown:,} more")] if count > shown else [])

@@ -14,28 +14,28 @@ class Sessions:
     def issue(self, person: str, seconds: int) -> str:
         """Return a ticket, which can be exchanged for one session."""
         ticket = secrets.token_urlsafe(24)
-        self._link.call("SET", "duly:ticket:" + _digest(ticket), person, "EX", seconds)
+        self._link.call("SET", keys.TICKET + _digest(ticket), person, "EX", seconds)
         return ticket
 
     def open(self, ticket: str, seconds: int) -> str | None:
         """Use up a ticket. Return the session's secret, or None if the ticket is no good."""
-        if (person := self._link.call("GETDEL", "duly:ticket:" + _digest(ticket))) is None:
+        if (person := self._link.call("GETDEL", keys.TICKET + _digest(ticket))) is None:
             return None
         secret = secrets.token_urlsafe(32)
         stored = (self._link.call("HGET", keys.META, "signed_out") or b"") + b" " + person
-        self._link.call("SET", "duly:session:" + _digest(secret), stored, "EX", seconds)
+        self._link.call("SET", keys.SESSION + _digest(secret), stored, "EX", seconds)
         return secret
 
     def person(self, secret: str) -> str | None:
         """Return whose session this is, if it is one."""
         stored, epoch = self._link.pipeline(
-            [("GET", "duly:session:" + _digest(secret)), ("HGET", keys.META, "signed_out")]
+            [("GET", keys.SESSION + _digest(secret)), ("HGET", keys.META, "signed_out")]
         )
         since, _, person = (stored or b"").partition(b" ")
         return person.decode() if stored and since == (epoch or b"") else None
 
     def close(self, secret: str) -> None:
-        self._link.call("DEL", "duly:session:" + _digest(secret))
+        self._link.call("DEL", keys.SESSION + _digest(secret))
 
     def close_all(self) -> None:
         self._link.call("HINCRBY", keys.META, "signed_out", 1)

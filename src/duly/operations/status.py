@@ -1,6 +1,7 @@
 """What is running, and whether any work lacks a worker."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 from duly.ledger import Ledger, keys
 from duly.ledger.link import without_secrets
@@ -26,6 +27,14 @@ class Unserved:
 
     def __str__(self) -> str:
         return self.step + (f" on the queue {self.queue!r}" if self.queue else "")
+
+
+@dataclass
+class Queue:
+    name: str
+    workers: int = 0
+    ready: Counter[str] = field(default_factory=Counter)  # by step; a fan-out counts as one
+    unserved: bool = False
 
 
 @dataclass
@@ -63,6 +72,18 @@ def workers(ledger: Ledger) -> list[Worker]:
         worker.executors += 1
         worker.steps += executor["holds"]
     return [found[key] for key in sorted(found)]
+
+
+def queues(ledger: Ledger, now: Status) -> list[Queue]:
+    """Return the queues that a worker serves, or in which work waits."""
+    served = Counter(name for worker in now.workers for name in worker.queues)
+    found = {name: Queue(name, count) for name, count in served.items()}
+    for lane, count in ledger.history.lanes().items():
+        step, name = keys.split_lane(lane)
+        found.setdefault(name, Queue(name, 0 if name else len(now.workers))).ready[step] += count
+    for lack in now.unserved:
+        found.setdefault(lack.queue, Queue(lack.queue)).unserved = True
+    return [found[name] for name in sorted(found)]
 
 
 def unserved(ledger: Ledger) -> list[Unserved]:

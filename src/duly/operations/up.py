@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from duly.errors import DulyError
-from duly.operations import address, status
+from duly.operations import address, sign_in, status
 from duly.operations.deployment import Deployment
 from duly.operations.queues import queues_in_use
 from duly.operations.reloader import Reloader
@@ -37,6 +37,7 @@ def up(
         listener = stack.enter_context(address.listen(host, port, fixed=False))
         stack.enter_context(address.announced(deployment.workspace, address.url_of(listener)))
         say(f"web: {address.url_of(listener)}")
+        say(f"dashboard: {sign_in.invitation(deployment)}")
         supervisor = Supervisor(deployment, say)
         reloader = Reloader(deployment, say, in_use) if reload else None
 

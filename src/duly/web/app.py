@@ -16,7 +16,7 @@ from duly.operations.deployment import Deployment
 # Each names a function that takes a `Site` and returns an ASGI app.
 _HOOKS = "duly.web.hooks:build"
 _PATHS = {"/healthz": "duly.web.health:build", "/metrics": "duly.web.metrics:build"}
-_DASHBOARD: str | None = None  # every other path
+_DASHBOARD = "duly.web.dashboard:build"  # every other path
 
 _EXPOSED = ("/healthz",)  # what a port that serves only hooks answers besides
 

@@ -1,0 +1,1 @@
+"""One module for each page: `show` reads, and `act` changes something."""

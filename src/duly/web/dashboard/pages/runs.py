@@ -1,0 +1,71 @@
+"""The list of runs, and what can be done to many at once."""
+
+from collections.abc import Callable, Iterable
+
+from starlette.responses import Response
+
+from duly.errors import DulyError, UsageError
+from duly.ledger import Record
+from duly.operations import bulk, runs
+from duly.operations.jobs import outcome_of
+from duly.operations.views import STATES, summary
+from duly.policies.durations import seconds
+from duly.web.dashboard.rendering import run_url
+from duly.web.dashboard.visits import Visit
+
+_PAGE, _PATIENCE = 50, 10
+
+
+def show(visit: Visit) -> Response:
+    ledger, wanted = visit.ledger, _filter(visit)
+    ids, onward = runs.page(ledger, wanted, visit.cursor(), _PAGE)
+    if wanted.name and not ids and ledger.browser.records([wanted.name]):
+        return visit.redirect(run_url(wanted.name))
+    views = [(summary(ledger, x, values=False), outcome_of(x)) for x in ledger.browser.records(ids)]
+    return visit.page(
+        "runs",
+        runs=views,
+        wanted=wanted,
+        states=STATES,
+        older=visit.onward(onward),
+        counts=ledger.history.counts(),
+        failed=ledger.browser.ended_since("failed", visit.clock.now - 86_400),
+    )
+
+
+def _filter(visit: Visit) -> runs.Filter:
+    name, state, since = (
+        visit.query.get(x, "").strip() or None for x in ("name", "state", "since")
+    )
+    if state not in (None, *STATES):
+        raise UsageError(f"{state!r} is no state. Choose from: {', '.join(STATES)}.")
+    try:
+        return runs.Filter(name, state, seconds(since) if since else None)
+    except ValueError as error:
+        raise UsageError(f"{since!r}: {error}.") from None
+
+
+def act(visit: Visit) -> Response:
+    ledger, wanted = visit.ledger, _filter(visit)
+    verb, _, scope = visit.form.get("do", "").partition(" ")
+
+    def cancel(run: Record) -> None:
+        if not runs.cancel(ledger, run, f"cancelled by {visit.person}"):
+            raise DulyError(f"Run {run['id']} had ended already.")
+
+    actions: dict[str, Callable[[Record], None]] = {
+        "cancel": cancel,
+        "retry": lambda run: runs.retry(ledger, run),
+    }
+    if verb not in actions or (scope and not wanted.state):
+        raise UsageError("Runs can be cancelled or retried: those selected, or all in one state.")
+    chosen: Iterable[Record] = ledger.history.records(visit.form.getlist("run")[::-1])
+    outcome = bulk.apply(
+        runs.matching(ledger, wanted) if scope else chosen, actions[verb], _PATIENCE
+    )
+    count = len(outcome.done)
+    said = f"{'Cancelled' if verb == 'cancel' else 'Retrying'} {count:,} run{'s' * (count != 1)}."
+    said += " More are left: do it again." * (not outcome.finished)
+    if outcome.refusals:
+        said += f" {len(outcome.refusals):,} refused. {outcome.refusals[0]}"
+    return visit.redirect(visit.here(), said)
