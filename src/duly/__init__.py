@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from duly.app import App, adopt
     from duly.celery.controls import Canvas, ItemError, approval, branch, each, sleep, wait_for
     from duly.celery.flows import Flow, flow
-    from duly.celery.steps import Step, step
+    from duly.celery.steps import Step, StepOptions, step
     from duly.delivery import deliver
     from duly.errors import DulyError, Skip
+    from duly.jobs.times import slot_time
     from duly.runtime.context import CurrentRun, current_run
     from duly.stages.capsules import current_capsule
 
@@ -32,9 +33,10 @@ _HOMES = {
         "wait_for",
     ),
     "duly.celery.flows": ("Flow", "flow"),
-    "duly.celery.steps": ("Step", "step"),
+    "duly.celery.steps": ("Step", "StepOptions", "step"),
     "duly.delivery": ("deliver",),
     "duly.errors": ("DulyError", "Skip"),
+    "duly.jobs.times": ("slot_time",),
     "duly.runtime.context": ("CurrentRun", "current_run"),
     "duly.stages.capsules": ("current_capsule",),
 }
@@ -48,6 +50,7 @@ __all__ = [
     "ItemError",
     "Skip",
     "Step",
+    "StepOptions",
     "adopt",
     "approval",
     "ask",
@@ -61,6 +64,7 @@ __all__ = [
     "record_spend",
     "refresh_tokens",
     "sleep",
+    "slot_time",
     "step",
     "wait_for",
 ]

@@ -70,7 +70,7 @@ class JobPolicy(Schedule, EventOptions, PromptOptions, StageOptions, DeliveryOpt
     imported: dict[str, str] | None = None  # where `duly import` found it
 
     when: Line | None = None
-    hydrate: Line | None = None
+    hydrate: Line | Annotated[dict[str, str], Field(min_length=1)] | None = None  # or steps, by key
     flow: Name | None = None
     input: Any = None
     command: Line | None = None
