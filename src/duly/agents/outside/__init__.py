@@ -24,6 +24,7 @@ from duly.celery.steps import step
 from duly.errors import DefinitionError
 from duly.ledger.spend import Hold, Need, Refusal, Unit, Use
 from duly.ledger.values import as_one_value
+from duly.ledger.work import Claim
 from duly.policies.base import explain
 from duly.policies.models import Provider
 from duly.runtime import commands, processes
@@ -55,7 +56,7 @@ def agent(*args: Any, duly_prompt: Prompt, **kwargs: Any) -> Any:
     if isinstance(reservation, Refusal):
         meter.stop(reservation)
     attempt = current_attempt()
-    attempt.shift.desk.checkpoint(attempt.claim, _TRIED, b"%d" % (tries + 1))
+    attempt.shift.desk.checkpoint(_in_any_era(attempt.claim), _TRIED, b"%d" % (tries + 1))
     usd = None if "unpriced" in needs else reservation.granted["usd"]
     try:
         ending = _run(prompt, meter, text, model, usd, returns and returns.json_schema())
@@ -91,8 +92,13 @@ def _tell_of_cap(meter: Meter, label: str, usd: float) -> None:
 def _next_model(prompt: Prompt, meter: Meter) -> tuple[str | None, int]:
     """An agent that failed may have acted, so a fallback waits for the job's next try."""
     attempt, tier = current_attempt(), tier_of(prompt, meter.settings)
-    tries = int(attempt.shift.desk.recall(attempt.claim, _TRIED) or 0)
+    tries = int(attempt.shift.desk.recall(_in_any_era(attempt.claim), _TRIED) or 0)
     return (tier.models[tries % len(tier.models)] if tier else None), tries
+
+
+def _in_any_era(claim: Claim) -> Claim:
+    """A try in a new capsule forgets the step's checkpoints, but not which models have failed."""
+    return claim._replace(era=0)
 
 
 def _needs(meter: Meter, has_cap: bool) -> dict[Unit, Need]:
