@@ -14,7 +14,7 @@ from duly.ledger import Ledger, Record
 from duly.ledger.feeds import JOURNAL, Feed
 from duly.workspace import Workspace
 
-_FAILURES = ("failed", "missed", "alert", "review")
+_FAILURES = ("failed", "missed", "alert", "review", "recovered")
 _AT_ONCE = 1000
 
 

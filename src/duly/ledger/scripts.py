@@ -34,6 +34,7 @@ _ALSO = dict.fromkeys(("reserve", "settle", "charge"), ("spend",))
 _ALSO |= {"emit": ("emits",), "admit": ("emits", "bursts")}
 _ALSO["sweep"] = ("hosts",)
 _ALSO["pick"] = _ALSO["trim"] = ("leaving",)
+_ALSO["outbox"] = _ALSO["awake"] = ("outboxes",)
 # A server that has reached its maxmemory refuses these, and runs the rest: accepted work must end.
 NEW_WORK = ("admit", "submit", "fire", "fill", "emit")
 

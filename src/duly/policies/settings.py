@@ -7,6 +7,7 @@ from pydantic import Field
 
 from duly.errors import DefinitionError, suggest
 from duly.policies.base import Policy
+from duly.policies.channels import DeliverySettings
 from duly.policies.durations import TimeLimit
 from duly.policies.files import expand, read_toml
 from duly.policies.hooks import HookSettings
@@ -25,7 +26,7 @@ class Watchdog(Policy):
     every: TimeLimit = 60
 
 
-class Settings(TelemetrySettings, RetentionSettings, HookSettings, ModelSettings):
+class Settings(DeliverySettings, TelemetrySettings, RetentionSettings, HookSettings, ModelSettings):
     tz: Zone = Field(default_factory=lambda: tzlocal.get_localzone_name() or "UTC")
     stagger: bool = False
     on_failure: dict[str, FailurePolicy] = {}
@@ -45,10 +46,12 @@ def read_settings(workspace: Workspace) -> Settings:
         name = str(path.relative_to(workspace.root))
         tables = read_toml(path, name).items()
         options = {key: x if key in READ_ON_USE else _expanded(x, name) for key, x in tables}
-        Settings.parse(options, name)
+        Settings.parse(options, name).check_channels(name)
         _merge(merged, options, name, sources)
     learn_from(merged)  # a tool may read these files, and an error may quote them
-    return Settings.model_validate(merged)
+    settings = Settings.model_validate(merged)
+    settings.check_alerts(sources.get("alerts", ""))
+    return settings
 
 
 def _expanded(value: Any, file: str) -> Any:

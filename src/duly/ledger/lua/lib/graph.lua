@@ -24,7 +24,7 @@ local function start(step)
   elseif step.verdict then
     step.state = was
     end_item(step, step.verdict, step.made or 0)
-  elseif was == 'succeeded' and not (step.count or step.place or step.node == START) then
+  elseif was == 'succeeded' and not (step.count or step.place or step.node == START or step.node.milestone) then
     finish(step, step.output, step.made or 0)
   else
     if was == 'failed' and step.attempt then file_attempt(step, was, step.error) end

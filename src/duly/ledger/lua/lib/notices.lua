@@ -1,4 +1,4 @@
--- Telling people: the journal, which becomes the log files, and notices in the inbox.
+-- Telling people: the journal, which becomes the log files, notices in the inbox, and alerts.
 
 local function journal(event)
   watch.feed('journal', event)
@@ -13,11 +13,13 @@ local function journal_run(run, event)
 end
 
 -- One key is one item. Posted again it is brought up to date, and nobody is told twice.
-local function notify(key, notice)
+-- A caller that keeps its own account of what the owner knows says whether this is `news`.
+local function notify(key, notice, news)
   notice.at = now
   call('HSET', 'duly:notices', key, cjson.encode(notice))
   local new = call('ZADD', INBOX, 'NX', now, 'notice ' .. key) == 1
   if new then journal({ event = notice.kind, name = notice.name, run = notice.run, text = notice.text }) end
+  if news or (new and news == nil) then tell(notice) end
   return new
 end
 

@@ -31,7 +31,7 @@ end
 
 local OF_ONE_GENERATION = {
   'ending', 'ended', 'output', 'error', 'failed', 'reason', 'cleanups', 'cleaning', 'unclean',
-  'listed', 'due', 'expires', 'missed', 'slots', 'last_slot', 'following',
+  'listed', 'due', 'expires', 'missed', 'slots', 'last_slot', 'following', 'worked', 'capped',
 }
 
 -- Start the next generation of an ended run. Steps whose names are in `redo` run anew.
@@ -69,6 +69,27 @@ local function count_skip(run)
   call('PEXPIRE', key, 400 * 86400000)
 end
 
+local function save_state(run)
+  if not run.staged or run.sample or run.shadow then return end
+  for name, value in pairs(get_table(run, 'staged')) do
+    local key = 'duly:state:' .. run.name
+    if value == '' then call('HDEL', key, name) else call('HSET', key, name, value) end
+  end
+  run.staged = nil -- or a later retry would write them over newer ones
+  put(run, 'staged', '{}')
+end
+
+-- The work is done and stands, whatever becomes of its delivery: a held message or a waiting draft
+-- blocks no later run, and a rejected one undoes nothing.
+function starters.milestone(step)
+  local run, passed_before = step.run, step.output ~= nil
+  run.worked, run.output, run.cleanups, run.guarded = now, step.input, nil, nil
+  save_state(run)
+  if run.job and not passed_before then jobs.worked(run) end
+  if run.gates then free_gates(load_step(run, 'start')) end
+  finish(step, step.input, passed_before and (step.made or 0) or nil)
+end
+
 local function close(run)
   run.state, run.ended = run.ending, now
   call('ZREM', OPEN, run.id)
@@ -76,13 +97,8 @@ local function close(run)
     call('ZADD', 'duly:ended:' .. run.state, now, run.id)
     -- One that never started was paused, missed or overlapped, which is no saving.
     if run.state == 'skipped' and run.started and not run.spend then count_skip(run) end
-  elseif run.staged and not run.sample then
-    for name, value in pairs(get_table(run, 'staged')) do
-      local key = 'duly:state:' .. run.name
-      if value == '' then call('HDEL', key, name) else call('HSET', key, name, value) end
-    end
-    run.staged = nil -- or a later retry would write them over newer ones
-    put(run, 'staged', '{}')
+  else
+    save_state(run)
   end
   call('PUBLISH', 'duly:done:' .. run.id, cjson.encode(run))
   if run.job or run.state == 'failed' then journal_run(run, run.missed and 'missed' or run.state) end
