@@ -21,6 +21,7 @@ from duly.celery.steps import step
 from duly.errors import DulyError, NotFound, suggest
 from duly.ledger import Ledger
 from duly.policies.files import expand
+from duly.policies.needs import unset
 from duly.runtime.attempt import current
 from duly.secrets import learn, storable
 from duly.workspace import Workspace
@@ -48,8 +49,9 @@ def oauth_token(name: str) -> str:
 
 @step(name="duly.refresh_tokens")
 def refresh_tokens() -> list[str]:
-    """Refresh each token that is due, so that none lapses for want of use. Return their names."""
-    names, refusals = sorted(current_rules().settings.oauth), []
+    """Refresh each token that is set up and due, so that none lapses for want of use. Return their names."""
+    logins = current_rules().settings.oauth
+    names, refusals = sorted(name for name in logins if not unset(logins[name])), []
     for name in names:
         try:
             oauth_token(name)

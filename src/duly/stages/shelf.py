@@ -13,6 +13,7 @@ from pathlib import Path
 from duly.celery.steps import step
 from duly.errors import DulyError
 from duly.ledger import Ledger
+from duly.policies.files import expand
 from duly.policies.stages import CapsulePolicy
 from duly.runtime.context import current_attempt
 from duly.stages import capsules, sandbox
@@ -40,7 +41,8 @@ def build(policy: CapsulePolicy, tz: str) -> Capsule:
     )
     _tidy(occasion.ledger, workspace, job)
     if policy.repo:
-        capsule.repo = repo = (workspace.root / Path(policy.repo).expanduser()).resolve()
+        path = Path(expand(policy.repo, "`capsule.repo`")).expanduser()
+        capsule.repo = repo = (workspace.root / path).resolve()
         capsule.branch = f"duly/{job.replace('.', '-')}/{name}"
     with locked(capsule):
         if policy.repo:
