@@ -1,6 +1,7 @@
 """`duly up`, the private server, and the demo."""
 
 import os
+import re
 import signal
 import urllib.request
 
@@ -24,7 +25,8 @@ def server_pid(site):
 
 
 def child_named(up, word):
-    return next((p for p in psutil.Process(up.pid).children() if word in p.cmdline()), None)
+    children = psutil.Process(up.pid).children()
+    return next((p for p in children if re.search(rf"\b{word}\b", " ".join(p.cmdline()))), None)
 
 
 def test_up_restarts_whichever_dies_and_a_second_up_says_so(private_site):

@@ -11,6 +11,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -152,6 +153,8 @@ def install(engine: Engine) -> None:
             sender.pool_cls = NoPool
 
     signals.worker_init.connect(choose_pool, weak=False)
+    if engine.workspace:  # Celery's warning for root is about pickle, which a workspace never reads
+        warnings.filterwarnings("ignore", "You're running the worker with superuser")
 
 
 @inspect_command(alias="dump_active")

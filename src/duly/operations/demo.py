@@ -1,6 +1,7 @@
 """`duly demo`: a scheduled run over real data that loses a worker halfway, and finishes."""
 
 import os
+import signal
 import tempfile
 import time
 from collections import Counter
@@ -64,7 +65,7 @@ def _play(
             if victim and any(
                 row.items and row.items["done"] > row.items["total"] / 3 for row in rows
             ):
-                victim.kill()
+                victim.send(signal.SIGKILL)
                 say(f"\r  kill -9 {victim.pid}: worker1 dies in the middle of the run".ljust(80))
                 victim = None
 

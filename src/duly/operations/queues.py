@@ -1,7 +1,4 @@
-"""Which queues a deployment uses. As a program, it prints them from the code as it is now."""
-
-import json
-import sys
+"""Which queues a deployment uses."""
 
 from duly.celery import registry
 from duly.celery.program import plain_tasks
@@ -19,13 +16,3 @@ def queues_in_use(deployment: Deployment) -> list[str]:
         route = engine.app.amqp.router.route(options, task.name)
         names.add(route["queue"].name if "queue" in route else "")
     return sorted((names | set(engine.app.amqp.queues)) - {""})
-
-
-if __name__ == "__main__":
-    from duly.errors import DulyError
-
-    try:
-        here = Deployment(*sys.argv[1:])
-        print("\n" + json.dumps([queues_in_use(here), list(here.engine.broken.items())]))
-    except DulyError as error:
-        sys.exit(str(error))

@@ -1,13 +1,11 @@
 """Tells `duly up` when its workers are out of date: new code, new secrets, or a new queue."""
 
-import json
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 
+from duly.errors import DefinitionError
 from duly.operations.deployment import Deployment
-from duly.workspace import environment_as_given
+from duly.operations.survey import Survey, survey
 
 _CODE = ("flows/**/*.py", "workers/**/*.py", ".env")
 _JOBS = ("beat/**/*.toml",)
@@ -15,11 +13,9 @@ _LOOK_SECONDS = 0.5
 
 
 class Reloader:
-    def __init__(
-        self, deployment: Deployment, say: Callable[[str], None], queues: list[str]
-    ) -> None:
-        self._deployment, self._say, self._queues = deployment, say, queues
-        self._broken = set(deployment.engine.broken)
+    def __init__(self, deployment: Deployment, say: Callable[[str], None], found: Survey) -> None:
+        self._deployment, self._say = deployment, say
+        self._queues, self._broken = found.queues, found.broken
         self._loaded = self._seen = self._look()
         self._next_look = 0.0
 
@@ -49,22 +45,13 @@ class Reloader:
 
     def _try_loading(self) -> list[str] | None:
         """Load the new code elsewhere first: workers that work are not given up for ones that do not."""
-        trial = subprocess.run(
-            [sys.executable, "-m", "duly.operations.queues", *filter(None, [self._deployment.app])],
-            cwd=self._deployment.workspace.root,
-            env=environment_as_given(),
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        if trial.returncode:
-            self._say(f"not reloading: {''.join(trial.stderr.strip().splitlines()[-1:])}")
+        try:
+            found = survey(self._deployment)
+        except DefinitionError as error:
+            self._say(f"not reloading: {error}")
             return None
-        queues, broken = json.loads(trial.stdout.splitlines()[-1])
-        if new := [
-            f"{file} did not load: {why}" for file, why in broken if file not in self._broken
-        ]:
-            self._say(f"not reloading: {new[0]}")
+        if new := sorted(found.broken.keys() - self._broken.keys()):
+            self._say(f"not reloading: {new[0]} did not load: {found.broken[new[0]]}")
             return None
-        self._broken = {file for file, _ in broken}
-        return list(queues)
+        self._broken = found.broken
+        return found.queues

@@ -2,19 +2,15 @@
 
 import signal
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from celery.platforms import set_pdeathsig  # type: ignore[attr-defined]
-
 from duly.errors import DulyError, Unavailable
 from duly.operations import status
+from duly.operations.children import Child
 from duly.operations.deployment import Deployment
 from duly.runtime.processes import describe_exit
-from duly.workspace import environment_as_given
 
 _STEADY_SECONDS, _LONGEST_PAUSE = 10, 30
 
@@ -22,9 +18,9 @@ _STEADY_SECONDS, _LONGEST_PAUSE = 10, 30
 @dataclass
 class Service:
     name: str
-    arguments: list[str]  # to Python
+    command: list[str]  # a module and its arguments
     files: tuple[int, ...] = ()  # that it inherits
-    process: subprocess.Popen[bytes] | None = None
+    process: Child | None = None
     started: float = 0
     start_at: float = 0
     failures: int = 0  # in a row, each soon after a start
@@ -56,7 +52,7 @@ class Supervisor:
 
     def add_web(self, listener: socket.socket) -> None:
         app = ["-A", self._deployment.app] if self._deployment.app else []
-        arguments = ["-m", "duly", *app, "web", "--fd", str(listener.fileno())]
+        arguments = ["duly", *app, "web", "--fd", str(listener.fileno())]
         self.services.append(Service("web", arguments, (listener.fileno(),)))
 
     def tend(self) -> None:
@@ -94,7 +90,7 @@ class Supervisor:
             for service in self.services
         )
 
-    def running(self) -> list[subprocess.Popen[bytes]]:
+    def running(self) -> list[Child]:
         self._retired = [s for s in self._retired if s.process and s.process.poll() is None]
         everything = [*self.services, *self._retired]
         return [s.process for s in everything if s.process and s.process.poll() is None]
@@ -107,17 +103,17 @@ class Supervisor:
     def drain(self) -> None:
         """Ask everything to stop once its steps in hand are done."""
         for process in self.running():
-            process.terminate()
+            process.send(signal.SIGTERM)
 
     def interrupt(self) -> None:
         """Stop now. The steps in hand run again at the next start."""
         for service in [*self.services, *self._retired]:
             if service.process:
-                service.process.send_signal(signal.SIGQUIT if service.is_worker else signal.SIGTERM)
+                service.process.send(signal.SIGQUIT if service.is_worker else signal.SIGTERM)
         if not self.wait(5):
             for process in self.running():
-                process.kill()
-                process.wait()
+                process.send(signal.SIGKILL)
+                process.poll(wait=True)
 
     def wait(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -126,19 +122,8 @@ class Supervisor:
         return not self.running()
 
     def _celery(self, *arguments: str) -> list[str]:
-        # Celery's warning for root is about pickle, and about a --uid that `duly up` does not have.
-        quiet = "-Wignore:You're running the worker with superuser"
-        return [quiet, "-m", "celery", "-q", "-A", self._deployment.app_name, *arguments]
+        return ["celery", "-q", "-A", self._deployment.app_name, *arguments]
 
-    def _spawn(self, service: Service) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            [sys.executable, *service.arguments],
-            pass_fds=service.files,
-            cwd=self._deployment.workspace.root,
-            env=environment_as_given() | {"PYTHONUNBUFFERED": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=self._output,
-            stderr=self._output,
-            start_new_session=True,  # Ctrl-C is for the supervisor to pass on
-            preexec_fn=lambda: set_pdeathsig("SIGTERM"),
-        )
+    def _spawn(self, service: Service) -> Child:
+        output = self._output.fileno() if self._output else None
+        return Child(service.command, self._deployment.workspace.root, output, service.files)

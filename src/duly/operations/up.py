@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from duly.errors import DulyError
 from duly.operations import address, sign_in, status
 from duly.operations.deployment import Deployment
-from duly.operations.queues import queues_in_use
 from duly.operations.reloader import Reloader
 from duly.operations.supervisor import Supervisor
+from duly.operations.survey import survey
 
 
 def up(
@@ -29,7 +29,7 @@ def up(
     """Run until a signal. The first lets running steps finish, and a second interrupts them."""
     signals: list[int] = []
     with _alone(deployment), ExitStack() as stack:
-        in_use = queues_in_use(deployment)
+        found = survey(deployment)
         server = status.status(deployment.ledger).server
         stack.callback(deployment.leave_server)
         say(f"ledger: {server['version']} at {server['url']}")
@@ -39,7 +39,7 @@ def up(
         say(f"web: {address.url_of(listener)}")
         say(f"dashboard: {sign_in.invitation(deployment)}")
         supervisor = Supervisor(deployment, say)
-        reloader = Reloader(deployment, say, in_use) if reload else None
+        reloader = Reloader(deployment, say, found) if reload else None
 
         def staff(in_use: list[str]) -> None:
             for number in range(1, workers + 1):
@@ -47,7 +47,7 @@ def up(
             supervisor.add_beat()
             supervisor.add_web(listener)
 
-        staff(in_use)
+        staff(found.queues)
         for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:  # as by nohup
                 signal.signal(stop, lambda number, _: signals.append(number))
@@ -60,10 +60,8 @@ def up(
                 staff(changed)
             supervisor.tend()
             if not ready and (ready := supervisor.is_ready()):
-                jobs = sum(job.policy.is_scheduled for job in deployment.catalogue.jobs.values())
-                say(
-                    f"ready: workers {workers}, scheduled jobs {jobs}, queues {', '.join(queues or in_use)}"
-                )
+                served = ", ".join(queues or found.queues)
+                say(f"ready: workers {workers}, scheduled jobs {found.scheduled}, queues {served}")
             time.sleep(0.25 if ready else 0.03)
         with suppress(OSError):  # the terminal may be what has gone
             say("stopping: running steps may finish; Ctrl-C again interrupts them")

@@ -1,6 +1,7 @@
 """Process trees: keeping hold of them, and ending them whole."""
 
 import ctypes
+import gc
 import os
 import signal
 import socket
@@ -25,8 +26,11 @@ def fork(main: Callable[[], object]) -> int:
         return pid
     status = 1
     try:
+        gc.freeze()  # or the collector would write to every page that the two share
         main()
         status = 0
+    except SystemExit as ending:
+        status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
     except BaseException:
         traceback.print_exc(file=sys.__stderr__)
     finally:

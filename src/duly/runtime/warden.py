@@ -16,6 +16,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from setproctitle import setproctitle
+
 from duly.errors import Unavailable
 from duly.ledger import Ledger, Link
 from duly.ledger.work import BEAT, LONG_LEASE, Desk
@@ -76,6 +78,7 @@ class Warden:
     def serve(self) -> None:
         """Serve until told to stop: SIGTERM lets running steps finish, and SIGQUIT does not."""
         os.setsid()
+        setproctitle(f"duly warden of {self._crew.worker}")
         processes.adopt_orphans()
         os.set_blocking(self._waker, False)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)

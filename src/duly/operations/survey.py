@@ -1,0 +1,47 @@
+"""Loads a deployment's code in another process, to learn what it needs without holding on to it."""
+
+import json
+import os
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+
+from duly.errors import DefinitionError, DulyError
+from duly.operations.children import Child
+from duly.operations.deployment import Deployment
+
+
+@dataclass
+class Survey:
+    queues: list[str]
+    scheduled: int  # jobs
+    broken: dict[str, str]  # flow modules that do not load, and why
+
+
+def survey(deployment: Deployment) -> Survey:
+    """Describe the code as it is on disk now."""
+    with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as printed:
+        command = [__name__, str(answer.fileno()), *filter(None, [deployment.app])]
+        root = deployment.workspace.root
+        Child(command, root, printed.fileno(), [answer.fileno()]).poll(wait=True)
+        answer.seek(0)
+        if found := answer.read():
+            return Survey(**json.loads(found))
+        printed.seek(0)
+        lines = printed.read().decode(errors="replace").strip().splitlines()
+        raise DefinitionError("".join(lines[-1:]) or "The workspace's code ends as it loads.")
+
+
+def _answer(file: int, here: Deployment) -> None:
+    from duly.operations.queues import queues_in_use
+
+    scheduled = sum(job.policy.is_scheduled for job in here.catalogue.jobs.values())
+    found = Survey(queues_in_use(here), scheduled, here.engine.broken)
+    os.write(file, json.dumps(asdict(found)).encode())
+
+
+if __name__ == "__main__":
+    try:
+        _answer(int(sys.argv[1]), Deployment(*sys.argv[2:]))
+    except DulyError as error:
+        print(*str(error).splitlines())
