@@ -7,6 +7,7 @@ made from its record, and no step waits for them. Neither library is imported wh
 import logging
 import os
 import sys
+from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -30,18 +31,16 @@ def install(engine: Engine) -> None:
     signals.celeryd_after_setup.connect(on_setup, weak=False)
 
 
-def reporters(engine: Engine) -> list[Reporter]:
-    found: list[Reporter] = []
+def reporters(engine: Engine) -> Iterator[Reporter]:
     theirs = "sentry_sdk" in sys.modules and sys.modules["sentry_sdk"].get_client().transport
     if theirs or os.environ.get("SENTRY_DSN"):
         from duly.telemetry import sentry
 
-        found += filter(None, [sentry.reporter(engine)])
+        yield from filter(None, [sentry.reporter(engine)])
     if _wants_traces():
         from duly.telemetry import traces
 
-        found.append(traces.Traces(engine.ledger))
-    return found
+        yield traces.Traces(engine.ledger)
 
 
 def _wants_traces() -> bool:

@@ -13,5 +13,10 @@ def trace_id(run: str, created: int) -> str:
     return digest(run, created)
 
 
-def attempt_span_id(address: str, attempt: int) -> str:
-    return digest(address, attempt)[:16]
+def attempt_span_id(run: str, address: str, attempt: int) -> str:
+    return digest(run, address, attempt)[:16]
+
+
+def node_span_id(run: str, address: str, reopened: int | None) -> str:
+    """For a node that runs no code, or with no address for the run. Each retry has its own."""
+    return digest("node", run, address, reopened)[:16]

@@ -14,6 +14,7 @@ from duly.ledger.watchers import Watcher, Watchers
 logger = logging.getLogger("duly")
 
 _BATCH = 50  # Sentry's transport drops what does not fit its queue of 100
+_GIVE_UP_SECONDS = 3600  # or a batch that will never be taken would hold up the rest
 _LOOK_SECONDS, _RETRY_SECONDS, _FINISH_SECONDS = 1, 10, 5
 
 
@@ -29,7 +30,7 @@ class Reporter(Protocol):
 
 class Relay:
     def __init__(self, ledger: Ledger, reporter: Reporter) -> None:
-        self._reporter, self._watchers = reporter, Watchers(ledger.link)
+        self._ledger, self._reporter, self._watchers = ledger, reporter, Watchers(ledger.link)
         self._feed = Feed(ledger.link, reporter.watcher)
         self._finishing, self._problem = threading.Event(), ""
         self._thread = threading.Thread(target=self._keep, name=reporter.watcher, daemon=True)
@@ -48,9 +49,19 @@ class Relay:
 
     def drain(self) -> None:
         self._watchers.keep_on(self._reporter.watcher)
-        while self._feed.read(_BATCH, self._reporter.report):
+        while self._feed.read(_BATCH, self._report):
             self._watchers.keep_on(self._reporter.watcher)
             time.sleep(0)  # the worker's own threads have heartbeats to send
+
+    def _report(self, events: list[Record]) -> None:
+        try:
+            self._reporter.report(events)
+        except Unavailable:
+            raise
+        except Exception as error:
+            if self._ledger.history.now() - events[-1]["at"] / 1000 < _GIVE_UP_SECONDS:
+                raise
+            logger.error("Gave up %d reports for %s: %r", len(events), self._thread.name, error)
 
     def _keep(self) -> None:
         while True:

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import sentry_sdk
+from sentry_sdk.scope import add_global_event_processor
+from sentry_sdk.transport import HttpTransport
 from sentry_sdk.utils import BadDsn
 
 from duly.celery.engine import Engine
@@ -15,13 +17,24 @@ from duly.ledger import Ledger, Record
 from duly.ledger.watchers import Watcher, Watchers
 from duly.policies.schedules import Schedule
 from duly.policies.settings import Settings, read_settings
+from duly.runtime.attempt import current
 from duly.telemetry import ids, monitors
 from duly.telemetry.errors import Error, read_error
+from duly.telemetry.relay import NotSent
 
 logger = logging.getLogger("duly")
 
 _STATUSES = {"started": "in_progress", "succeeded": "ok", "skipped": "ok"}
-_FLUSH_SECONDS = 30
+_FLUSH_SECONDS, _STALE_SECONDS = 30, 600
+
+
+class _Transport(HttpTransport):
+    """The SDK tries each event once. This notes an outage, so that the relay can try again."""
+
+    outage = False
+
+    def on_dropped_event(self, _reason: str) -> None:
+        self.outage |= _reason.startswith(("network", "status_5", "full_queue"))
 
 
 def reporter(engine: Engine) -> "Sentry | None":
@@ -29,7 +42,9 @@ def reporter(engine: Engine) -> "Sentry | None":
     client = sentry_sdk.get_client()
     try:
         if not client.transport:
-            client = sentry_sdk.Client(default_integrations=False, auto_enabling_integrations=False)
+            client = sentry_sdk.Client(
+                transport=_Transport, default_integrations=False, auto_enabling_integrations=False
+            )
     except BadDsn:
         logger.error("SENTRY_DSN is not a DSN. Copy it from the project's Client Keys in Sentry.")
         return None
@@ -38,7 +53,15 @@ def reporter(engine: Engine) -> "Sentry | None":
     except UsageError as error:
         logger.error("Sentry gets failures but no check-ins until this is fixed: %s", error)
         settings = Settings.parse({"tz": "UTC", "sentry": {"crons": False}})
+    add_global_event_processor(_leave_steps_to_the_ledger)  # which executors inherit
     return Sentry(engine.ledger, client, settings)
+
+
+def _leave_steps_to_the_ledger(event: Any, hint: Any) -> Any:
+    """Sentry's Celery integration wraps an adopted task, and would report it as a step too."""
+    errors = event.get("exception", {}).get("values", ()) if current.get() else ()
+    wrapped = any((x.get("mechanism") or {}).get("type") == "celery" for x in errors)
+    return None if wrapped else event
 
 
 class Sentry:
@@ -58,6 +81,9 @@ class Sentry:
             if made:
                 self._client.capture_event(made, scope=self._scope)
         self._client.flush(_FLUSH_SECONDS)
+        if isinstance(transport := self._client.transport, _Transport) and transport.outage:
+            transport.outage = False
+            raise NotSent("Sentry did not take them")
 
     def _failure(self, event: Record) -> dict[str, Any] | None:
         run, attempt = event["run"], event.get("attempt", 0)
@@ -89,7 +115,7 @@ class Sentry:
                 "duly": details,
                 "trace": {
                     "trace_id": trace,
-                    "span_id": ids.attempt_span_id(event["address"], attempt),
+                    "span_id": ids.attempt_span_id(run, event["address"], attempt),
                 },
             },
         }
@@ -113,6 +139,9 @@ class Sentry:
         # Sentry takes a check-in to be for the latest slot, and a backfill's is not.
         if not config or next(schedule.slots(event["slot"])) * 1000 <= event["created"]:
             return None
+        stale = self._ledger.history.now() - event["at"] / 1000 > _STALE_SECONDS
+        if stale and (event["event"] == "started" or "started" not in event):
+            return None  # nor is one that has waited, though a run that began must still end
         took = (event["at"] - event["started"]) / 1000 if "started" in event else None
         return {
             "type": "check_in",

@@ -31,8 +31,8 @@ class Spans:
     def __init__(self, ledger: Ledger, run: Record) -> None:
         """`run` is its event in the feed."""
         self._ledger, self._run, self._id = ledger, run, run["run"]
-        self._since = run.get("reopened", run["created"])
-        self._root = _node_id("", run.get("reopened"))
+        self._since: int = run.get("reopened") or run["created"]
+        self._root = self._node_id("")
 
     def __iter__(self) -> Iterator[Span]:
         run, seen = self._run, set()
@@ -62,11 +62,11 @@ class Spans:
         node, parent = graph.positions[number].node, self._parent(address, graph, number)
         about = {"duly.step": node.name, "duly.address": address, "duly.kind": node.kind}
         if node.kind != "step" and "started" in step:
-            own = _node_id(address, self._run.get("reopened"))
+            own = self._node_id(address)
             span = self._span(own, parent, node.name, step, about)
             for child in self._ledger.history.records([step["child"]] if "child" in step else []):
                 trace = ids.trace_id(child["id"], child["created"])
-                span.links.append((trace, _node_id("", child.get("reopened"))))
+                span.links.append((trace, ids.node_span_id(child["id"], "", child.get("reopened"))))
             yield span
             parent = own
         last = step.get("attempt", 0) if node.kind in ("step", "branch") else 0
@@ -79,7 +79,7 @@ class Spans:
             if record.get("started", 0) >= self._since:
                 more = {"duly.attempt": attempt}
                 more["duly.worker"] = record.get("executor", "").rpartition("#")[0]
-                own = ids.attempt_span_id(address, attempt)
+                own = ids.attempt_span_id(self._id, address, attempt)
                 yield self._span(own, parent, node.name, record, about | more)
 
     def _span(self, own: str, parent: str, name: str, record: Record, about: Record) -> Span:
@@ -97,8 +97,7 @@ class Spans:
         frame, slash, rest = address.rpartition("/")
         indices = rest.split(".")[1:]
         kept = indices[:-1] if graph.positions[up].node.kind == "each" else indices
-        return _node_id(frame + slash + ".".join([str(up), *kept]), self._run.get("reopened"))
+        return self._node_id(frame + slash + ".".join([str(up), *kept]))
 
-
-def _node_id(address: str, reopened: int | None) -> str:
-    return ids.digest("node", address, reopened)[:16]
+    def _node_id(self, address: str) -> str:
+        return ids.node_span_id(self._id, address, self._run.get("reopened"))

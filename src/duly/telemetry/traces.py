@@ -14,6 +14,7 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExportResult
+from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from duly.errors import NotFound
@@ -25,7 +26,6 @@ from duly.telemetry.relay import NotSent
 from duly.telemetry.spans import Span, Spans
 
 _BATCH = 512
-_GIVE_UP_SECONDS = 3600  # or a batch that the collector will never take would hold up the rest
 _SCOPE = InstrumentationScope("duly")
 _attached: ContextVar[Any] = ContextVar("duly_trace", default=None)
 
@@ -49,9 +49,7 @@ class Traces:
         spans = (span for run in events for span in self._known_spans(run))
         while batch := list(islice(spans, _BATCH)):
             if self._exporter.export(batch) is not SpanExportResult.SUCCESS:
-                if self._ledger.history.now() - events[-1]["at"] / 1000 < _GIVE_UP_SECONDS:
-                    raise NotSent("the collector did not take them")
-                return
+                raise NotSent("the collector did not take them")
 
     def _known_spans(self, run: Record) -> Iterator[ReadableSpan]:
         with suppress(NotFound):  # it has gone to another host's archive, with its graph
@@ -75,15 +73,15 @@ class Traces:
             )
 
     def _is_sampled(self, own: str, name: str) -> bool:
-        decision = self._sampler.should_sample(context.Context(), int(own, 16), name).decision
-        return bool(decision.is_sampled())
+        verdict = self._sampler.should_sample(context.Context(), int(own, 16), name)
+        return verdict.decision is Decision.RECORD_AND_SAMPLE
 
     def _enter_step(self, **_: object) -> None:
         """The spans that a step's own code makes go under that of its attempt."""
         if attempt := current.get():
             claim = attempt.claim
             own = _trace_of(attempt.shift.ledger, claim.run)
-            span = ids.attempt_span_id(claim.address, claim.attempt)
+            span = ids.attempt_span_id(claim.run, claim.address, claim.attempt)
             parent = trace.NonRecordingSpan(_context(own, span, self._is_sampled(own, claim.name)))
             _attached.set(context.attach(trace.set_span_in_context(parent)))
 

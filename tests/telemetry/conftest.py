@@ -1,0 +1,111 @@
+import gzip
+import json
+import os
+import textwrap
+from datetime import datetime
+from types import SimpleNamespace
+
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from sentry_sdk.envelope import Envelope
+
+from duly import telemetry
+from duly.jobs.catalogue import Catalogue
+from duly.jobs.clock import Clock
+from duly.telemetry.relay import Relay
+from duly.workspace import Workspace
+from support.provider import Loopback
+
+
+@pytest.fixture(autouse=True)
+def _no_real_receivers(monkeypatch):
+    for name in [x for x in os.environ if x.startswith(("SENTRY_", "OTEL_", "DULY_METRICS"))]:
+        monkeypatch.delenv(name)
+
+
+class Receiver(Loopback):
+    """Takes Sentry's envelopes, and spans over OTLP."""
+
+    def __init__(self):
+        super().__init__(self._respond)
+        self.events, self.check_ins, self.spans, self.raw, self.status = [], [], [], b"", 200
+        self.dsn = self.url.replace("://", "://public@") + "/1"
+
+    def _respond(self, handler, body):
+        if self.status != 200:
+            return self.status, {}, b""
+        body = gzip.decompress(body) if handler.headers["content-encoding"] == "gzip" else body
+        self.raw += body
+        if handler.path == "/v1/traces":
+            [batch] = ExportTraceServiceRequest.FromString(body).resource_spans
+            self.service = _values(batch.resource.attributes)["service.name"]
+            self.spans += [_span(span) for scope in batch.scope_spans for span in scope.spans]
+            return 200, {"content-type": "application/x-protobuf"}, b""
+        assert handler.path == "/api/1/envelope/"
+        for item in Envelope.deserialize(body).items:
+            kinds = {"event": self.events, "check_in": self.check_ins}
+            kinds.get(item.type, []).append(json.loads(item.get_bytes()))
+        return 200, {}, {}
+
+
+def _values(attributes):
+    return {x.key: getattr(x.value, x.value.WhichOneof("value")) for x in attributes}
+
+
+def _span(span):
+    return SimpleNamespace(
+        name=span.name.rpartition(".")[2],
+        trace=span.trace_id.hex(),
+        id=span.span_id.hex(),
+        parent=span.parent_span_id.hex() or None,
+        seconds=(span.end_time_unix_nano - span.start_time_unix_nano) / 1e9,
+        failed=span.status.code == span.status.STATUS_CODE_ERROR,
+        about=_values(span.attributes),
+        errors=[_values(event.attributes) for event in span.events],
+        links=[(link.trace_id.hex(), link.span_id.hex()) for link in span.links],
+    )
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+
+
+class Post:
+    """A workspace on the test kit, whose scheduler and relays are driven by hand."""
+
+    def __init__(self, kit, root):
+        self.kit, self.root, self.ledger = kit, root, kit.ledger
+        self.workspace = kit.engine.workspace = Workspace(root)
+        redbeat = SimpleNamespace(key_prefix="redbeat:", schedule_key="redbeat::schedule")
+        self.clock, self.relays = Clock(kit.engine, redbeat), []
+        kit.now = datetime.fromisoformat("2027-02-03T04:00Z")
+        self.write("policies/zone.toml", 'tz = "UTC"')
+
+    def write(self, name, text):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).write_text(textwrap.dedent(text))
+
+    def publish(self, jobs):
+        self.write("beat/jobs.toml", jobs)
+        self.clock.publish(Catalogue.read(self.kit.engine))
+
+    def tick(self, at):
+        self.kit.now = datetime.fromisoformat(f"2027-02-03T{at}Z")
+        while (seen := self.clock.timetable.look(1000))[2]:
+            self.clock.fire(seen[2], seen[1])
+        self.kit.advance(0)
+
+    def watch(self):
+        self.relays = [Relay(self.ledger, x) for x in telemetry.reporters(self.kit.engine)]
+
+    def send(self):
+        for relay in self.relays:
+            relay.drain()
+
+
+@pytest.fixture
+def post(kit, tmp_path):
+    (tmp_path / "post").mkdir()
+    return Post(kit, tmp_path / "post")
