@@ -94,12 +94,12 @@ local function start_followers(run)
   end
 end
 
--- A poll that fails gives back the events that it took. `polled` is how long they are kept.
+-- A poll whose work fails gives back the events that it took. `polled` is how long they are kept.
 local function settle_events(run)
   if run.events then call('SREM', 'duly:backlog:' .. run.name, run.id) end
   if not run.polled then return end
   local replaced = run.state == 'cancelled' and string.match(run.reason or '', '^overlap')
-  if run.state == 'failed' or replaced then
+  if (run.state == 'failed' or replaced) and not run.worked then
     call('SET', 'duly:unpolled:' .. run.id, 1, 'PX', run.polled)
   else
     call('DEL', 'duly:unpolled:' .. run.id)
