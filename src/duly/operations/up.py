@@ -34,7 +34,9 @@ def up(
         stack.callback(deployment.leave_server)
         say(f"ledger: {server['version']} at {server['url']}")
         # This process holds the port, so requests wait, and are not refused, while `web` restarts.
-        listener = stack.enter_context(address.listen(host, port, fixed=False))
+        listener = stack.enter_context(
+            address.listen(host, port, fixed=address.has_senders(deployment.workspace))
+        )
         stack.enter_context(address.announced(deployment.workspace, address.url_of(listener)))
         say(f"web: {address.url_of(listener)}")
         say(f"dashboard: {sign_in.invitation(deployment)}")
