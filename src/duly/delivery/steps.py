@@ -28,7 +28,10 @@ class Undelivered(Final):
 @step(name="duly.draft", **_PERSISTENT)
 def draft(value: Any, channels: list[str], approve: bool) -> bool:
     """Return whether it needs approval. That is settled here: a URL may be in the environment."""
-    courier = Courier(value)
+    return needs_approval(Courier(value), channels, approve)
+
+
+def needs_approval(courier: Courier, channels: list[str], approve: bool) -> bool:
     try:
         speaking = [sender for sender in map(courier.sender, channels) if sender.parts()]
     except UsageError as error:
@@ -45,7 +48,12 @@ def draft(value: Any, channels: list[str], approve: bool) -> bool:
 @step(name="duly.deliver", **_PERSISTENT)
 def send(value: Any, channels: list[str], urgent: bool, approve: bool) -> list[dict[str, Any]]:
     """Every channel goes as far as it can, whatever becomes of the others."""
-    courier = Courier(value)
+    return carry(Courier(value), channels, urgent, approve)
+
+
+def carry(
+    courier: Courier, channels: list[str], urgent: bool, approve: bool
+) -> list[dict[str, Any]]:
     if courier.is_trial:
         current_run().checkpoint(UNSENT, lambda: True)
         return [_rehearse(courier, name, urgent, approve) for name in channels]
