@@ -28,7 +28,9 @@ def test_python_examples_load_and_their_tests_pass(page, duly_kit):
             assert names["measure"].delay(text="a bb").get() == 2
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/jobs.md", "docs/events.md", "docs/reports.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/jobs.md", "docs/events.md", "docs/reports.md", "docs/delivery.md"]
+)
 def test_toml_examples_are_valid(page):
     found = blocks(page, "toml")
     assert found

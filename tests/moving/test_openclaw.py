@@ -175,6 +175,15 @@ def test_settings_with_no_place_here_stay_in_the_comments(home):
     assert "lightContext" in home.text
 
 
+def test_an_import_says_how_to_deliver_again_and_when_that_would_be_held(home):
+    night = {"kind": "cron", "expr": "0 3 * * *", "tz": "UTC"}
+    (home.root / "policies/quiet.toml").write_text("quiet.tz = 'UTC'")
+    notes = " ".join(home.take([job(schedule=night, failureAlert=False)]).jobs[0].notes)
+    assert "name it in `deliver`" in notes
+    assert "its messages are held until 08:00 (UTC)" in notes
+    assert "alerts = false" in home.text
+
+
 def test_the_url_of_a_webhook_is_kept_out_of_the_job_file(home):
     url = "https://example.com/hook/s3cr3t"
     home.take([job(delivery={"mode": "webhook", "to": url})])

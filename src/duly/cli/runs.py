@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from duly.cli import costs, drawing, output
+from duly.cli import costs, deliveries, drawing, output
 from duly.cli.options import Json, Seconds, deployment, json_option
 from duly.errors import DulyError, UsageError
 
@@ -35,6 +35,7 @@ _follow = click.option(
     metavar="N",
     help="Try it on its first N items, deliver nothing, and project the cost.",
 )
+@click.option("--shadow", is_flag=True, help="Do all but send, and show what would be sent.")
 @_follow
 @json_option
 def run(
@@ -43,6 +44,7 @@ def run(
     given: Any,
     key: str | None,
     sample: int | None,
+    shadow: bool,
     follow: bool,
     as_json: bool,
 ) -> None:
@@ -50,12 +52,13 @@ def run(
     from duly.operations import runs
 
     here = deployment()
-    if sample and (slot or key):
-        raise UsageError("A sample must not take a real run's id. Leave out --slot and the key.")
-    if sample:
+    if (sample or shadow) and (slot or key):
+        raise UsageError("A trial must not take a real run's id. Leave out --slot and the key.")
+    if sample or shadow:
         from duly.operations import samples
 
-        return _report(here, samples.start(here, name, given, sample), True, as_json, sample=True)
+        trial = samples.start(here, name, given, sample)
+        return _report(here, trial, True, as_json, sample=bool(sample))
     if slot and (key or given is not None):
         raise UsageError(
             "A slot has its own id and the job's input. Leave out --slot, or the others."
@@ -89,14 +92,19 @@ def _report(
         output.print_json(vars(view) | {"sample": projection} if sample else view)
     elif not follow:
         click.echo(run_id)
-    elif view.state == "succeeded":
+    elif view.delivery.unsent and view.delivery.state != "silent":
+        deliveries.print_unsent(view)
+    elif view.state == "succeeded" or (deliveries.advice(view) and view.output is not None):
         click.echo(output.value_text(view.output).rstrip("\n"))
     elif view.error:
         output.note(output.plain(view.traceback or view.error).rstrip())
     if projection and not as_json:
         click.echo(f"\n{costs.projection_text(projection)}")
-    if view.reason and not as_json:
+    if view.reason and not as_json and not (follow and deliveries.advice(view)):
         output.note(f"{view.state}: {output.plain(view.reason)}")
+    if follow and not as_json:
+        for line in filter(None, [*deliveries.lines(view), deliveries.advice(view)]):
+            output.note(line)
     if follow and view.state in ("failed", "cancelled"):
         raise click.exceptions.Exit(1)
 

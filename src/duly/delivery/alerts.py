@@ -2,10 +2,14 @@
 
 from contextlib import suppress
 
+from pydantic_core import to_json
+
+from duly.celery.canvas import compile_canvas
 from duly.celery.engine import Engine
-from duly.delivery import steps
+from duly.delivery.canvas import deliver
 from duly.errors import Conflict, UsageError
-from duly.ledger import Ledger, Record, notices
+from duly.graph import Graph
+from duly.ledger import Launch, Ledger, Record, notices
 from duly.policies import needs
 from duly.policies.channels import DeliverySettings
 from duly.policies.settings import read_settings
@@ -29,8 +33,8 @@ def dispatch(engine: Engine) -> list[str]:
         for critical in (True, False) if channels else ():
             chosen = [alert for alert in alerts if bool(alert.get("critical")) == critical]
             if text := "\n\n".join(filter(None, (_words(ledger, alert) for alert in chosen))):
-                launch = engine.launch(steps.send, [text, channels, critical, False], {})
-                launch.name = NAME
+                chain = compile_canvas(deliver(*channels, urgent=critical), NAME)
+                launch = Launch(NAME, Graph(engine.bind(chain, None)), to_json([[text], {}]))
                 with suppress(Conflict):  # another scheduler was first, and worded it otherwise
                     run = f"{NAME}@{batch}{'-critical' * critical}"
                     started.append(ledger.runs.submit(launch, run))

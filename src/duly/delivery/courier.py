@@ -99,10 +99,7 @@ class Courier:
         if sender.channel.keeps_quiet and not urgent:
             first = self._is_overdue(progress) or self._visit(join=sender.name).get("first")
             if ends := self.quiet_ends(sender):
-                since = progress.since if sender.is_idempotent else None  # a night is no try
-                return replace(
-                    progress, state="held", reason="quiet hours", until=ends, since=since
-                )
+                return replace(progress, state="held", reason="quiet hours", until=ends)
             if not first:
                 reason = "earlier messages go first"
                 return replace(progress, reason=reason, until=self._now + _LOOK_AGAIN)

@@ -1,6 +1,7 @@
 """Turns the entries of a source into the tables of a job file, with an account of each."""
 
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from itertools import count
 from typing import Any, Literal
 
 from duly.agents import fault_of
+from duly.delivery.checks import held_hours
 from duly.errors import DefinitionError
 from duly.importers import origins
 from duly.importers.entry import Entry
@@ -65,6 +67,8 @@ class Arrivals:
         notes = self._hide_secrets(name, entry, table)
         if fault := fault_of(policy, self.settings, self._root):
             notes.append(f"It cannot run yet: {fault}")
+        if entry.announces and (held := held_hours(policy, self.settings, time.time())):
+            notes.append(f"Once it delivers to a chat, {held}, unless it is `urgent`.")
         if not entry.enabled:
             notes.append("It was turned off, so `duly resume --imported` leaves it paused.")
         self.tables[name] = table | {"paused": True, "imported": origins.mark(self._source, entry)}

@@ -16,7 +16,8 @@ from kombu.exceptions import OperationalError
 from redbeat.schedulers import REDBEAT_REDIS_KEY, RedBeatScheduler, ensure_conf, get_redis
 
 from duly.celery import registry
-from duly.errors import Unavailable
+from duly.delivery import alerts
+from duly.errors import Full, Unavailable
 from duly.jobs import journal, retention
 from duly.jobs.clock import Clock
 from duly.jobs.publisher import Publisher
@@ -98,6 +99,8 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
         """Return whether there are more."""
         ledger, workspace = self._engine.ledger, self._engine.workspace
         self._watchdog.tick(self._publisher.settings.watchdog, now)
+        with suppress(Full):  # they wait, and the other chores may make room
+            alerts.dispatch(self._engine)
         try:
             return bool(workspace and journal.flush(ledger, workspace))
         except OSError as error:

@@ -2,7 +2,8 @@
 
     duly:meta               hash   format, ticket (a counter), pulse (the last heartbeat),
                                    metrics, sentry, traces (until when each is watched),
-                                   beat_prefix (of RedBeat's keys), restoring (while that lasts)
+                                   beat_prefix (of RedBeat's keys), awake (until when),
+                                   restoring (while that lasts)
     duly:graph:HASH         hash   text: the graph. NUMBER: what the scripts need of each node.
                                    users: its runs and published jobs (expires once it has none)
     duly:run:ID             hash   everything about one run but its log:
@@ -71,6 +72,11 @@
     duly:feed:NAME:turn     string the one process that is reading it (expires)
     duly:counters           hash   "KIND WHICH NAME" -> a count for Prometheus
     duly:notices            hash   inbox items that no step waits on; their entry is "notice KEY"
+    duly:troubles:NAME      hash   failing, capped, missed, undelivered -> since when a job has been so
+    duly:alerts             list   alerts that have yet to be sent (the latest 1,000)
+    duly:alerts:batch       string those of them whose run is being recorded
+    duly:outbox:CHANNEL     zset   the entries that have a message for a channel, in order
+    duly:outboxes           set    the channels that have any
     duly:spend:PERIOD       hash   a day's, week's or month's accounts: NAME, or "" for the
                                    workspace -> what counts against its caps (expires)
     duly:costs:DAY          hash   "NAME MODEL" -> what it spent. NAME -> its runs (expires)
@@ -120,6 +126,8 @@ STAGGER = "duly:stagger"
 FEED = "duly:feed:"
 COUNTERS = "duly:counters"
 NOTICES = "duly:notices"
+ALERTS = "duly:alerts"
+ALERT_BATCH = "duly:alerts:batch"
 SPEND = "duly:spend:"
 COSTS = "duly:costs:"
 TOKEN = "duly:token:"

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable, Iterator
 
+from duly.delivery import alerts
 from duly.errors import Unavailable
 from duly.jobs import journal
 from duly.ledger import Ledger, Record
-from duly.operations import runs, status
+from duly.operations import deliveries, runs, status
 from duly.operations.deployment import Deployment
 from duly.operations.outline import outline
 from duly.operations.queues import queues_in_use
@@ -25,7 +26,7 @@ def follow(deployment: Deployment, run: str, say: Say) -> Iterator[list[StepView
                 ledger.runs.wait(run, pause)
                 began, record = time.monotonic(), runs.find(ledger, run)
                 yield outline(ledger, record, most=12, items=False)
-                if "ended" in record:
+                if _is_settled(ledger, record):
                     return standby.see_out(record)
                 pause = max(0.1, 5 * (time.monotonic() - began))
                 standby.look_after(record)
@@ -66,11 +67,18 @@ class _Standby:
             self._said = reason
 
     def see_out(self, run: Record) -> None:
-        """With no other worker, the jobs that come `after` this run would be left waiting."""
+        """With no other worker, this run's alerts and the jobs `after` it would be left waiting."""
         for follower in _followers(self._deployment.ledger, run) if self._own else ():
             self._say(f"Waiting for {follower['id']}, which runs after it.")
-            self._deployment.ledger.runs.wait(follower["id"])
+            self._await(follower["id"])
             self.see_out(follower)
+        for alert in alerts.dispatch(self._deployment.engine) if self._own else ():
+            self._await(alert)
+
+    def _await(self, run: str) -> None:
+        ledger = self._deployment.ledger
+        while not _is_settled(ledger, ledger.runs.wait(run, 0.5) | {"id": run}):
+            pass
 
     def stop(self) -> None:
         if self._own:
@@ -80,6 +88,11 @@ class _Standby:
             )  # longer only if it has taken up another run's step, which it finishes
             while journal.flush(self._deployment.ledger, self._deployment.workspace):
                 pass
+
+
+def _is_settled(ledger: Ledger, run: Record) -> bool:
+    """Whether it has ended, or may wait for hours to deliver. Nobody should sit that out."""
+    return "ended" in run or deliveries.is_parked(run, ledger.history.now())
 
 
 def _followers(ledger: Ledger, run: Record) -> list[Record]:

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from duly.errors import DefinitionError, suggest
 from duly.policies.base import Policy
 from duly.policies.durations import TimeLimit, seconds
+from duly.policies.needs import FOR_A_SHELL
 from duly.policies.quiet import Quiet
 
 KINDS = ("url", "webhook", "command", "pull_request")
@@ -38,9 +39,9 @@ class Channel(Policy):
     webhook: str | None = Field(default=None, repr=False)
     secret: str | None = Field(default=None, repr=False)
     idempotent: bool = False  # its receiver drops a key that it has seen
-    command: str | None = None
+    command: str | None = Field(default=None, json_schema_extra=FOR_A_SHELL)
     pull_request: Annotated[str, Field(pattern=r"^([\w.-]+/[\w.-]+|\$\{\w+\})$")] | None = None
-    token: str = Field(default="${GITHUB_TOKEN}", repr=False)
+    token: str | None = Field(default=None, repr=False)
     api: Annotated[str, Field(pattern=r"^(https?://|\$\{)")] = "https://api.github.com"
 
     own: bool = False  # it reaches the owner, and nobody else
@@ -50,7 +51,9 @@ class Channel(Policy):
 
     @model_validator(mode="before")
     @classmethod
-    def _just_a_url(cls, given: Any) -> Any:
+    def _in_full(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "pull_request" in given:
+            return {"token": "${GITHUB_TOKEN}"} | given
         return {"url": given} if isinstance(given, str) else given
 
     @property

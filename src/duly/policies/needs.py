@@ -8,6 +8,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator
 
 from duly.policies.files import VARIABLE
 
+FOR_A_SHELL: dict[str, Any] = {"shell": True}  # marks a field whose ${NAME}s are not ours to read
+
 
 def _need(text: str) -> str:
     if not re.fullmatch(r"\w+|\w+\.[\w.-]+", text):
@@ -30,7 +32,10 @@ def unset(value: Any) -> list[str]:
     """Return each ${NAME} that is not set, in a text or anywhere inside a table."""
     if isinstance(value, str):
         return [name for name in VARIABLE.findall(value) if name and not is_set(name)]
-    if isinstance(value, BaseModel | dict):
-        value = list(dict(value).values())
+    if isinstance(value, BaseModel):
+        fields = type(value).model_fields
+        value = [x for name, x in value if fields[name].json_schema_extra != FOR_A_SHELL]
+    elif isinstance(value, dict):
+        value = list(value.values())
     inner = value if isinstance(value, list | tuple) else ()
     return list(dict.fromkeys(name for part in inner for name in unset(part)))

@@ -79,7 +79,7 @@ if reply.outcome == 'over' then
   while payee do -- the cap's alert speaks for the failure that follows
     payee.capped = true
     put(payee, 'run', payee)
-    payee = payee.parent and load_entry(payee.parent).run
+    payee = (payee.parent and load_entry(payee.parent) or {}).run
   end
   if account[told] ~= cap.limit then
     account[told] = cap.limit

@@ -58,6 +58,7 @@ end
 
 -- Spoiled work winds down as a failing run does, so that none of it still runs in the next try.
 function jobs.will_rewind(run)
+  if run.worked then return end -- it has given up its gates, and only a person's retry takes them again
   if run.worked then return false end
   if has_tries(run, run.tries) and jobs.is_spoiled(run) then run.again, run.careful = true, true end
   return run.again
@@ -106,10 +107,11 @@ local function settle_events(run)
   end
 end
 
--- Note a trouble, and return whether the owner should hear of it: once, until the job recovers.
+-- Note a trouble. Return whether the owner should hear of it, and whether it is new since a recovery.
 -- It is kept apart from the inbox, so that an alert which is dismissed stays so.
 function jobs.begins(run, trouble)
-  return call('HSETNX', 'duly:troubles:' .. run.name, trouble, now) == 1 and not run.job.muted
+  local new = call('HSETNX', 'duly:troubles:' .. run.name, trouble, now) == 1
+  return new and not run.job.muted, new
 end
 
 local function recover(run, text, ...)
@@ -146,8 +148,8 @@ local function report_failure(run)
   elseif run.capped then
     return jobs.begins(run, 'capped')
   end
-  local key, news = trouble .. ':' .. run.name, jobs.begins(run, trouble)
-  if news or call('HEXISTS', 'duly:notices', key) == 1 then notify(key, notice, news) end
+  local key, news, new = trouble .. ':' .. run.name, jobs.begins(run, trouble)
+  if new or call('HEXISTS', 'duly:notices', key) == 1 then notify(key, notice, news) end
 end
 
 function jobs.ended(run)

@@ -1,0 +1,111 @@
+import pytest
+
+from duly import current_run, deliver, flow, step
+from duly.errors import UsageError
+from duly.operations import runs, samples
+
+
+def test_a_draft_waits_its_owner_is_told_and_the_edit_is_what_is_sent(post, chat, owner):
+    post.job("Draft", more="approve = true")
+    run = post.start()
+    post.alert()
+    (item,) = post.inbox
+    assert (run.delivery.state, item.draft, chat.texts) == ("awaiting approval", "Draft", [])
+    assert owner.texts == [
+        f"job: Send this to team?\nDraft\nduly approve {item.id}, or duly reject {item.id}"
+    ]
+    assert (post.kit.approve(run, edit="Better").output, chat.texts) == ("Draft", ["Better"])
+
+
+def test_a_draft_expires_unsent(post, chat):
+    post.job(more="approve = '2h'")
+    run = post.after("2h", post.start())
+    assert (run.state, run.delivery.state, chat.texts, post.inbox) == (
+        "cancelled",
+        "expired",
+        [],
+        [],
+    )
+
+
+@pytest.mark.parametrize("kind", ["mail", "social", "marked"])
+def test_mail_and_social_channels_need_approval_whatever_the_job_says(
+    post, mail, chat, monkeypatch, kind
+):
+    urls = {"mail": mail.url, "social": f"mastodon://token@127.0.0.1:{chat.port}"}
+    monkeypatch.setenv("WHERE_TO", urls.get(kind, chat.apprise_url))
+    post.policies("[channels.out]\nurl = '${WHERE_TO}'\n" + "public = true" * (kind == "marked"))
+    post.job(deliver="out", more="approve = false\nurgent = true")
+    assert post.after("1d", post.start()).delivery.state == "awaiting approval"
+    assert mail.mails == chat.requests == []
+
+
+def test_a_shadow_run_shows_its_message_and_touches_nothing(post, chat):
+    effects = []
+
+    @step
+    def work() -> str:
+        run = current_run()
+        run.once("post", lambda: effects.append(1))
+        run.state["seen"] = run.state.get("seen", 0) + 1
+        return f"Seen {run.state['seen']}"
+
+    child = flow("child", work.s() | deliver("me"))
+    flow("parent", child.s())
+    post.publish("""
+        job = { flow = "parent", deliver = "team", approve = true }
+        next = { after = "job", command = "cat" }
+    """)
+    post.at("2027-03-01T03:00Z")
+    for _ in range(2):
+        run = post.after(0, samples.start(post, "job", None, None))
+        assert (run.state, run.shadow, run.delivery.state) == ("succeeded", True, "shadowed")
+        assert [(x["channel"], x["parts"], x["reason"]) for x in run.delivery.unsent] == [
+            ("team", ["Seen 1"], "after approval and the end of quiet hours"),
+            ("me", ["Seen 1"], "after the end of quiet hours"),
+        ]
+    assert effects == chat.requests == post.inbox == post.alert() == []
+    assert not runs.recent(post.ledger, runs.Filter("next"), 1, full=False)
+
+
+def test_a_shadow_run_refuses_a_command_that_is_not_declared_harmless(post):
+    post.job()
+    with pytest.raises(UsageError, match="in spite of --shadow"):
+        samples.start(post, "job", None, None)
+    post.job(more="harmless = true")
+    assert post.after(0, samples.start(post, "job", None, None)).delivery.state == "shadowed"
+
+
+@pytest.mark.parametrize(
+    ("policies", "message"),
+    [
+        ("[channels.x]\nown = true", "more.toml: channel 'x': give it exactly one of"),
+        ("[channels.x]\nurl = 'hush-hush'", "must be one of Apprise's"),
+        ("[channels.x]\nwebhook = 'example.com/hush-hush'", "must start with https://"),
+        ("[channels.x]\nurl = 'a://hush-hush'\nsecret = 'x'", "`secret` is for a channel with a"),
+        ("[channels.x]\nurls = 'a://hush-hush'", "Did you mean 'url'"),
+        ("alerts = 'taem'", "more.toml: alerts = 'taem' names no channel. Did you mean 'team'"),
+        ("quiet = { from = '11pm' }", "24-hour clock"),
+        ("quiet = { from = '08:00' }", "write quiet = false"),
+    ],
+)
+def test_a_faulty_policy_is_named_with_its_fix_and_without_its_url(post, policies, message):
+    post.policies(policies)
+    with pytest.raises(UsageError, match=message) as refusal:
+        post.reread()
+    assert "hush-hush" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("deliver = 'taem'", "line 3: job 'job': deliver = 'taem' names no channel"),
+        ("approve = true", "so give that too"),
+        ("deliver = true", "name a channel"),
+        ("deliver = 'pr'", "needs a worktree"),
+    ],
+)
+def test_a_job_that_could_not_deliver_is_refused_as_it_loads(post, options, message):
+    post.policies("channels.pr.pull_request = 'acme/site'")
+    post.write("beat/jobs.toml", f"[job]\ncommand = 'date'\n{options}")
+    assert message in post.catalogue.problems[0]

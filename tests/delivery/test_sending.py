@@ -1,0 +1,208 @@
+import json
+import logging
+import time
+
+import pytest
+from standardwebhooks import Webhook
+
+from duly import current_run, deliver, flow, step
+from duly.operations import inbox, runs
+from support import free_port
+from support.receivers import HANG_UP, Receiver
+
+
+def test_a_jobs_output_is_sent_once_and_stays_its_output(post, chat):
+    post.job("Good <morning> & all")
+    run = post.start()
+    assert (run.state, run.output, run.delivery.state) == (
+        "succeeded",
+        "Good <morning> & all",
+        "delivered",
+    )
+    post.kit.retry(run, from_step="deliver")
+    assert chat.texts == ["Good <morning> & all"]
+
+
+def test_a_502_retries_only_the_send_and_first_within_seconds(post, chat):
+    chat.script += [502] * 80
+    post.policies("quiet = false")
+    post.job(more="timeout = '5s'\non_failure = 'retry'")
+    run = post.start()
+    assert (run.state, run.output, run.delivery.state) == ("waiting", "Hello", "retrying")
+    assert run.delivery.channels[0].reason == "it answered 502"
+    post.after(2, run)
+    assert len(chat.requests) == 2
+    post.after("1h", run)
+    assert [item.name for item in post.inbox] == ["team"]
+    assert post.after("13h", run).delivery.state == "delivered"
+    assert (chat.texts, post.worked, post.inbox) == (["Hello"], 1, [])
+
+
+@pytest.mark.parametrize(
+    "answer", [(429, {"Retry-After": 90}), (429, {}, {"parameters": {"retry_after": 90}})]
+)
+def test_a_service_that_names_a_time_is_left_alone_until_then(post, chat, answer):
+    chat.script.append(answer)
+    post.job()
+    run = post.after(89, post.start())
+    assert len(chat.requests) == 1
+    assert post.after(1, run).delivery.state == "delivered"
+
+
+@pytest.mark.parametrize("option", ["url = 'json", "webhook = 'http", "own = true\nurl = 'mailto"])
+def test_a_refused_connection_is_retried_until_its_time_is_up(post, option):
+    address = f"127.0.0.1:{free_port()}?from=a@example.com&to=b@example.com"
+    post.policies(f"[channels.down]\nretry_for = '1m'\n{option}://{address}'")
+    post.job(deliver="down")
+    run = post.after("2m", post.start())
+    assert (run.state, run.delivery.state, run.delivery.channels[0].tries) == (
+        "failed",
+        "failed",
+        5,
+    )
+
+
+@pytest.mark.parametrize("answer", [HANG_UP, 504])
+@pytest.mark.parametrize("resend", [True, False])
+def test_a_message_that_may_have_arrived_waits_for_a_person(post, chat, answer, resend):
+    chat.script.append(answer)
+    post.job()
+    run = post.after("2d", post.start())
+    (item,) = post.inbox
+    assert (run.delivery.state, item.kind, len(chat.requests)) == ("unknown", "effect", 1)
+    assert "the message to team may or may not have arrived" in item.question
+    inbox.decide(post.ledger, item, approved=resend)
+    assert (post.after(0, run).state, len(chat.requests)) == ("succeeded", 1 + resend)
+
+
+def test_a_final_refusal_alerts_and_a_retry_resumes_at_the_unsent_part(post, chat, owner):
+    lines = [f"line {number} " + "x" * 990 for number in range(90)]
+    chat.script += [200, 403]
+    post.job("\n".join(lines), more="on_failure = 'retry'")
+    run = post.after("1h", post.start())
+    assert (run.state, run.delivery.channels[0].sent, len(chat.requests)) == ("failed", 1, 2)
+    post.alert()
+    assert f"team: it answered 403\nduly retry {run.id}" in owner.texts[0]
+    assert post.kit.retry(run).state == "succeeded"
+    assert ("\n".join(chat.texts).split("\n"), post.worked, post.inbox) == (lines, 1, [])
+    assert [x.json["title"][-5:] for x in chat.requests] == ["[1/3]", "[2/3]", "[2/3]", "[3/3]"]
+
+
+def test_a_message_of_too_many_parts_is_refused_before_any_is_sent(post, chat):
+    post.policies(f"[channels.sms]\nurl = 'ntfy://127.0.0.1:{chat.port}/topic?mode=private'")
+    post.job("word " * 200_000, deliver="sms")
+    assert "DULY_MAX_MESSAGE_PARTS" in post.start().error
+    assert not chat.requests
+
+
+def test_one_channel_that_fails_holds_up_no_other(post, chat, owner):
+    chat.script += [503, 404]
+    post.job(deliver=["team", "me"])
+    run = post.start()
+    assert {x.channel: x.state for x in run.delivery.channels} == {
+        "team": "retrying",
+        "me": "delivered",
+    }
+    assert post.after(2, run).state == "failed"
+    post.kit.retry(run)
+    assert chat.texts == owner.texts == ["Hello"]
+
+
+def test_a_webhook_is_signed_and_resent_under_one_key_if_it_drops_repeats(post, chat, monkeypatch):
+    monkeypatch.setenv("SIGNING", secret := "whsec_c2lnbmluZy1rZXktZm9yLXRlc3Rz")
+    post.policies(
+        f"[channels.ci]\nwebhook = '{chat.url}/in'\nsecret = '${{SIGNING}}'\nidempotent = true"
+    )
+    chat.script += [HANG_UP]
+    post.at("2027-03-01T03:00Z")  # a program does not sleep
+    post.job("héllo", deliver="ci")
+    run = post.after(2, post.start())
+    first, second = (Webhook(secret).verify(x.body, dict(x.headers)) for x in chat.requests)
+    assert first == second
+    assert (first["run"], first["text"], run.state) == (run.id, "héllo", "succeeded")
+    assert {x.headers["Idempotency-Key"] for x in chat.requests} == {first["id"]}
+
+
+def test_a_command_gets_the_text_as_data_and_its_status_decides(post):
+    line = "test -e up || { touch up; exit 1; }; cat >> got; echo ${DULY_KEY} > key"
+    post.policies(f"channels.cmd.command = '{line}'\nchannels.dies.command = 'kill -9 $$'")
+    post.job("$(touch oops) 'x'", deliver="cmd")
+    assert not post.catalogue.get("job").lacks
+    assert post.after(2, post.start()).delivery.state == "delivered"
+    assert (post.root / "got").read_text() == "$(touch oops) 'x'"
+    assert (post.root / "key").read_text().startswith("msg_")
+    post.job(deliver="dies")
+    assert post.start().delivery.state == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("reply", "state", "mails"),
+    [("451 Later", "delivered", 1), ("550 No", "failed", 0), (HANG_UP, "unknown", 1)],
+)
+def test_a_mail_servers_reply_decides_what_follows(post, mail, reply, state, mails):
+    mail.script.append(reply)
+    post.policies(f"[channels.mail]\nurl = '{mail.url}'\nown = true")
+    post.job("# News\n<b>1</b>", deliver="mail")
+    assert post.after("1h", post.start()).delivery.state == state
+    assert [(x["Subject"], x.get_content_type()) for x in mail.mails] == [
+        ("News", "text/plain")
+    ] * mails
+
+
+def test_a_channels_url_is_in_no_record_and_no_log(post, server, caplog):
+    caplog.set_level(logging.DEBUG)
+    with Receiver(500, HANG_UP, 404) as receiver:
+        hook, url = f"{receiver.url}/hush-hush", f"{receiver.apprise_url}/hush-hush"
+        post.policies(f"channels.a.url = '{url}'\nchannels.b.webhook = '{hook}'")
+        post.job(deliver=["a", "b"])
+        run = post.after(5, post.start())
+    assert [x.state for x in run.delivery.channels] == ["failed", "unknown"]
+    stored = b"".join(path.read_bytes() for path in server.folder.rglob("*.aof"))
+    assert b"it answered 404" in stored
+    assert b"hush-hush" not in stored + caplog.text.encode()
+
+
+def test_a_flow_delivers_as_a_step_and_passes_its_value_on(post, chat):
+    @step
+    def count() -> dict[str, int]:
+        return {"new": 2}
+
+    @step
+    def double(counts: dict[str, int]) -> int:
+        return counts["new"] * 2
+
+    run = post.kit.run(flow("counting", count.s() | deliver("team") | double.s()))
+    assert (run.output, run.delivery.state, json.loads(chat.texts[0])) == (
+        4,
+        "delivered",
+        {"new": 2},
+    )
+
+
+def test_once_the_work_is_done_a_waiting_draft_blocks_and_undoes_nothing(post, chat):
+    undone = []
+
+    @step
+    def forget(_: str) -> None:
+        undone.append(time.time())
+
+    @step(undo=forget)
+    def poll() -> str:
+        state = current_run().state
+        state["cursor"] = state.get("cursor", 0) + 1
+        return f"item {state['cursor']}"
+
+    flow("polling", poll.s())
+    post.publish("""
+        job = { flow = "polling", lock = "feed", deliver = "team", approve = true }
+        next = { after = "job", command = "cat" }
+    """)
+    first, second = post.start(), post.start()
+    assert [item.draft for item in post.inbox] in (["item 1", "item 2"], ["item 2", "item 1"])
+    assert (post.kit.reject(first).delivery.state, undone) == ("rejected", [])
+    post.kit.approve(second)
+    assert post.kit.retry(first).delivery.state == "awaiting approval"
+    assert post.start().output == "item 3"
+    followers = runs.recent(post.ledger, runs.Filter("next"), 9, full=True)
+    assert sorted(run.output for run in followers) == ["item 1", "item 2", "item 3"]
+    assert chat.texts == ["item 2"]
