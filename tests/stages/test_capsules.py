@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -96,6 +97,17 @@ def test_no_kind_of_retry_starts_in_a_half_finished_tree(home, clone, how):
     assert run.output == "one\n1\n" and not kept(home)
 
 
+def test_what_a_killed_git_has_left_does_not_stop_the_next_capsule(home, clone):
+    line = "test -e $DULY_WORKSPACE/ok"
+    home.jobs(f'[job]\ncapsule = {{ repo = "{clone.path}" }}\ncommand = "{line}"')
+    run = home.run()
+    clone.git("worktree", "lock", "--reason", "initializing", kept(home)[0])
+    (kept(home)[0] / ".git").unlink()
+    (clone.path / f".git/refs/heads/{clone.branches[0]}.lock").touch()
+    home.write("ok", "")
+    assert home.kit.retry(run).state == "succeeded" and not clone.worktrees
+
+
 def test_a_retry_after_the_checks_keeps_the_finished_work(home):
     home.write("out", "in the way")
     home.jobs(
@@ -148,6 +160,17 @@ def test_an_outside_agent_is_started_in_its_capsule(home):
     os.environ |= {"PATH": str(home.root / "bin"), "UNLISTED": "/no"}
     home.jobs('[job]\nprompt = "Go."\nrunner = "claude"\ncapsule = true')
     assert Path(home.run().output).parent == home.root / ".duly/capsules/job"
+
+
+def test_an_outside_agents_next_try_takes_its_fallback_in_a_new_capsule_too(home):
+    home.write("bin/claude", '#!/bin/sh\necho "$*" >> $DULY_WORKSPACE/calls; exit 1').chmod(0o755)
+    os.environ["PATH"] = str(home.root / "bin")
+    options = (
+        'runner = "claude"\nfallbacks = ["anthropic/two"]\ncapsule = true\non_failure = "retry"'
+    )
+    home.job(options, model="anthropic/one")
+    home.run()
+    assert re.findall(r"--model=(\w+)", (home.root / "calls").read_text()) == ["one", "two", "one"]
 
 
 def test_a_flow_and_its_children_share_a_capsule_which_a_try_renews(home, provider):

@@ -129,6 +129,13 @@ def test_a_file_left_by_an_earlier_run_does_not_pass(home, monkeypatch):
     assert "was last written before this run began" in home.run().error
 
 
+def test_a_file_that_only_came_with_the_worktree_does_not_pass(home, clone):
+    options = f'capsule = {{ repo = "{clone.path}" }}\nverify = {{ file = "page.md" }}'
+    home.jobs(f'[a]\ncommand = "true"\n{options}\n[b]\ncommand = "date >> page.md"\n{options}')
+    assert "page.md is as it was on main" in home.run("a").error
+    assert home.run("b").state == "succeeded"
+
+
 def test_an_output_counts_as_earlier_only_if_its_run_stands(home):
     home.jobs('[job]\ncommand = "cat news"\nverify = [{ unique = true }, "test ! -e veto"]')
 
@@ -142,8 +149,10 @@ def test_an_output_counts_as_earlier_only_if_its_run_stands(home):
     assert home.kit.retry(first, from_step="verify").state == "succeeded"
     assert [says("NO_REPLY").state for _ in range(2)] == ["succeeded"] * 2
     veto = home.write("veto", "")
-    assert says("Locks are hard.").state == "failed"
+    assert (vetoed := says("Locks are hard.")).state == "failed"
     veto.unlink()
+    home.write("news", "Leases are short.")
+    assert home.kit.retry(vetoed).state == "succeeded"
     assert says("Locks are hard.").state == "succeeded"
 
 

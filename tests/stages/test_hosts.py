@@ -4,6 +4,7 @@ import re
 
 from duly.operations import runs
 from support import alive, kill_family, until
+from support.provider import Reply, calls, policies
 
 
 def host(site, name):
@@ -106,3 +107,52 @@ def test_work_that_timed_out_has_stopped_before_its_next_try_and_follow_tells_ea
     assert re.search(r"not an earlier output \.+ FAIL  run \S+ gave the same output", told), told
     assert [x["removed"] for x in site.json("clean")] == [True]
     assert not list(site.root.glob(".duly/capsules/job/*"))
+
+
+def test_a_prompt_is_done_in_its_capsule_by_the_hosts_event_loop(site, provider):
+    provider.script = [calls("write", path="post.md", text="Hello"), Reply("Saved")]
+    site.write("policies/providers.toml", policies(provider))
+    site.write(
+        "beat/jobs.toml",
+        """
+        [job]
+        prompt = "Go."
+        model = "local/tiny"
+        tools = ["write"]
+        capsule = true
+        verify = { file = "post.md" }
+        """,
+    )
+    assert site.json("run", "job", "--follow")["output"] == "Saved"
+    assert "Model: local/tiny" in site.json("report", "job")["text"]
+
+
+def test_a_capsule_is_not_renewed_while_a_branch_of_the_failed_try_still_works_in_it(site):
+    site.flows(
+        """
+        @step
+        def slow() -> None:
+            path = current_capsule().path
+            mark("slow", os.listdir(path))
+            hold("go")
+            (path / "late").touch()
+
+        @step
+        def flaky() -> None:
+            hold("fail")
+            assert current_run().attempt > 1
+
+        flow("both", group(slow.si(), flaky.si(), wait_for("never", timeout=1, default=0)))
+        """
+    )
+    site.write("policies/own.toml", '[on_failure.soon]\ntries = 2\ndelay = "10ms"')
+    site.write("beat/jobs.toml", '[job]\nflow = "both"\ncapsule = true\non_failure = "soon"')
+    site.worker("-c", "3")
+    run = site.duly("run", "job").stdout.strip()
+    until(lambda: site.marks("slow"))
+    site.release("fail")
+    until(lambda: site.ledger.runs.get(run).get("again"))
+    assert site.show(run).steps[0].attempts == 1
+    site.release("go")
+    site.wait(run)
+    assert [x[2] for x in site.marks("slow")] == ["[]", "[]"]

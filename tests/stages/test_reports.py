@@ -132,9 +132,10 @@ def test_a_flows_value_is_reported_as_json_and_stays_the_runs_output(home, monke
     assert (home.root / files(home)[0]).read_text().startswith(f"```json\n{written}\n```\n")
 
 
-def test_a_sample_writes_no_file_and_is_no_earlier_output(home):
+@pytest.mark.parametrize("size", [1, None])
+def test_a_sample_or_a_shadow_run_writes_no_file_and_is_no_earlier_output(home, size):
     home.jobs('[job]\ncommand = "echo news"\nharmless = true\nverify = { unique = true }')
-    sample = home.kit.show(samples.start(home.deployment, "job", None, 1))
+    sample = home.kit.show(samples.start(home.deployment, "job", None, size))
     assert sample.state == "succeeded" and not files(home)
     assert reports.report(home.ledger, sample.id).path is None
     assert home.run().state == "succeeded" and len(files(home)) == 1

@@ -27,6 +27,7 @@ class FlowOptions(AdmissionOptions, total=False):
     max_late: Seconds
     on_failure: str
     exact: bool
+    report: bool | str
     catch_up: Literal["latest", "all", "none"]
 
 

@@ -26,6 +26,9 @@ from duly.errors import DulyError, UsageError
 @click.option("--flow", help="The work, as a flow's name.")
 @click.option("--input", type=Json(), help="The flow's arguments.")
 @click.option("--when", help="A shell line that exits 1, silently, when there is no work.")
+@click.option(
+    "--verify", help="A shell line that gets the output, and fails the run unless it exits 0."
+)
 @click.option("--deliver", help="The channel that gets its output.")
 @click.option("--urgent", is_flag=True, default=None, help="Deliver in quiet hours too.")
 @click.option("--approve", is_flag=True, default=None, help="Deliver only what you have approved.")

@@ -48,6 +48,13 @@ class Capsule(BaseModel):
             self.git(*author, "commit", "--quiet", "--message", message)
         return self.git("rev-parse", "HEAD") != self.start
 
+    def is_as_on_base(self, file: Path) -> bool:
+        """Whether a file came with the worktree, and the work has not changed it."""
+        if not self.start or not file.is_relative_to(self.path):
+            return False
+        at_start = quietly(self.path, "rev-parse", f"{self.start}:{file.relative_to(self.path)}")
+        return at_start is not None and at_start == self.git("hash-object", "--", str(file))
+
     def wrapper(self) -> list[str]:
         """git's own files are read-only in a sandbox, or its settings would be a way out."""
         if not self.sandbox:

@@ -24,7 +24,7 @@ from duly.runtime import commands
 from duly.runtime.commands import Command
 from duly.runtime.context import current_attempt, current_run
 from duly.secrets import storable
-from duly.stages.capsules import enclosed
+from duly.stages.capsules import Capsule, current_capsule
 from duly.stages.occasion import Occasion
 
 STEP, _RESULTS = "duly.verify", "duly.checks"
@@ -37,20 +37,18 @@ class CheckFailed(DulyError):
 
 @step(name=STEP)
 def verify(checks: list[Check], shell: Command, tz: str, in_capsule: bool = False) -> list[Record]:
-    output = current_run().value
-    trial = _Trial(Occasion.current(tz), enclosed(shell) if in_capsule else shell, output)
-    attempt, results = current_attempt(), list[Record]()
-    for check in checks:
-        kinds = [kind for kind in CHECKS if getattr(check, kind)]
-        for kind in kinds:
-            subject = getattr(check, kind)
-            own = {"command": subject, "unique": "not an earlier output"}.get(kind)
-            label = own or f"{kind.replace('_', ' ')} {subject}"
-            label = f"{check.name}: {label}" if check.name and kinds[1:] else check.name or label
-            fault = getattr(trial, kind)(subject)
-            detail = fault and storable(fault, 500)
-            results.append({"name": storable(label, 200), "passed": not fault, "detail": detail})
+    capsule = current_capsule() if in_capsule else None
+    shell = shell.model_copy(update=capsule.options(shell.env)) if capsule else shell
+    trial = _Trial(Occasion.current(tz), capsule, shell, current_run().value)
+    listed = [(check, kind) for check in checks for kind in CHECKS if getattr(check, kind)]
+    found: dict[int, str | None] = {}
+    # `unique` goes last, since only an output that passes is remembered.
+    for place, (check, kind) in sorted(enumerate(listed), key=lambda x: x[1][1] == "unique"):
+        found[place] = getattr(trial, kind)(getattr(check, kind))
+        trial.has_failed |= bool(found[place])
+    results = [_result(*listed[place], fault) for place, fault in sorted(found.items())]
     if faults := [f"{x['name']}: {x['detail']}" for x in results if not x["passed"]]:
+        attempt = current_attempt()
         attempt.shift.desk.checkpoint(attempt.claim, _RESULTS, to_json(results))
         raise CheckFailed(f"{len(faults)} of {len(results)} checks failed. {'; '.join(faults)}")
     return results
@@ -65,13 +63,25 @@ def results(ledger: Ledger, run: str, address: str, record: Record) -> list[Reco
     return []
 
 
+def _result(check: Check, kind: str, fault: str | None) -> Record:
+    own = {"command": check.command, "unique": "not an earlier output"}.get(kind)
+    label = own or f"{kind.replace('_', ' ')} {getattr(check, kind)}"
+    if check.name:
+        alone = sum(bool(getattr(check, other)) for other in CHECKS) == 1
+        label = check.name if alone else f"{check.name}: {label}"
+    detail = fault and storable(fault, 500)
+    return {"name": storable(label, 200), "passed": not fault, "detail": detail}
+
+
 @dataclass
 class _Trial:
     """Each kind of check returns what is wrong, or None."""
 
     occasion: Occasion
+    capsule: Capsule | None
     shell: Command
     output: Any
+    has_failed: bool = False
 
     @property
     def _folder(self) -> Path:
@@ -107,6 +117,8 @@ class _Trial:
             return f"there is no file {path}"
         if not (status := path.stat()).st_size:
             return f"{path} is empty"
+        if self.capsule and self.capsule.is_as_on_base(path):
+            return f"{name} is as it was on {self.capsule.base}"
         # By the ledger's clock and by this host's, in case the two are far apart.
         began = min(
             self.occasion.run["started"] / 1000, time.time() - self.occasion.seconds_running()
@@ -128,6 +140,6 @@ class _Trial:
             return None
         same = " ".join(output.split()) if isinstance(output, str) else output
         digest = hashlib.sha256(json.dumps(same, sort_keys=True).encode()).hexdigest()[:32]
-        run, keep = self.occasion.run, None if self.occasion.is_trial else window
+        run, keep = self.occasion.run, None if self.occasion.is_trial or self.has_failed else window
         earlier = outputs.earlier(self.occasion.ledger.link, run["name"], run["id"], digest, keep)
         return earlier and f"run {earlier} gave the same output"
