@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from duly.agents.checks import imported
@@ -29,20 +29,18 @@ def load(given: str | dict[str, Any], root: Path) -> Schema:
 
 
 def _model(name: str) -> Schema:
-    if not isinstance(model := imported(name, "schema"), type):
-        raise DefinitionError(
-            f"schema = {name!r} is neither 'flows.module:Model' nor a .json file."
-        )
-    adapter = TypeAdapter[Any](model)
+    model = imported(name, "schema")
+    if not (isinstance(model, type) and issubclass(model, BaseModel)):
+        raise DefinitionError(f"schema = {name!r} is neither a pydantic model nor a .json file.")
 
     def check(body: Any) -> tuple[Any, Any]:
         try:
-            value = adapter.validate_json(to_json(body))
+            value = model.model_validate_json(to_json(body))
         except ValidationError as error:
             raise InvalidValue(f"The payload does not fit its schema: {explain(error)}.") from None
         options: dict[str, Any] = {"mode": "json", "by_alias": True, "round_trip": True}
-        given = adapter.dump_python(value, exclude_unset=True, **options)
-        return adapter.dump_python(value, **options), given
+        given = value.model_dump(exclude_unset=True, **options)
+        return value.model_dump(**options), given
 
     return check
 

@@ -158,7 +158,7 @@ class Arrivals:
         payload = self._link.call(
             "HGET", f"{keys.ARRIVAL}{record['hook']} {record['id']}", "payload"
         )
-        kept = {name: record.get(name) for name in ("type", "key", "time", "emits", "variant")}
+        kept = {x: record[x] for x in ("type", "key", "time", "emits", "variant") if x in record}
         return Event(record["id"], payload and payload.decode(), **kept)
 
 

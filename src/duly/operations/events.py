@@ -31,7 +31,7 @@ class EventRun:
     job: str
     run: str
     execution: str  # a run's state, or "unknown" once the run is no longer kept
-    delivery: str  # as in a run, or "pending" until the work has ended
+    delivery: str  # as in a run, or "pending" until that is known
 
     def has(self, fact: str) -> bool:
         if fact == "delivery":
@@ -89,10 +89,7 @@ def facts(ledger: Ledger, runs: Mapping[str, str]) -> list[EventRun]:
 
 def disposition(ledger: Ledger, run: str) -> str:
     """Say whether a run's output is "visible", "silent" or "empty"."""
-    record = ledger.runs.get(run)
-    if "output" not in record:
-        return "empty" if delivery_of(record).state == "none" else "visible"
-    output = ledger.values.read(run, record["output"])
+    output = ledger.values.read(run, ledger.runs.get(run).get("output"))
     if not is_silent(output):
         return "visible"
     return "silent" if output and str(output).strip() else "empty"
@@ -101,11 +98,10 @@ def disposition(ledger: Ledger, run: str) -> str:
 def _facts(run: Record | None) -> tuple[str, str]:
     if run is None:
         return "unknown", "unknown"
-    if (delivery := delivery_of(run).state) == "none":
-        return run["state"], "none" if "ended" in run else "pending"
-    # A run that its message holds up, or has ended, has done its work.
-    by_itself = delivery in ("delivered", "shadowed", "silent")
-    return run["state"] if by_itself else "succeeded", delivery
+    delivery = delivery_of(run).state
+    # Once the work is done it stands, though its message may hold the run up, or fail it.
+    execution = "succeeded" if "worked" in run else run["state"]
+    return execution, "pending" if delivery == "none" and "ended" not in run else delivery
 
 
 def _record(ledger: Ledger, hook: str, id: str) -> Record:
@@ -122,7 +118,7 @@ def _view(ledger: Ledger, record: Record) -> EventView:
         record.get("key"),
         moment(record.get("time")),
         moment(record["received"]),
-        _SOURCES.get(record["source"], record["source"]),
+        _SOURCES.get(record["source"]) or record["source"],
         record["admission"],
         record.get("repeats", 0),
         facts(ledger, record.get("runs") or {}),

@@ -92,11 +92,14 @@ local KEPT = { 'type', 'key', 'time', 'emits', 'variant', 'token', 'source' }
 local function admit_event(event, route)
   local key = 'duly:arrival:' .. route.hook .. ' ' .. event.id
   local text = call('HGET', key, 'record')
-  local record = text and cjson.decode(text) or { received = now }
+  local record = text and cjson.decode(text) or {}
   local outcome = record.token == event.token and 'new'
+  -- An id that a filter had turned away enters the log anew with the event that passes.
+  local enters = not text or record.admission == 'filtered'
   if not outcome then
     outcome = from[event.source](record, event, route)
     if outcome == 'new' then
+      if enters then record.received = now end
       for _, field in ipairs(KEPT) do record[field] = event[field] end
       if event.payload then call('HSET', key, 'payload', event.payload) end
     elseif outcome ~= 'known' then
@@ -104,7 +107,7 @@ local function admit_event(event, route)
     end
     call('HSET', key, 'record', cjson.encode(record))
     call('PEXPIRE', key, route.keep) -- anew: an id lasts for as long as its source still lists it
-    if not text then
+    if enters and outcome == 'new' then
       route.order = (route.order or now * 1000 + microseconds) + 1
       call('ZADD', route.index, route.order, event.id)
     end
