@@ -17,7 +17,7 @@ from celery.result import AsyncResult
 
 from duly.celery import registry
 from duly.celery.options import that_matter
-from duly.errors import DulyError, Unavailable, UsageError
+from duly.errors import DefinitionError, DulyError, Unavailable, UsageError
 from duly.graph import Chain
 from duly.policies.gates import Admission
 
@@ -58,6 +58,11 @@ class DurableTask(AnyTask):
         return Signature(self, args, *more, **options)
 
     subtask = signature
+
+    if not TYPE_CHECKING:  # mypy goes on refusing it
+
+        def __or__(self, other):
+            raise DefinitionError(f"A canvas is made of signatures: write {self.name}.s() | ...")
 
     def apply_async(  # type: ignore[override]
         self,

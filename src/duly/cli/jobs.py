@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from duly.cli import output
+from duly.cli import completion, output
 from duly.cli.options import Json, Moment, Seconds, deployment, json_option
 from duly.cli.simulate import simulate
 from duly.errors import DulyError, UsageError
@@ -78,7 +78,7 @@ def add(
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.names)
 @json_option
 def remove(name: str, as_json: bool) -> None:
     """Take a job out of its file. Its history stays."""
@@ -91,7 +91,9 @@ def remove(name: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@click.argument(
+    "names", metavar="NAME...", nargs=-1, required=True, shell_complete=completion.names
+)
 @json_option
 def pause(names: tuple[str, ...], as_json: bool) -> None:
     """Skip a job's slots until it is resumed."""
@@ -102,7 +104,7 @@ def pause(names: tuple[str, ...], as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("names", metavar="[NAME]...", nargs=-1)
+@click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=completion.names)
 @click.option("--imported", is_flag=True, help="Every imported job whose original was on.")
 @click.option("--force", is_flag=True, help="Even if an original is still on.")
 @json_option
@@ -182,7 +184,7 @@ def list_jobs(as_json: bool) -> None:
 
 
 @click.command("next")
-@click.argument("name")
+@click.argument("name", shell_complete=completion.names)
 @click.option(
     "--after", type=Moment(), help="By default now. Without an offset, in the job's zone."
 )
@@ -200,7 +202,7 @@ def next_slots(name: str, after: datetime | None, count: int, as_json: bool) -> 
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.names)
 @click.option("--limit", type=click.IntRange(1), default=20, show_default=True)
 @json_option
 def why(name: str, limit: int, as_json: bool) -> None:
@@ -233,7 +235,7 @@ def why(name: str, limit: int, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.names)
 @click.option("--from", "--start", "start", type=Moment(), required=True, help="The range's start.")
 @click.option(
     "--to",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from duly.cli import costs, deliveries, drawing, output
+from duly.cli import completion, costs, deliveries, drawing, output
 from duly.cli.options import Json, Seconds, deployment, json_option
 from duly.errors import DulyError, UsageError
 
@@ -25,7 +25,7 @@ _follow = click.option(
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.names)
 @click.option("--input", "given", type=Json(), help="An object of arguments, one value, or @FILE.")
 @click.option("--idempotency-key", "key", help="The run's id. The same key twice is one run.")
 @click.option("--slot", help='Run a job\'s slot, unless it has run: "latest", or its time.')
@@ -110,7 +110,7 @@ def _report(
 
 
 @click.command("runs")
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=completion.names)
 @click.option("--limit", type=click.IntRange(1), default=20, show_default=True)
 @_state
 @_since
@@ -141,7 +141,7 @@ def list_runs(
 
 
 @click.command()
-@click.argument("run")
+@click.argument("run", shell_complete=completion.names)
 @click.option("--all", "everything", is_flag=True, help="List every item of a large each or group.")
 @json_option
 def show(run: str, everything: bool, as_json: bool) -> None:
@@ -156,7 +156,7 @@ def show(run: str, everything: bool, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("run", required=False)
+@click.argument("run", required=False, shell_complete=completion.names)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
 @json_option
 def logs(run: str | None, follow: bool, as_json: bool) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from duly.cli import output
+from duly.cli.completion import completion
 from duly.cli.options import deployment, json_option
 
 host_option = click.option(
@@ -110,4 +111,4 @@ def doctor(as_json: bool) -> None:
     raise click.exceptions.Exit(any(finding.level == "error" for finding in findings))
 
 
-COMMANDS = [init, demo, up, web, status, doctor]
+COMMANDS = [init, demo, up, web, status, doctor, completion]

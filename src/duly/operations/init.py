@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from duly.errors import UsageError
+from duly.operations import schemas
+from duly.workspace import Workspace
 
 _FILES = {
     "workers/__init__.py": '''\
@@ -50,6 +52,7 @@ example = flow("example", find_files.s() | each(count_lines.s()) | add_up.s())
 # every = "15m"
 # command = "df -h ."
 """,
+    ".taplo.toml": schemas.TAPLO,
     "conftest.py": '"""Its being here lets pytest import `flows` from tests in any folder below."""\n',
     "policies/defaults.toml": """\
 # The zone of jobs that name none. Without it, they use the zone of the host.
@@ -77,6 +80,7 @@ def init(folder: Path) -> list[str]:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, encoding="utf-8")
                 written.append(name)
+        schemas.write(Workspace(folder).private())
         if ignore_in_git(folder):
             written.append(".gitignore")
     except OSError as error:

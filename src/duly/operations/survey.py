@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from duly.errors import DefinitionError, DulyError
@@ -33,8 +34,12 @@ def survey(deployment: Deployment) -> Survey:
 
 
 def _answer(file: int, here: Deployment) -> None:
+    from duly.operations import schemas
     from duly.operations.queues import queues_in_use
 
+    if (here.workspace.root / ".taplo.toml").exists():
+        with suppress(OSError):  # a full disk must not keep the workers from starting
+            schemas.write(here.workspace.private())
     scheduled = sum(job.policy.is_scheduled for job in here.catalogue.jobs.values())
     found = Survey(queues_in_use(here), scheduled, here.engine.broken)
     os.write(file, json.dumps(asdict(found)).encode())
