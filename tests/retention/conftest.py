@@ -1,16 +1,12 @@
-import importlib.util
-from pathlib import Path
-
 import pytest
+from events.conftest import desk
+from jobs.conftest import office
+from models.conftest import home, provider
 
 from duly.jobs.retention import Retainer
 from duly.policies.retention import Retention
 
-_spec = importlib.util.spec_from_file_location(
-    "offices", Path(__file__).parents[1] / "jobs/conftest.py"
-)
-_spec.loader.exec_module(_offices := importlib.util.module_from_spec(_spec))
-office = _offices.office
+__all__ = ["desk", "home", "office", "provider"]
 
 
 @pytest.fixture

@@ -137,6 +137,8 @@ def test_a_callers_id_stays_one_run_for_its_window_on_any_host(kit, retain, echo
 def test_past_its_window_an_id_is_free(kit, retain, echo):
     echo.apply_async([1], task_id="order-1").get()
     retain(ids="1d")
+    assert 0 < kit.ledger.link.call("TTL", "duly:id:order-1") <= 600
+    kit.ledger.link.call("DEL", "duly:id:order-1")  # keys expire by the real clock
     assert echo.apply_async([2], task_id="order-1").get() == 2
     retain(ids="1d")
     assert kit.show("order-1").output == 2

@@ -15,12 +15,13 @@ if TYPE_CHECKING:
 NAME, FORMAT = "index.sqlite", 1
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS files (file INTEGER PRIMARY KEY, name UNIQUE, size, damaged);
+CREATE TABLE IF NOT EXISTS files (file INTEGER PRIMARY KEY AUTOINCREMENT, name UNIQUE, size, damaged);
 CREATE TABLE IF NOT EXISTS graphs (hash PRIMARY KEY, file, offset) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS runs (id UNIQUE, name, state, created, ended, first_slot, file, offset);
 CREATE INDEX IF NOT EXISTS by_time ON runs (created);
 CREATE INDEX IF NOT EXISTS by_name ON runs (name, created);
 CREATE INDEX IF NOT EXISTS by_state ON runs (state, ended) WHERE state != 'succeeded';
+CREATE INDEX IF NOT EXISTS by_both ON runs (name, state, created) WHERE state != 'succeeded';
 CREATE INDEX IF NOT EXISTS by_range ON runs (name, first_slot) WHERE first_slot IS NOT NULL;
 PRAGMA user_version = {FORMAT};
 COMMIT;

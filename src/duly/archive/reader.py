@@ -15,7 +15,7 @@ from duly.errors import DulyError
 Place = tuple[float, int]  # in a listing: a time and a row
 TOP: Place = (float("inf"), 0)
 _PAGE = 200
-_PLACES = "SELECT id, files.name, offset FROM runs JOIN files USING (file)"
+_PLACES = "SELECT id, file, files.name, offset FROM runs JOIN files USING (file)"
 
 
 @dataclass
@@ -37,8 +37,8 @@ class Archive:
         return cls(root / (os.environ.get("DULY_ARCHIVE") or ".duly/archive"))
 
     def get(self, run: str) -> Archived | None:
-        for _, name, offset in self._ask(f"{_PLACES} WHERE id = ?", run):
-            return self._member(name, offset, True)[0].get(run)
+        for _, *place in self._ask(f"{_PLACES} WHERE id = ?", run):
+            return self._member(*place, True)[0].get(run)
         return None
 
     def summaries(self, ids: Sequence[str]) -> dict[str, Archived]:
@@ -47,15 +47,15 @@ class Archive:
         for first in range(0, len(ids), _PAGE):
             page = ids[first : first + _PAGE]
             query = f"{_PLACES} WHERE id IN ({','.join('?' * len(page))}) ORDER BY file, offset"
-            for run, name, offset in self._ask(query, *page):
-                if archived := self._member(name, offset, False)[0].get(run):
+            for run, *place in self._ask(query, *page):
+                if archived := self._member(*place, False)[0].get(run):
                     found[run] = archived
         return found
 
     def graph(self, digest: str) -> str | None:
-        query = "SELECT name, offset FROM graphs JOIN files USING (file) WHERE hash = ?"
-        for name, offset in self._ask(query, digest):
-            return self._member(name, offset, False)[1].get(digest)
+        query = "SELECT file, name, offset FROM graphs JOIN files USING (file) WHERE hash = ?"
+        for place in self._ask(query, digest):
+            return self._member(*place, False)[1].get(digest)
         return None
 
     def page(
@@ -65,8 +65,8 @@ class Archive:
 
         As in Redis, all the runs of one state are in order of their end unless they have succeeded.
         """
-        by_end = state not in (None, "succeeded") and not name
-        order, partial = ("ended", "AND state != 'succeeded'") if by_end else ("created", "")
+        partial = "" if state in (None, "succeeded") else "AND state != 'succeeded'"
+        order = "ended" if partial and not name else "created"
         given = {key: value for key, value in {"name": name, "state": state}.items() if value}
         query = (
             f"SELECT id, {order}, rowid FROM runs WHERE ({order}, rowid) < (?, ?) {partial} "
@@ -114,9 +114,9 @@ class Archive:
             return connection.execute(query, given).fetchall()
 
     def _read(
-        self, name: str, offset: int, whole: bool
+        self, file: int, name: str, offset: int, whole: bool
     ) -> tuple[dict[str, Archived], dict[str, str]]:
-        """Return a member's runs and graphs."""
+        """Return a member's runs and graphs. `file` tells the cache a file from its namesake."""
         runs, graphs = dict[str, Archived](), dict[str, str]()
         for line in self._lines(name, offset):
             if "graph" in line:

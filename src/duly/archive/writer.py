@@ -5,14 +5,17 @@ from __future__ import annotations
 import fcntl
 import logging
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from duly import limits
 from duly.archive import files, index
 from duly.archive.files import Line
+from duly.errors import DulyError
 
 if TYPE_CHECKING:
     import sqlite3
@@ -61,15 +64,28 @@ class Writer:
 
     def append(self, name: str, members: Iterable[Iterable[Line]]) -> None:
         """Write members to a file. Once this returns, they survive a power cut."""
-        with self._index, (self._folder / name).open("ab") as file:
-            number, new = self._number(name), not file.tell()
-            for lines in members:
-                files.write_member(file, self._noted(lines, number, file.tell()))
-            file.flush()
-            os.fsync(file.fileno())
-            if new:
+        (path := self._folder / name).touch()
+        start = path.stat().st_size
+        with self._index:
+            number = self._number(name)
+            try:
+                with path.open("ab") as file:
+                    for lines in members:
+                        self._check_room()
+                        files.write_member(file, self._noted(lines, number, file.tell()))
+                    file.flush()
+                    os.fsync(file.fileno())
+            except BaseException:
+                os.truncate(path, start)  # or this write could be what keeps the disk full
+                raise
+            if not start:
                 sync_folders(self._folder, self._folder.parent)
-            self._record(number, file.tell())
+            self._record(number, path.stat().st_size)
+
+    def _check_room(self) -> None:
+        """The last of a disk is for the private server, which needs it to finish accepted runs."""
+        if (free := shutil.disk_usage(self._folder).free) < limits.FREE_BYTES.value:
+            raise DulyError(f"its disk has only {free:,} bytes free")
 
     def _catch_up(self) -> None:
         known = self._index.execute("SELECT name, size, damaged FROM files").fetchall()

@@ -34,10 +34,10 @@ def restore(file: Path, replace: bool, as_json: bool) -> None:
     done = restore(deployment(), file, replace=replace)
     if as_json:
         return output.print_json(done)
-    click.echo(f"Restored {done.runs:,} runs, as of {output.time_text(done.taken_at)}.")
+    click.echo(f"Restored the ledger as of {output.time_text(done.taken_at)}. Runs: {done.runs:,}.")
     click.echo("Whatever was done since then is not known, and may be done again:")
     for name, count in done.unfinished.items():
-        click.echo(f"  {name}: the remaining steps of {count:,} unfinished runs")
+        click.echo(f"  {name}: the remaining steps of its unfinished runs ({count:,})")
     for name, slot in done.due.items():
         click.echo(f"  {name}: its slots from {output.time_text(slot)}, as its catch_up says")
     click.echo("  any id, event or effect that was first used since, if it comes again")

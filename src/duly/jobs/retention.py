@@ -1,13 +1,11 @@
 """Keeps Redis small: from a thread of the leading scheduler, it moves ended runs to the archive."""
 
 import logging
-import shutil
 import threading
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from duly import limits
 from duly.errors import DulyError, Unavailable, UsageError
 from duly.ledger import Ledger
 from duly.ledger.archiving import Archiver
@@ -40,14 +38,13 @@ class Retainer:
         day = f"{datetime.fromtimestamp(now, UTC):%Y-%m-%d}"
         try:
             age = self._age(policy)
-            self._check_room()
             deleted, self._after = self._archiver.move(now - age, policy.ids, day, self._after)
         except Unavailable:
             raise
         except (OSError, DulyError) as error:
             self._tell(f"Runs stay in Redis, because {self._folder} cannot be written: {error}")
             return 5
-        if deleted or (self._failing and not self._after):
+        if deleted:
             self._tell(None)
         if self._after:
             self._fruitless += not deleted
@@ -65,12 +62,6 @@ class Retainer:
         if used > min(policy.memory, _TIGHT * most):
             return min(policy.after, policy.at_least)
         return policy.after
-
-    def _check_room(self) -> None:
-        """The last of a disk is for the private server, which needs it to finish accepted runs."""
-        nearest = next(path for path in (self._folder, *self._folder.parents) if path.exists())
-        if (free := shutil.disk_usage(nearest).free) < limits.FREE_BYTES.value:
-            raise DulyError(f"its disk has only {free:,} bytes free")
 
     def _tell(self, trouble: str | None) -> None:
         if self._failing == bool(trouble):

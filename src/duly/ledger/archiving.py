@@ -4,6 +4,7 @@ import hashlib
 import logging
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ logger = logging.getLogger("duly")
 
 _PAGE, _PAGES = 100, 20  # runs for one script, and pages for one fsync
 _SMALL_ITEMS, _MEMBER_BYTES, _MEMBER_ITEMS = 500, 2**20, 5000
-_GRAPHS = 500
+_ROUND_BYTES, _GRAPHS = 32 * 2**20, 500
 
 
 class _Pick(NamedTuple):
@@ -52,9 +53,14 @@ class Archiver:
         for _ in range(_PAGES):
             request = {"before": int(before * 1000), "most": _PAGE}
             reply = self._link.run("pick", request | ({"after": after} if after else {}))
-            picks += (_Pick(*pick) for pick in reply["runs"])
+            picks += (_Pick(*x) for x in reply["runs"] if x[0] not in self._reported)
             for run, why in dict(reply["faults"]).items():
                 self._report(run, why)
+            if sum(pick.size for pick in picks) > _ROUND_BYTES:  # this page will be read again
+                sizes = accumulate(pick.size for pick in picks)
+                picks = picks[: 1 + sum(size <= _ROUND_BYTES for size in sizes)]
+                after = after or "0"
+                break
             if not (after := reply.get("after")):
                 break
         if not picks:

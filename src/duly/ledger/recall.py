@@ -51,7 +51,9 @@ class Recall:
             if run in seen:
                 continue
             seen.add(run)
-            if not self.one(run):
+            # Nothing else keeps a follower here between now and the retry.
+            held = not required and self._link.run("recall", {"run": run})["here"]
+            if not held and not self.one(run):
                 if required:
                     raise NotFound(
                         f"Run {run} is neither in Redis nor in this host's archive. Retry on the "
@@ -75,8 +77,7 @@ class Recall:
         record, graphs = archived.fields["run"], graphs_in(archived.fields)
         self._graphs.store(*map(self._graphs.load, {from_json(record)["graph"], *graphs}))
         request = {"run": run, "staged": self._stage(archived), "record": record, "graphs": graphs}
-        self._link.run("recall", request)
-        return True
+        return bool(self._link.run("recall", request)["here"])
 
     def _stage(self, archived: Archived) -> str:
         """Write a run under an id of its own, so that it appears whole or not at all."""

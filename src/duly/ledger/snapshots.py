@@ -10,6 +10,7 @@ from duly.ledger import keys
 from duly.ledger.link import Link, without_secrets
 
 _CHUNK, _BLOCK = 100, 2**20
+_REVOCABLE = (keys.TICKET.encode(), keys.SESSION.encode())  # they may have been, since
 _TICKETS_A_SECOND = 100_000  # more than any server has given out
 
 
@@ -82,7 +83,7 @@ def replace(source: Link, target: Link) -> None:
     for names in _ledger_keys(target, old):
         target.call("UNLINK", *names)
     for names in _ledger_keys(source, beat_prefix(source)):
-        _copy(source, target, names)
+        _copy(source, target, [name for name in names if not name.startswith(_REVOCABLE)])
     _copy(source, target, [keys.META.encode()])  # last: it ends the restore
 
 

@@ -91,7 +91,7 @@ def _eviction(deployment: Deployment) -> Findings:
         yield Finding(
             "eviction", "error", message, "Set `maxmemory-policy noeviction` on the server."
         )
-    elif most and int(info["used_memory"]) > 0.8 * most:
+    elif most > 1 and int(info["used_memory"]) > 0.8 * most:  # 1 stands for a full disk
         message = "The server has used over 80% of its maxmemory, and will refuse new runs at 100%."
         yield Finding("eviction", "warning", message, "Raise `maxmemory`.")
     else:

@@ -67,7 +67,7 @@ def _check_target(ledger: Ledger, replace: bool) -> None:
         raise DulyError("Workers or a scheduler are using this ledger. Stop them, and try again.")
     if not replace and (count := ledger.history.counts()["runs"]):
         raise UsageError(
-            f"This ledger has {count:,} runs, which a restore would discard. Back it up, and then "
+            f"This ledger has runs ({count:,}), which a restore would discard. Back it up, and then "
             "pass --replace."
         )
 

@@ -13,5 +13,10 @@ if holder and holder ~= request.run then
     return cjson.encode({ earlier = holder })
   end
 end
-if request.keep then call('SET', key, request.run, 'PX', request.keep) end
-return cjson.encode({})
+local run = request.keep and load_run(request.run)
+if run then
+  call('SET', key, request.run, 'PX', request.keep)
+  run.gave = key
+  put(run, 'run', run)
+end
+return conclude({})

@@ -1,13 +1,15 @@
 -- Bring an archived run back. Its fields and log have been put under another id.
 --
 -- request: run, staged (that id), record, graphs (those that it uses, but for its own)
+--          Without a record, it only keeps a run that is here from leaving for a while.
+-- reply:   here, whether the run now is
 
-local key, staged = 'duly:run:' .. request.run, 'duly:run:' .. request.staged
-local log = 'duly:log:' .. request.staged
+local key, staged = 'duly:run:' .. request.run, 'duly:run:' .. (request.staged or '')
+local log = 'duly:log:' .. (request.staged or '')
 local run = load_run(request.run)
 if run then
   call('UNLINK', staged, log)
-elseif call('EXISTS', staged) == 1 then
+elseif request.record and call('EXISTS', staged) == 1 then
   call('PERSIST', staged)
   call('RENAME', staged, key)
   if call('PERSIST', log) == 1 then call('RENAME', log, 'duly:log:' .. request.run) end
@@ -23,4 +25,4 @@ if run then
   run.recalled = now
   put(run, 'run', run)
 end
-return conclude({})
+return conclude({ here = run and true or false })

@@ -11,8 +11,9 @@ local deleted, released = {}, {}
 
 local function remember(run, claim)
   local left = run.ended + request.keep - now
+  -- Ten minutes at least: its children go after it, and a new run would take them for its own.
+  if claim then call('SET', 'duly:id:' .. run.id, claim, 'PX', math.max(left, 600000)) end
   if left <= 0 then return end
-  if claim then call('SET', 'duly:id:' .. run.id, claim, 'PX', left) end
   local passed_over = run.state == 'skipped' and not run.started -- a backfill may yet run it
   if is_slot(run) and not passed_over then
     local key, bit = slot_bit(run.name, run.slot)
@@ -30,6 +31,8 @@ for _, given in ipairs(request.runs) do
   local run = text and redis.sha1hex(text) == given.seen and track(given.id, cjson.decode(text))
   if run and may_leave(run) then
     remember(run, given.claim)
+    -- output.lua takes a run that has left for one that succeeded.
+    if run.gave and run.state ~= 'succeeded' and call('GET', run.gave) == run.id then call('DEL', run.gave) end
     release(run.graph)
     for _, graph in ipairs(given.graphs or {}) do release(graph) end
     call('ZREM', 'duly:runs:' .. run.name, run.id)

@@ -1,0 +1,80 @@
+"""What jobs, events, reports and deliveries keep beside a run, once that has been archived."""
+
+import re
+from datetime import timedelta
+
+from duly.operations import costs, inbox, reports
+
+# Each is one key, or one for each job, step or executor: none grows with the number of runs.
+BOUNDED = re.compile(
+    r"duly:(meta|leases|counters|jobs|hooks|feed:journal|inbox|notices|alerts|troubles:.*"
+    r"|(executor|knows):test#0)|redbeat:(:schedule|hourly)"
+)
+JOBS = """
+[work]
+on = "builds"
+command = "cat"
+lock = "one"
+deliver = "team"
+
+[next]
+after = "work"
+command = "exit 1"
+
+[hourly]
+cron = "0 * * * *"
+command = "echo news"
+deliver = "team"
+"""
+
+
+def test_after_retention_only_bounded_keys_last_and_events_are_still_known(desk, retain):
+    desk.write("policies/channels.toml", '[channels.team]\ncommand = "cat >> sent"')
+    desk.open(jobs=JOBS)
+    desk.publish()
+    for number in range(3):
+        desk.post({"n": number, "text": "x" * 3000}, id=f"e{number}")
+    desk.tick((desk.kit.now + timedelta(hours=3)).isoformat())
+    first = desk.runs()[0]
+    report, sent = reports.report(desk.ledger, first.id), (desk.root / "sent").read_text()
+    waiting = inbox.items(desk.ledger)
+
+    assert retain() == 0
+
+    link = desk.ledger.link
+    lasting = [key.decode() for key in link.call("KEYS", "*") if link.call("PTTL", key) == -1]
+    (graph,) = [key for key in lasting if not BOUNDED.fullmatch(key)]
+    assert link.call("HGET", graph, "users") == b"1"  # the published job
+    desk.post({"n": 0, "text": "x" * 3000}, id="e0")
+    assert [run.archived for run in desk.runs()] == [True] * 3
+    assert (desk.runs()[0].delivery, first.delivery.state) == (first.delivery, "delivered")
+    assert desk.event("e0").runs[0].execution == "succeeded"
+    assert reports.report(desk.ledger, first.id) == report
+    assert inbox.items(desk.ledger) == waiting
+    assert (desk.root / "sent").read_text() == sent
+
+
+def test_costs_are_the_same_once_their_runs_are_archived(home, retain):
+    home.settings('[tiers.data]\nmodel = "local/tiny"')
+    home.jobs('[paid]\nprompt = "hello"\nwhen = "test -e work"')
+    assert home.run("paid").state == "skipped"
+    (home.root / "work").touch()
+    run = home.run("paid")
+    before, charges = costs.costs(home.deployment), home.ledger.spend.charges(run.id)
+
+    assert retain("1s", after="0s") == 0
+
+    assert costs.costs(home.deployment) == before
+    assert (before.skipped, len(charges)) == (1, 1)
+    assert home.kit.show(run).cost_usd == before.cost_usd > 0
+    assert home.ledger.spend.charges(run.id) == charges
+
+
+def test_only_the_output_of_an_archived_run_that_succeeded_counts_as_given(office, retain):
+    office.publish("[post]\ncommand = 'echo news'\nverify = [{ unique = true }, 'test -e good']")
+    assert office.run("post").state == "failed"
+    retain()
+    (office.root / "good").touch()
+    assert office.run("post").state == "succeeded"
+    retain()
+    assert office.run("post").state == "failed"
