@@ -52,6 +52,17 @@ def _configuration(deployment: Deployment) -> Findings:
         yield Finding("configuration", "ok", f"Jobs read: {len(catalogue.jobs):,}.")
 
 
+def _hooks(deployment: Deployment) -> Findings:
+    from duly.operations import hooks
+
+    for name, wiring in hooks.wirings(deployment).items():
+        if not (reason := hooks.why_off(wiring)):
+            yield Finding("hooks", "ok", f"The hook {name} takes events.")
+        else:  # one with no secret has not been set up yet, and nobody sends to it
+            level: Literal["warning", "error"] = "warning" if wiring.hook.lacks() else "error"
+            yield Finding("hooks", level, f"The hook {name} is off: {reason}")
+
+
 def _prompts(deployment: Deployment) -> Findings:
     from duly.agents import LONG_PROMPT
 
@@ -153,6 +164,7 @@ def _disk(deployment: Deployment) -> Findings:
 
 _CHECKS: dict[str, Callable[[Deployment], Findings]] = {
     "configuration": _configuration,
+    "hooks": _hooks,
     "prompts": _prompts,
     "persistence": _persistence,
     "eviction": _eviction,
