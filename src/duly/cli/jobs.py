@@ -19,6 +19,7 @@ from duly.errors import DulyError, UsageError
 @click.option("--every", hidden=True)
 @click.option("--at", hidden=True)
 @click.option("--after", help="Run when this other job succeeds, with its output.")
+@click.option("--on", help="Run for each event of this hook, with its payload.")
 @click.option("--tz", help="An IANA zone. By default the workspace's.")
 @click.option("--task", "--prompt", "prompt", help="The work, as a prompt for a model.")
 @click.option("--model", help="A tier, or provider/model.")

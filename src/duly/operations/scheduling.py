@@ -98,7 +98,7 @@ def _delayed(table: dict[str, Any], delay: int) -> dict[str, Any]:
 
 
 def _written(table: dict[str, Any]) -> str:
-    named = [f"{key} {table[key]}" for key in ("every", "after") if key in table]
+    named = [f"{key} {table[key]}" for key in ("every", "after", "on") if key in table]
     text = str(table.get("cron") or table.get("at") or "".join(named))
     return text + (f" plus {table['offset']}" if "offset" in table else "")
 
