@@ -48,7 +48,7 @@ def concerns(deployment: Deployment) -> list[Concern]:
             how = "spent" if budget.known_usd >= budget.limit_usd else "nearly spent"
             used = f"{cost_text(budget.known_usd)} of {cost_text(budget.limit_usd)}"
             found.append(
-                Concern("missed", "budget", f"This {budget.period}'s budget is {how}", used)
+                Concern("missed", "budget", f"The {budget.period}'s budget is {how}", used)
             )
     if now.inbox:
         waits = "1 item waits" if now.inbox == 1 else f"{now.inbox:,} items wait"

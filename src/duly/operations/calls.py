@@ -1,6 +1,6 @@
 """What a run asked of models and tools, and what each call cost."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -36,7 +36,8 @@ class ToolCall:
 class Turn:
     model: str
     text: str
-    tools: list[ToolCall] = field(default_factory=list)
+    tools: list[ToolCall]
+    paid: Paid | None
 
 
 def paid(ledger: Ledger, run: Record) -> tuple[list[Paid], bool]:
@@ -59,8 +60,11 @@ def paid(ledger: Ledger, run: Record) -> tuple[list[Paid], bool]:
     return found, whole
 
 
-def conversation(ledger: Ledger, run: str, address: str) -> list[Turn]:
-    """Return what the model of one step has answered, turn by turn, from the agent's checkpoints."""
+def conversation(ledger: Ledger, run: str, address: str, unclaimed: list[Paid]) -> list[Turn]:
+    """Return what the model of one step has answered, turn by turn, from the agent's checkpoints.
+
+    Each turn takes its own call out of `unclaimed`, which leaves those that brought no answer.
+    """
     era = ledger.history.fields(run, "step", [address]).get(address, {}).get("era", 0)
     previews, turns = Previews(ledger.link, ledger.archive), list[Turn]()
 
@@ -72,6 +76,7 @@ def conversation(ledger: Ledger, run: str, address: str) -> list[Turn]:
         try:
             answer = from_json(text)
             parts, model = answer["response"]["parts"], answer["model"]
+            usage = answer["response"]["usage"]
         except (ValueError, TypeError, LookupError):  # none, cut short, or a user's own checkpoint
             break
         said = [part["content"] for part in parts if part["part_kind"] == "text"]
@@ -85,5 +90,11 @@ def conversation(ledger: Ledger, run: str, address: str) -> list[Turn]:
             )
             for x, result in zip(asked, results, strict=True)
         ]
-        turns.append(Turn(model, "\n\n".join(said), tools))
+        size = (model, usage["input_tokens"], usage["output_tokens"])
+        own = next(
+            (x for x in unclaimed if (x.model, x.input_tokens, x.output_tokens) == size), None
+        )
+        if own:
+            unclaimed.remove(own)
+        turns.append(Turn(model, "\n\n".join(said), tools, own))
     return turns

@@ -62,11 +62,12 @@ def inspect(
     view = summary(ledger, run, values=False)
     rows = window(ledger, run, _UNFOLDED, chosen, range(first_row, first_row + ROWS + 1))
     runs.explain_queueing(ledger, run, view, rows)
+    shown = [row for row in rows[:ROWS] if row.kind != "milestone"]
     values = (
         Previews(ledger.link, ledger.archive).read(view.id, run.get(name))
         for name in ("input", "output")
     )
-    return Inspection(view, next(values), next(values), rows[:ROWS], len(rows) > ROWS, following)
+    return Inspection(view, next(values), next(values), shown, len(rows) > ROWS, following)
 
 
 def telling_step(run: Record, rows: Sequence[StepView]) -> StepView | None:
@@ -76,8 +77,13 @@ def telling_step(run: Record, rows: Sequence[StepView]) -> StepView | None:
     for states in (("failed",), ("waiting",), ("running",), ("queued",)):
         if found := [row for row in rows if row.state in states and "ended" not in run]:
             return max(found, key=lambda row: row.depth)
-    begun = [row for row in rows if row.started_at] or rows
-    return begun[-1] if begun else None
+    return max(rows, key=_work_done, default=None)
+
+
+def _work_done(row: StepView) -> float:
+    if row.kind != "step" or not row.started_at or not row.ended_at:
+        return -1
+    return (row.ended_at - row.started_at).total_seconds()
 
 
 def step(ledger: Ledger, run: str, address: str) -> StepDetails:

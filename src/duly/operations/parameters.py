@@ -46,7 +46,7 @@ def parameters(catalogue: Catalogue, name: str) -> list[Parameter]:
 
 
 def _of_chain(chain: Chain) -> dict[str, Parameter]:
-    node = next((node for node in chain if node.kind not in ("sleep", "approval")), None)
+    node = next((node for node in chain if node.kind != "sleep"), None)
     if node and (node.immutable or node.kind == "wait"):
         return {}
     if node and node.kind == "group":

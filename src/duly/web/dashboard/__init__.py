@@ -8,6 +8,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from duly.errors import NotFound
+from duly.operations.deployment import Deployment
 from duly.operations.sign_in import declared_url
 from duly.operations.watched import Watched
 from duly.web.app import Site
@@ -36,8 +37,11 @@ _ACT: dict[str, Page] = {
 
 
 def build(site: Site) -> ASGIApp:
-    deployment = Watched(site.deployment.app)
-    entrance = guard.Guard(deployment, site.host, declared_url(deployment.workspace))
+    return dashboard(Watched(site.deployment.app), site.host)
+
+
+def dashboard(deployment: Deployment, bound: str) -> ASGIApp:
+    entrance = guard.Guard(deployment, bound, declared_url(deployment.workspace))
     routes = [
         Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
         Route("/sign-in", entrance.to(guard.sign_in, public=True)),

@@ -26,8 +26,9 @@ class Clock:
 
     def text(self, moment: Moment, seconds: bool = False) -> str:
         at = self.local(moment)
-        day = _DAYS.get((at.date() - self.today).days) or (
-            f"{at:%a} {at.day} {at:%b}" if at.year == self.today.year else f"{at.day} {at:%b %Y}"
+        days = (at.date() - self.today).days
+        day = _DAYS.get(days) or (
+            f"{at:%a} {at.day} {at:%b}" if abs(days) < 180 else f"{at.day} {at:%b %Y}"
         )
         return f"{day} {at.hour:02}:{at.minute:02}" + (f":{at.second:02}" if seconds else "")
 

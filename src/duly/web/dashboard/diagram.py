@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from duly.operations.views import StepView
 from duly.operations.words import one_line, short_name
 
-HEIGHT, _ROW, _GAP, _LETTER, _MOST = 44, 54, 28, 7.2, 60
+HEIGHT, _ROW, _GAP, _LETTER, _MOST = 44, 54, 28, 7.7, 60
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The templates, and how text that came from a job or a model gets into them."""
 
+import json
 import re
 from functools import lru_cache
 from typing import Any
@@ -39,6 +40,16 @@ def value_text(value: Any, indent: int | None = 2) -> str:
     return value if isinstance(value, str) else to_json(value, indent=indent, fallback=str).decode()
 
 
+def tidy(value: Any) -> str:
+    """Write a value on one line if it is short, or a list of numbers."""
+    flat = isinstance(value, list) and not any(isinstance(x, list | dict | str) for x in value[:5])
+    if not isinstance(value, str) and (
+        len(line := json.dumps(value, ensure_ascii=False)) < 60 or flat
+    ):
+        return line
+    return value_text(value)
+
+
 def message(text: str) -> Markup:
     """Write one of duly's own sentences, in which commands stand in backquotes."""
     return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(words.plain(text))))
@@ -65,6 +76,7 @@ TEMPLATES.filters |= {
     "markdown": markdown,
     "value": value_text,
     "json": lambda value: to_json(value, fallback=str).decode(),
+    "tidy": tidy,
     "message": message,
     "run_url": run_url,
     "job_url": job_url,

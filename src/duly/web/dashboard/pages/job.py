@@ -12,6 +12,7 @@ from duly.web.dashboard.rendering import job_url, run_url, value_text
 from duly.web.dashboard.visits import Visit
 
 _SLOTS, _POINTS = 25, 60
+_TRIGGER = ("cron", "every", "at", "tz", "on", "after")
 
 
 def show(visit: Visit) -> Response:
@@ -57,7 +58,8 @@ def _definition(job: Job) -> dict[str, str]:
     table = job.policy.model_dump(mode="json", by_alias=True, exclude_defaults=True)
     if env := table.get("env"):
         table["env"] = {key: "[hidden]" if looks_secret(key, x) else x for key, x in env.items()}
-    return {key: redact(value_text(value, None)) for key, value in table.items()}
+    order = sorted(table, key=lambda key: key not in _TRIGGER)
+    return {key: redact(value_text(table[key], None)) for key in order}
 
 
 def act(visit: Visit) -> Response:

@@ -1,6 +1,7 @@
 """The list of runs, and what can be done to many at once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from itertools import islice
 
 from starlette.responses import Response
 
@@ -13,7 +14,7 @@ from duly.policies.durations import seconds
 from duly.web.dashboard.rendering import run_url
 from duly.web.dashboard.visits import Visit
 
-_PAGE, _PATIENCE = 50, 10
+_PAGE, _AT_ONCE, _SECONDS = 50, 10_000, 10
 
 
 def show(visit: Visit) -> Response:
@@ -59,13 +60,16 @@ def act(visit: Visit) -> Response:
     }
     if verb not in actions or (scope and not wanted.state):
         raise UsageError("Runs can be cancelled or retried: those selected, or all in one state.")
-    chosen: Iterable[Record] = ledger.history.records(visit.form.getlist("run")[::-1])
-    outcome = bulk.apply(
-        runs.matching(ledger, wanted) if scope else chosen, actions[verb], _PATIENCE
+    # All are listed before any is changed, since that takes it out of the list.
+    chosen = (
+        list(islice(runs.matching(ledger, wanted), _AT_ONCE))
+        if scope
+        else ledger.history.records(visit.form.getlist("run")[:_AT_ONCE])
     )
+    outcome = bulk.apply(reversed(chosen), actions[verb], _SECONDS)
     count = len(outcome.done)
     said = f"{'Cancelled' if verb == 'cancel' else 'Retrying'} {count:,} run{'s' * (count != 1)}."
-    said += " More are left: do it again." * (not outcome.finished)
+    said += " More are left: do it again." * (not outcome.finished or len(chosen) == _AT_ONCE)
     if outcome.refusals:
         said += f" {len(outcome.refusals):,} refused. {outcome.refusals[0]}"
     return visit.redirect(visit.here(), said)

@@ -1,0 +1,75 @@
+import re
+import textwrap
+from datetime import UTC, datetime
+from html import unescape
+
+import pytest
+from starlette.testclient import TestClient
+
+from duly.operations import runs
+from duly.operations.deployment import Deployment
+from duly.web.dashboard import dashboard
+from duly.workspace import Workspace
+
+
+class Desk:
+    """A workspace on the test kit, and a client that is signed in to its dashboard."""
+
+    def __init__(self, root, kit):
+        self.root, self.kit, self.ledger = root, kit, kit.ledger
+        kit.engine.workspace, kit.now = Workspace(root), datetime(2027, 2, 3, 12, tzinfo=UTC)
+        self.write("policies/zone.toml", 'tz = "UTC"')
+        self.write("beat/jobs.toml", "")
+        self.deployment = Deployment()
+        self.deployment.engine, self.deployment.ledger = kit.engine, kit.ledger
+        self.client = self.stranger()
+        self.client.get(self.link())
+
+    def stranger(self, url="http://127.0.0.1:8040", bound="127.0.0.1"):
+        return TestClient(dashboard(self.deployment, bound), base_url=url)
+
+    def link(self):
+        return f"/sign-in?ticket={self.ledger.sessions.issue('ada', 60)}"
+
+    def write(self, name, text):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).write_text(textwrap.dedent(text))
+
+    def jobs(self, text):
+        self.write("beat/jobs.toml", text)
+        self.deployment.reread()
+
+    def run(self, name, given=None, key=None):
+        return self.kit.show(runs.start(self.deployment, name, given, key))
+
+    def html(self, url, status=200):
+        response = self.client.get(url)
+        assert response.status_code == status, response.text
+        return response.text
+
+    def text(self, url, status=200):
+        """Return what a page says, with single spaces for its markup."""
+        main = self.html(url, status).partition("<main")[2].partition(">")[2]
+        return " ".join(unescape(re.sub(r"<[^>]*>", " ", main)).split())
+
+    def field(self, url, name):
+        return unescape(re.search(rf'name="{name}" value="([^"]*)"', self.html(url))[1])
+
+    def follow(self, url, label):
+        """Return the address of a page's link, or None if it has no such link."""
+        found = re.search(rf'href="([^"]*)"[^>]*>{label}', self.html(url))
+        return found and unescape(found[1])
+
+    def post(self, url, status=200, **form):
+        response = self.client.post(url, data={"csrf": self.field("/workers", "csrf"), **form})
+        assert response.status_code == status, response.text
+        return unescape(response.text)
+
+
+@pytest.fixture
+def desk(tmp_path, kit, monkeypatch):
+    (root := tmp_path / "desk").mkdir()
+    monkeypatch.chdir(root)
+    monkeypatch.delenv("DULY_WEB_URL", raising=False)
+    (root / ".duly" / "data").mkdir(parents=True)
+    return Desk(root, kit)

@@ -1,0 +1,246 @@
+"""What the pages say, and what their forms do."""
+
+import re
+from datetime import date
+from typing import Literal
+
+import pytest
+
+from duly import Skip, approval, flow, step
+from duly.operations import inbox, runs
+from support.provider import Provider, Reply, calls, policies
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("/", "No jobs yet"),
+        ("/runs", "No runs yet"),
+        ("/runs?name=x&state=failed&since=1d", "No runs match"),
+        ("/inbox", "Nothing is waiting for you"),
+        ("/costs", "Nothing was spent"),
+        ("/events", "No hooks yet"),
+        ("/workers", "No worker is running"),
+    ],
+)
+def test_an_empty_page_says_what_would_fill_it(desk, monkeypatch, url, words):
+    monkeypatch.setattr("duly.web.dashboard.pages.home.flow_names", set)
+    assert words in desk.text(url)
+
+
+@pytest.mark.parametrize(
+    ("url", "status", "words"),
+    [
+        ("/nowhere", 404, "No page has this address"),
+        ("/runs/nothing", 404, "No run has the id 'nothing'"),
+        ("/jobs/nothing", 404, "No job is named 'nothing'"),
+        ("/runs?state=red", 400, "'red' is no state"),
+        ("/runs?since=soon", 400, "write a length of time"),
+        ("/runs?before=-1", 400, "Give a whole number"),
+        ("/costs?days=9999", 400, "up to 200"),
+    ],
+)
+def test_a_wrong_address_is_explained(desk, url, status, words):
+    assert words in desk.text(url, status)
+
+
+def test_a_failure_needs_attention_until_a_later_run_succeeds(desk):
+    desk.jobs('[probe]\ncommand = "test -e ok"\ncron = "30 6 * * *"')
+    desk.run("probe")
+    assert re.search(r"Needs attention.* probe failed .*Jobs and flows", desk.text("/"))
+    desk.write("ok", "")
+    desk.kit.advance("1m")
+    desk.run("probe")
+    assert "probe failed" not in desk.text("/")
+    assert re.findall(r'<a class="mark (\w+)"', desk.html("/?q=probe")) == ["failed", "succeeded"]
+
+
+def test_faulty_files_are_named_and_history_stays_readable(desk):
+    desk.jobs('[tidy]\ncommand = "true"\ncron = "soon"')
+    assert "beat/jobs.toml, line 3: job 'tidy'" in desk.text("/")
+    assert "line 3" in desk.text("/jobs/tidy")
+    desk.write("policies/zone.toml", 'tz = "Nowhere"')
+    del desk.deployment.catalogue
+    assert "The policies cannot be read" in desk.text("/")
+    assert "No runs yet" in desk.text("/runs")
+
+
+def test_times_and_the_timeline_are_in_the_viewers_zone(desk):
+    desk.jobs(
+        """
+        first = { command = "true", cron = "0 6 * * *" }
+        second = { command = "true", cron = "3 6 * * *" }
+        apart = { command = "true", cron = "5 6 * * *" }
+        often = { command = "true", cron = "*/5 6-8 * * *" }
+        """
+    )
+    desk.client.cookies["duly-zone"] = "Asia%2FKolkata"
+    assert "1 collision Today 11:30 first, second" in desk.text("/")
+    assert "7 collisions" in desk.text("/?span=week")
+    assert "Tomorrow 11:30" in desk.text("/jobs/first")
+    # Quiet from 23:00 to 08:00 UTC is 04:30 to 13:30 there; `often` is due from 11:30 to 14:25.
+    assert 'class="hush" x="18.75%" width="37.50%"' in desk.html("/")
+    assert 'class="band" x="45.83%" width="16.67%"' in desk.html("/")
+    desk.client.cookies["duly-zone"] = "../nowhere"
+    assert "Times are in UTC" in desk.text("/")
+
+
+def test_jobs_come_a_page_at_a_time(desk):
+    desk.jobs("".join(f'[job{n:03}]\ncommand = "true"\n' for n in range(90)))
+    second = desk.text(desk.follow("/?q=job0", "Next"))
+    assert re.findall(r"job\d+", second) == [f"job{n:03}" for n in range(40, 80)]
+
+
+def test_a_job_accounts_for_its_runs_and_hides_its_secrets(desk):
+    desk.jobs(
+        """
+        [digest]
+        when = "test -e mail"
+        command = "echo '# Two letters'"
+        env = { API_TOKEN = "not-for-the-page", COLOUR = "blue" }
+        """
+    )
+    skipped = desk.run("digest")
+    desk.write("mail", "")
+    desk.run("digest")
+    text = desk.text("/jobs/digest")
+    assert f"skipped started by hand; {skipped.reason}" in text
+    assert "<h1>Two letters</h1>" in desk.html("/jobs/digest")
+    assert "blue" in text and "not-for-the-page" not in text
+
+
+def test_pausing_and_resuming_are_the_command_lines_own(desk):
+    desk.jobs('[tidy]\ncommand = "true"\nevery = "1h"')
+    assert "Paused tidy" in desk.post("/jobs/tidy", do="pause")
+    assert desk.ledger.jobs.paused() == {"tidy"}
+    assert "Paused tidy" not in desk.html("/jobs/tidy")  # it is said once
+    desk.post("/jobs/tidy", do="resume")
+    assert not desk.ledger.jobs.paused()
+
+
+def test_the_form_to_run_comes_from_the_annotations(desk):
+    @step
+    def plan(
+        topic: str,
+        count: int = 3,
+        tone: Literal["dry", "warm"] = "dry",
+        loud: bool = False,
+        day: date | None = None,
+        tags: list[str] | None = None,
+    ) -> list:
+        return [topic, count, tone, loud, str(day), tags]
+
+    flow("plans", plan.s())
+    desk.jobs('[weekly]\nflow = "plans"\ninput = { topic = "bees" }')
+    html = desk.html("/jobs/plans")
+    assert 'name="input.topic" type="text" placeholder="" required' in html
+    assert 'name="input.count" type="number" placeholder="3"' in html
+    assert 'name="input.day" type="date"' in html and '<select name="input.tone"' in html
+
+    typed = {"topic": "12", "tone": '"warm"', "loud": "true", "day": "2027-03-01", "tags": '["a"]'}
+    desk.post("/jobs/plans", do="run", **{f"input.{name}": x for name, x in typed.items()})
+    assert desk.kit.show("plans").output == ["12", 3, "warm", True, "2027-03-01", ["a"]]
+    desk.post("/jobs/weekly", do="run", **{"input.topic": "", "input.count": "5"})
+    assert desk.kit.show("weekly").output[:2] == ["bees", 5]
+    assert "tags is not JSON" in desk.post("/jobs/weekly", 400, do="run", **{"input.tags": "a"})
+    assert "count = 1.5" in desk.post("/jobs/weekly", 400, do="run", **{"input.count": "1.5"})
+
+
+def test_bulk_actions_take_the_selected_runs_or_all_that_match(desk):
+    @step
+    def broken() -> None:
+        raise ValueError("no")
+
+    flow("ours", broken.s())
+    flow("theirs", broken.s())
+    ours, theirs = [desk.run("ours").id for _ in range(60)], desk.run("theirs").id
+    assert "Retrying 2 runs." in desk.post("/runs", do="retry", run=ours[:2])
+    said = desk.post("/runs", do="cancel", run=[ours[0], theirs])
+    assert "Cancelled 1 run. 1 refused." in said
+    assert desk.ledger.runs.get(ours[0])["reason"] == "cancelled by ada"
+    assert "Retrying 58 runs." in desk.post("/runs?name=ours&state=failed", do="retry all")
+    assert [x["id"] for x in runs.matching(desk.ledger, runs.Filter(state="failed"))] == [theirs]
+    desk.post("/runs", 400, do="cancel all")  # never everything
+
+
+@pytest.fixture
+def drafts():
+    @step
+    def send(draft: dict[str, int] | str) -> dict[str, int] | str:
+        return draft
+
+    flow("drafts", approval("Send it?") | send.s())
+
+
+def test_a_draft_that_only_the_browser_changed_is_not_an_edit(desk, drafts):
+    run = desk.run("drafts", "\nfirst\nsecond")
+    assert ">\n\nfirst\nsecond</textarea>" in desk.html("/inbox")  # HTML drops one line break
+    desk.post(
+        "/inbox", do="approve", item=desk.field("/inbox", "item"), draft="\r\nfirst\r\nsecond"
+    )
+    done = desk.kit.show(run)
+    assert done.output == "\nfirst\nsecond"
+    assert (done.steps[0].decision["by"], done.steps[0].decision["edited"]) == ("ada", False)
+
+
+def test_an_edit_that_the_next_step_cannot_take_approves_nothing(desk, drafts):
+    run, item = desk.kit.run("drafts", {"size": 1}), desk.field("/inbox", "item")
+    assert "not JSON" in desk.post("/inbox", 400, do="approve", item=item, draft="{size")
+    assert "nothing was approved" in desk.post("/inbox", 400, do="approve", item=item, draft="[]")
+    desk.post("/inbox", do="approve", item=item, draft='{"size": 2}')
+    assert desk.kit.show(run).output == {"size": 2}
+
+
+def test_an_old_page_cannot_answer_a_question_that_was_asked_again(desk, drafts):
+    run, item = desk.run("drafts", "one"), desk.field("/inbox", "item")
+    desk.post("/inbox", do="reject", item=item, note="too short")
+    assert desk.kit.show(run).reason == "rejected by ada: too short"
+    desk.kit.advance("1m")
+    desk.kit.retry(run)
+    assert "has changed" in desk.post("/inbox", 409, do="approve", item=item)
+    assert len(inbox.items(desk.ledger)) == 1
+
+
+def test_a_huge_draft_is_not_offered_for_editing_and_goes_on_whole(desk, drafts):
+    run = desk.run("drafts", "x" * 300_000)
+    assert "<textarea" not in desk.html("/inbox")
+    desk.post("/inbox", do="approve", item=desk.field("/inbox", "item"))
+    assert len(desk.kit.show(run).output) == 300_000
+
+
+def test_work_without_a_worker_is_called_that(desk):
+    @step(queue="gpu")
+    def render() -> None: ...
+
+    run = flow("renders", render.s()).delay()
+    assert re.search(r"gpu work has no worker 0 1 \S*render \(1\)", desk.text("/workers"))
+    assert "waiting for a worker that knows" in desk.text(f"/runs/{run.id}")
+
+
+def test_model_and_tool_calls_show_with_their_cost_and_budget(desk):
+    with Provider() as provider:
+        desk.write("policies/providers.toml", policies(provider))
+        desk.write("notes.md", "Water the plants.")
+        desk.jobs('[brief]\nprompt = "Go."\nmodel = "local/tiny"\ntools = ["read"]\nbudget.day = 2')
+        provider.script = [calls("read", path="notes.md"), Reply("All done.", input=250_000)]
+        run = desk.run("brief")
+    text = desk.text(f"/runs/{run.id}?step=0")
+    assert re.search(r'tool read\(\{"path": "notes.md"\}\).*Water the plants', text)
+    assert "model local/tiny 250,000 in, 50 out $0.25 All done." in text
+    assert re.search(r"brief local/tiny \$0.25 100% .*\$0.25 of \$2.00 today", desk.text("/costs"))
+
+
+def test_skips_are_counted_for_any_span_without_reading_their_runs(desk):
+    @step
+    def look() -> None:
+        raise Skip("nothing new")
+
+    flow("looks", look.s())
+    starts = []
+    for count in (2, 0, 3):
+        starts.append(desk.kit.now.timestamp())
+        for _ in range(count):
+            desk.run("looks")
+        desk.kit.advance("1d")
+    counts = [desk.ledger.browser.skips(["looks", "other"], since) for since in starts]
+    assert counts == [{"looks": count, "other": 0} for count in (5, 3, 3)]

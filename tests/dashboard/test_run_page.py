@@ -1,0 +1,164 @@
+"""A run's page: where its time went, and how a large one stays small."""
+
+import re
+from datetime import timedelta
+
+import pytest
+from celery import group
+
+from duly import approval, current_run, each, flow, sleep, step
+from duly.ledger.browse import Cursor
+from duly.operations import inspection, runs, waterfall
+from duly.web.dashboard.diagram import Diagram
+from support.receivers import Receiver
+
+
+def seconds(desk, run):
+    """Return each step's spans, as kinds and lengths."""
+    record = runs.find(desk.ledger, run)
+    rows = inspection.inspect(desk.ledger, record, {}).rows
+    return [
+        [(span.kind, (span.end - span.start) / 1000) for span in spans]
+        for spans in waterfall.spans(desk.ledger, record, rows)
+    ]
+
+
+@pytest.fixture
+def work(desk):
+    def work(seconds):
+        desk.kit.now += timedelta(seconds=seconds)
+
+    return work
+
+
+def test_the_waterfall_tells_queueing_work_backoff_and_waiting_apart(desk, work):
+    @step(autoretry_for=(ConnectionError,), retry_backoff=10, retry_jitter=False)
+    def flaky() -> None:
+        work(2)
+        if current_run().attempt == 1:
+            raise ConnectionError
+
+    run = flow("timed", flaky.s() | sleep(60) | approval("Go?")).delay().id
+    work(5)
+    assert seconds(desk, run)[0] == [("queued", 5)]
+    desk.kit.advance(6)
+    assert seconds(desk, run)[0] == [("queued", 5), ("failed", 2), ("backoff", 4)]
+    desk.kit.settle()
+    work(7)
+    assert seconds(desk, run) == [
+        [("queued", 5), ("failed", 2), ("backoff", 10), ("work", 2)],
+        [("waiting", 60)],
+        [("waiting", 7)],
+    ]
+
+
+def test_the_time_until_a_person_retries_is_not_backoff(desk, work):
+    @step
+    def once_broken() -> None:
+        work(1)
+        assert current_run().attempt > 1
+
+    run = desk.kit.run(flow("mended", once_broken.s()))
+    work(3600)
+    desk.kit.retry(run)
+    assert seconds(desk, run.id) == [[("failed", 1), ("waiting", 3600), ("work", 1)]]
+
+
+def test_a_run_can_be_run_again_from_a_step(desk):
+    ran = []
+
+    @step
+    def first() -> None:
+        ran.append("first")
+
+    @step
+    def second(_: None) -> None:
+        ran.append("second")
+
+    url = f"/runs/{desk.kit.run(flow('twice', first.s() | second.s())).id}"
+    desk.post(url, do="retry", **{"from": desk.field(f"{url}?step=1", "from")})
+    desk.kit.settle()
+    assert ran == ["first", "second", "second"]
+    assert "ended already" in desk.post(url, 409, do="cancel")
+
+
+def test_the_graph_stacks_branches_and_keeps_an_each_in_one_box(desk):
+    @step
+    def same(value: list | int) -> list | int:
+        return value
+
+    inner = group(same.s(), same.s()) | same.s()
+    run = desk.kit.run(flow("shapes", each(same.s()) | group(inner, same.s()) | same.s()), [1, 2])
+    diagram = Diagram(runs.show(desk.ledger, run.id)[1])
+    columns = sorted({box.x for box in diagram.boxes})
+    places = [(columns.index(box.x), box.y) for box in diagram.boxes]
+    assert places == [(0, 81), (1, 27), (1, 81), (2, 54), (1, 135), (3, 81)]
+    assert len(diagram.edges) == 7
+
+
+def test_a_large_each_is_folded_and_its_items_are_paged(desk):
+    @step
+    def check(number: int) -> int:
+        assert number % 100 != 7, f"item {number} is wrong"
+        return number
+
+    run = desk.kit.run(flow("wide", each(check.s(), errors="keep")), list(range(300)))
+    url = f"/runs/{run.id}"
+
+    def items(url):
+        return [int(x) for x in re.findall(r'id="row-1\.(\d+)"', desk.html(url))]
+
+    assert items(url) == [] and "300 of 300, 3 failed" in desk.text(url)
+    assert items(desk.follow(desk.follow(url, "List items"), "Next")) == list(range(25, 50))
+    assert items(troubled := desk.follow(url, "Only failed")) == [7, 107, 207]
+    assert "item 107 is wrong" in desk.text(f"{troubled}&step=1.107")
+    assert "280 more" in desk.text(url)
+    assert desk.client.get(f"{url}?download=output").json() == run.output
+
+
+def test_a_long_loop_and_a_long_log_are_paged(desk):
+    @step
+    def turn(number: int):
+        print(f"turn {number}")
+        return turn.si(number + 1) if number < 219 else number
+
+    url = f"/runs/{desk.kit.run(flow('loops', turn.s()), 0).id}"
+    assert desk.html(url).count('id="row-') == 150
+    assert desk.html(desk.follow(url, "Later steps")).count('id="row-') == 70
+    assert "turn 19 " not in desk.text(url) and "turn 219" in desk.text(url)
+    assert "turn 19 " in desk.text(desk.follow(url, "Earlier<"))
+
+
+@pytest.mark.parametrize("key", ["a/../b?c#d", "..", "100% é"])
+def test_any_id_has_a_page(desk, key):
+    flow("named", sleep(1))
+    desk.run("named", key=key)
+    assert key in desk.text(desk.follow("/runs", "named"))
+
+
+def test_delivery_has_its_own_status(desk):
+    with Receiver() as receiver:
+        desk.write("policies/channels.toml", f'[channels.team]\nwebhook = "{receiver.url}"')
+        desk.jobs('[hello]\ncommand = "echo hello"\ndeliver = "team"')
+        run = desk.run("hello")
+    assert "Delivery Channel State Note team delivered" in desk.text(f"/runs/{run.id}")
+
+
+@pytest.mark.parametrize("few", [0, 5000])
+def test_pages_of_runs_hold_each_match_once_though_their_times_tie(desk, monkeypatch, few):
+    @step
+    def sometimes(number: int) -> None:
+        assert number % 3
+
+    for name, value in {"_FEW": few, "_CHUNK": 4, "_EFFORT": 6}.items():
+        monkeypatch.setattr(f"duly.ledger.browse.{name}", value)
+    flows = [flow(name, sometimes.s()) for name in ("even", "odd")]
+    made = [desk.kit.run(flows[n % 2], n) for n in range(40)]  # the clock stands still
+    for name in (None, "odd"):
+        for state in (None, "failed", "succeeded", "waiting"):
+            found, at = [], Cursor()
+            while at:
+                ids, at = runs.page(desk.ledger, runs.Filter(name, state), at, 3)
+                found += ids
+            wanted = [x.id for x in made if name in (None, x.name) and state in (None, x.state)]
+            assert sorted(found) == sorted(wanted)
