@@ -1,23 +1,29 @@
 """What tokens cost: by `[prices]`, by the provider's own word, or by genai-prices' bundled list."""
 
+from __future__ import annotations
+
 from contextlib import suppress
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
-from genai_prices import calc_price
-from pydantic_ai.usage import RequestUsage
+from genai_prices import Usage, calc_price
 
 from duly.policies.settings import Settings
+
+if TYPE_CHECKING:
+    from pydantic_ai.usage import RequestUsage
 
 # Dollars for a million tokens. OpenRouter bills a model that no list knows, and is told to charge
 # no more than this for it, so that there is a worst case to reserve.
 CEILING = {"prompt": 15, "completion": 75}
 
 
-def cost(model: str, usage: RequestUsage, settings: Settings) -> float | None:
+def cost(model: str, usage: RequestUsage | Usage, settings: Settings) -> float | None:
     """Return dollars, or None for a model that has no price."""
     if price := settings.prices.get(model):
-        return (usage.input_tokens * price.input + usage.output_tokens * price.output) / 1e6
-    if usage.cost is not None:
+        read, written = usage.input_tokens or 0, usage.output_tokens or 0
+        return (read * price.input + written * price.output) / 1e6
+    if not isinstance(usage, Usage) and usage.cost is not None:
         return float(usage.cost)
     if not (listed := _listed(model)):
         return None
@@ -36,7 +42,7 @@ def _listed(model: str) -> tuple[str, str] | None:
     for spelling in (model, model.removeprefix("openrouter/")):
         provider, _, name = spelling.partition("/")
         with suppress(LookupError):
-            trial = calc_price(RequestUsage(input_tokens=1), name, provider_id=provider)
+            trial = calc_price(Usage(input_tokens=1), name, provider_id=provider)
             # An entry with no prices in it would pass for a free model.
             if trial.total_price or name.endswith(":free"):
                 return provider, name

@@ -113,7 +113,10 @@ def describe(
         timeline=timeline,
         collisions=_collisions(catalogue, timeline, span[0]),
         overlaps=_overlaps(runs, timeline),
-        held=[],
+        held=[
+            HeldMessage(x.name, x.channel, _at(x.since, zone), _at(x.until, zone))
+            for x in player.understudy.held.values()
+        ],
         cost_usd=spent.cost,
         known_usd=round(spent.usd, 9),
         month_usd=round(spent.usd * 30 * 86_400 / (span[1] - span[0]), 9),
@@ -184,7 +187,9 @@ def _overlaps(runs: list[Record], timeline: list[SimulatedRun]) -> list[Overlap]
             what = ""
         found += [Overlap(run.name, run.slot, what)] * bool(what)
         if started and run.outcome != "waiting":
-            busy_until[run.name] = max(busy_until.get(run.name, 0), record.get("ended", 1e18))
+            busy_until[run.name] = max(
+                busy_until.get(run.name, 0), record.get("worked") or record.get("ended", 1e18)
+            )
     return found
 
 

@@ -11,6 +11,7 @@ from duly.graph import Graph, Node
 from duly.jobs.catalogue import Catalogue
 from duly.ledger import Ledger, Record
 from duly.ledger.work import split_address
+from duly.operations.deliveries import delivery_of
 from duly.policies.estimates import Estimate
 
 _PAST_RUNS, _LOOKED_AT = 20, 100
@@ -35,12 +36,13 @@ class Course:
     """One run's parts, by their nodes' numbers."""
 
     parts: dict[int, Part] = field(default_factory=dict)
-    idle: bool = False  # the first step of the work finds none
+    idle: bool = False  # its first step finds no work
+    silent: bool = False  # its output is sent to nobody
 
 
 def is_work(node: Node) -> bool:
     """False for the stages that duly puts around the work."""
-    own = node.step.startswith("duly.") and node.step != "duly.command"
+    own = node.step.startswith("duly.") and node.step not in ("duly.command", "duly.refresh_tokens")
     return node.kind in ("step", "branch") and (PROMPT in node.kwargs or not own)
 
 
@@ -90,14 +92,14 @@ class Parts:
         return Course(parts)
 
     def _price(self, prompt: Prompt) -> float | None:
-        from pydantic_ai.usage import RequestUsage
+        from genai_prices import Usage
 
         from duly.agents.prices import cost
 
         settings = self._catalogue.settings
         if not (tier := tier_of(prompt, settings)):
             return None
-        usage = RequestUsage(
+        usage = Usage(
             input_tokens=len(instructions(prompt, self._catalogue.root)) // 4 + _DATA_TOKENS,
             output_tokens=min(_REPLY_TOKENS, tier.max_tokens or _REPLY_TOKENS),
         )
@@ -133,7 +135,7 @@ class Parts:
             part = parts[number] = (alike.pop(0) if alike else None) or guess.parts[number]
             if position.node.kind != "step":  # its time is that of the steps inside it
                 parts[number] = Part(0, part.usd, False, part.items, part.place)
-        return Course(parts)
+        return Course(parts, silent=delivery_of(run).state == "silent")
 
     def _costs(
         self, run: Record, graph: Graph, steps: dict[str, Record]

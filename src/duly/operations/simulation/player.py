@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 from duly.celery.engine import Engine
 from duly.celery.program import CeleryProgram
+from duly.delivery import alerts
 from duly.jobs.catalogue import Catalogue
 from duly.jobs.clock import Clock
 from duly.ledger.work import Commit, Desk
@@ -63,6 +64,8 @@ class Player:
                 due = self._ledger.leases.sweep([_EXECUTOR]).next
                 self._timer_at = math.inf if due is None else self._later(due)
             self._work()
+            if alerts.dispatch(self._engine):
+                self._work()
 
     def _fire(self) -> None:
         while (seen := self._clock.timetable.look(_AT_ONCE))[2]:

@@ -8,16 +8,17 @@ from duly.agents.meter import Meter
 from duly.agents.prompts import tier_of
 from duly.celery import registry
 from duly.celery.engine import Engine
-from duly.errors import Skip
+from duly.errors import Final, Skip
 from duly.jobs.catalogue import Catalogue
 from duly.ledger import Launch, values
 from duly.ledger.spend import Cap, Need, Refusal, Use
 from duly.ledger.work import Claim, Commit, split_address
+from duly.operations.simulation import post
 from duly.operations.simulation.parts import Course, Part, Parts, is_work, prompt_of
 from duly.policies.gates import Gate
 from duly.policies.steps import DEFAULT_TIME_LIMIT
 from duly.runtime import failures
-from duly.runtime.attempt import Attempt, Shift, current
+from duly.runtime.attempt import Attempt, Pause, Shift, current
 
 _VALUE = '"A simulated output."'
 _ITEMS = 50  # the most that an each is given; each of them then stands for several
@@ -39,10 +40,12 @@ class Understudy:
         self._parts, self._failure_rate = parts, failure_rate
         self._courses: dict[str, Course] = {}
         self.trips: list[Trip] = []
+        self.held: dict[tuple[str, str], post.Held] = {}
 
     def perform(self, claim: Claim) -> tuple[float, Commit]:
         """Return how long the attempt takes, and its report."""
-        attempt = Attempt(self._shift, claim._replace(input=_VALUE))
+        own = values.is_arguments(claim.input)  # any other value was made up by another stand-in
+        attempt = Attempt(self._shift, claim if own else claim._replace(input=_VALUE))
         if claim.run not in self._courses:
             self._courses[claim.run] = self._parts.course(claim.name, attempt.graph)
         course = self._courses[claim.run]
@@ -50,10 +53,10 @@ class Understudy:
         try:
             if not attempt.has_code:
                 return 0, self._route(attempt, course.parts[claim.number])
+            if attempt.node.step in post.STAGES:
+                return 0, attempt.succeed(post.deliver(attempt, course.silent, self.held))
             return self._act(attempt, course)
-        except BaseException as error:
-            if isinstance(error, KeyboardInterrupt):
-                raise
+        except (Skip, Final, Pause) as error:
             return 0, attempt.fail(error)
         finally:
             current.reset(token)
@@ -63,7 +66,7 @@ class Understudy:
         part, prompt = course.parts[claim.number], prompt_of(node)
         if node.keyed and not claim.token:
             return 0, attempt.commit(outcome="keyed", gates=_keyed(node.gates, claim))
-        if course.idle and is_work(node):
+        if course.idle:
             raise Skip("it found no work")
         if is_work(node) and random.random() < self._failure_rate:
             # Of the kind that passes, so that the step's own retries apply if it has any.

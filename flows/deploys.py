@@ -1,0 +1,41 @@
+"""Tell of each deployment that has failed, once. It reads GitHub's API, and needs no model."""
+
+import os
+from datetime import datetime, timedelta
+from typing import Any
+
+from duly import Skip, current_run, flow, slot_time, step
+from flows.http import PATIENT, request
+
+LOOK_BACK = timedelta(days=2)  # far more than between runs, so that an outage loses nothing
+
+
+@step(needs=["DEPLOY_REPOS", "GITHUB_TOKEN"], **PATIENT)
+def failures() -> str:
+    state, failed = current_run().state, {}
+    for repo in os.environ["DEPLOY_REPOS"].split():
+        for deployment in github(f"{repo}/deployments"):
+            if datetime.fromisoformat(deployment["created_at"]) < slot_time() - LOOK_BACK:
+                continue
+            statuses = github(f"{repo}/deployments/{deployment['id']}/statuses")
+            last = max(statuses, key=lambda status: status["id"], default={})
+            if last.get("state") in ("failure", "error"):
+                where = f"{repo} at {deployment['sha'][:7]}, to {deployment['environment']}"
+                failed[deployment["id"]] = (
+                    f"- {where}: {last['description']} {last.get('log_url', '')}"
+                )
+    if not (new := sorted(failed.keys() - set(state.get("told", [])))):
+        raise Skip("no deployment has failed since the last look")
+    state["told"] = sorted(failed)
+    return "\n".join(["Deployments that failed:", *(failed[each].rstrip() for each in new)])
+
+
+def github(path: str) -> list[dict[str, Any]]:
+    """Return the newest hundred of a repository's list."""
+    url = f"{os.environ.get('GITHUB_API_URL') or 'https://api.github.com'}/repos/{path}"
+    headers = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
+    headers["Authorization"] = f"Bearer {os.environ['GITHUB_TOKEN']}"
+    return list(request("GET", url, headers=headers, params={"per_page": 100}).json())
+
+
+deploys = flow("github-deploy-monitor", failures.s())

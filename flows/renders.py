@@ -1,0 +1,67 @@
+"""Upload finished renders to YouTube, as private videos: publishing stays a person's decision."""
+
+import os
+from pathlib import Path
+
+from duly import Skip, current_run, each, flow, slot_time, step
+from flows import youtube
+from flows.http import PATIENT, Busy, request
+
+SETTLED = 120  # seconds without a change, after which a render is taken to be whole
+
+
+@step(needs="RENDERS_DIR")
+def finished() -> list[Path]:
+    until = slot_time().timestamp() - SETTLED
+    renders = sorted(Path(os.environ["RENDERS_DIR"]).glob("[!.]*.mp4"))
+    if not (whole := [x for x in renders if x.stat().st_size and x.stat().st_mtime < until]):
+        raise Skip("no render has finished")
+    return whole
+
+
+@step(needs="oauth.youtube", time_limit="1h", **PATIENT)
+def upload(render: Path) -> str:
+    """Every attempt, of any run, goes on with one resumable session, so there is one video."""
+    run = current_run()
+    size, changed = run.checkpoint("file", lambda: (render.stat().st_size, render.stat().st_mtime))
+    session = run.once(f"upload:{render}:{changed}", lambda: begin(render, size), idempotent=True)
+    if not session:
+        raise Skip("a trial uploads nothing")
+    reply = request("PUT", session, login="youtube", headers={"Content-Range": f"bytes */{size}"})
+    if reply.status_code == 308:
+        sent = int(reply.headers.get("Range", "-").partition("-")[2] or -1) + 1
+        rest = {
+            "Content-Range": f"bytes {sent}-{size - 1}/{size}",
+            "Content-Length": f"{size - sent}",
+        }
+        with render.open("rb") as file:
+            file.seek(sent)
+            headers = rest | {"Content-Type": "video/mp4"}
+            reply = request("PUT", session, login="youtube", headers=headers, content=file)
+    if reply.status_code == 308:
+        raise Busy(f"YouTube has only a part of {render.name}.")
+    video = reply.json()["id"]
+    if render.exists():
+        (render.parent / "uploaded").mkdir(exist_ok=True)
+        render.rename(render.parent / "uploaded" / f"{render.stem}-{video}.mp4")
+    return f"- {render.stem}: https://studio.youtube.com/video/{video}/edit"
+
+
+def begin(render: Path, size: int) -> str:
+    title = render.stem.replace("<", "").replace(">", "")[:100]  # YouTube's rules for one
+    return request(
+        "POST",
+        f"{youtube.DATA_API}/upload/youtube/v3/videos",
+        login="youtube",
+        params={"uploadType": "resumable", "part": "snippet,status"},
+        headers={"X-Upload-Content-Length": f"{size}", "X-Upload-Content-Type": "video/mp4"},
+        json={"snippet": {"title": title}, "status": {"privacyStatus": "private"}},
+    ).headers["Location"]
+
+
+@step
+def announce(lines: list[str]) -> str:
+    return "\n".join(["Uploaded, and private until you publish them:", *lines])
+
+
+renders = flow("video-render-check", finished.s() | each(upload.s(), limit=1) | announce.s())

@@ -1,0 +1,56 @@
+"""Flag the urgent mail and archive the newsletters. The model only sorts: it cannot touch the mailbox."""
+
+from pydantic import BaseModel
+
+from duly import Skip, ask, current_run, flow, step
+from flows import mail
+from flows.http import PATIENT
+
+
+class Urgent(BaseModel):
+    id: int
+    why: str
+
+
+class Verdict(BaseModel):
+    urgent: list[Urgent]
+    newsletters: list[int]
+
+
+@step(needs=mail.LOGIN, **PATIENT)
+def unsorted() -> list[mail.Letter]:
+    state = current_run().state
+    with mail.mailbox() as box:
+        # A server that renumbers its letters says so, and the old cursor then means nothing.
+        numbering = box.folder.status("INBOX", ["UIDVALIDITY"])["UIDVALIDITY"]
+        last = state["last"] if state.get("numbering") == numbering else 0
+        new = [x for x in mail.unread_since(box, days=7) if x > last][: mail.MOST]
+        if not new:
+            raise Skip("no new mail")
+        state.update(numbering=numbering, last=new[-1])
+        return mail.read(box, new)
+
+
+@step(**PATIENT)
+def file_away(verdict: Verdict) -> str:
+    """Return a line for each urgent letter. With none, nothing is sent."""
+    run = current_run()
+    letters = {letter.id: letter for letter in run.result(unsorted)}
+    urgent = {x.id: x.why for x in verdict.urgent if x.id in letters}
+    newsletters = sorted(letters.keys() & set(verdict.newsletters) - urgent.keys())
+
+    def file() -> None:
+        with mail.mailbox() as box:
+            for letter in urgent:  # box.flag() would also expunge what is marked as deleted
+                box.client.uid("STORE", str(letter), "+FLAGS", r"(\Flagged)")
+            if newsletters:
+                box.move(list(map(str, newsletters)), mail.folder(box, r"\Archive", r"\All"))
+
+    run.once(run.key, file, idempotent=True)
+    return "\n".join(
+        f"- {letters[x].sender}: {letters[x].subject}. {why}" for x, why in urgent.items()
+    )
+
+
+sort = ask(prompt_file="flows/prompts/email-triage.md", model="data", returns=Verdict)
+triage = flow("email-triage", unsorted.s() | sort | file_away.s())
