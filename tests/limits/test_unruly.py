@@ -5,6 +5,8 @@ import json
 import sys
 from pathlib import Path
 
+from duly import step
+from duly.operations import inbox
 from support import until
 
 FINE = """
@@ -126,3 +128,16 @@ def test_corrupt_messages_and_modules_stop_neither_the_worker_nor_its_tasks(site
     site.wait(site.call("fine"))
     for name in ("syntax", "script", "recursive", "binary"):
         assert f"flows/{name}.py" in worker.log.read_text()
+
+
+def test_a_damaged_entry_or_record_holds_up_no_other_step_of_its_lane(kit):
+    echo, link = step(lambda n: n, name="echo"), kit.ledger.link
+    before, damaged, after = (echo.delay(n) for n in range(3))
+    (lane,) = link.call("KEYS", "duly:lane:*")
+    link.call("ZADD", lane, 0, "rubbish")
+    link.call("HSET", f"duly:run:{damaged.id}", "step:0", "{not json")
+
+    assert (before.get(), after.get()) == (0, 2)
+
+    (alert,) = inbox.items(kit.ledger)
+    assert f"{damaged.id} is damaged" in alert.question

@@ -44,7 +44,7 @@ class Channel(redis.Channel):
         try:
             return super()._brpop_read(**options)  # type: ignore[misc]
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            if self.qos._disconnected():
+            if self.connection is None or self.connection.client is None:
                 raise
             logger.error("A corrupt message was dropped: %s: %s", type(error).__name__, error)
             return True

@@ -106,7 +106,16 @@ end
 local function drain(lane, most, accept)
   local key, used = 'duly:lane:' .. lane, 0
   for _, entry in ipairs(call('ZRANGE', key, 0, most - 1)) do
-    if budget <= 0 or not accept(entry) then break end
+    if budget <= 0 then break end
+    -- Left at the head of its lane, a damaged entry would fail every executor's every request.
+    local read, accepted = pcall(accept, entry)
+    if not read then
+      local why = type(accepted) == 'table' and accepted.err or tostring(accepted)
+      local text = 'the step ' .. entry .. ' is damaged in Redis, and was dropped: ' .. why
+      notify('damaged:' .. lane, { kind = 'alert', name = 'ledger', text = text })
+    elseif not accepted then
+      break
+    end
     used = used + 1
   end
   if used > 0 then call('ZREMRANGEBYRANK', key, 0, used - 1) end
