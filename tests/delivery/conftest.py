@@ -1,3 +1,4 @@
+import subprocess
 import textwrap
 from datetime import datetime
 
@@ -81,3 +82,19 @@ def post(kit, tmp_path, monkeypatch, chat, owner):
     )
     post.at("2027-03-01T12:00Z")
     return post
+
+
+def git(*words):
+    who = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    return subprocess.check_output(["git", *who, *map(str, words)], text=True).strip()
+
+
+@pytest.fixture
+def clone(tmp_path):
+    remote, clone = tmp_path / "remote.git", tmp_path / "clone"
+    git("init", "-q", "--bare", "-b", "main", remote)
+    git("init", "-q", "-b", "main", clone)
+    git("-C", clone, "commit", "-q", "--allow-empty", "-m", "First")
+    git("-C", clone, "remote", "add", "origin", remote)
+    git("-C", clone, "push", "-q", "origin", "main")
+    return clone

@@ -2,11 +2,11 @@
 
 import os
 import signal
-import subprocess
 import threading
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from delivery.conftest import git
 
 from duly.operations import inbox, runs
 from support import kill_family, until
@@ -26,11 +26,6 @@ BOUNDARIES = [
 ]
 
 
-def git(*words):
-    who = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
-    return subprocess.check_output(["git", *who, *map(str, words)], text=True).strip()
-
-
 class Trapped(GitHub):
     def answer(self, request):
         if self._springs("before-pr" if request.method == "POST" else "lookup"):
@@ -46,13 +41,8 @@ class Trapped(GitHub):
 
 
 @pytest.fixture
-def github(site, tmp_path):
-    remote, clone, traps = tmp_path / "remote.git", tmp_path / "clone", tmp_path / "traps"
-    git("init", "-q", "--bare", "-b", "main", remote)
-    git("init", "-q", "-b", "main", clone)
-    git("-C", clone, "commit", "-q", "--allow-empty", "-m", "First")
-    git("-C", clone, "remote", "add", "origin", remote)
-    git("-C", clone, "push", "-q", "origin", "main")
+def github(site, tmp_path, clone):
+    remote, traps = tmp_path / "remote.git", tmp_path / "traps"
     traps.mkdir()
     scripts = {traps / "trap": TRAP}
     for hook, name in (("pre-receive", "before-push"), ("post-receive", "after-push")):

@@ -177,6 +177,7 @@ def test_settings_with_no_place_here_stay_in_the_comments(home):
 
 def test_an_import_says_how_to_deliver_again_and_when_that_would_be_held(home):
     night = {"kind": "cron", "expr": "0 3 * * *", "tz": "UTC"}
+    (home.root / "policies").mkdir(exist_ok=True)
     (home.root / "policies/quiet.toml").write_text("quiet.tz = 'UTC'")
     notes = " ".join(home.take([job(schedule=night, failureAlert=False)]).jobs[0].notes)
     assert "name it in `deliver`" in notes

@@ -123,7 +123,7 @@ class Courier:
         return replace(progress, state="delivered")
 
     def _send(self, sender: Sender, parts: list[str], index: int, progress: Progress) -> str | None:
-        named = to_json([self._run.key, sender.name, index, self._digest])
+        named = to_json([self._run.key, sender.name, index, self._digest, sender.version])
         key = f"msg_{hashlib.sha256(named).hexdigest()[:32]}"
         # A receiver remembers keys only for so long.
         recent = self._now - (progress.since or self._now) <= sender.channel.retry_for

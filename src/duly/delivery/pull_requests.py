@@ -34,6 +34,10 @@ class PullRequest(Sender):
     def is_idempotent(self) -> bool:
         return True
 
+    @property
+    def version(self) -> str:
+        return self._capsule.git("rev-parse", "HEAD")
+
     def parts(self) -> list[str]:
         """The changes are the message. Work that printed nothing may still have made some."""
         said = "" if self.message.value is None else self.message.text.strip()

@@ -54,6 +54,11 @@ class Sender:
         """Whether sending a part twice under one key does no harm."""
         return self.channel.idempotent
 
+    @property
+    def version(self) -> str:
+        """What makes it another message although its text is the same."""
+        return ""
+
     def parts(self) -> list[str]:
         """Return what is to be sent, in order. None at all means silence."""
         return [] if is_silent(self.message.value) else [self.message.text]

@@ -95,8 +95,7 @@ class Service(Sender):
             return False
         if self._kind != "telegram":  # which counts what is left once the markup is read
             wanted = plugin.resolve_format(given)
-            part = plugin.dialect_convert(
-                convert_between(given, wanted, self._escaped(part)), wanted
-            )
+            part = convert_between(given, wanted, self._escaped(part))  # type: ignore[no-untyped-call]
+            part = plugin.dialect_convert(part, wanted)
         size = len(part.encode()) if plugin.maxlen_in_bytes else len(part.encode("utf-16-le")) // 2
         return size <= room
