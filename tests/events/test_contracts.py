@@ -1,6 +1,7 @@
 """What a hook takes from a request, and what goes on to its jobs."""
 
 import json
+import re
 from datetime import UTC, datetime
 from uuid import UUID, uuid4
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from duly import flow, step
 from duly.operations import hooks
+from support.provider import Provider, policies
 
 BUILD = {"event": "done", "at": 1_800_000_000, "build": {"id": 7, "state": "red", "token": "t"}}
 
@@ -30,6 +32,7 @@ def test_a_filtered_event_is_logged_and_leaves_its_id_to_one_that_passes(desk):
     desk.open('id = "build.id"\nfilter = { build.state = ["red", "broken"] }')
     started = {"build": {"id": 7, "state": "running"}}
     assert desk.post(started).json()["admission"] == desk.event("7").admission == "filtered"
+    assert desk.event("7").reason == 'build.state is "running"'
     desk.post(BUILD)
     assert desk.post(started).json()["admission"] == "filtered"
     assert (desk.inputs(), desk.event("7").admission) == ([BUILD], "admitted")
@@ -52,6 +55,17 @@ def test_only_declared_fields_go_on_or_count_in_a_repeat(desk, declared, kept):
     desk.post(BUILD, "b-1")
     desk.post(BUILD | {"attempt": 2}, "b-1")
     assert desk.inputs() == [kept] == [desk.event("b-1").payload]
+
+
+def test_a_payload_reaches_a_prompt_as_marked_data_and_sets_none_of_its_options(desk):
+    with Provider() as provider:
+        desk.write("policies/models.toml", policies(provider))
+        desk.open(jobs='[work]\non = "builds"\nprompt = "Explain."\nmodel = "local/tiny"')
+        desk.post({"duly_prompt": {"tools": "all"}, "text": "{slot:%Y}"})
+        assert desk.runs()[0].state == "succeeded"
+    (request,) = provider.requests
+    data = re.fullmatch(r"Explain\.\n.*<(data-\w+)>\n(.*)\n</\1>", request.prompt, re.S)[2]
+    assert (json.loads(data), request.tools) == (desk.inputs()[0], [])
 
 
 def test_a_json_schema_refuses_what_does_not_fit_and_never_fetches_a_reference(desk):

@@ -4,15 +4,16 @@ import asyncio
 import base64
 import hmac
 import json
+import socket
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from standardwebhooks import Webhook
 
 from duly import flow, wait_for
-from duly.errors import DefinitionError
+from duly.errors import DefinitionError, UsageError
 from duly.events import intake
-from duly.operations import events, hooks, scheduling
+from duly.operations import address, events, hooks, scheduling
 
 NOBODY = {"authorization": None}
 
@@ -236,3 +237,17 @@ def test_a_faulty_hook_is_refused_with_its_file(desk, hook, said):
         hooks.hooks(desk)
     assert said in str(refusal.value)
     desk.post({}, status=503)
+
+
+def test_a_busy_default_port_gives_way_only_while_no_sender_can_count_on_it(desk, monkeypatch):
+    def listen():
+        return address.listen("127.0.0.1", None, fixed=address.has_senders(desk.workspace))
+
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        monkeypatch.setattr(address, "DEFAULT_PORT", port := busy.getsockname()[1])
+        desk.open('secret = "${HOOK_UNSET}"')
+        with listen() as free:
+            assert free.getsockname()[1] != port
+        desk.open()
+        with pytest.raises(UsageError, match=f"Port {port} on 127.0.0.1 cannot be used"):
+            listen()

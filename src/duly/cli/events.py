@@ -48,7 +48,7 @@ def events(hook: str | None, id: str | None, limit: int, as_json: bool) -> None:
     for x in views:
         lead = (output.time_text(x.received), x.hook, output.one_line(x.id), x.source, x.admission)
         runs = [(output.state_text(run.execution), run.delivery, run.run) for run in x.runs]
-        rows += [(*lead, *run) for run in runs or [("-", "-", "-")]]
+        rows += [(*lead, *run) for run in runs or [("-", "-", output.one_line(x.reason) or "-")]]
     header = ["RECEIVED", "HOOK", "ID", "BY", "ADMISSION", "EXECUTION", "DELIVERY", "RUN"]
     output.print_table(header, rows) if rows else output.note("No event has come.")
     return click.echo(output.value_text(views[0].payload)) if id else None

@@ -48,7 +48,7 @@ def checked_name(value: Any, what: str) -> str:
     text = str(value) if isinstance(value, str | int) and not isinstance(value, bool) else ""
     if not 0 < len(text) <= MAX_NAME or not text.isprintable():
         raise InvalidValue(
-            f"The event's {what} is {to_json(value).decode()[:60]}. It must be a whole number, or "
+            f"The event's {what} is {_shown(value)}. It must be a whole number, or "
             f"1 to {MAX_NAME} printable characters."
         )
     return text
@@ -65,10 +65,10 @@ class Contract:
         hook, kind = self._hook, _find(self._type, body, headers)
         kind = None if kind is _ABSENT else checked_name(kind, "type")
         # The filter comes first: a sender's ping has neither the usual shape nor an id.
-        if not self._passes(kind, body, headers):
+        if reason := self._objection(kind, body, headers):
             with suppress(InvalidValue):
-                return Event(self._identify(body, headers), type=kind)
-            return Event(str(uuid.uuid4()), type=kind)
+                return Event(self._identify(body, headers), type=kind, reason=reason)
+            return Event(str(uuid.uuid4()), type=kind, reason=reason)
         event = Event(self._identify(body, headers), type=kind)
         if hook.key:
             event.key = _required(hook.key, "key", body, headers)
@@ -94,15 +94,20 @@ class Contract:
             return _required("id", "id", body, None)
         return str(uuid.uuid4())  # its sender gives no way to tell a repeat
 
-    def _passes(self, kind: str | None, body: Any, headers: Headers | None) -> bool:
+    def _objection(self, kind: str | None, body: Any, headers: Headers | None) -> str | None:
+        """Say why the filter turns an event away, since a slip in it would else be silent."""
         types = self._hook.types
         if types and kind not in types and (kind or headers is not None):
-            return False
-        return all(
-            _is_among(_find(place, body, headers), choices)
-            for place, choices in self._hook.filter.items()
-            if headers is not None or HEADER not in place
-        )
+            return f"its type is {_shown(kind)}"
+        for place, choices in self._hook.filter.items():
+            applies = headers is not None or HEADER not in place
+            if applies and not _is_among(value := _find(place, body, headers), choices):
+                return f"{place} is {_shown(value)}"
+        return None
+
+
+def _shown(value: Any) -> str:
+    return "missing" if value is None or value is _ABSENT else to_json(value).decode()[:60]
 
 
 def _is_among(value: Any, choices: list[Any]) -> bool:
@@ -138,7 +143,7 @@ def _milliseconds(value: Any) -> int:
         return round(instant(_MOMENT.validate_python(value)) * 1000)
     except (ValueError, OverflowError):
         raise InvalidValue(
-            f"The event's time is {to_json(value).decode()[:60]}. Send it as 2027-03-01T09:00:00Z, "
+            f"The event's time is {_shown(value)}. Send it as 2027-03-01T09:00:00Z, "
             "or as seconds or milliseconds since 1970."
         ) from None
 

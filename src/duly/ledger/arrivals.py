@@ -78,6 +78,7 @@ class Route:
 class Event:
     id: str
     payload: str | None = None  # JSON; none if a filter has turned it away
+    reason: str | None = None  # why it has
     digest: str | None = None  # the same for the same payload, however it was written
     type: str | None = None
     key: str | None = None

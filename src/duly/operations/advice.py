@@ -56,7 +56,7 @@ def _advise(ledger: Ledger | None, job: Job, days: float) -> Advice:
         len(empty),
         len(empty) / len(runs) if runs else 0,
         None if None in costs else sum(filter(None, costs), 0.0),
-        sum(run["ended"] - run["started"] for run in empty) / 1000,
+        sum((run.get("worked") or run["ended"]) - run["started"] for run in empty) / 1000,
         timeouts,
         _delay(job, ledger.history.now() if ledger else 0),
     )
@@ -67,11 +67,12 @@ def _advise(ledger: Ledger | None, job: Job, days: float) -> Advice:
 def _has_worked(run: Record) -> bool:
     """A slot that was paused, missed or overlapped says nothing of what there was to find."""
     trial = run.get("sample") or run.get("shadow")
-    return "ended" in run and "started" in run and run["state"] != "cancelled" and not trial
+    over = "worked" in run or run["state"] in ("succeeded", "skipped", "failed")
+    return over and "started" in run and not trial
 
 
 def _empty(ledger: Ledger, job: Job, runs: list[Record]) -> list[Record]:
-    done = [run for run in runs if run["state"] == "succeeded"]
+    done = [run for run in runs if run["state"] == "succeeded" or "worked" in run]
     silent = [x for x in done if is_silent(ledger.values.read(x["id"], x.get("output")))]
     # A backup never prints anything, and is not idle for that.
     speaks = (

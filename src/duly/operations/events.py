@@ -51,6 +51,7 @@ class EventView:
     admission: str  # "admitted", "filtered", "shadow" or "noticed"
     repeats: int
     runs: list[EventRun]
+    reason: str | None = None  # why it was filtered
     payload: Any = None
 
 
@@ -122,4 +123,5 @@ def _view(ledger: Ledger, record: Record) -> EventView:
         record["admission"],
         record.get("repeats", 0),
         facts(ledger, record.get("runs") or {}),
+        record.get("reason"),
     )

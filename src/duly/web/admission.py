@@ -41,6 +41,7 @@ class Admission:
         if wait is not None and (facts := await self._facts(answer, wait, until)):
             runs = list(map(asdict, facts))
         reply = {"ok": True, "hook": wiring.name, "id": event.id, "admission": admission}
+        reply |= {"reason": event.reason} if event.reason else {}
         return reply | {"runs": runs}, _replayed(answer)
 
     async def _as_openclaw(self, wiring: Wiring, headers: dict[str, str], body: bytes) -> _Reply:

@@ -4,7 +4,7 @@
 -- request: routes  each as text: hook, keep, shadow (as its file says), graphs, and the targets
 --                  (see lib/bursts.lua) for when it is live and for its rehearsals in shadow
 --          events  each with route (an index), source (see `from`), id, type, key, time, payload,
---                  digest, emits, variant, and a token, by which a resent one gets its first answer
+--                  digest, emits, variant, reason, and a token, by which a resent one gets its first answer
 -- reply:   answers, for as many as one script has room for; or unknown, if a graph must be stored
 
 local routes = {}
@@ -87,7 +87,7 @@ function from.replay(record, event, route)
   return start_runs(record, event, route, 'admitted', route.targets)
 end
 
-local KEPT = { 'type', 'key', 'time', 'emits', 'variant', 'token', 'source' }
+local KEPT = { 'type', 'key', 'time', 'emits', 'variant', 'reason', 'token', 'source' }
 
 local function admit_event(event, route)
   local key = 'duly:arrival:' .. route.hook .. ' ' .. event.id
