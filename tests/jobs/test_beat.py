@@ -97,7 +97,7 @@ def test_an_interrupted_command_counts_as_a_failure_and_follows_its_policy(site)
         until((site.root / "started").exists)
         kill_family(worker)
         worker = site.worker()
-        [step] = site.wait(run, state).steps
+        step, _report = site.wait(run, state).steps
         assert (step.attempts, "It may have acted" in step.history[0].error) == (attempts, True)
         (site.root / "started").unlink()
 

@@ -72,7 +72,8 @@ def test_a_gate_skips_only_when_it_finds_no_work_and_fails_when_it_is_broken(
 ):
     office.publish(f"[job]\n{gate}\ncommand = 'printf work:; cat'")
     run = office.run("job")
-    assert (run.state, run.output, run.steps[-1].attempts) == (state, output, int(bool(output)))
+    *_, work, _report = run.steps
+    assert (run.state, run.output, work.attempts) == (state, output, int(bool(output)))
 
 
 def test_a_flow_gets_its_input_through_a_gate_and_after_hydrated_data(office):
