@@ -7,8 +7,10 @@ import pytest
 from celery import group
 
 from duly import approval, current_run, each, flow, sleep, step
+from duly.jobs.retention import Retainer
 from duly.ledger.browse import Cursor
 from duly.operations import inspection, runs, waterfall
+from duly.policies.retention import Retention
 from duly.web.dashboard.diagram import Diagram
 from support.receivers import Receiver
 
@@ -162,3 +164,24 @@ def test_pages_of_runs_hold_each_match_once_though_their_times_tie(desk, monkeyp
                 found += ids
             wanted = [x.id for x in made if name in (None, x.name) and state in (None, x.state)]
             assert sorted(found) == sorted(wanted)
+
+
+def test_an_archived_run_keeps_its_page_and_its_place_in_lists(desk, tmp_path):
+    @step
+    def echo(text: str) -> str:
+        print("echoed")
+        return text
+
+    flow("echoes", each(echo.s()))
+    desk.jobs('[old]\nflow = "echoes"')
+    url = f"/runs/{desk.run('old', ['long ' * 1000, 'short']).id}"
+    for _ in range(55):
+        desk.run("echoes", ["more"])
+    desk.kit.advance("8d")
+    before, desk.ledger.archive.folder = desk.text(url), tmp_path / "archive"
+    retainer = Retainer(desk.ledger)
+    while desk.ledger.history.counts()["runs"]:
+        retainer.round(Retention())
+    assert desk.text(url).replace(" archived", "", 1) == before != desk.text(url)
+    assert desk.follow(desk.follow("/runs", "Older"), "old") == url
+    assert f'<a class="mark succeeded" href="{url}"' in desk.html("/")

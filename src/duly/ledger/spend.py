@@ -6,10 +6,11 @@ Callers deal in dollars and seconds. The scripts count in billionths of a dollar
 import itertools
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 from fnmatch import fnmatchcase
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -97,6 +98,11 @@ class Total:
         counts = (int(account.get(name, 0)) for name in ("tokens", "unpriced", "calls"))
         return cls(account.get("usd", 0) / _SCALE["usd"], *counts)
 
+    @classmethod
+    def sum(cls, totals: Iterable["Total"]) -> "Total":
+        rows = ((x.usd, x.tokens, x.unpriced, x.calls) for x in totals)
+        return cls(*map(sum, zip(*rows, strict=True)))
+
     @property
     def cost(self) -> float | None:
         return None if self.unpriced else round(self.usd, 9)
@@ -115,9 +121,9 @@ class Day:
     unscheduled: int = 0  # those of them that no slot started
     samples: int = 0
 
-    @property
+    @cached_property
     def total(self) -> Total:
-        return sum(self.models.values(), Total())
+        return Total.sum(self.models.values())
 
 
 class Charge(NamedTuple):
@@ -190,14 +196,8 @@ class Spend:
         found: dict[str, dict[date, Day]] = {}
         replies = self._link.pipeline([("HGETALL", f"{keys.COSTS}{day}") for day in days])
         for day, reply in zip(days, replies, strict=True):
-            for label, text in zip(reply[::2], reply[1::2], strict=True):
-                (name, _, model), line = label.decode().partition(" "), from_json(text)
-                entry = found.setdefault(name, {}).setdefault(day, Day())
-                if not model:
-                    for counter, count in line.items():
-                        setattr(entry, counter, int(count))
-                elif line:
-                    entry.models[model] = Total.of(line)
+            for name, spent in _day(tuple(reply)).items():
+                found.setdefault(name, {})[day] = spent
         return found
 
     def so_far(self, owner: str, today: date) -> dict[str, Total]:
@@ -260,6 +260,20 @@ class Spend:
             if (reply := self._link.run(script, request))["outcome"] != "clock":
                 return reply
             self._lead = reply["now"] / 1000 - time.time()
+
+
+@lru_cache(maxsize=256)  # a page that stays open asks again, and only today has changed
+def _day(pairs: tuple[bytes, ...]) -> dict[str, Day]:
+    found: dict[str, Day] = {}
+    for label, text in zip(pairs[::2], pairs[1::2], strict=True):
+        (name, _, model), line = label.decode().partition(" "), from_json(text)
+        entry = found.setdefault(name, Day())
+        if not model:
+            for counter, count in line.items():
+                setattr(entry, counter, int(count))
+        elif line:
+            entry.models[model] = Total.of(line)
+    return found
 
 
 def midnight(day: date, zone: ZoneInfo) -> int:

@@ -42,10 +42,11 @@ def find(
 def _too_often(job: Job, days: dict[date, Day], zone: ZoneInfo) -> str | None:
     """A slot's run is never one too many, even if it was caught up on a later day."""
     extras, cost = {}, 0.0
-    for day, spent in days.items() if job.policy.is_scheduled else ():
+    suspects = {day: spent for day, spent in days.items() if spent.unscheduled}
+    for day, spent in suspects.items() if job.policy.is_scheduled else ():
         start, end = midnight(day, zone), midnight(day + timedelta(1), zone)
         slots = islice(takewhile(end.__gt__, job.policy.slots(start - 1)), spent.runs)
-        if spent.unscheduled and (extra := min(spent.unscheduled, spent.runs - len(list(slots)))):
+        if extra := min(spent.unscheduled, spent.runs - len(list(slots))):
             extras[day] = extra
             cost += extra * spent.total.usd / spent.runs
     if not extras:

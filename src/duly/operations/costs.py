@@ -75,7 +75,7 @@ def costs(deployment: Deployment, days: int = 7) -> Costs:
         for name, past in history.items()
         if totals[name].calls or skips[name]
     ]
-    daily = {day: sum((_total(x, [day]) for x in history.values()), Total()) for day in period}
+    daily = {day: Total.sum(x[day].total for x in history.values() if day in x) for day in period}
     return Costs(
         period[0],
         today,
@@ -112,7 +112,7 @@ def _spender(
     runs = sum(day.runs for day in days)
     # A job that found no work at all in these days is judged by its earlier runs.
     basis = days if runs else list(past.values())
-    paid, count = sum((day.total for day in basis), Total()).cost, sum(x.runs for x in basis)
+    paid, count = Total.sum(day.total for day in basis).cost, sum(x.runs for x in basis)
     return Spender(
         name,
         total.cost,
@@ -130,7 +130,7 @@ def _spender(
 
 
 def _total(past: dict[date, Day], days: list[date]) -> Total:
-    return sum((past[day].total for day in days if day in past), Total())
+    return Total.sum(past[day].total for day in days if day in past)
 
 
 def _trend(now: Total, before: Total) -> float | None:

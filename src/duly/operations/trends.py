@@ -46,6 +46,6 @@ def point(run: Record) -> Point:
         run["id"],
         run.get("slot") or run["created"] / 1000,
         outcome_of(run),
-        (run["ended"] - run["started"]) / 1000 if worked else None,
+        (run.get("worked", run["ended"]) - run["started"]) / 1000 if worked else None,
         Total.of(run["spend"]).cost if run.get("spend") else 0,
     )
