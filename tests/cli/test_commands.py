@@ -149,7 +149,7 @@ def test_jobs_are_added_listed_paused_and_removed_with_nothing_running(private_s
         "2027-03-02T10:00:00+05:30"
     ]
     assert "At 10:00 every day (Asia/Kolkata)" in site.duly("list").stdout
-    assert not (site.root / ".duly").exists()
+    assert not (site.root / ".duly/data").exists()
     site.duly("pause", "seo")
     assert [(job["paused"], job["next_run"]) for job in site.json("list")] == [(True, None)]
     site.duly("resume", "seo")

@@ -28,8 +28,8 @@ class _ForToml(GenerateJsonSchema):
         full = self.generate_inner(schema["schema"])
         if "properties" in full:
             return full | {"type": ["object", *_SHORTHAND]}
-        if full.get("type") == "object":  # its keys are the user's own, and may be dotted
-            return {"type": "object"}
+        if "anyOf" in full.get("additionalProperties", {}):
+            return {"type": "object"}  # the user's own keys, which nest where they have dots
         item = [full["items"]] if "items" in full else []
         return {"anyOf": [full, *item, {"type": _SHORTHAND}]}
 
