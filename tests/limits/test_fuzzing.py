@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from duly.errors import DefinitionError, InvalidValue, UsageError
 from duly.importers import crontab
+from duly.importers.openclaw import jobs as openclaw
 from duly.jobs import toml_text
 from duly.ledger import address
 from duly.policies import cron, durations, files, gates
@@ -141,3 +142,22 @@ def test_a_url_is_read_or_refused_without_its_password(scheme, rest):
     else:
         assert found.hosts or found.socket
         assert "hunter2" not in repr(found)
+
+
+def some_of(*keys, values):
+    return st.dictionaries(st.sampled_from(keys), values, max_size=3)
+
+
+LOOSE = VALUES | st.sampled_from([None, 1e300, "UTC", "Mars/Olympus", "0001-01-01T00:00+14:00"])
+
+
+@quick
+@given(
+    some_of("expr", "tz", "staggerMs", "everyMs", "anchorMs", "at", values=CRON | LOOSE),
+    some_of("kind", "model", "timeoutSeconds", "argv", "env", "toolsAllow", "to", values=LOOSE),
+    some_of("id", "name", "delivery", "failureAlert", "sessionTarget", "trigger", values=LOOSE),
+)
+def test_every_job_of_an_openclaw_store_becomes_a_job_or_has_a_reason(schedule, payload, rest):
+    job = {"schedule": schedule, "payload": {"message": "Go."} | payload} | rest
+    (entry,) = openclaw.entries([job], "UTC")
+    assert entry.reason or entry.options
