@@ -60,7 +60,9 @@ class Metrics:
         runs = Total("duly_runs", "Runs that have ended.", labels=["name", "state"])
         steps = Total("duly_step_failures", "Final failures of steps.", labels=["name"])
         took = HistogramMetricFamily(
-            "duly_run_duration_seconds", "From the first step to the end.", labels=["name"]
+            "duly_run_duration_seconds",
+            "From the first step to the end of the work.",
+            labels=["name"],
         )
         for name, counts in counters.items():
             for state in _ENDINGS:

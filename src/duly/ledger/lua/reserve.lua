@@ -105,6 +105,7 @@ elseif reply.outcome == 'go' then
   local charge = {
     address = step.address, attempt = request.attempt, at = now, uses = { reply.granted }, unsettled = true,
   }
+  step.run.refused = nil
   count_run(payer)
   book(payer, reply.granted, 1)
   hold_back(reservation, 1)

@@ -39,6 +39,11 @@ if hold then
   local old = cjson.decode(call('HGET', HOLDS, hold.name) or '{}')
   hold.due = math.max(now + hold.length, old.due or 0)
   call('HSET', HOLDS, hold.name, cjson.encode(hold))
+  local refused = hold.alert and load_run(request.run)
+  if refused then
+    refused.refused = true -- until its next call
+    put(refused, 'run', refused)
+  end
   if hold.alert and not old.alert then
     notify('provider:' .. hold.name, { kind = 'alert', name = hold.name, run = request.run, text = hold.alert })
   end

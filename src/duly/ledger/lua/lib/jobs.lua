@@ -147,6 +147,8 @@ local function report_failure(run)
     notice.text = 'critical: it failed after ' .. tries .. (tries > 1 and ' tries' or ' try')
   elseif run.capped then
     return jobs.begins(run, 'capped')
+  elseif run.refused then -- its provider's alert has said why
+    return
   end
   local key, news, new = trouble .. ':' .. run.name, jobs.begins(run, trouble)
   if new or call('HEXISTS', 'duly:notices', key) == 1 then notify(key, notice, news) end

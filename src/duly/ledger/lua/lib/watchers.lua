@@ -27,7 +27,8 @@ do -- a Lua function has room for 200 locals, and the whole library is one funct
     count_up('runs ' .. (run.missed and 'missed' or run.state), run.name, run.missed and run.slots or 1)
     if run.state ~= 'succeeded' and run.state ~= 'failed' then return end
     call('HSET', 'duly:counters', 'last ' .. run.state .. ' ' .. run.name, now)
-    local took, bound = now - (run.reopened or run.started or now), '+Inf'
+    -- A message that is held, or a draft that waits, is no part of the work.
+    local took, bound = math.max(0, (run.worked or now) - (run.reopened or run.started or now)), '+Inf'
     for _, seconds in ipairs(DURATION_BOUNDS) do
       if bound == '+Inf' and took <= seconds * 1000 then bound = seconds end
     end
