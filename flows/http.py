@@ -7,13 +7,13 @@ from functools import cache
 from html import unescape
 from typing import TYPE_CHECKING, Any
 
-from duly import StepOptions, oauth_token
+from duly import oauth_token
 
 if TYPE_CHECKING:
     from httpx2 import Client, Response
 
 # For a step that talks to a service: three more tries, if the fault is of the kind that passes.
-PATIENT: StepOptions = {"autoretry_for": (ConnectionError, TimeoutError), "retry_backoff": 10}
+PATIENT: dict[str, Any] = {"autoretry_for": (ConnectionError, TimeoutError), "retry_backoff": 10}
 
 
 class Busy(ConnectionError):

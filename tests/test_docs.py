@@ -16,7 +16,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
-@pytest.mark.parametrize("page", ["docs/flows.md", "docs/inside-steps.md", "docs/testing.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/flows.md", "docs/inside-steps.md", "docs/testing.md", "docs/patterns.md"]
+)
 def test_python_examples_load_and_their_tests_pass(page, duly_kit):
     for number, block in enumerate(blocks(page, "python")):
         defined = {"__name__": f"example{number}"}
@@ -29,7 +31,16 @@ def test_python_examples_load_and_their_tests_pass(page, duly_kit):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/jobs.md", "docs/events.md", "docs/reports.md", "docs/delivery.md"]
+    "page",
+    [
+        "README.md",
+        "docs/jobs.md",
+        "docs/events.md",
+        "docs/reports.md",
+        "docs/delivery.md",
+        "docs/patterns.md",
+        "docs/simulate.md",
+    ],
 )
 def test_toml_examples_are_valid(page):
     found = blocks(page, "toml")

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from duly.app import App, adopt
     from duly.celery.controls import Canvas, ItemError, approval, branch, each, sleep, wait_for
     from duly.celery.flows import Flow, flow
-    from duly.celery.steps import Step, StepOptions, step
+    from duly.celery.steps import Step, step
     from duly.delivery import deliver
     from duly.errors import DulyError, Skip
     from duly.jobs.times import slot_time
@@ -33,7 +33,7 @@ _HOMES = {
         "wait_for",
     ),
     "duly.celery.flows": ("Flow", "flow"),
-    "duly.celery.steps": ("Step", "StepOptions", "step"),
+    "duly.celery.steps": ("Step", "step"),
     "duly.delivery": ("deliver",),
     "duly.errors": ("DulyError", "Skip"),
     "duly.jobs.times": ("slot_time",),
@@ -50,7 +50,6 @@ __all__ = [
     "ItemError",
     "Skip",
     "Step",
-    "StepOptions",
     "adopt",
     "approval",
     "ask",

@@ -2,7 +2,7 @@ import pytest
 
 from duly import ask, flow, step
 from duly.errors import UsageError
-from duly.operations import inbox, jobs
+from duly.operations import inbox, jobs, scheduling
 from duly.policies.models import KEY_NAMES
 
 HOURLY = '[poll]\nevery = "1h"\n'
@@ -30,6 +30,8 @@ def test_a_job_is_off_and_silent_until_its_setting_is_there(office, monkeypatch)
     assert inbox.items(office.ledger) == []
     with pytest.raises(UsageError, match="'poll' is off: it needs MAILBOX"):
         office.run("poll")
+    with pytest.raises(UsageError, match="is off"):
+        scheduling.run_slot(office, "poll", "latest")
 
     monkeypatch.setenv("MAILBOX", "mine")
     office.publish()
@@ -61,6 +63,19 @@ def test_a_job_needs_what_the_steps_of_its_flows_need(office):
     office.write("policies/logins.toml", f"[oauth.work]\n{login}")
     office.publish(f'{HOURLY}flow = "outer"')
     assert needs(office) == {"poll": ["MAILBOX", "WORK_LOGIN", "OPENROUTER_API_KEY"]}
+
+
+def test_an_unset_channel_keeps_off_only_the_jobs_that_deliver_to_it(office):
+    office.write("policies/channels.toml", '[channels.me]\nurl = "tgram://${MAILBOX}/1"')
+    office.publish(f'{HOURLY}command = "true"\ndeliver = "me"\n[other]\ncommand = "true"')
+    assert needs(office) == {"other": [], "poll": ["MAILBOX"]}
+
+
+def test_adding_a_job_says_what_keeps_it_off(office):
+    table = {"every": "1h", "prompt": "Hello.", "model": "bulk"}
+    assert scheduling.add(office, "new", table, "new.toml", move=False).needs == [
+        "OPENROUTER_API_KEY"
+    ]
 
 
 def test_a_need_that_names_no_table_is_a_fault_of_that_job(office):

@@ -11,6 +11,7 @@ from duly.operations import runs
 from duly.operations.deployment import Deployment
 from duly.operations.simulation import Scenario, simulate
 from duly.workspace import Workspace
+from support.receivers import Receiver
 
 MONDAY = datetime(2027, 2, 1, 0, 30, tzinfo=UTC)
 SETTINGS = """
@@ -165,6 +166,26 @@ def test_child_flows_run_and_an_approval_is_left_waiting(stage):
     flow("letter", flow("drafting", draft.s()).s() | approval("Send it?"))
     found = stage.play('[letter]\ncron = "0 9 * * *"\nflow = "letter"\ninput = 3')
     assert (outcomes(found), found.inbox) == ({"letter": {"waiting": 1}}, ["letter: Send it?"])
+
+
+def test_quiet_hours_hold_messages_and_mail_waits_for_approval(stage):
+    with Receiver() as chat:
+        mail = f"mailto://127.0.0.1:{chat.port}?from=a@example.com&to=b@example.com"
+        stage.write(
+            "policies/channels.toml", f'channels = {{ me = "{chat.apprise_url}", list = "{mail}" }}'
+        )
+        options = {"late": '"me"', "alarm": '"me"\nurgent = true', "letter": '"list"'}
+        found = stage.play(
+            "".join(
+                f'[{x}]\ncron = "0 3 * * *"\ncommand = "true"\ndeliver = {y}\n'
+                for x, y in options.items()
+            )
+        )
+    assert [(x.name, x.channel, f"{x.until:%H:%M}") for x in found.held] == [
+        ("late", "me", "08:00")
+    ]
+    ended = {x.name: x.ended_at and f"{x.ended_at:%H:%M}" for x in found.timeline}
+    assert (ended, chat.requests) == ({"late": "08:00", "alarm": "03:00", "letter": None}, [])
 
 
 def test_a_job_that_is_off_is_left_out_unless_asked_for(stage):

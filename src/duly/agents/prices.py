@@ -21,7 +21,7 @@ CEILING = {"prompt": 15, "completion": 75}
 def cost(model: str, usage: RequestUsage | Usage, settings: Settings) -> float | None:
     """Return dollars, or None for a model that has no price."""
     if price := settings.prices.get(model):
-        read, written = usage.input_tokens or 0, usage.output_tokens or 0
+        read, written = int(usage.input_tokens or 0), int(usage.output_tokens or 0)
         return (read * price.input + written * price.output) / 1e6
     if not isinstance(usage, Usage) and usage.cost is not None:
         return float(usage.cost)

@@ -67,6 +67,8 @@ def add(
         )
     else:
         click.echo(f"Job '{name}' added. It runs {added.schedule or 'on demand'}.")
+    if added.needs:
+        output.note(f"It stays off until .env or the environment has {', '.join(added.needs)}.")
     if added.held:
         click.echo(f"It runs on time, but {added.held}. With --urgent they are not.")
     if added.shares_with:

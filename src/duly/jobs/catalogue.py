@@ -15,7 +15,7 @@ from duly.delivery import check_delivery
 from duly.errors import DefinitionError, NotFound, UsageError, suggest
 from duly.jobs import stagger
 from duly.jobs.job import Job, as_arguments, find_flow, flow_names
-from duly.jobs.needs import Needs
+from duly.jobs.needs import Needs, is_off
 from duly.jobs.sources import gathering
 from duly.ledger import Launch
 from duly.policies.files import line_of, parse_toml, read_text
@@ -126,10 +126,8 @@ class Catalogue:
         """Prepare a run of a job, or else of a flow."""
         if job := self.find(name):
             # Input may stand in for a setting, and a missing key or channel fails in plain words.
-            if given is None and (lacks := Needs(self.settings).declared(job.policy)):
-                raise UsageError(
-                    f"Job {name!r} is off: it needs {', '.join(lacks)}, in the environment or .env."
-                )
+            if given is None and Needs(self.settings).declared(job.policy):
+                raise is_off(name, job.lacks)
             return job.launch(self.engine, given)
         if name not in flow_names():
             raise self._unknown("job or flow", name, {*self.jobs, *flow_names()})

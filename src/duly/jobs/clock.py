@@ -16,6 +16,7 @@ from duly.celery.engine import Engine
 from duly.errors import UsageError
 from duly.jobs.catalogue import Catalogue
 from duly.jobs.job import Job
+from duly.jobs.needs import is_off
 from duly.jobs.slots import NEVER, due_slots, run_id
 from duly.ledger import values
 from duly.ledger.runs import spec_of
@@ -58,6 +59,8 @@ class Clock:
                 graphs += launch.graphs()
                 entries.append(self._entry(job, launch.template(), launch.arguments, now))
         gone = stored.keys() - jobs.keys() - unread
+        for off in (x for x in map(catalogue.jobs.get, gone) if x and x.lacks):
+            logger.warning("%s", is_off(off.name, off.lacks))
         entries += [{"name": x, "key": self._redbeat.key_prefix + x, "remove": True} for x in gone]
         ledger.graphs.store(*graphs)
         # A job that loses its clock loses its cursor, so the slots that are due are recorded first.

@@ -8,13 +8,19 @@ from duly.agents.steps import PROMPT
 from duly.celery import registry
 from duly.celery.flows import Flow
 from duly.celery.steps import Step
-from duly.errors import DefinitionError, suggest
+from duly.errors import DefinitionError, UsageError, suggest
 from duly.graph import Graph
 from duly.policies.jobs import JobPolicy
 from duly.policies.models import KEY_NAMES, READ_ON_USE
 from duly.policies.needs import is_set, unset
 from duly.policies.prompts import PromptOptions
 from duly.policies.settings import Settings
+
+
+def is_off(name: str, lacks: list[str]) -> UsageError:
+    return UsageError(
+        f"Job {name!r} is off: it needs {', '.join(lacks)}, in the environment or .env."
+    )
 
 
 def _tasks(policy: JobPolicy) -> list[str]:

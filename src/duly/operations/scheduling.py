@@ -14,6 +14,7 @@ from duly.delivery.checks import holding
 from duly.errors import DefinitionError, DulyError, UsageError
 from duly.jobs import editing, stagger
 from duly.jobs.job import Job
+from duly.jobs.needs import Needs, is_off
 from duly.jobs.slots import run_id
 from duly.ledger import Launch, Ledger
 from duly.operations.deployment import Deployment
@@ -32,6 +33,7 @@ class Added:
     next_run: datetime | None
     shares_with: list[str]  # jobs in the same five minutes
     free: str | None  # the next schedule that shares with none
+    needs: list[str]  # unset settings, which keep it off
     held: str | None = None  # when quiet hours will hold its messages
 
 
@@ -83,7 +85,8 @@ def add(
     job = deployment.reread().get(name) if automatic else catalogue.parse(name, table, source)
     next_run = next(iter(upcoming(job, now, 1)), None)
     instead, held = _written(free) if free else None, holding(job.policy, job.settings, now)
-    return Added(name, source, _written(table), next_run, sharing, instead, held)
+    needs = Needs(job.settings).lacks(job.policy)
+    return Added(name, source, _written(table), next_run, sharing, instead, needs, held)
 
 
 def _delayed(table: dict[str, Any], delay: int) -> dict[str, Any]:
@@ -176,6 +179,8 @@ def backfill(deployment: Deployment, name: str, start: datetime, end: datetime |
 
 
 def _fill(ledger: Ledger, job: Job, launch: Launch, slot: int) -> bool:
+    if job.lacks:
+        raise is_off(job.name, job.lacks)
     launch.slot, cut = slot, None
     if covering := ledger.history.range_over(job.name, slot):
         first, following = covering["slot"], next(job.policy.slots(slot), slot)

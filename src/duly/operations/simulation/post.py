@@ -1,5 +1,6 @@
 """The real delivery, with its approvals, quiet hours and lines, to channels that send nothing."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,10 @@ from duly.delivery.sender import Sender
 from duly.errors import UsageError
 from duly.runtime.attempt import Attempt
 
-STAGES = {steps.draft.name: steps.needs_approval, steps.send.name: steps.carry}
+STAGES: dict[str, Callable[..., Any]] = {
+    steps.draft.name: steps.needs_approval,
+    steps.send.name: steps.carry,
+}
 
 
 @dataclass
