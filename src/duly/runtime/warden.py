@@ -20,20 +20,20 @@ from setproctitle import setproctitle
 
 from duly.errors import Unavailable
 from duly.ledger import Ledger, Link
-from duly.ledger.work import BEAT, LONG_LEASE, Desk
+from duly.ledger.work import BEAT, Desk
 from duly.runtime import logs, memory, processes
 from duly.runtime.attempt import Shift, current_log
 from duly.runtime.board import SILENT, Board, Sitting
 from duly.runtime.executor import Executor
 from duly.runtime.loop import GRACE, LoopExecutor
 from duly.runtime.program import Program
+from duly.runtime.silence import Silence
 from duly.runtime.verdicts import Burial, after_crash, after_kill
 
 logger = logging.getLogger("duly")
 
 _TICK = 0.1
 _SPARE_SECONDS = 60  # how long an executor beyond the least number may stay idle
-_SELF_STOP = LONG_LEASE - 5
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Warden:
         self._burials: deque[Burial] = deque()
         self._cancelling: Collection[str] = ()
         self._next_sweep = self._next_hire = self._swept_at = 0.0
-        self._unrenewed = 0.0  # seconds spent awake since the last renewal
+        self._silence = Silence()
         self._stop: signal.Signals | None = None
         self._wake, self._waker = os.pipe()
         self._lifeline, self._lifeline_end = os.pipe()
@@ -110,7 +110,7 @@ class Warden:
                 if time.monotonic() >= self._next_sweep:
                     self._sweep()
             except Unavailable:
-                pass
+                self._silence.refused(time.monotonic() - began)
             except RuntimeError:  # a damaged record must not cost every worker its steps
                 logger.exception("The ledger refused this worker's report.")
             for child in list(self._children.values()):
@@ -118,15 +118,14 @@ class Warden:
             pause = min(_TICK, max(0, self._next_sweep - time.monotonic()))
             if select.select([self._wake], [], [], pause)[0] and 0 in os.read(self._wake, 4096):
                 self._next_sweep = min(self._next_sweep, time.monotonic() + 0.005)
-            # Capped, so that a host's sleep is not taken for being cut off.
-            self._unrenewed += min(time.monotonic() - began, 5)
+            self._silence.passed(time.monotonic() - began)
 
     def _sweep(self) -> None:
         asked_at = time.monotonic()
         self._next_sweep = asked_at + BEAT
         children = list(self._children.values())
         sweep = self._ledger.leases.sweep([child.id for child in children])
-        self._unrenewed, self._cancelling, self._swept_at = 0, set(sweep.cancelling), asked_at
+        self._silence, self._cancelling, self._swept_at = Silence(), set(sweep.cancelling), asked_at
         if sweep.next is not None:
             self._next_sweep = min(self._next_sweep, time.monotonic() + sweep.next)
         for child in children:
@@ -160,7 +159,7 @@ class Warden:
             self._kill(child)
             self._burials.append(after_crash(child.id, child.board, cause))
         elif (
-            self._unrenewed > _SELF_STOP
+            self._silence.is_too_long
             and not self._ledger.link.is_local  # without a network, nobody else has the ledger
             and any(sitting.guarded for sitting in child.board.sittings())
         ):

@@ -10,10 +10,12 @@
 -- When nobody has renewed, the fault is not the workers': the server was down or the host asleep.
 local gap = now - (tonumber(call('HGET', META, 'pulse')) or now)
 call('HSET', META, 'pulse', now)
-if gap > 3 * request.beat then
+-- A clock that was set back, or a new primary's, must not keep a dead worker's lease in the future.
+if gap > 3 * request.beat or gap < 0 then
+  local shift = gap < 0 and gap or gap - 3 * request.beat
   local leases = call('ZRANGE', LEASES, 0, -1, 'WITHSCORES')
   for index = 1, #leases, 2 do
-    call('ZADD', LEASES, math.min(now, leases[index + 1] + gap - 3 * request.beat), leases[index])
+    call('ZADD', LEASES, math.min(now, leases[index + 1] + shift), leases[index])
   end
 end
 

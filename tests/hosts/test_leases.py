@@ -1,0 +1,46 @@
+"""Leases when clocks jump, and when the network makes a worker's own requests hang."""
+
+from datetime import timedelta
+
+import pytest
+
+from duly import step
+from duly.ledger.work import LEASE, LONG_LEASE, Desk
+from duly.runtime.silence import Silence
+
+
+@pytest.mark.parametrize("jump", [-3600, 3600])
+def test_a_jump_of_the_servers_clock_ends_the_dead_workers_lease_and_no_other(kit, jump):
+    task, ledger = step(lambda: 1, name="held"), kit.ledger
+    for name in ("dead", "live"):
+        task.delay()
+        desk = Desk(ledger.link, ledger.values, name, ["celery|held"])
+        desk.enlist({})
+        assert desk.exchange([], room=1)
+    ledger.leases.sweep(["dead", "live"])
+    kit.now += timedelta(seconds=jump)
+    ledger.leases.sweep([])
+    for _ in range(int(2 * LEASE)):
+        kit.now += timedelta(seconds=0.5)
+        ledger.leases.sweep(["live"])
+    assert [(x["id"], x["holds"]) for x in ledger.history.executors()] == [("live", 1)]
+
+
+@pytest.mark.parametrize("each_try", [0.01, 1.5, 5, 10, 20])
+def test_a_worker_stops_its_lock_holders_in_time_however_long_its_tries_hang(each_try):
+    silence, now, took = Silence(), 0, 1.5  # the first try is on the connection that it had
+    while now < 100:
+        now += took
+        silence.refused(took)
+        if silence.is_too_long:
+            break
+        silence.passed(took)
+        took = each_try
+    assert LONG_LEASE / 2 < now < LONG_LEASE
+
+
+def test_a_sleep_in_the_middle_of_a_renewal_stops_nothing():
+    silence = Silence()
+    silence.refused(60)
+    silence.passed(60)
+    assert not silence.is_too_long
