@@ -40,6 +40,20 @@ def test_mail_and_social_channels_need_approval_whatever_the_job_says(
     assert mail.mails == chat.requests == []
 
 
+def test_a_channel_that_turns_public_under_a_held_message_gets_it_only_once_approved(
+    post, chat, mail
+):
+    post.at("2027-03-01T07:00Z")
+    post.policies(f"channels.out = '{chat.apprise_url}'")
+    post.job(deliver="out")
+    run = post.start()
+    post.policies(f"channels.out = '{mail.url}'")
+    assert "--from draft" in post.after("1h", run).error
+    assert (post.kit.retry(run, from_step="draft").state, mail.mails) == ("waiting", [])
+    post.kit.approve(run)
+    assert (mail.texts, post.worked) == (["Hello"], 1)
+
+
 def test_a_shadow_run_shows_its_message_and_touches_nothing(post, chat):
     effects = []
 

@@ -182,7 +182,8 @@ def test_follow_leaves_a_held_message_and_awake_sends_them_in_order_on_real_work
         site.worker("-c", "3")
         for _ in range(3):
             assert "`duly awake` sends" in site.duly("run", "job", "--follow").stderr
-        assert (mail.mails, site.json("awake")["released"]) == ([], 3)
+        assert mail.mails == []
+        assert site.json("awake")["released"] == 3
         for run in site.runs("job"):
             site.wait(run.id)
         assert mail.texts == ["1", "2", "3"]

@@ -47,10 +47,12 @@ def test_a_message_that_keeps_failing_gives_up_its_place(post, chat):
 def test_retries_pause_for_the_night_and_still_run_out(post, chat):
     chat.answer = lambda request: 500
     post.at("2027-03-01T22:30Z")
-    run = post.after("1h", say(post, "bad")[0])
+    post.policies(f"channels.down = {{ url = '{chat.apprise_url}', retry_for = '10h' }}")
+    post.job(deliver="down")
+    run = post.after("1h", post.start())
     tries = len(chat.requests)
     assert (post.after("8h", run).delivery.state, len(chat.requests)) == ("held", tries)
-    assert post.after("16h", run).delivery.state == "failed"
+    assert post.after("1h", run).delivery.state == "failed"
 
 
 def test_awake_releases_messages_and_suspends_quiet_hours_for_a_while(post, chat):

@@ -12,6 +12,7 @@ from duly.agents.rules import current_rules
 from duly.delivery.sender import Message, Refused, Sender, Unsure
 from duly.errors import UsageError
 from duly.ledger import Record
+from duly.ledger.work import split_address
 from duly.policies import needs
 from duly.policies.durations import in_words
 from duly.policies.files import expand
@@ -95,6 +96,9 @@ class Courier:
     def _try(self, sender: Sender, progress: Progress, urgent: bool) -> Progress:
         if not (parts := sender.parts()):
             return Progress("silent")
+        if sender.is_public and not self._was_approved():
+            again = f"`duly retry {self._run.id} --from draft` asks for approval"
+            return Progress("failed", reason=f"the channel has become a public one. {again}")
         progress = replace(progress, state="sending", parts=len(parts), reason=None, until=None)
         if sender.channel.keeps_quiet and not urgent:
             first = self._is_overdue(progress) or self._visit(join=sender.name).get("first")
@@ -160,6 +164,13 @@ class Courier:
             )
             self._ledger.notices.post(f"channel:{sender.name}", sender.name, text)
         return replace(progress, state="retrying", until=until)
+
+    def _was_approved(self) -> bool:
+        """Whether the `draft` step before this one took its branch. A URL can change meanwhile."""
+        frame, _, indices = split_address(self._attempt.claim.address)
+        first = self._attempt.graph.heads(self._attempt.position.up or 0)[0]
+        address = ".".join([f"{frame}{first}", *indices])
+        return "place" in self._ledger.history.fields(self._run.id, "step", [address])[address]
 
     def _is_overdue(self, progress: Progress) -> bool:
         return bool(progress.tries and progress.since and self._now - progress.since > _PATIENCE)
