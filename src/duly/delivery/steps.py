@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from duly.celery.steps import StepOptions, step
+from duly.celery.steps import step
 from duly.delivery.courier import Courier, Progress
 from duly.errors import Final, UsageError
 from duly.ledger.outbox import UNSENT
@@ -11,7 +11,7 @@ from duly.runtime.context import current_run
 
 # For faults around the sending, such as a policy file caught in mid-edit. After a time limit, the
 # next attempt finds the open intent.
-_PERSISTENT: StepOptions = {
+_PERSISTENT: dict[str, Any] = {
     "autoretry_for": (Exception,),
     "dont_autoretry_for": (Final,),
     "max_retries": 8,

@@ -81,7 +81,7 @@ def is_parked(run: Record, now: float) -> bool:
     if tries := [x.until.timestamp() for x in channels if x.state == "retrying" and x.until]:
         return min(tries) - now > _WATCHED
     if any(x.state == "sending" for x in channels):  # behind other messages
-        return bool(now - run.get("worked", run["created"]) / 1000 > 3 * _WATCHED)
+        return bool(now - (run.get("worked") or run["created"]) / 1000 > 3 * _WATCHED)
     return any(x.state in _UNFINISHED for x in channels)
 
 
