@@ -1,0 +1,110 @@
+"""Starts the runs and answers the inbox, as users would: python caller.py SEED RUNS SECONDS."""
+
+import json
+import os
+import random
+import sys
+import threading
+import time
+import urllib.request
+from contextlib import suppress
+
+from celery import Celery
+from kombu.exceptions import OperationalError
+from redis import RedisError
+
+from duly.errors import DulyError, Unavailable
+from duly.operations import inbox
+from flows.load import FLOWS, ROOT, record
+from workers import app
+
+MIX = {"chain": 62, "chord": 4, "fan": 3, "large": 0.5, "slow": 1, "slow-async": 3, "lock": 7}
+MIX |= {"sleep": 5, "approval": 2, "effect": 3, "blind-effect": 3, "delivery": 1.5, "model": 1.5}
+MIX |= {"event": 2, "message": 1.5}
+BACKLOG, ACCOUNTS = 1500, 4
+flows, ledger = {flow.name: flow for flow in FLOWS}, app.engine.ledger
+stock = Celery(broker=os.environ["DULY_REDIS_URL"], set_as_current=False)  # knows nothing of duly
+
+
+def insist(request, *args, **options):
+    while True:
+        with suppress(Unavailable, OSError, OperationalError, RedisError):
+            return request(*args, **options)
+        time.sleep(0.1)
+
+
+def post_events(numbers):
+    """Each is sent twice, as a sender that retries does."""
+    for n in numbers:
+        headers = {"Authorization": f"Bearer {os.environ['CHAOS_SECRET']}", "Idempotency-Key": n}
+        body = json.dumps({"n": n}).encode()
+        request = urllib.request.Request(f"{os.environ['CHAOS_WEB']}/hooks/news", body, headers)
+        for _ in range(2):
+            insist(urllib.request.urlopen, request, timeout=10).close()
+        record("event", n)
+
+
+def send_messages(numbers):
+    """A message may be dropped or doubled, and is accepted only once it has become a run."""
+    waiting = set()
+    for n in numbers:
+        waiting = send_again(waiting | {f"message-{n}"})
+    while waiting := send_again(waiting):
+        time.sleep(0.5)
+
+
+def send_again(runs):
+    accepted = {run for run in runs if insist(ledger.runs.find, run)}
+    for run in accepted:
+        record("accepted", run, "chain")
+    for run in runs - accepted:
+        insist(stock.send_task, "chain", [0], task_id=run)
+    return runs - accepted
+
+
+def answer():
+    """Approve drafts. Where an outcome is in doubt, look at what the receiver has, as a person would."""
+    while True:
+        with suppress(DulyError):
+            for item in inbox.items(ledger):
+                if item.kind in ("approval", "effect"):
+                    boxes = [ROOT / x / item.run for x in ("mailboxes", "deliveries")]
+                    sent = any(box.exists() and box.read_text() for box in boxes)
+                    inbox.decide(ledger, item, approved=not sent, by="chaos")
+        time.sleep(0.3)
+
+
+def main(seed, runs, seconds):
+    rng, began = random.Random(seed), time.monotonic()
+    kinds = rng.choices(list(MIX), list(MIX.values()), k=runs)
+
+    def paced(*wanted):
+        for n, kind in enumerate(kinds):
+            if kind in wanted:
+                time.sleep(max(0, began + seconds * n / runs - time.monotonic()))
+                yield n
+
+    threading.Thread(target=answer, daemon=True).start()
+    senders = [
+        threading.Thread(target=post_events, args=(paced("event"),)),
+        threading.Thread(target=send_messages, args=(paced("message"),)),
+    ]
+    for sender in senders:
+        sender.start()
+    for n in paced(*flows):
+        while n % 50 == 0 and insist(ledger.history.counts)["open"] > BACKLOG:
+            time.sleep(0.1)
+        run = f"{kinds[n]}-{n}"
+        insist(flows[kinds[n]].apply_async, [n % ACCOUNTS], task_id=run)
+        record("accepted", run, kinds[n])
+    for sender in senders:
+        sender.join()
+    (ROOT / "called").touch()
+    while not (ROOT / "vigil").exists():
+        time.sleep(0.05)
+    insist(flows["vigil"].apply_async, task_id="vigil")
+    threading.Event().wait()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))

@@ -1,0 +1,131 @@
+"""The flows of the chaos run. Each step writes down what it does, in a file that duly never sees."""
+
+import asyncio
+import os
+import secrets
+import time
+from pathlib import Path
+
+from celery import chord
+
+from duly import approval, ask, current_run, deliver, each, flow, sleep, step
+
+ROOT = Path(__file__).parents[1]
+RELEASE = 0  # a rollout raises it
+_RECORDS = os.open(ROOT / "records", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+tough = step(max_crashes=1000)
+
+
+def record(*words):
+    os.write(_RECORDS, " ".join(map(str, words)).encode() + b"\n")
+
+
+def ran(*given):
+    """Record this attempt and what it was given. Return an output that no other attempt has."""
+    run, output = current_run(), secrets.token_hex(6)
+    record("ran", run.key, run.attempt, output, os.getpid(), time.monotonic(), *given)
+    return output
+
+
+@tough
+def begin(n: int = 0) -> str:
+    return ran()
+
+
+@tough
+def follow(given: str) -> str:
+    return ran(given[:12])
+
+
+@tough
+def bulky(given: str) -> str:
+    return ran(given) + "." * 50_000
+
+
+@tough
+def slow(given: str, seconds: float) -> str:
+    output = ran(given)
+    time.sleep(seconds)
+    return output
+
+
+@tough
+async def slow_async(given: str, seconds: float) -> str:
+    output = ran(given)
+    await asyncio.sleep(seconds)
+    return output
+
+
+@tough
+def spread(given: str) -> list[str]:
+    return [ran(given)] * 3
+
+
+@tough
+def join(parts: list[str]) -> str:
+    return ran(*parts)
+
+
+@step(max_crashes=1000, lock="account:{account}")
+def hold(account: int, seconds: float = 0.02) -> str:
+    output, token = ran(), current_run().lock_token
+    record("holds", account, token, output)
+    time.sleep(seconds)
+    record("holds", account, token, output)
+    return output
+
+
+@tough
+def send(given: str, can_look: bool) -> str:
+    output, run = ran(given), current_run()
+    mailbox = ROOT / "mailboxes" / run.id
+
+    def post():
+        time.sleep(0.01)
+        with mailbox.open("a") as letters:
+            letters.write("letter\n")
+        time.sleep(0.03)  # the answer is on its way
+        return True
+
+    def look():
+        return (mailbox.exists() and bool(mailbox.read_text())) or None
+
+    run.once(run.key, post, lookup=look if can_look else None)
+    return output
+
+
+@tough
+def note_event(event: dict) -> str:
+    record("heard", event["n"], current_run().id)
+    return ran()
+
+
+@tough
+def note_slot() -> str:
+    run = current_run()
+    record("slot", run.name, int(run.slot.timestamp()), run.id)
+    return ran()
+
+
+FLOWS = [
+    flow("chain", begin.s() | follow.s() | follow.s()),
+    flow("chord", begin.s() | chord([follow.s(), slow_async.s(0.01)], join.s())),
+    flow("fan", begin.s() | spread.s() | each(follow.s(), limit=2) | join.s()),
+    flow("large", begin.s() | bulky.s() | follow.s()),
+    flow("slow", begin.s() | slow.s(0.6) | follow.s()),
+    flow("slow-async", begin.s() | slow_async.s(2) | follow.s()),
+    flow("lock", hold.s() | follow.s()),
+    flow("sleep", begin.s() | sleep(1) | follow.s()),
+    flow("approval", begin.s() | approval("Go on?") | follow.s()),
+    flow("effect", begin.s() | send.s(True)),
+    flow("blind-effect", begin.s() | send.s(False)),
+    flow("delivery", begin.s() | deliver("reader")),
+    flow(
+        "model",
+        begin.s() | ask("Say it.", model="local/tiny", max_tokens=300),
+        budget={"day": float(os.environ["CHAOS_BUDGET"])},
+    ),
+    flow("hear", note_event.s() | follow.s()),
+    flow("tick", note_slot.s() | (follow.s() | follow.s() if RELEASE % 2 else follow.s())),
+    flow("vigil", begin.s() | chord([slow.s(3), slow_async.s(3), hold.si(-1, 3)], join.s())),
+]

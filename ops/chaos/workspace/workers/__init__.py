@@ -1,0 +1,3 @@
+from duly import App
+
+app = App(__file__)
