@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from duly.celery.steps import step
+from duly.celery.steps import StepOptions, step
 from duly.delivery.courier import Courier, Progress
 from duly.errors import Final, UsageError
 from duly.ledger.outbox import UNSENT
@@ -11,7 +11,7 @@ from duly.runtime.context import current_run
 
 # For faults around the sending, such as a policy file caught in mid-edit. After a time limit, the
 # next attempt finds the open intent.
-_PERSISTENT: dict[str, Any] = {
+_PERSISTENT: StepOptions = {
     "autoretry_for": (Exception,),
     "dont_autoretry_for": (Final,),
     "max_retries": 8,
@@ -25,7 +25,7 @@ class Undelivered(Final):
     """A channel has refused a message for good, or for as long as it is retried."""
 
 
-@step(name="duly.draft", **_PERSISTENT)
+@step(**_PERSISTENT | {"name": "duly.draft"})
 def draft(value: Any, channels: list[str], approve: bool) -> bool:
     """Return whether it needs approval. That is settled here: a URL may be in the environment."""
     return needs_approval(Courier(value), channels, approve)
@@ -45,7 +45,7 @@ def needs_approval(courier: Courier, channels: list[str], approve: bool) -> bool
     return True
 
 
-@step(name="duly.deliver", **_PERSISTENT)
+@step(**_PERSISTENT | {"name": "duly.deliver"})
 def send(value: Any, channels: list[str], urgent: bool, approve: bool) -> list[dict[str, Any]]:
     """Every channel goes as far as it can, whatever becomes of the others."""
     return carry(Courier(value), channels, urgent, approve)
