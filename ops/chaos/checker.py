@@ -55,8 +55,9 @@ def check(evidence, records):
 
 
 def runs(evidence, records):
+    worked = {key.rpartition(":")[0] for key, *_ in records["ran"]}
     for run, _ in records["accepted"]:
-        if run not in evidence.runs:
+        if run not in evidence.runs or run not in worked:
             yield f"{run} was accepted, and is lost"
     for run, record in evidence.runs.items():
         passed_over = record["state"] == "skipped" and record["name"] in ("latest-slot", "packed")
@@ -78,10 +79,6 @@ def steps(evidence, records):
             yield f"{key} has the output of a superseded attempt, or ran again once it was recorded"
         if any(given not in recorded for attempt in found for given in attempt.given):
             yield f"{key} was given an output that is not the recorded one"
-    worked = {key.rpartition(":")[0] for key in attempts}
-    for run, _ in records["accepted"]:
-        if run not in worked:
-            yield f"no step of {run} ever ran"
 
 
 def slots(evidence, records):

@@ -1,13 +1,13 @@
 """Faults to plant in a copy of the package, to show that the checker would see them.
 
-Each has the check that must catch it, and edits: a file, a pattern in it, and what replaces that.
+Each has words that the checker must then say, and edits: a file, a pattern in it, and what replaces that.
 """
 
 import re
 
 PLANTS = {
     "no-fence": (
-        "steps",
+        "superseded attempt",
         (
             "ledger/lua/lib/claims.lua",
             r" and step.executor == executor and step.attempt == attempt",
@@ -20,22 +20,34 @@ PLANTS = {
         ),
         ("runtime/warden.py", r"if running:", "if False:"),
     ),
-    "open-gate": ("locks", ("ledger/lua/lib/gates.lua", r"< gate\.limit", "< gate.limit + 9")),
-    "blind-resend": ("effects", ("runtime/records.py", r"resend=self\.idempotent", "resend=True")),
+    "open-gate": (
+        "had two holders",
+        ("ledger/lua/lib/gates.lua", r"< gate\.limit", "< gate.limit + 9"),
+    ),
+    "blind-resend": (
+        "was received 2 times",
+        ("runtime/records.py", r"resend=self\.idempotent", "resend=True"),
+    ),
     "skipped-slot": (
-        "slots",
+        "0 records of the slot",
         ("ledger/lua/fire.lua", r"local new = not", "local new = spec.slot % 5 > 0 and not"),
     ),
-    "no-cap": ("budgets", ("ledger/lua/reserve.lua", r"cap\.limit - \(account", "1e9 - (account")),
+    "no-cap": (
+        "against a cap",
+        ("ledger/lua/reserve.lua", r"cap\.limit - \(account", "1e9 - (account"),
+    ),
     "lost-run": (
-        "runs",
+        "is lost",
         (
             "ledger/lua/submit.lua",
             r"\nbegin\(",
             "\nif request.run.id:find('^chain.*77$') then return '{\"outcome\":\"created\"}' end\nbegin(",
         ),
     ),
-    "kept-keys": ("leaks", ("ledger/lua/lib/claims.lua", r"'duly:knows:' \.\. executor", "'none'")),
+    "kept-keys": (
+        "duly:knows:",
+        ("ledger/lua/lib/claims.lua", r"'duly:knows:' \.\. executor", "'none'"),
+    ),
 }
 
 

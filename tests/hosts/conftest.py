@@ -1,4 +1,5 @@
 import pytest
+
 from hosts.servers import Farm
 
 

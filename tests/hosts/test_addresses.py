@@ -5,12 +5,12 @@ import ssl
 
 import pytest
 from celery import Celery
-from hosts.servers import certify
 
 from duly.celery import urls
 from duly.errors import Unavailable, UsageError
 from duly.ledger import Link
 from duly.ledger.address import parse
+from hosts.servers import certify
 from support import free_port
 
 

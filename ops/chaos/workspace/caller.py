@@ -95,7 +95,7 @@ def main(seed, runs, seconds):
         while n % 50 == 0 and insist(ledger.history.counts)["open"] > BACKLOG:
             time.sleep(0.1)
         run = f"{kinds[n]}-{n}"
-        insist(flows[kinds[n]].apply_async, [n % ACCOUNTS], task_id=run)
+        insist(flows[kinds[n]].apply_async, [n // 100 % ACCOUNTS], task_id=run)
         record("accepted", run, kinds[n])
     for sender in senders:
         sender.join()

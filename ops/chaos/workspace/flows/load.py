@@ -75,7 +75,7 @@ def hold(account: int, seconds: float = 0.02) -> str:
     return output
 
 
-@tough
+@step(max_crashes=1000, autoretry_for=(TimeoutError,), default_retry_delay=0)
 def send(given: str, can_look: bool) -> str:
     output, run = ran(given), current_run()
     mailbox = ROOT / "mailboxes" / run.id
@@ -85,6 +85,8 @@ def send(given: str, can_look: bool) -> str:
         with mailbox.open("a") as letters:
             letters.write("letter\n")
         time.sleep(0.03)  # the answer is on its way
+        if run.attempt == 1 and run.id.endswith("3"):
+            raise TimeoutError("The answer never came.")
         return True
 
     def look():

@@ -1,0 +1,82 @@
+# This workspace on one host. docs/hosts.md has more.
+#
+#   echo "REDIS_PASSWORD=$(openssl rand -hex 24)" >> .env
+#   docker compose up --build --detach --scale worker=3
+#   docker compose exec web duly dashboard --url http://127.0.0.1:8040
+
+x-duly: &duly
+  build:
+    context: .
+    dockerfile: ops/Dockerfile
+  init: true
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  env_file: .env
+  environment:
+    DULY_REDIS_URL: redis://:${REDIS_PASSWORD:?Add a REDIS_PASSWORD of letters and digits to .env}@redis:6379/0
+    # The containers share the volumes below, so any of them can go on with another's capsule.
+    DULY_HOST: compose
+  volumes:
+    - state:/workspace/.duly
+    - reports:/workspace/reports
+  depends_on:
+    redis:
+      condition: service_healthy
+
+services:
+  redis:
+    image: redis:7.2-alpine
+    restart: unless-stopped
+    command:
+      - redis-server
+      - --requirepass
+      - ${REDIS_PASSWORD:?Add a REDIS_PASSWORD of letters and digits to .env}
+      - --appendonly
+      - "yes"
+      - --appendfsync
+      - always
+      - --maxmemory-policy
+      - noeviction
+      - --save
+      - ""
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD}
+    volumes:
+      - ledger:/data
+    healthcheck:
+      test: [CMD-SHELL, "redis-cli -h redis -p 6379 ping | grep -q PONG"]
+      interval: 5s
+      start_period: 2m
+
+  worker:
+    <<: *duly
+    command: [celery, -A, workers, worker, --loglevel, INFO]
+    stop_grace_period: 15m # a step's default time limit
+    healthcheck:
+      test: [CMD-SHELL, 'celery -A workers inspect ping --timeout 10 -d "celery@$$(hostname)"']
+      interval: 1m
+      timeout: 30s
+
+  beat:
+    <<: *duly
+    command: [celery, -A, workers, beat, --loglevel, INFO]
+    healthcheck:
+      test: [CMD-SHELL, 'duly status --json | grep -q ''"beat": true''']
+      interval: 1m
+      timeout: 30s
+
+  web:
+    <<: *duly
+    command: [duly, web, --host, 0.0.0.0, --port, "8040"]
+    ports:
+      - 127.0.0.1:8040:8040
+    healthcheck:
+      test: [CMD, curl, --fail, --silent, "http://127.0.0.1:8040/healthz"]
+      interval: 15s
+      start_period: 1m
+
+volumes:
+  ledger:
+  state:
+  reports:

@@ -1,0 +1,203 @@
+"""The ledger's transitions against a small model of claims, fences, leases and a lock."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from duly import flow, step
+from duly.ledger.work import LEASE, LONG_LEASE, Commit, Desk, Dismissed
+
+STEPS, MAX_CRASHES = ("first", "locked", "last"), 2
+executors, any_one = st.sampled_from("abc"), st.integers(0, 1000)
+
+
+@dataclass
+class Run:
+    """All that the model knows of a run of first | locked | last."""
+
+    at: int = 0  # how many of its steps have a result
+    value: str | None = None  # the latest of those
+    holder: Desk | None = None
+    attempt: int = 0
+    crashes: int = 0
+    ending: str | None = None
+
+    @property
+    def state(self):
+        stopping = self.ending == "cancelled" and self.holder
+        return self.ending if self.ending and not stopping else "open"
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, kit, chain):
+        super().__init__()
+        self.kit, self.ledger, self.chain = kit, kit.ledger, chain
+        self.ledger.link.call("CONFIG", "SET", "appendonly", "no")  # thousands of fsyncs take long
+        self.ledger.link.call("FLUSHDB")
+        self.runs, self.desks, self.gone = {}, {}, set()
+        self.claims, self.token, self.serial = [], 0, 0  # every claim so far, stale ones too
+        for name in "abc":
+            self.hire(name)
+        self.ledger.leases.sweep([])
+
+    def hire(self, name):
+        self.serial += 1
+        lanes = [f"celery|{x}" for x in STEPS]
+        self.desks[name] = Desk(self.ledger.link, self.ledger.values, f"{name}{self.serial}", lanes)
+        self.desks[name].enlist({})
+
+    def pick(self, number):
+        return sorted(self.runs)[number % len(self.runs)]
+
+    def interrupt(self, run):
+        run.holder, run.crashes = None, run.crashes + 1
+        if not run.ending and run.crashes >= MAX_CRASHES:
+            run.ending = "failed"
+
+    def lose(self, name):
+        for run in self.runs.values():
+            if run.holder is self.desks[name]:
+                self.interrupt(run)
+        self.gone.add(self.desks[name])
+        self.hire(name)
+
+    @rule(number=st.integers(0, 3))
+    def submit(self, number):
+        """The same id again changes nothing."""
+        self.chain.apply_async(task_id=f"run{number}")
+        self.runs.setdefault(f"run{number}", Run())
+
+    @precondition(lambda self: self.runs)
+    @rule(name=executors)
+    def claim(self, name):
+        desk, runs = self.desks[name], self.runs
+        locked = any(run.at == 1 and run.holder for run in runs.values())
+        ready = {x for x, run in runs.items() if not run.ending and not run.holder}
+        ready -= {x for x in ready if runs[x].at == 1 and locked}
+        claims = desk.exchange([], room=1)
+        assert bool(claims) == bool(ready)
+        for claim in claims:
+            run = runs[claim.run]
+            assert claim.run in ready and claim.number == run.at
+            assert claim.attempt == run.attempt + 1
+            assert not run.at or self.ledger.values.read(claim.run, claim.input) == run.value
+            if run.at == 1:
+                assert claim.token > self.token
+                self.token = claim.token
+            run.holder, run.attempt = desk, claim.attempt
+            self.claims.append((desk, claim))
+
+    @precondition(lambda self: self.claims)
+    @rule(
+        back=st.sampled_from([0, 0, 0, 1, 1, 2, 4]),
+        outcome=st.sampled_from(["done", "done", "done", "failed", "interrupted"]),
+    )
+    def commit(self, back, outcome):
+        """Report on a claim, which may have been reported on or superseded long ago."""
+        desk, claim = self.claims[-1 - back % len(self.claims)]
+        self.serial += 1
+        value, run = f"value {self.serial}", self.runs[claim.run]
+        commit = Commit(claim.run, claim.address, claim.attempt, outcome=outcome)
+        text = f'"{value}"' if outcome == "done" else '{"type": "E", "module": "m", "message": ""}'
+        commit.update(value=commit.pack(text.encode()), reason="it died", charged=True)
+        try:
+            desk.exchange([commit])
+            assert desk not in self.gone
+        except Dismissed:
+            assert desk in self.gone
+        if (run.holder, run.at, run.attempt) != (desk, claim.number, claim.attempt):
+            return
+        run.holder = None
+        if outcome == "interrupted":
+            self.interrupt(run)
+        elif outcome == "failed":
+            run.ending = run.ending or "failed"
+        else:
+            run.at, run.value, run.attempt, run.crashes = run.at + 1, value, 0, 0
+            run.ending = run.ending or ("succeeded" if run.at == len(STEPS) else None)
+
+    @precondition(lambda self: self.claims)
+    @rule(name=executors)
+    def die(self, name):
+        self.ledger.leases.bury(self.desks[name].executor, [], "it died", charged=True)
+        self.lose(name)
+
+    @precondition(lambda self: self.claims)
+    @rule(name=executors)
+    def fall_silent(self, name):
+        """Plain steps move on after the lease, and the lock's holder only after the long one."""
+        desk = self.desks[name]
+        others = [x.executor for x in self.desks.values() if x is not desk]
+        self.ledger.leases.sweep([desk.executor])
+        for seconds in (LEASE, LONG_LEASE - LEASE):
+            for _ in range(int(seconds / 1.5)):
+                self.kit.now += timedelta(seconds=1.5)
+                self.ledger.leases.sweep(others)
+            for run in self.runs.values():
+                if run.holder is desk and (run.at != 1 or seconds > LEASE):
+                    self.interrupt(run)
+            self.agrees()
+        self.lose(name)
+
+    @precondition(lambda self: self.claims)
+    @rule()
+    def sleep_everything(self):
+        self.ledger.leases.sweep([x.executor for x in self.desks.values()])
+        self.kit.now += timedelta(hours=1)
+        self.ledger.leases.sweep([])
+        assert not self.ledger.leases.sweep([x.executor for x in self.desks.values()]).gone
+
+    @precondition(lambda self: self.claims)
+    @rule(number=any_one)
+    def cancel_or_retry(self, number):
+        run = self.runs[name := self.pick(number)]
+        if not run.ending:
+            assert self.ledger.runs.cancel(name, "test")
+            run.ending = "cancelled"
+        elif run.ending != "succeeded":
+            assert self.ledger.runs.retry(name) == (not run.holder)
+            if not run.holder:
+                run.ending, run.crashes = "succeeded" if run.at == len(STEPS) else None, 0
+
+    @invariant()
+    def agrees(self):
+        for name, run in self.runs.items():
+            record = self.ledger.runs.get(name)
+            assert (record["state"] if "ended" in record else "open") == run.state
+            assert record.get("running", 0) == bool(run.holder)
+            if run.state == "succeeded":
+                assert self.ledger.values.read(name, record["output"]) == run.value
+        held = {x["id"]: x["holds"] for x in self.ledger.history.executors()}
+        for desk in self.desks.values():
+            assert held.get(desk.executor, 0) == sum(x.holder is desk for x in self.runs.values())
+
+
+def test_any_order_of_transitions_agrees_with_the_model(kit):
+    first, locked, last = (
+        step(
+            lambda *_: None,
+            name=name,
+            max_crashes=MAX_CRASHES,
+            lock="x" if name == "locked" else None,
+        )
+        for name in STEPS
+    )
+    chain = flow("modelled", first.s() | locked.s() | last.s())
+    quick = settings(
+        max_examples=25,
+        stateful_step_count=60,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(lambda: Machine(kit, chain), settings=quick)
