@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from duly import slot_time, step
-from flows.http import PATIENT, request
+from flows.http import PASSING, request
 
 
 class Meeting(BaseModel):
@@ -18,12 +18,12 @@ class Meeting(BaseModel):
     notes: str
 
 
-@step(needs="CALENDAR_URL", **PATIENT)
+@step(needs="CALENDAR_URL", autoretry_for=PASSING, retry_backoff=10)
 def two_days() -> list[Meeting]:
     return meetings(hours=48)
 
 
-@step(needs="CALENDAR_URL", **PATIENT)
+@step(needs="CALENDAR_URL", autoretry_for=PASSING, retry_backoff=10)
 def one_day() -> list[Meeting]:
     return meetings(hours=24)
 

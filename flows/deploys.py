@@ -5,12 +5,12 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from duly import Skip, current_run, flow, slot_time, step
-from flows.http import PATIENT, request
+from flows.http import PASSING, request
 
 LOOK_BACK = timedelta(days=2)  # far more than between runs, so that an outage loses nothing
 
 
-@step(needs=["DEPLOY_REPOS", "GITHUB_TOKEN"], **PATIENT)
+@step(needs=["DEPLOY_REPOS", "GITHUB_TOKEN"], autoretry_for=PASSING, retry_backoff=10)
 def failures() -> str:
     state, failed = current_run().state, {}
     for repo in os.environ["DEPLOY_REPOS"].split():

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from pydantic import BaseModel
 
 from duly import slot_time, step
-from flows.http import PATIENT, as_text, request
+from flows.http import PASSING, as_text, request
 
 MOST = 30  # from one feed
 
@@ -21,22 +21,22 @@ class Article(BaseModel):
     text: str
 
 
-@step(needs="REDDIT_FEEDS", **PATIENT)
+@step(needs="REDDIT_FEEDS", autoretry_for=PASSING, retry_backoff=10)
 def threads() -> list[Article]:
     return read("REDDIT_FEEDS", days=1)
 
 
-@step(needs="REDDIT_FEEDS", **PATIENT)
+@step(needs="REDDIT_FEEDS", autoretry_for=PASSING, retry_backoff=10)
 def weeks_threads() -> list[Article]:
     return read("REDDIT_FEEDS", days=7)
 
 
-@step(needs="COMPETITOR_FEEDS", **PATIENT)
+@step(needs="COMPETITOR_FEEDS", autoretry_for=PASSING, retry_backoff=10)
 def competitors() -> list[Article]:
     return read("COMPETITOR_FEEDS", days=7)
 
 
-@step(needs="BLOG_FEEDS", **PATIENT)
+@step(needs="BLOG_FEEDS", autoretry_for=PASSING, retry_backoff=10)
 def own_posts() -> list[Article]:
     return read("BLOG_FEEDS", days=7)
 

@@ -12,8 +12,7 @@ from duly import oauth_token
 if TYPE_CHECKING:
     from httpx2 import Client, Response
 
-# For a step that talks to a service: three more tries, if the fault is of the kind that passes.
-PATIENT: dict[str, Any] = {"autoretry_for": (ConnectionError, TimeoutError), "retry_backoff": 10}
+PASSING = (ConnectionError, TimeoutError)  # the faults that are worth another try
 
 
 class Busy(ConnectionError):

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel
 
 from duly import slot_time, step
-from flows.http import PATIENT, as_text
+from flows.http import PASSING, as_text
 
 if TYPE_CHECKING:
     from imap_tools import BaseMailBox
@@ -32,14 +32,14 @@ class Letter(BaseModel):
     text: str
 
 
-@step(needs=LOGIN, **PATIENT)
+@step(needs=LOGIN, autoretry_for=PASSING, retry_backoff=10)
 def unread() -> list[Letter]:
     """What has come since yesterday, and is still unread."""
     with mailbox() as box:
         return read(box, unread_since(box, days=1)[-MOST:])
 
 
-@step(needs=[*LOGIN, "CONTACTS_CSV"], **PATIENT)
+@step(needs=[*LOGIN, "CONTACTS_CSV"], autoretry_for=PASSING, retry_backoff=10)
 def neglected() -> list[dict[str, str]]:
     """The rows of the contacts file to whose `email` nothing has been sent for two weeks."""
     from imap_tools import AND

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from duly import Skip, current_run, each, flow, slot_time, step
 from flows import youtube
-from flows.http import PATIENT, Busy, request
+from flows.http import PASSING, Busy, request
 
 SETTLED = 120  # seconds without a change, after which a render is taken to be whole
 
@@ -19,7 +19,7 @@ def finished() -> list[Path]:
     return whole
 
 
-@step(needs="oauth.youtube", time_limit="1h", **PATIENT)
+@step(needs="oauth.youtube", time_limit="1h", autoretry_for=PASSING, retry_backoff=10)
 def upload(render: Path) -> str:
     """Every attempt, of any run, goes on with one resumable session, so there is one video."""
     run = current_run()

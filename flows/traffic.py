@@ -4,14 +4,14 @@ import os
 from datetime import timedelta
 
 from duly import slot_time, step
-from flows.http import PATIENT, request
+from flows.http import PASSING, request
 
 API = "https://analyticsdata.googleapis.com/v1beta"
 METRICS = ("activeUsers", "sessions", "screenPageViews", "engagementRate")
 Weeks = dict[str, dict[str, float]]
 
 
-@step(needs=["GA4_PROPERTIES", "oauth.google"], **PATIENT)
+@step(needs=["GA4_PROPERTIES", "oauth.google"], autoretry_for=PASSING, retry_backoff=10)
 def by_property() -> dict[str, Weeks]:
     return {name: two_weeks(name) for name in os.environ["GA4_PROPERTIES"].split()}
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 from pydantic import BaseModel
 
 from duly import Skip, ask, each, flow, slot_time, step
-from flows.http import PATIENT, request
+from flows.http import PASSING, request
 
 DATA_API = "https://www.googleapis.com"
 ANALYTICS_API = "https://youtubeanalytics.googleapis.com/v2"
@@ -18,7 +18,7 @@ class Video(BaseModel):
     figures: dict[str, float]
 
 
-@step(needs="oauth.youtube", time_limit="3m", **PATIENT)
+@step(needs="oauth.youtube", time_limit="3m", autoretry_for=PASSING, retry_backoff=10)
 def fetch(top: int = 10) -> list[Video]:
     today = slot_time().date()
     query = {"ids": "channel==MINE", "dimensions": "video", "metrics": ",".join(METRICS)}

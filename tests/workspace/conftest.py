@@ -1,20 +1,25 @@
 """The root workspace, set up in full against servers on loopback, on the kit's fast clock."""
 
+import asyncio
 import json
 import os
 import re
 import shutil
 import subprocess
+import uuid
 from contextlib import ExitStack
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from importlib import import_module
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
+import httpx2
 import pytest
+from standardwebhooks import Webhook
 
 from duly.operations import runs
 from duly.operations.deployment import Deployment
+from duly.web.app import App, Site
 from duly.workspace import Workspace
 from support.imap import Imap
 from support.provider import Provider, Reply, calls, policies
@@ -23,6 +28,7 @@ from support.services import Deployments, Google, Web
 
 ROOT = Path(__file__).parents[2]
 HOME = ZoneInfo("America/Los_Angeles")
+SECRET = f"whsec_{'YWJj' * 8}"
 MODULES = {x.stem: import_module(f"flows.{x.stem}") for x in (ROOT / "flows").glob("[!_]*.py")}
 # One wire format keeps the stand-in for a model short. tests/models has the others.
 TIERS = "".join(
@@ -73,6 +79,7 @@ class World(Deployment):
 
         self.provider, self.imap = stack.enter_context(Provider()), stack.enter_context(Imap())
         self.team, self.web = stack.enter_context(Receiver()), stack.enter_context(Web())
+        self.builds = stack.enter_context(Receiver())
         self.google = stack.enter_context(Google(lambda: kit.now.timestamp()))
         self.github = stack.enter_context(GitHub(root / "blog.git"))
         self.deployments = stack.enter_context(Deployments(self.github.token))
@@ -92,6 +99,7 @@ class World(Deployment):
         self.calendar()
         os.environ.update(
             no_proxy="127.0.0.1",
+            BUILDS_REPORT_URL=self.builds.url,
             DULY_REDIS_URL=kit.ledger.link.url,
             TEAM_CHANNEL_URL=self.team.apprise_url,
             IMAP_URL=self.imap.url,
@@ -116,6 +124,8 @@ class World(Deployment):
             GITHUB_TOKEN=self.github.token,
             GITHUB_API_URL=self.deployments.url,
             DEPLOY_REPOS="acme/site",
+            FATHOM_WEBHOOK_SECRET=SECRET,
+            BUILDS_SECRET=SECRET,
             BLOG_CHECKOUT="blog",
             BLOG_GITHUB_REPO="acme/site",
         )
@@ -163,6 +173,16 @@ class World(Deployment):
             git add . && git commit -q -m Begin && git push -q -u origin main
         """
         subprocess.run(["sh", "-ec", setup], cwd=self.root, check=True, capture_output=True)
+
+    def post(self, hook, event):
+        """Post an event to the web process's own app, signed as Fathom does and with a bearer too."""
+        body, now, message = json.dumps(event), datetime.now(UTC), f"msg_{uuid.uuid4().hex}"
+        headers = {"webhook-id": message, "webhook-timestamp": f"{int(now.timestamp())}"}
+        headers["webhook-signature"] = Webhook(SECRET).sign(message, now, body)
+        headers["authorization"] = f"Bearer {SECRET}"
+        transport = httpx2.ASGITransport(App(Site(self, "127.0.0.1", 80)))
+        client = httpx2.AsyncClient(transport=transport, base_url="http://127.0.0.1")
+        asyncio.run(client.post(f"/hooks/{hook}", content=body, headers=headers)).raise_for_status()
 
     def run(self, name, state="succeeded"):
         run = self.kit.show(runs.start(self, name))

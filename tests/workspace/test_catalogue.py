@@ -1,20 +1,17 @@
 """Each job of the root workspace, from its sources to what it sends."""
 
-import asyncio
 import json
 import os
 import shutil
+import ssl
 import subprocess
 import sys
 import tomllib
 from datetime import UTC, datetime
 from pathlib import Path
 
-import httpx2
-from standardwebhooks import Webhook
-
-from duly.operations import inbox
-from duly.web.app import App, Site
+from duly.operations import inbox, runs
+from support.imap import Imap
 from support.provider import Reply
 
 ROOT = Path(__file__).parents[2]
@@ -163,9 +160,13 @@ def test_scripts_are_written_four_at_a_time_and_no_topic_twice(world):
     assert (world.models, len(world.given)) == (["bulk"] * 3, 4)
     [report] = (world.root / "reports/youtube-scripts-blockbuddies").iterdir()
     assert report.read_text().startswith(run.output)
-    assert world.run("youtube-scripts-blockbuddies").output.startswith("## topic 12")
+    rest, stars = (
+        runs.start(world, f"youtube-scripts-{x}") for x in ("blockbuddies", "stellartruths")
+    )
+    assert "youtube-scripts" in world.kit.show(stars, settle=False).reason  # the lock
+    assert world.kit.show(rest).output.startswith("## topic 12")
+    assert world.kit.show(stars).output.endswith("All about Venus.")
     world.run("youtube-scripts-blockbuddies", "skipped")
-    assert world.run("youtube-scripts-stellartruths").output.endswith("All about Venus.")
 
 
 def test_the_analytics_review_compares_two_whole_weeks(world):
@@ -267,22 +268,27 @@ def test_each_failed_deployment_is_told_once_with_no_model(world):
 
 
 def test_a_recorded_call_is_reported_once_however_often_fathom_posts_it(world):
-    os.environ["FATHOM_WEBHOOK_SECRET"] = secret = f"whsec_{'YWJj' * 8}"
     said = [{"speaker": {"display_name": "Bo"}, "text": "We sign in May.", "timestamp": "00:01:02"}]
     call = {"title": "Renewal", "url": "https://example.com/7", "transcript": said}
     call |= {"recording_start_time": "2027-02-03T19:00:00Z"}
-    body, now = json.dumps(call | {"recording_id": 7, "crm_matches": "private"}), datetime.now(UTC)
-
-    async def post(message):
-        headers = {"webhook-id": message, "webhook-timestamp": f"{int(now.timestamp())}"}
-        headers["webhook-signature"] = Webhook(secret).sign(message, now, body)
-        transport = httpx2.ASGITransport(App(Site(world, "127.0.0.1", 80)))
-        async with httpx2.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
-            return (await client.post("/hooks/fathom", content=body, headers=headers)).status_code
-
-    assert [asyncio.run(post(message)) for message in ("msg_1", "msg_2")] == [200, 200]
+    for _ in range(2):
+        world.post("fathom", call | {"recording_id": 7, "crm_matches": "private"})
     run = world.kit.show("fathom-transcript-processor")
     assert (world.given, world.models, world.team.texts) == (call, ["judgment"], [run.output])
+
+
+def test_the_mailbox_password_goes_only_to_a_server_whose_certificate_is_good(world):
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=mail"
+    make += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out certificate.pem"
+    subprocess.run(make.split(), check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("certificate.pem", "key.pem")
+    with Imap(tls) as server:
+        os.environ["IMAP_URL"] = server.url
+        assert "CERTIFICATE_VERIFY_FAILED" in world.run("email-triage", "failed").error
+        assert server.logins == 0
+        os.environ["SSL_CERT_FILE"] = "certificate.pem"
+        assert world.run("email-triage", "skipped").reason == "no new mail"
 
 
 def test_token_refresh_uses_each_login_that_is_set_up(world):

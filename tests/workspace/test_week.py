@@ -18,6 +18,9 @@ MONDAY = datetime(2027, 2, 1, 0, 1, tzinfo=HOME)
 END = MONDAY + timedelta(days=6, hours=23)
 OUTAGE = MONDAY + timedelta(days=1, hours=5), MONDAY + timedelta(days=1, hours=11)
 PRICES = {"data": 1, "bulk": 2, "judgment": 5}
+CALL = {"recording_id": 7, "title": "Renewal", "transcript": []}
+BUILD = {"id": 7841, "branch": "main", "status": "failed", "finished_at": MONDAY.isoformat()}
+BUILD = {"event": "build.completed", "build": BUILD}
 
 
 def furnish(world):
@@ -42,6 +45,7 @@ def furnish(world):
     world.google.visits = {"101": {"2027-01-30": 5}, "102": {}}
     world.google.watched = {"a": {"title": "Mars", "views": 900}}
     world.blog()
+    world.edit("policies/hooks.toml", "shadow = true", "")  # past its cutover, so with no poll
 
 
 def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(world):
@@ -67,6 +71,8 @@ def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(wo
         *furnish(world),
         (at(0, 1), lambda: world.write("renders/Mars.mp4", "film", kit.now)),
         (at(0, 2), lambda: world.deployments.deploy(kit.now, "failure")),
+        *((at(0, hour), lambda: world.post("fathom", CALL)) for hour in (3, 4)),
+        *((at(0, hour), lambda: world.post("builds", BUILD)) for hour in (9, 10)),
         (at(2, 1), world.google.logins.clear),
         (at(3, 13), lambda: world.google.logins.update(logins)),
         (at(3, 5), lambda: world.provider.script.append(limited)),
@@ -127,6 +133,8 @@ def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(wo
         if name != "cost-dashboard":  # a long text goes in parts
             sent = [text for title, text in said if title == name]
             assert sorted(sent) == sorted(x.strip() for x in outputs if x), name
+    assert [f"{when:%a %H:%M}" for when, x in heard if "fathom" in x["title"]] == ["Mon 08:00"]
+    assert sum("Build 7841" in text for text in world.builds.texts) == 1
     assert sum("refuses to refresh" in text for _, text in said) == 1
     assert [len(x) for x in (subscribers.mails, world.google.videos, world.github.pulls)] == [
         1,

@@ -15,7 +15,7 @@ from duly.cli.options import Moment, Seconds, deployment, json_option
 if TYPE_CHECKING:
     from duly.operations.simulation.findings import Simulation
 
-_CELLS, _LINES = 42, 10
+_LINES = 10
 # A cell of the timeline shows the last of these that happened in it.
 _MARKS = {"skipped": "·", "succeeded": "o", "running": "o", "queued": "w", "waiting": "w"}
 _MARKS |= {"cancelled": "c", "missed": "m", "failed": "x"}
@@ -60,8 +60,10 @@ def simulate(as_json: bool, **scenario: Any) -> None:
 
 
 def _print_timeline(found: Simulation) -> None:
-    width, ranks = (found.end.timestamp() - found.start.timestamp()) / _CELLS, list(_MARKS)
-    strips = {job.name: [" "] * _CELLS for job in found.jobs}
+    days = round((found.end.timestamp() - found.start.timestamp()) / 86_400)
+    cells = 6 * (8 // days * days or 8)  # up to eight labels, on whole parts of a day
+    width, ranks = days * 86_400 / cells, list(_MARKS)
+    strips = {job.name: [" "] * cells for job in found.jobs}
     for run in sorted(found.timeline, key=lambda run: ranks.index(run.outcome)):
         cell = int((run.slot.timestamp() - found.start.timestamp()) / width)
         strips[run.name][max(0, cell)] = _MARKS[run.outcome]
@@ -76,8 +78,8 @@ def _print_timeline(found: Simulation) -> None:
         )
         for job in found.jobs
     ]
-    ticks = (found.start + timedelta(seconds=cell * width) for cell in range(0, _CELLS, 6))
-    style = "%H:%M" if width < 4 * 3600 / 3 else "%a" if width < 5 * 3600 else "%m-%d"
+    ticks = (found.start + timedelta(seconds=cell * width) for cell in range(0, cells, 6))
+    style = "%H:%M" if days <= 2 else "%a" if days <= 8 else "%m-%d"
     scale = "".join(f"{tick:{style}}".ljust(6) for tick in ticks)
     output.print_table(("JOB", scale, "SLOTS", "COST", "BY", "OUTCOMES"), rows)
     click.echo("o succeeded  · skipped  w waiting  c cancelled  m missed  x failed")
