@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check bench server
+.PHONY: demo test check bench chaos server
 
 demo: server
 	$(BIN)/duly demo
@@ -18,6 +18,9 @@ check: .venv/installed
 
 bench: server
 	$(BIN)/python ops/bench/compare.py
+
+chaos: server
+	$(BIN)/python ops/chaos/run.py --seed 1
 
 server: .venv/installed
 	@sh ops/install-server.sh $(BIN)/python

@@ -111,3 +111,14 @@ def test_a_write_counts_only_once_a_replica_has_it_even_when_it_is_sent_again(fa
     replica.process.send_signal(signal.SIGCONT)
     with pytest.raises(Unavailable, match="it is a replica"):
         Link(f"redis://{farm.login}127.0.0.1:{replica.port}").call("GET", "a")
+
+
+def test_doctor_says_when_the_replicas_do_not_match_the_url(farm, private_site):
+    primary, _ = farm.replicated(1)
+    levels = []
+    for wanted in range(3):
+        url = f"redis://{farm.login}127.0.0.1:{primary.port}?replicas={wanted}"
+        private_site.env["DULY_REDIS_URL"] = url
+        findings = private_site.json("doctor", status=None)
+        levels.append([x["level"] for x in findings if x["check"] == "replicas"])
+    assert levels == [["warning"], [], ["error"]]

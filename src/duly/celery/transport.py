@@ -50,13 +50,25 @@ class Channel(redis.Channel):
             return True
 
 
+class SentinelChannel(Channel, redis.SentinelChannel):
+    def _on_connection_disconnect(self, connection: Any) -> None:
+        # Kombu reconnects only the connection that has gone quiet. It would then take a message
+        # from the new primary, and lose it trying to note that on the old one.
+        super()._on_connection_disconnect(connection)  # type: ignore[misc]
+        if pool := getattr(self, "_pool", None):
+            pool.disconnect(inuse_connections=False)
+
+
+_MENDED = {redis.Transport: Channel, redis.SentinelTransport: SentinelChannel}
+
+
 def mended(connect: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap an app's `connection_for_read`. Kombu ignores `broker_transport` for a unix socket."""
 
     def connect_and_mend(*args: Any, **options: Any) -> Any:
         connection = connect(*args, **options)
-        if connection.get_transport_cls() is redis.Transport:
-            connection.transport.Channel = Channel
+        if channel := _MENDED.get(connection.get_transport_cls()):
+            connection.transport.Channel = channel
         return connection
 
     return connect_and_mend

@@ -87,11 +87,14 @@ def _persistence(deployment: Deployment) -> Findings:
         yield Finding("persistence", "warning", message, "Set `appendfsync always` on the server.")
     else:
         yield Finding("persistence", "ok", "Every write is on disk before it is answered.")
-    if info.get("connected_slaves", "0") != "0":
+    have, wanted = int(info.get("connected_slaves", 0)), deployment.ledger.link.address.replicas
+    if have < wanted:
+        message = f"Writes wait for {wanted} replicas, and the server has {have}: no work is done."
+        fix = "Bring a replica back, or lower `replicas` in DULY_REDIS_URL."
+        yield Finding("replicas", "error", message, fix)
+    elif have and not wanted:
         message = "The server has replicas. A failover can undo its last writes."
-        yield Finding(
-            "persistence", "warning", message, "Restart the primary, and do not fail over."
-        )
+        yield Finding("replicas", "warning", message, "Add ?replicas=1 to DULY_REDIS_URL.")
 
 
 def _eviction(deployment: Deployment) -> Findings:
