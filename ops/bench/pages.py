@@ -159,8 +159,9 @@ def fill(site, options):
     send(ledger, spending())
     if options.archive:
         retainer = Retainer(Ledger.of(deployment.workspace))
-        while ledger.history.counts()["runs"] > DRAFTS:
-            retainer.round(Retention(keep=1))
+        while retainer.round(Retention(after=0, at_least=0)) < 1:
+            pass
+        print(f"{ledger.history.counts()['runs']:,} runs are left in Redis")
 
 
 def longest_command(ledger):

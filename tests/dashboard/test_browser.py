@@ -122,7 +122,7 @@ def test_a_draft_is_edited_and_approved_on_a_phone(running, page):
     expect(page.get_by_label("A note").first).to_be_focused()
     assert page.evaluate("document.documentElement.scrollWidth") == 375
 
-    page.get_by_role("button", name="Approve").first.click()
+    page.get_by_role("button", name="Approve").first.dblclick(delay=200)  # decides only one
     expect(page.get_by_role("status")).to_contain_text("Approved with your edit")
     expect(draft).to_have_value("Another.")
     done = running.wait(run)

@@ -8,6 +8,7 @@ import pytest
 
 from duly import Skip, approval, flow, step
 from duly.operations import inbox, runs
+from duly.operations.watched import Watched
 from support.provider import Provider, Reply, calls, policies
 
 
@@ -244,3 +245,11 @@ def test_skips_are_counted_for_any_span_without_reading_their_runs(desk):
         desk.kit.advance("1d")
     counts = [desk.ledger.browser.skips(["looks", "other"], since) for since in starts]
     assert counts == [{"looks": count, "other": 0} for count in (5, 3, 3)]
+
+
+def test_a_lasting_process_sees_edits_to_the_jobs(desk, monkeypatch):
+    monkeypatch.setattr("duly.operations.watched._LOOK_SECONDS", 0)
+    watched = Watched(desk.deployment)
+    assert watched.catalogue is watched.catalogue and not watched.catalogue.jobs
+    desk.write("beat/more.toml", '[new]\ncommand = "true"')
+    assert list(watched.catalogue.jobs) == ["new"]

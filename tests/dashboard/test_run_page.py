@@ -175,6 +175,7 @@ def test_an_archived_run_keeps_its_page_and_its_place_in_lists(desk, tmp_path):
     flow("echoes", each(echo.s()))
     desk.jobs('[old]\nflow = "echoes"')
     url = f"/runs/{desk.run('old', ['long ' * 1000, 'short']).id}"
+    desk.kit.advance(1)
     for _ in range(55):
         desk.run("echoes", ["more"])
     desk.kit.advance("8d")

@@ -31,6 +31,8 @@ class Archive:
         """Without a folder, it is empty."""
         self.folder = folder
         self._member = lru_cache(maxsize=4)(self._read)
+        # Each may be in another member, and an open page asks for the same ones again and again.
+        self._summary = lru_cache(maxsize=1024)(self._read_summary)
 
     @classmethod
     def under(cls, root: Path) -> Self:
@@ -42,15 +44,19 @@ class Archive:
         return None
 
     def summaries(self, ids: Sequence[str]) -> dict[str, Archived]:
-        """Return those of the runs that are here. Of a large one, only its first fields are read."""
+        """Return those of the runs that are here, with only their record and their input."""
         found = {}
         for first in range(0, len(ids), _PAGE):
             page = ids[first : first + _PAGE]
             query = f"{_PLACES} WHERE id IN ({','.join('?' * len(page))}) ORDER BY file, offset"
             for run, *place in self._ask(query, *page):
-                if archived := self._member(*place, False)[0].get(run):
+                if archived := self._summary(run, *place):
                     found[run] = archived
         return found
+
+    def _read_summary(self, run: str, file: int, name: str, offset: int) -> Archived | None:
+        found = self._member(file, name, offset, False)[0].get(run)
+        return found and Archived({x: found.fields[x] for x in ("run", "input")}, [])
 
     def graph(self, digest: str) -> str | None:
         query = "SELECT file, name, offset FROM graphs JOIN files USING (file) WHERE hash = ?"

@@ -50,7 +50,7 @@ def _of_step(
     end = record.get("ended", now) if row.state in ENDED else now
     holds = bool(record.keys() & {"count", "place", "frame"})
     if holds or (row.kind != "step" and "started" in record):
-        start = record.get("started", since or end)
+        start = record.get("started") or since or end
         yield Span("holding" if holds else "waiting", min(start, end), end)
         return
     if earlier and earlier[-1].get("started") == record.get("started"):

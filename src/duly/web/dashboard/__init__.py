@@ -37,7 +37,7 @@ _ACT: dict[str, Page] = {
 
 
 def build(site: Site) -> ASGIApp:
-    return dashboard(Watched(site.deployment.app), site.host)
+    return dashboard(Watched(site.deployment), site.host)
 
 
 def dashboard(deployment: Deployment, bound: str) -> ASGIApp:

@@ -86,7 +86,8 @@ class Guard:
         except NotFound as error:
             return visit.problem(404, "Not found", str(error))
         except Unavailable as error:
-            return visit.problem(503, "The ledger is unavailable", str(error))
+            why = str(error) if visit.person else "`duly status` says why."
+            return visit.problem(503, "The ledger is unavailable", why)
         except DulyError as error:
             return visit.problem(
                 400 if isinstance(error, UsageError) else 409, "That did not work", str(error)

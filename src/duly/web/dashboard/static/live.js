@@ -117,6 +117,8 @@
   });
 
   document.addEventListener("click", async (event) => {
+    // By the second click of a double click, the next item's button may lie under the pointer.
+    if (event.detail > 1 && event.target.closest("form button")) return event.preventDefault();
     const link = event.target.closest("a[data-stay]");
     if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
