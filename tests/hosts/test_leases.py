@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from duly import step
-from duly.ledger.work import LEASE, LONG_LEASE, Desk
+from duly.ledger.work import LEASE, LONG_LEASE, Commit, Desk
 from duly.runtime.silence import Silence
 
 
@@ -44,3 +44,16 @@ def test_a_sleep_in_the_middle_of_a_renewal_stops_nothing():
     silence.refused(60)
     silence.passed(60)
     assert not silence.is_too_long
+
+
+def test_an_interrupted_step_goes_ahead_of_the_backlog_but_its_later_retry_does_not(kit):
+    task, ledger = step(lambda: 1, name="held"), kit.ledger
+    dead, live = (Desk(ledger.link, ledger.values, name, ["celery|held"]) for name in "ab")
+    dead.enlist({}), live.enlist({})
+    runs = [task.delay().id for _ in range(3)]
+    dead.exchange([], room=1)
+    ledger.leases.bury("a", [], "it died", charged=True)
+    [again] = live.exchange([], room=1)
+    assert (again.run, again.attempt) == (runs[0], 2)
+    retry = Commit(again.run, again.address, 2, outcome="retry", delay=0, value="{}")
+    assert live.exchange([retry], room=1, streak=False)[0].run == runs[1]

@@ -10,7 +10,7 @@ local function guarded(step)
 end
 
 local function let_go(step)
-  step.held, step.guarded, step.progress = nil, nil, nil
+  step.held, step.guarded, step.progress, step.ticket = nil, nil, nil, nil
   tally(step.run, 'running', -1)
   save(step)
   free_gates(step)
@@ -43,6 +43,7 @@ local function interrupt(step, cause, charged)
     step.asks = 'rerun'
     return park(step, 'person', node.name .. ' was interrupted and may have acted: ' .. cause)
   end
+  if live(step) then step.ticket = 0 end -- it has waited its turn once, so a backlog does not delay it
   again(step)
 end
 
