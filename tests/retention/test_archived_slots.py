@@ -109,3 +109,17 @@ def test_retrying_an_archived_run_does_not_start_its_follower_again(office, reta
     assert retain() == 0
     assert office.kit.retry(run, from_step="work").state == "succeeded"
     assert calls == [None, "x" * 5000, None]
+
+
+def test_the_follower_of_an_earlier_run_with_the_same_id_is_not_taken_for_its_own(office, retain):
+    worker(calls := [])
+    office.publish("[a]\ncommand = 'test ! -e bad && echo hi'\n[b]\nafter = 'a'\nflow = 'work'")
+    launch = office.catalogue.jobs["a"].launch(office.kit.engine)
+    office.ledger.runs.submit(launch, "nightly")
+    assert retain("31d") == 0
+    office.ledger.link.call("DEL", "duly:id:nightly")  # keys expire by the real clock
+    (office.root / "bad").touch()
+    run = office.kit.show(office.ledger.runs.submit(launch, "nightly"))
+    (office.root / "bad").unlink()
+
+    assert (run.state, office.kit.retry(run).state, len(calls)) == ("failed", "succeeded", 2)

@@ -239,3 +239,11 @@ def test_a_host_without_the_archive_says_so(kit, retain, echo):
     kit.ledger.archive.folder, kit.ledger.values.recent = None, {}
     with pytest.raises(NotFound, match="this host's archive"):
         kit.ledger.values.read(run.id, record["output"])
+
+
+def test_damage_deep_in_a_large_run_stops_nothing_else(kit, retain, echo, caplog):
+    bad, good = kit.run(echo, "x" * 2**21), kit.run(echo, 2)
+    kit.ledger.link.call("HSET", f"duly:run:{bad.id}", "frame:1/", "{not json")
+    assert retain() == 1
+    assert kit.show(good).archived
+    assert caplog.text.count(f"Run {bad.id} is damaged") == 1

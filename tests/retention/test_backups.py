@@ -1,9 +1,14 @@
+from contextlib import closing
+from types import SimpleNamespace
+from urllib.parse import quote
+
 import pytest
 
-from duly import current_run, flow, step
+from duly import current_run, flow, sleep, step
 from duly.errors import DulyError, UsageError
 from duly.ledger import Ledger, Link, snapshots
-from duly.operations import backups, inbox, restoring
+from duly.operations import backups, inbox, restoring, runs
+from hosts.servers import PASSWORD, SENTINEL_PASSWORD, Farm, certify
 from support import Site, until
 
 
@@ -12,7 +17,7 @@ def restore(office, retain, tmp_path):
     """Back up now. Calling what that returns stops the kit's worker, and restores."""
 
     def back_up():
-        file = tmp_path / backups.backup(office.ledger, tmp_path).file
+        file = tmp_path / backups.backup(office, tmp_path).file
 
         def restore(file=file, replace=True):
             office.kit.now = office.kit.now.fromtimestamp(
@@ -95,7 +100,7 @@ def test_what_would_lose_data_or_is_no_backup_is_refused_with_nothing_changed(
     data, bad = back.file.read_bytes(), tmp_path / "bad.tar"
     assert back.file.stat().st_mode & 0o077 == 0
     with pytest.raises(UsageError, match="exists"):
-        backups.backup(office.ledger, back.file)
+        backups.backup(office, back.file)
     with pytest.raises(DulyError, match="Stop them"):
         restoring.restore(office, back.file, replace=True)
     with pytest.raises(UsageError, match="--replace"):
@@ -117,6 +122,74 @@ def test_what_would_lose_data_or_is_no_backup_is_refused_with_nothing_changed(
             back(bad)
     assert inbox.items(office.ledger) == []
     assert office.kit.show(run).output == 1
+
+
+def test_a_job_that_follows_a_restored_run_is_held_with_it(office, restore):
+    done = []
+    flow("nap", step(lambda: 1, name="one").s() | sleep("1h"))
+    flow("act", step(lambda *_: done.append(1), name="acting").s())
+    office.publish("[a]\nflow = 'nap'\nreport = false\n[b]\nafter = 'a'\nflow = 'act'")
+    runs.start(office, "a", None)
+    office.kit.advance("1m")
+    back = restore()
+    assert done == []
+    office.kit.advance("1h")
+    assert done == [1]
+
+    item = back().item
+
+    office.kit.advance("20s")
+    assert done == [1]
+    inbox.decide(office.ledger, inbox.find(office.ledger, item), approved=True)
+    office.kit.advance("20s")
+    assert done == [1, 1]
+
+
+def test_a_server_that_would_refuse_the_data_loses_none_of_its_own(office, restore, server):
+    back = restore()
+    run = office.kit.run(step(lambda: 1, name="one"))
+    office.ledger.link.call("ACL", "SETUSER", "default", "-restore")
+    try:
+        with pytest.raises(DulyError, match="Nothing was changed"):
+            back()
+    finally:
+        office.ledger.link.call("ACL", "SETUSER", "default", "+restore")
+    assert Ledger(Link(server.url)).runs.get(run.id)["state"] == "succeeded"
+
+
+def test_reports_that_are_missing_come_back_and_newer_ones_stay(office, restore):
+    (folder := office.root / "reports/daily").mkdir(parents=True)
+    for name in ("lost é.md", "edited.md"):
+        (folder / name).write_text("then")
+    (folder / "link.md").symlink_to(office.root / "elsewhere")
+    back = restore()
+    (folder / "lost é.md").unlink()
+    (folder / "link.md").unlink()
+    (folder / "edited.md").write_text("now")
+
+    back()
+
+    found = {path.name: path.read_text() for path in folder.iterdir()}
+    assert found == {"lost é.md": "then", "edited.md": "now"}
+
+
+def test_a_ledger_behind_sentinels_and_tls_is_backed_up_and_restored(office, tmp_path):
+    tls = certify(tmp_path)
+    with closing(Farm(tmp_path)) as farm:
+        watch = f"sentinel monitor main 127.0.0.1 {farm.node(tls=tls).port} 1"
+        auth = f'sentinel auth-pass main "{PASSWORD}"'
+        port = farm.node(watch, auth, tls=tls, password=SENTINEL_PASSWORD, sentinel=True).port
+        options = f"ssl_ca_certs={tls[0]}&sentinel_password={quote(SENTINEL_PASSWORD)}"
+        ledger = Ledger(Link(f"rediss+sentinel://{farm.login}127.0.0.1:{port}/main/3?{options}"))
+        there = SimpleNamespace(ledger=ledger, workspace=office.workspace)
+        ledger.jobs.set_paused(["kept"], True)
+        file = tmp_path / backups.backup(there, tmp_path).file
+        ledger.jobs.set_paused(["later"], True)
+
+        restoring.restore(there, file)
+
+        assert ledger.jobs.paused() == {"kept"}
+        assert PASSWORD.encode() not in file.read_bytes()
 
 
 def test_an_interrupted_restore_is_refused_by_all_until_it_is_run_again(

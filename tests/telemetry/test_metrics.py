@@ -8,7 +8,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
 from duly import flow, record_spend, sleep, step
+from duly.jobs.retention import Retainer
 from duly.ledger import keys
+from duly.policies.retention import Retention
 from duly.web import health, metrics
 from duly.web.app import Site
 
@@ -62,9 +64,16 @@ def test_runs_are_counted_from_zero_and_still_count_when_they_have_left_redis(po
         "duly_budget_dollars day": 25,
     }
     assert {name: found[name] for name in expected} == expected
-    link = post.ledger.link
-    link.call("DEL", *link.call("KEYS", keys.RUN.rstrip(":") + "*"))
-    assert {name: scrape(post)[name] for name in expected} == expected
+    post.ledger.archive.folder = post.root / "archive"
+    Retainer(post.ledger).round(Retention(after=0))
+    assert post.ledger.history.counts()["runs"] == 0
+    found = scrape(post)
+    assert {name: found[name] for name in expected} == expected
+
+
+def test_a_full_server_can_be_scraped(post):
+    post.ledger.link.call("CONFIG", "SET", "maxmemory", 1)
+    assert scrape(post)["duly_ledger_up"] == 1
 
 
 def test_work_that_no_worker_can_take_is_shown_by_its_queue(post):

@@ -12,14 +12,14 @@ from duly.cli.options import deployment, json_option
 @click.argument("file", required=False, type=click.Path(path_type=Path))
 @json_option
 def backup(file: Path | None, as_json: bool) -> None:
-    """Copy the ledger and the archive to one file, while all runs.
+    """Copy the ledger, archive and reports to one file.
 
     FILE may be a folder. By default it is .duly/backups.
     """
     from duly.operations.backups import backup
 
     here = deployment()
-    made = backup(here.ledger, file or here.workspace.private("backups"))
+    made = backup(here, file or here.workspace.private("backups"))
     output.print_json(made) if as_json else click.echo(made.file)
 
 

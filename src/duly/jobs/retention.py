@@ -1,9 +1,8 @@
-"""Keeps Redis small: from a thread of the leading scheduler, it moves ended runs to the archive."""
+"""Keeps Redis small: from a thread of a scheduler, it moves ended runs to the archive."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable
 from datetime import UTC, datetime
 
 from duly.errors import DulyError, Unavailable, UsageError
@@ -38,7 +37,9 @@ class Retainer:
         day = f"{datetime.fromtimestamp(now, UTC):%Y-%m-%d}"
         try:
             age = self._age(policy)
-            deleted, self._after = self._archiver.move(now - age, policy.ids, day, self._after)
+            deleted, self._after = self._archiver.move(
+                now - age, policy.ids, day, self._after, sound=not self._failing
+            )
         except Unavailable:
             raise
         except (OSError, DulyError) as error:
@@ -74,7 +75,7 @@ class Retainer:
         self._failing = bool(trouble)
 
 
-def start(ledger: Ledger, workspace: Workspace | None, leads: Callable[[], bool]) -> None:
+def start(ledger: Ledger, workspace: Workspace | None) -> None:
     """It reads the policy itself: under a broken file it must not fall back on the defaults."""
 
     def keep() -> None:
@@ -85,8 +86,7 @@ def start(ledger: Ledger, workspace: Workspace | None, leads: Callable[[], bool]
             try:
                 if workspace and stamps != (stamps := workspace.stamps("policies/**/*.toml")):
                     policy = read_settings(workspace).retention
-                # A full server refuses the schedulers' lock, just when there is most to do here.
-                if policy and policy.archive and (leads() or not ledger.history.beat_is_running()):
+                if policy and policy.archive:  # leader or not: pick.lua says whose turn it is
                     pause = retainer.round(policy)
             except (Unavailable, UsageError):  # the scheduler reports both
                 pass

@@ -54,11 +54,7 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
         self._started = False
         self._outage = False
         if not options.get("lazy"):  # beat makes a lazy one for its banner
-            engine = self._engine
-            retention.start(engine.ledger, engine.workspace, self._leads)
-
-    def _leads(self) -> bool:
-        return time.monotonic() < self._renew_at + LOCK_SECONDS - RENEW_SECONDS
+            retention.start(self._engine.ledger, self._engine.workspace)
 
     def tick(self, **_: Any) -> float:
         """Do what is due, and return the seconds until the next tick."""

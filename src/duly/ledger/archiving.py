@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import socket
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
@@ -12,7 +13,7 @@ from pydantic_core import from_json
 
 from duly.archive import Line, Writer, writing
 from duly.errors import DulyError, Unavailable
-from duly.ledger import keys
+from duly.ledger import keys, scans
 from duly.ledger.link import Link
 from duly.ledger.recall import claim_of, graphs_in
 from duly.ledger.values import Values
@@ -22,6 +23,7 @@ logger = logging.getLogger("duly")
 _PAGE, _PAGES = 100, 20  # runs for one script, and pages for one fsync
 _SMALL_ITEMS, _MEMBER_BYTES, _MEMBER_ITEMS = 500, 2**20, 5000
 _ROUND_BYTES, _GRAPHS = 32 * 2**20, 500
+_DAMAGE = (ValueError, LookupError, TypeError, DulyError)
 
 
 class _Pick(NamedTuple):
@@ -29,16 +31,34 @@ class _Pick(NamedTuple):
     size: int
     fields: int
     lines: int
-    generation: int
+    seen: str  # the SHA-1 of its record
 
     @property
     def is_large(self) -> bool:
         return self.fields + self.lines > _SMALL_ITEMS or self.size > _MEMBER_BYTES
 
+    def is_still(self, record: bytes | None) -> bool:
+        """False if the run has been retried or deleted since it was picked."""
+        return hashlib.sha1(record or b"", usedforsecurity=False).hexdigest() == self.seen
+
 
 class Moved(NamedTuple):
     deleted: int
     after: str | None  # where to go on, unless the pass is over
+
+
+class _Changed(Exception):
+    """Part of a run is written, and the rest is no longer to be had."""
+
+
+def place_of(folder: Path) -> str:
+    return f"{socket.gethostname()}:{folder}"
+
+
+def current_place(link: Link, since: float) -> str | None:
+    """Return where the archive is, if a scheduler has tended it since then."""
+    place, tended = link.call("HMGET", keys.META, "archive", "tended")
+    return place.decode() if place and int(tended) >= since * 1000 else None
 
 
 class Archiver:
@@ -47,12 +67,18 @@ class Archiver:
         self._reported: set[str] = set()
         self._written: list[dict[str, Any]] = []  # what trim.lua needs to know of each
 
-    def move(self, before: float, keep_ids: float, day: str, after: str | None = None) -> Moved:
-        """Archive some of the oldest runs that had ended by `before`, in the file of `day`."""
+    def move(
+        self, before: float, keep_ids: float, day: str, after: str | None, *, sound: bool
+    ) -> Moved:
+        """Archive some of the oldest runs that had ended by `before`, in the file of `day`.
+
+        It does nothing while the archive is elsewhere. A folder that is not `sound` gives way.
+        """
         picks: list[_Pick] = []
+        request = {"before": int(before * 1000), "most": _PAGE}
+        about = {"place": place_of(self._folder), "sound": sound}
         for _ in range(_PAGES):
-            request = {"before": int(before * 1000), "most": _PAGE}
-            reply = self._link.run("pick", request | ({"after": after} if after else {}))
+            reply = self._link.run("pick", request | about | ({"after": after} if after else {}))
             picks += (_Pick(*x) for x in reply["runs"] if x[0] not in self._reported)
             for run, why in dict(reply["faults"]).items():
                 self._report(run, why)
@@ -66,10 +92,14 @@ class Archiver:
         if not picks:
             return Moved(0, after)
         self._written = []
-        with writing(self._folder) as writer:
-            name = writer.file_for(day)
-            writer.append(name, self._members(picks, writer, name))
-        return Moved(self._trim(self._written, round(keep_ids * 1000)), after)
+        try:
+            with writing(self._folder) as writer:
+                name = writer.file_for(day)
+                writer.append(name, self._members(picks, writer, name))
+                # Under the lock, or another scheduler here would copy the same runs.
+                return Moved(self._trim(self._written, round(keep_ids * 1000)), after)
+        except _Changed:  # the file is as it was, and the pass starts over
+            return Moved(0, "0")
 
     def _members(self, picks: list[_Pick], writer: Writer, name: str) -> Iterator[Iterable[Line]]:
         for batch in _batches(picks):
@@ -82,48 +112,54 @@ class Archiver:
             yield ({"graph": x, "text": text} for x, text in zip(page, texts, strict=True) if text)
 
     def _small(self, picks: Sequence[_Pick]) -> Iterator[Line]:
-        hashes = [("HGETALL", keys.RUN + pick.id) for pick in picks]
+        # Logs first: a run that is still here after them has had its whole log read.
         logs = [("LRANGE", keys.LOG + pick.id, 0, -1) for pick in picks if pick.lines]
-        replies = self._link.pipeline([*hashes, *logs])
-        lines = iter(replies[len(picks) :])
-        for pick, reply in zip(picks, replies, strict=False):
+        replies = self._link.pipeline([*logs, *(("HGETALL", keys.RUN + x.id) for x in picks)])
+        lines = iter(replies)
+        for pick, pairs in zip(picks, replies[len(logs) :], strict=True):
             log = next(lines) if pick.lines else []
-            if line := self._first_line(pick, _texts(reply)):
+            fields = dict(zip(_decoded(pairs[::2]), pairs[1::2], strict=True))
+            if line := self._first_line(pick, fields):
                 yield line | {"log": _decoded(log)}
 
     def _large(self, pick: _Pick) -> Iterator[Line]:
         key, names = keys.RUN + pick.id, ("run", "input", "followers")
         first = zip(names, self._link.call("HMGET", key, *names), strict=True)
-        if not (line := self._first_line(pick, {k: v.decode() for k, v in first if v})):
+        if not (line := self._first_line(pick, {name: text for name, text in first if text})):
             return
         yield line
-        count, cursor = max(1, min(500, pick.fields * _MEMBER_BYTES // pick.size)), b""
-        frames: dict[str, str] = {}  # a scan may give a field twice
-        while cursor != b"0":
-            cursor, page = self._link.call("HSCAN", key, cursor or 0, "COUNT", count)
-            fields = {name: text for name, text in _texts(page).items() if name not in names}
+        size = max(1, min(500, pick.fields * _MEMBER_BYTES // pick.size))
+        frames: dict[str, str] = {}
+        for page in scans.pages(self._link, key, size=size):
+            fields = _texts({name: text for name, text in page.items() if name not in names})
             frames |= {name: text for name, text in fields.items() if name.startswith("frame:")}
             yield {"id": pick.id, "fields": fields}
-        self._written[-1]["graphs"] += graphs_in(frames)
         for start in range(0, pick.lines, 500):
-            page = self._link.call("LRANGE", keys.LOG + pick.id, start, start + 499)
-            yield {"id": pick.id, "log": _decoded(page)}
-
-    def _first_line(self, pick: _Pick, fields: dict[str, str]) -> Line | None:
+            log = self._link.call("LRANGE", keys.LOG + pick.id, start, start + 499)
+            yield {"id": pick.id, "log": _decoded(log)}
+        if not pick.is_still(self._link.call("HGET", key, "run")):
+            raise _Changed
         try:
-            record = from_json(fields.get("run", "{}"))
-            if "ended" not in record or record.get("generation", 0) != pick.generation:
-                return None  # it has been retried since it was picked
+            self._written[-1]["graphs"] += graphs_in(frames)
+        except _DAMAGE as error:
+            self._report(pick.id, repr(error))
+            raise _Changed from None
+
+    def _first_line(self, pick: _Pick, stored: dict[str, bytes]) -> Line | None:
+        if not pick.is_still(stored.get("run")):
+            return None
+        fields = _texts(stored)
+        try:
+            record = from_json(fields["run"])
             line = {"id": pick.id, **{k: record[k] for k in ("name", "state", "created", "ended")}}
-            seen = hashlib.sha1(fields["run"].encode(), usedforsecurity=False).hexdigest()
-            written = {"id": pick.id, "seen": seen, "graph": record.get("graph", "")}
+            written = {"id": pick.id, "seen": pick.seen, "graph": record.get("graph", "")}
             written["graphs"] = graphs_in(fields)
             if "named" in record:
                 arguments = self._values.load(pick.id, fields["input"][1:])
                 written["claim"] = claim_of(record["name"], arguments)
         except Unavailable:
             raise
-        except (ValueError, LookupError, TypeError, DulyError) as error:
+        except _DAMAGE as error:
             self._report(pick.id, repr(error))
             return None
         self._written.append(written)
@@ -175,6 +211,5 @@ def _decoded(texts: list[bytes]) -> list[str]:
     return [text.decode(errors="replace") for text in texts]
 
 
-def _texts(pairs: list[bytes]) -> dict[str, str]:
-    texts = _decoded(pairs)
-    return dict(zip(texts[::2], texts[1::2], strict=True))
+def _texts(fields: dict[str, bytes]) -> dict[str, str]:
+    return dict(zip(fields, _decoded(list(fields.values())), strict=True))

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from duly.archive import Archive, Archived
-from duly.ledger import keys
+from duly.ledger import keys, scans
 from duly.ledger.link import Link
 from duly.ledger.runs import Record
 
@@ -90,6 +90,11 @@ class History:
         if not any(texts) and (archived := self.archived(run)):
             texts = [archived.fields.get(f"{kind}:{name}") for name in names]
         return {name: from_json(text) for name, text in zip(names, texts, strict=True) if text}
+
+    def steps(self, run: str) -> Iterator[tuple[str, Record]]:
+        """Yield a run's steps by their addresses, in no order. One may come twice."""
+        for name, step in scans.of_run(self._link, self._archive, run, "step:*"):
+            yield name.removeprefix("step:"), step
 
     def archived(self, run: str) -> Archived | None:
         """Return a run's copy in the archive, unless Redis has the run, which then is newer."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from pydantic_core import from_json
 
-from duly.ledger import keys
+from duly.ledger import keys, scans
 from duly.ledger.link import Link
 
 _CHUNK = 1000
@@ -16,14 +16,7 @@ class Jobs:
 
     def published(self) -> dict[str, list[str]]:
         """Return each published job, with the jobs and files that its entry was made from."""
-        found: dict[str, list[str]] = {}
-        cursor = None
-        while cursor != b"0":
-            cursor, pairs = self._link.call("HSCAN", keys.JOBS, cursor or 0, "COUNT", 1000)
-            found |= {
-                k.decode(): from_json(v) for k, v in zip(pairs[::2], pairs[1::2], strict=True)
-            }
-        return found
+        return {job: from_json(x) for job, x in scans.fields(self._link, keys.JOBS).items()}
 
     def paused(self) -> set[str]:
         return {name.decode() for name in self._link.call("SMEMBERS", keys.PAUSED)}

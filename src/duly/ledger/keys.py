@@ -3,7 +3,8 @@
     duly:meta               hash   format, ticket (a counter), pulse (the last heartbeat),
                                    metrics, sentry, traces (until when each is watched),
                                    beat_prefix (of RedBeat's keys), awake (until when),
-                                   restoring (while that lasts)
+                                   restoring (while that lasts), archive (its host and folder),
+                                   tended (when its scheduler last looked)
     duly:graph:HASH         hash   text: the graph. NUMBER: what the scripts need of each node.
                                    users: its runs and published jobs (expires once it has none)
     duly:run:ID             hash   everything about one run but its log:
@@ -135,6 +136,7 @@ SKIPS = "duly:skips:"
 TICKET = "duly:ticket:"
 SESSION = "duly:session:"
 DONE = "duly:done:"
+PROBE = "duly:receipt:restore"
 REPLICATED = "duly:replicated"  # a channel that nobody hears: see Link
 
 HOLD = "restored"  # the notice that holds schedules and effects after a restore

@@ -4,13 +4,12 @@ import hashlib
 import json
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from pydantic_core import from_json
 
 from duly.archive import Archive, Archived
 from duly.errors import NotFound
-from duly.ledger import keys
+from duly.ledger import keys, scans
 from duly.ledger.graphs import Graphs
 from duly.ledger.link import Link
 
@@ -45,34 +44,41 @@ class Recall:
 
         Each comes after the run that keeps it in Redis; lua/lib/leaving.lua has the rules.
         """
-        waiting, seen = [(run, True)], set[str]()
+        waiting: list[tuple[str, int | None]] = [(run, None)]  # a follower, with its earliest time
+        seen = set[str]()
         while waiting:
-            run, required = waiting.pop()
+            run, since = waiting.pop()
             if run in seen:
                 continue
             seen.add(run)
             # Nothing else keeps a follower here between now and the retry.
-            held = not required and self._link.run("recall", {"run": run})["here"]
-            if not held and not self.one(run):
-                if required:
-                    raise NotFound(
-                        f"Run {run} is neither in Redis nor in this host's archive. Retry on the "
-                        "host whose scheduler archived it."
-                    )
-                continue
+            held = since and self._link.run("recall", {"run": run})["here"]
+            if not held and not self.one(run, since or 0):
+                if since:
+                    continue
+                raise NotFound(
+                    f"Run {run} is neither in Redis nor in this host's archive. Retry on the "
+                    "host whose scheduler archived it."
+                )
             text, followers = self._link.call("HMGET", keys.RUN + run, "run", "followers")
             record = from_json(text)
             origin = run.removeprefix(f"{record['name']}@")
-            waiting += [(f"{x['name']}@{origin}", False) for x in from_json(followers or b"[]")]
-            waiting += [(record["after"], True)] if "after" in record else []
+            for follower in from_json(followers or b"[]"):
+                waiting.append((f"{follower['name']}@{origin}", record["created"]))
+            waiting += [(record["after"], None)] if "after" in record else []
             if "recalled" in record:  # else it never left, and so has kept its children here
-                waiting += [(child, True) for child in self._children(run)]
+                steps = scans.of_run(self._link, self._archive, run, "step:*")
+                waiting += [(step["child"], None) for _, step in steps if "child" in step]
 
-    def one(self, run: str) -> bool:
-        """Make sure that a run is in Redis. Return False if it is nowhere."""
+    def one(self, run: str, since: int = 0) -> bool:
+        """Make sure that a run is in Redis. Return False if it is nowhere.
+
+        An id can be used again, so an archived run that was created before `since` is another.
+        """
         if self._link.call("HEXISTS", keys.RUN + run, "run"):
             return True
-        if not (archived := self._archive.get(run)):
+        archived = self._archive.get(run)
+        if not archived or from_json(archived.fields["run"])["created"] < since:
             return False
         record, graphs = archived.fields["run"], graphs_in(archived.fields)
         self._graphs.store(*map(self._graphs.load, {from_json(record)["graph"], *graphs}))
@@ -94,14 +100,6 @@ class Recall:
 
     def _write(self, command: tuple[str, ...]) -> None:
         self._link.pipeline([command, ("EXPIRE", command[1], _STAGING_SECONDS)])
-
-    def _children(self, run: str) -> Iterator[str]:
-        cursor = b""
-        while cursor != b"0":
-            scan = ("HSCAN", keys.RUN + run, cursor or 0, "MATCH", "step:*", "COUNT", _CHUNK)
-            cursor, page = self._link.call(*scan)
-            steps: list[dict[str, Any]] = list(map(from_json, page[1::2]))
-            yield from (step["child"] for step in steps if "child" in step)
 
 
 def _chunks(items: Sequence[str]) -> Iterator[Sequence[str]]:

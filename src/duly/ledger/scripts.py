@@ -30,7 +30,7 @@ _LIBRARY = (
     "requests",
 )
 # What only a few scripts use goes in front of those alone, and starts afresh at every call.
-_ALSO = dict.fromkeys(("reserve", "settle", "charge"), ("spend",))
+_ALSO: dict[str, tuple[str, ...]] = dict.fromkeys(("reserve", "settle", "charge"), ("spend",))
 _ALSO |= {"emit": ("emits",), "admit": ("emits", "bursts")}
 _ALSO["sweep"] = ("hosts",)
 _ALSO["pick"] = _ALSO["trim"] = ("leaving",)

@@ -22,6 +22,7 @@ def take(link: Link, into: IO[bytes]) -> None:
         **link.pool.connection_kwargs | {"socket_timeout": 60}
     )
     try:
+        connection.connect()  # which asks the Sentinels; a first command would not
         connection.send_command("REPLCONF", "rdb-only", 1)
         connection.read_response()
         connection.send_command("SYNC")
@@ -69,11 +70,22 @@ def mark(link: Link, seconds_ago: float) -> None:
         link.call("DEL", f"{prefix}:lock")
     for executor in link.call("ZRANGE", keys.LEASES, 0, -1):
         link.call("ZADD", keys.LEASES, 0, executor)
-    link.call("HDEL", keys.META, "pulse")
+    link.call("HDEL", keys.META, "pulse", "archive", "tended")
 
 
 def is_half_restored(link: Link) -> bool:
     return bool(link.call("HEXISTS", keys.META, "restoring"))
+
+
+def check_fit(source: Link, target: Link) -> None:
+    """A server takes no data from a newer one, and must say so before it has been emptied."""
+    try:
+        target.call("RESTORE", keys.PROBE, 1, source.call("DUMP", keys.META), "REPLACE")
+    except RuntimeError as error:
+        raise DulyError(
+            f"{str(error).rstrip('.')}. Nothing was changed. It must allow RESTORE, and be as new "
+            "as the valkey-server or redis-server on this host's PATH, which reads the backup."
+        ) from None
 
 
 def replace(source: Link, target: Link) -> None:

@@ -3,13 +3,11 @@
 Callers deal in dollars and seconds. The scripts count in billionths of a dollar, which add up exactly.
 """
 
-import itertools
 import time
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
-from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 from zoneinfo import ZoneInfo
@@ -17,7 +15,7 @@ from zoneinfo import ZoneInfo
 from pydantic_core import from_json
 
 from duly.archive import Archive
-from duly.ledger import keys
+from duly.ledger import keys, scans
 from duly.ledger.link import Link
 from duly.ledger.runs import Record
 from duly.ledger.work import Claim, Dismissed
@@ -230,18 +228,7 @@ class Spend:
         }
 
     def _scan(self, run: str, pattern: str, pages: int | None = None) -> dict[str, Any]:
-        if not self._link.call("EXISTS", keys.RUN + run) and (gone := self._archive.get(run)):
-            return {k: from_json(v) for k, v in gone.fields.items() if fnmatchcase(k, pattern)}
-        found, cursor = dict[str, Any](), b""
-        for _ in itertools.count() if pages is None else range(pages):
-            command = ("HSCAN", keys.RUN + run, cursor or 0, "MATCH", pattern, "COUNT", 1000)
-            cursor, page = self._link.call(*command)
-            found |= dict(
-                zip(map(bytes.decode, page[::2]), map(from_json, page[1::2]), strict=True)
-            )
-            if cursor == b"0":
-                break
-        return found
+        return dict(scans.of_run(self._link, self._archive, run, pattern, pages))
 
     def _run(self, script: str, request: Record, payer: Payer, caps: Sequence[Cap] = ()) -> Any:
         names = list(payer.runs.values())

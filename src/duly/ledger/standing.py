@@ -4,7 +4,7 @@ from datetime import date
 
 from pydantic_core import from_json, to_json
 
-from duly.ledger import keys
+from duly.ledger import keys, scans
 from duly.ledger.link import Link
 from duly.ledger.spend import periods_of
 
@@ -13,12 +13,9 @@ def copy(source: Link, target: Link, today: date) -> None:
     """Copy pauses, staggering, and what counts against the budgets. `source` is only read."""
     target.pipeline([("SADD", keys.PAUSED, name) for name in source.call("SMEMBERS", keys.PAUSED)])
     for key in (keys.STAGGER, *(keys.SPEND + period for period in periods_of(today).values())):
-        cursor = None
-        while cursor != b"0":
-            cursor, page = source.call("HSCAN", key, cursor or 0, "COUNT", 1000)
-            if key != keys.STAGGER:
-                page[1::2] = map(_settled, page[1::2])
-            target.pipeline([("HSET", key, *page)] if page else [])
+        for page in filter(None, scans.pages(source, key)):
+            kept = ((k, v if key == keys.STAGGER else _settled(v)) for k, v in page.items())
+            target.call("HSET", key, *(x for pair in kept for x in pair))
 
 
 def _settled(account: bytes) -> bytes:

@@ -1,21 +1,24 @@
-"""`duly backup`: the ledger at one instant, and the archive, in one tar file."""
+"""`duly backup`: the ledger at one instant, the archive and the reports, in one tar file."""
 
 import io
 import json
 import os
 import tarfile
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
-from duly.archive import writing
+from duly.archive import files, writing
 from duly.archive.writer import sync_folders
 from duly.errors import DulyError, UsageError
-from duly.ledger import Ledger, keys, snapshots
+from duly.ledger import Ledger, archiving, keys, snapshots
+from duly.operations.deployment import Deployment
 
-MANIFEST, LEDGER, ARCHIVE = "manifest.json", "ledger.rdb", "archive/"
+MANIFEST, LEDGER, ARCHIVE, REPORTS = "manifest.json", "ledger.rdb", "archive/", "reports/"
+_ALIVE = 600  # seconds since a scheduler that runs has tended its archive, at the very most
 
 
 @dataclass
@@ -26,9 +29,11 @@ class Backup:
     archive_files: int
 
 
-def backup(ledger: Ledger, file: Path) -> Backup:
+def backup(deployment: Deployment, file: Path) -> Backup:
     """Write a backup while everything runs. `file` may be a folder, to have it named by the time."""
+    ledger = deployment.ledger
     taken = datetime.fromtimestamp(ledger.history.now(), UTC)
+    _check_archive(ledger, taken)
     file = (file / f"duly-{taken:%Y%m%dT%H%M%SZ}.tar" if file.is_dir() else file).absolute()
     if file.exists():
         raise UsageError(f"{file} exists, and may be the only good backup. Choose another name.")
@@ -39,7 +44,7 @@ def backup(ledger: Ledger, file: Path) -> Backup:
             draft.touch(0o600)
             with draft.open("wb") as out, Path(folder, LEDGER).open("w+b") as snapshot:
                 snapshots.take(ledger.link, snapshot)
-                count = _pack(ledger, out, snapshot, taken)
+                count = _pack(ledger, deployment.workspace.root, out, snapshot, taken)
                 out.flush()
                 os.fsync(out.fileno())
             draft.rename(file)
@@ -49,7 +54,20 @@ def backup(ledger: Ledger, file: Path) -> Backup:
     return Backup(str(file), taken, file.stat().st_size, count)
 
 
-def _pack(ledger: Ledger, out: IO[bytes], snapshot: IO[bytes], taken: datetime) -> int:
+def _check_archive(ledger: Ledger, now: datetime) -> None:
+    """Containers that share a volume have different names, so any file here will do."""
+    place = archiving.current_place(ledger.link, now.timestamp() - _ALIVE)
+    folder = ledger.archive.folder
+    if not place or not folder or place == archiving.place_of(folder):
+        return
+    if not any(folder.glob(files.PATTERN)):
+        raise DulyError(
+            f"The archive is at {place}, so a backup from here would lack the older runs. Run "
+            "`duly backup` there, or set DULY_ARCHIVE to where this host sees that folder."
+        )
+
+
+def _pack(ledger: Ledger, root: Path, out: IO[bytes], snapshot: IO[bytes], taken: datetime) -> int:
     # After the snapshot, so that a run which moves meanwhile is in both, and not in neither.
     folder, sizes = ledger.archive.folder, dict[str, int]()
     if folder and folder.exists():
@@ -70,4 +88,9 @@ def _pack(ledger: Ledger, out: IO[bytes], snapshot: IO[bytes], taken: datetime) 
         for name, size in sizes.items():
             with Path(folder or "", name).open("rb") as source:
                 add(ARCHIVE + name, size, source)
+        for path in sorted((root / REPORTS).rglob("*")):
+            with suppress(FileNotFoundError):  # a draft, which has been renamed since
+                if path.is_file() and not path.is_symlink():
+                    with path.open("rb") as source:
+                        add(str(path.relative_to(root)), source.seek(0, io.SEEK_END), source)
     return len(sizes)

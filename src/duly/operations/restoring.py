@@ -21,7 +21,7 @@ from duly.errors import DulyError, UsageError
 from duly.ledger import Ledger, Link, keys, snapshots
 from duly.ledger.work import LEASE
 from duly.operations import inbox
-from duly.operations.backups import ARCHIVE, LEDGER, MANIFEST
+from duly.operations.backups import ARCHIVE, LEDGER, MANIFEST, REPORTS
 from duly.operations.deployment import Deployment
 from duly.server import scratch
 
@@ -53,9 +53,11 @@ def restore(deployment: Deployment, file: Path, *, replace: bool = False) -> Res
         manifest = _unpack(file, Path(folder))
         with scratch.serving(Path(folder, LEDGER), manifest.database) as url:
             source = Ledger(Link(url, timeout=120))
+            snapshots.check_fit(source.link, ledger.link)
             restored = _hold(source, manifest.taken_at, ledger.history.now())
             if ledger.archive.folder and manifest.archive:
                 _merge(Path(folder, ARCHIVE), ledger.archive.folder)
+            _add_missing(Path(folder, REPORTS), deployment.workspace.root / REPORTS)
             snapshots.replace(source.link, ledger.link)
     return restored
 
@@ -78,7 +80,7 @@ def _unpack(file: Path, into: Path) -> _Manifest:
         def extract(name: str) -> Path:
             if not (source := tar.extractfile(name)):
                 raise KeyError(name)
-            (into / name).parent.mkdir(exist_ok=True)
+            (into / name).parent.mkdir(parents=True, exist_ok=True)
             with (into / name).open("wb") as copy:
                 shutil.copyfileobj(source, copy)
             return into / name
@@ -89,7 +91,8 @@ def _unpack(file: Path, into: Path) -> _Manifest:
                 f"{file} holds a ledger of format {manifest.format}, and this duly reads up to "
                 f"{keys.FORMAT}. Upgrade duly."
             )
-        for name in (LEDGER, *(ARCHIVE + name for name in manifest.archive)):
+        reports = (x for x in tar.getnames() if x.startswith(REPORTS) and ".." not in x.split("/"))
+        for name in (LEDGER, *(ARCHIVE + name for name in manifest.archive), *reports):
             extract(name)
     return manifest
 
@@ -143,6 +146,13 @@ def _merge(unpacked: Path, folder: Path) -> None:
         sync_folders(folder)
     with writing(folder):  # which indexes them
         pass
+
+
+def _add_missing(unpacked: Path, folder: Path) -> None:
+    for path in sorted(unpacked.rglob("*")):
+        if path.is_file() and not os.path.lexists(own := folder / path.relative_to(unpacked)):
+            own.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, own)
 
 
 def _digest(path: Path, most: int = 2**62) -> str:

@@ -4,11 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic_core import from_json
-
 from duly.graph import Graph
 from duly.ledger import Ledger, Record
-from duly.ledger.watchers import Watchers
 from duly.telemetry import ids
 from duly.telemetry.errors import Error, read_error
 
@@ -42,7 +39,7 @@ class Spans:
         if run["event"] == "failed":
             root.error = Error("duly", "RunFailed", "a step failed", [])
         yield root
-        for address, step in self._steps():
+        for address, step in self._ledger.history.steps(self._id):
             number, *indices = address.rpartition("/")[2].split(".")
             shown = step["state"] == "failed" or all(int(x) < MOST_ITEMS for x in indices)
             current = step.get("ended", self._since) >= self._since  # or a retry has reused it
@@ -50,13 +47,6 @@ class Spans:
                 seen.add(address)
                 graph = self._ledger.graphs.load(step.get("canvas", run["graph"]))
                 yield from self._of_step(address, step, graph, int(number))
-
-    def _steps(self) -> Iterator[tuple[str, Record]]:
-        if not (archived := self._ledger.history.archived(self._id)):
-            yield from Watchers(self._ledger.link).steps(self._id)
-        for name, text in archived.fields.items() if archived else ():
-            if name.startswith("step:"):
-                yield name.removeprefix("step:"), from_json(text)
 
     def _of_step(self, address: str, step: Record, graph: Graph, number: int) -> Iterator[Span]:
         node, parent = graph.positions[number].node, self._parent(address, graph, number)

@@ -1,20 +1,32 @@
--- Find runs for the archive among the oldest. It changes nothing.
+-- Find runs for the archive among the oldest.
+--
+-- A run is read and retried together with its family, so history must not be dealt out among the
+-- disks of whichever schedulers lead. The first place to archive keeps that job while it asks.
 --
 -- request: before  only runs that had ended by then
 --          after   where the last page ended, as a score of duly:runs; none to start
 --          most
--- reply:   runs, each [id, about how many bytes, fields, log lines, generation]
+--          place   the caller's host and folder, and whether that is `sound`, as far as it knows
+-- reply:   runs, each [id, about how many bytes, fields, log lines, the SHA-1 of its record]
 --          after   for the next page, if there may be one
 --          faults  runs that cannot be read, and why
 
 local runs, faults = {}, {}
+local place, tended = unpack(call('HMGET', META, 'archive', 'tended'))
+local silence = now - (tonumber(tended) or 0)
+-- The shorter the runs' stay, the sooner another takes over. A scheduler asks once a minute at least.
+if place ~= request.place and silence < math.max(120000, math.min(now - request.before, 86400000)) then
+  return cjson.encode({ runs = runs, faults = faults })
+end
 
 local function consider(id)
-  local run = load_run(id)
+  local key = 'duly:run:' .. id
+  local text = call('HGET', key, 'run')
+  local run = text and track(id, cjson.decode(text))
   if not run or not run.ended or run.ended > request.before or not may_leave(run) then return end
-  local fields = call('HLEN', run.key)
-  local bytes = call('MEMORY', 'USAGE', run.key, 'SAMPLES', fields > 8 and 100 or 8)
-  runs[#runs + 1] = { id, bytes, fields, call('LLEN', 'duly:log:' .. id), run.generation or 0 }
+  local fields = call('HLEN', key)
+  local bytes = call('MEMORY', 'USAGE', key, 'SAMPLES', fields > 8 and 100 or 8)
+  runs[#runs + 1] = { id, bytes, fields, call('LLEN', 'duly:log:' .. id), redis.sha1hex(text) }
 end
 
 local from, to = request.after and '(' .. request.after or '-inf', (request.before + 2) * 1000
@@ -22,6 +34,9 @@ local page = call('ZRANGE', RUNS, from, to, 'BYSCORE', 'LIMIT', 0, request.most,
 for index = 1, #page, 2 do
   local read, why = pcall(consider, page[index])
   if not read then faults[page[index]] = type(why) == 'table' and why.err or tostring(why) end
+end
+if request.sound and silence > 10000 and (place == request.place or #runs > 0) then
+  call('HSET', META, 'archive', request.place, 'tended', now)
 end
 -- Runs that share the last one's score and are not on this page wait for the next pass.
 return cjson.encode({ runs = runs, after = #page == 2 * request.most and page[#page] or nil, faults = faults })

@@ -83,7 +83,7 @@ local function start_followers(run)
   local origin = string.sub(run.id, 1, #own) == own and string.sub(run.id, #own + 1) or run.id
   for _, spec in ipairs(get_table(run, 'followers') or {}) do
     spec.id, spec.slot, spec.input = spec.name .. '@' .. origin, run.slot, lend(run, run.output)
-    spec.after = run.id
+    spec.after, spec.restored = run.id, run.restored -- it too may have run since the backup
     if not load_run(spec.id) and not slot_is_archived(spec) then
       local follower = record_run(spec)
       if is_paused(spec.name, spec.job.paused) then
