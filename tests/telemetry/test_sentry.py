@@ -62,11 +62,25 @@ def test_no_argument_local_source_line_or_secret_is_sent(post, receiver, monkeyp
     @step
     def number(given: int) -> None: ...
 
+    @step(bind=True, max_retries=0)
+    def stubborn(self, given: str) -> None:
+        raise self.retry()
+
     post.kit.run(leaky, "unseen-argument")
+    assert "unseen-argument" in post.kit.run(stubborn, "unseen-argument").error
     assert "unseen-argument" in post.kit.run(flow("misfit", text.s() | number.s())).error
     post.send()
-    assert len(receiver.events) == 2 and b"unseen" not in receiver.raw
+    assert len(receiver.events) == 3 and b"unseen" not in receiver.raw
     assert receiver.events[0]["exception"]["values"][0]["value"] == "[SHOP_TOKEN]"
+
+
+def test_a_report_that_cannot_be_made_holds_up_no_other(post, receiver, flaky, caplog):
+    runs = [post.kit.run(flaky).id for _ in range(3)]
+    post.ledger.link.call("XADD", "duly:feed:sentry", "*", "event", '{"at": 1e13, "step": "x"}')
+    runs.append(post.kit.run(flaky).id)
+    post.send()
+    assert {event["tags"]["run"] for event in receiver.events} == set(runs)
+    assert "Gave up a report" in caplog.text
 
 
 def test_a_check_in_spans_the_whole_run_in_the_jobs_zone(post, receiver):

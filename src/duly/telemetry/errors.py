@@ -8,8 +8,16 @@ from duly.secrets import storable
 
 _FRAME = re.compile(r'(?m)^[ |]*File "(.+)", line (\d+), in (.+)$')
 _CHAINED = re.compile(r"(?m)^[ +]*(?:Exception Group )?Traceback \(most recent call last\):$")
-# These quote the values that they refuse: a step's arguments, a prompt or a model's answer.
-_QUOTING = ("InvalidValue", "ValidationError", "AgentFailed", "ModelRefused", "ContextOverflow")
+# These quote a step's arguments, a prompt or a model's answer.
+_QUOTING = (
+    "InvalidValue",
+    "ValidationError",
+    "AgentFailed",
+    "ModelRefused",
+    "ContextOverflow",
+    "CheckFailed",
+    "MaxRetriesExceededError",
+)
 _WITHHELD = "The message may quote arguments or a prompt. `duly show` has it."
 
 

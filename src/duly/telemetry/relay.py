@@ -58,10 +58,16 @@ class Relay:
             self._reporter.report(events)
         except Unavailable:
             raise
-        except Exception as error:
+        except NotSent as error:
             if self._ledger.history.now() - events[-1]["at"] / 1000 < _GIVE_UP_SECONDS:
                 raise
             logger.error("Gave up %d reports for %s: %r", len(events), self._thread.name, error)
+        except Exception:  # one of them cannot be made, and waiting would not change that
+            if len(events) == 1:
+                logger.exception("Gave up a report for %s.", self._thread.name)
+                return
+            for event in events:
+                self._report([event])
 
     def _keep(self) -> None:
         while True:
