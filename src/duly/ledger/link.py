@@ -151,7 +151,7 @@ class Link:
         # WAIT covers this connection's writes, and a request that is sent again may make none. A
         # message goes down the same stream, behind whatever the first request wrote.
         wanted = self.address.replicas
-        wait = [("PUBLISH", keys.REPLICATED, ""), ("WAIT", wanted, _REPLICA_MS)]
+        wait: list[Command] = [("PUBLISH", keys.REPLICATED, ""), ("WAIT", wanted, _REPLICA_MS)]
         *replies, _, have = Link.send(self, [*commands, *wait])
         if have < wanted:
             with self._connected("commands"):  # dropped, in case another server is the primary now
