@@ -56,6 +56,6 @@ def test_toml_examples_are_valid(page):
 def test_links_lead_to_pages_and_headings_that_exist():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / file if file else page).read_text()
+            text = (page.parent / file if file else page).read_text(errors="replace")  # or an image
             headings = [h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text)]
             assert not anchor or anchor in headings, (page.name, file, anchor)

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from celery import group
 
-from duly import approval, current_run, each, flow, sleep, step
+from duly import approval, branch, current_run, each, flow, sleep, step, wait_for
 from duly.jobs.retention import Retainer
 from duly.ledger.browse import Cursor
 from duly.operations import inspection, runs, waterfall
@@ -186,3 +186,38 @@ def test_an_archived_run_keeps_its_page_and_its_place_in_lists(desk, tmp_path):
     assert desk.text(url).replace(" archived", "", 1) == before != desk.text(url)
     assert desk.follow(desk.follow("/runs", "Older"), "old") == url
     assert f'<a class="mark succeeded" href="{url}"' in desk.html("/")
+
+
+@pytest.mark.parametrize("ending", ["queued", "waiting", "cancelled", "failed", "retried"])
+def test_every_step_of_every_kind_has_a_page(desk, ending):
+    @step
+    def same(value):
+        return value
+
+    @step(undo=same.s(), lock="one")
+    def book(value):
+        return same.si(value) | same.s()
+
+    @step
+    def last(value):
+        assert current_run().attempt > 1
+
+    child = flow("inner", same.s())
+    choice = branch(same.s(), {"a": child.s()}, same.s())
+    canvas = book.s() | choice | group(same.si([]) | each(same.s()), wait_for("go")) | last.s()
+    run = flow("kinds", canvas.on_error(same.si(0))).delay("a").id
+    if ending != "queued":
+        desk.kit.settle()
+    if ending == "cancelled":
+        desk.kit.cancel(run)
+    if ending in ("failed", "retried"):
+        desk.kit.emit("go")
+        desk.kit.settle()
+    if ending == "retried":
+        desk.kit.retry(run)
+    view, rows = runs.show(desk.ledger, run)
+    assert ending in (view.state, "retried")
+    for row in rows:
+        panel = desk.html(f"/runs/{run}?step={row.address}").partition('id="step"')[2]
+        assert f"</i>{row.state}</span>" in panel and f'id="of-{row.address}"' in panel
+    assert all(length >= 0 for spans in seconds(desk, run) for _, length in spans)

@@ -62,12 +62,11 @@ def inspect(
     view = summary(ledger, run, values=False)
     rows = window(ledger, run, _UNFOLDED, chosen, range(first_row, first_row + ROWS + 1))
     runs.explain_queueing(ledger, run, view, rows)
-    shown = [row for row in rows[:ROWS] if row.kind != "milestone"]
     values = (
         Previews(ledger.link, ledger.archive).read(view.id, run.get(name))
         for name in ("input", "output")
     )
-    return Inspection(view, next(values), next(values), shown, len(rows) > ROWS, following)
+    return Inspection(view, next(values), next(values), rows[:ROWS], len(rows) > ROWS, following)
 
 
 def telling_step(run: Record, rows: Sequence[StepView]) -> StepView | None:

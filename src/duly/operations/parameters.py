@@ -31,6 +31,8 @@ def parameters(catalogue: Catalogue, name: str) -> list[Parameter]:
     job = catalogue.find(name)
     policy, given = (job.policy, job.policy.input) if job else (None, None)
     flow = policy.flow if policy else name
+    if policy and policy.on:
+        return [Parameter(WHOLE, description=f"In place of an event of {policy.on}.")]
     if policy and policy.hydrate:
         return []
     if policy and policy.after:

@@ -22,7 +22,9 @@ def show(visit: Visit) -> Response:
     except UsageError:  # which is one of the concerns
         return visit.page("home", concerns=concerns, unread=True)
     defined = {*catalogue.jobs, *jobs.unreadable(deployment)}
-    names = sorted(defined) + sorted(flow_names() - defined - set(catalogue.faulty_jobs))
+    off = {name for name, job in catalogue.jobs.items() if job.lacks}
+    flows = flow_names() - defined - set(catalogue.faulty_jobs)
+    names = sorted(defined - off) + sorted(flows) + sorted(off)
     names = [name for name in names if search.lower() in name.lower()] if search else names
     first = visit.number("from")
     shown = names[first : first + JOBS]
@@ -31,7 +33,7 @@ def show(visit: Visit) -> Response:
         concerns=concerns,
         search=search,
         paging=(first, JOBS, len(names)),
-        jobs=jobs.overview(deployment, shown),
+        jobs=sorted(jobs.overview(deployment, shown), key=lambda view: view.name in off),
         trends=trends.trends(visit.ledger, shown, SLOTS),
         slots=SLOTS,
         **_timeline(visit, shown),
