@@ -275,3 +275,71 @@ def test_work_does_not_start_if_its_capsule_cannot_be_made(home, clone, capsule,
 def test_a_faulty_capsule_is_refused_when_it_is_read(home, options, fault):
     home.jobs(f'[job]\ncommand = "date"\n{options}')
     assert fault in home.problems[0]
+
+
+def working(home, clone, script, more=""):
+    author = "-c user.name=a -c user.email=a@localhost"
+    home.write("work.sh", f"set -e; keep() {{ git add -A; git {author} commit -qm x; }}\n{script}")
+    line = "sh $DULY_WORKSPACE/work.sh"
+    home.jobs(f'[job]\ncapsule = {{ repo = "{clone.path}" }}\ncommand = "{line}"\n{more}')
+    return home.run()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "git checkout -qb own; echo x > new; keep",
+        "echo x > new; keep; git checkout -q origin/main",
+        "echo y > other; keep; git checkout -q origin/main; echo x > new",
+    ],
+)
+def test_the_branch_has_the_work_wherever_that_left_its_head(home, clone, script):
+    assert working(home, clone, script).state == "succeeded" and not kept(home)
+    (branch,) = clone.branches
+    assert clone.git("show", f"{branch}:new") == "x"
+    assert ("other" in script) == bool(clone.git("ls-tree", branch, "other"))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "echo y > other; keep; git checkout -q origin/main; echo x > new; keep",
+        "rm .git; git init -q; echo x > new",
+        "mkdir site; cd site; git init -q; echo x > new; keep",
+    ],
+)
+def test_a_capsule_stays_while_it_has_work_that_its_branch_cannot_take(home, clone, script):
+    assert working(home, clone, script).state == "succeeded"
+    (cleaned,) = clean(home)
+    assert not cleaned.removed and cleaned.error and list(kept(home)[0].rglob("new"))
+    assert ("other" in script) == bool(clone.git("ls-tree", clone.branches[0], "other"))
+
+
+@pytest.mark.parametrize("forgotten", [False, True])
+def test_clean_keeps_work_that_was_not_delivered_or_whose_run_is_unknown(home, clone, forgotten):
+    home.write(
+        "policies/out.toml", 'quiet = false\n[channels.out]\ncommand = "false"\nretry_for = 1'
+    )
+    run = working(home, clone, "echo x | tee new", 'deliver = "out"')
+    assert run.state == "failed"
+    if forgotten:
+        home.kit.ledger.link.call("DEL", f"duly:run:{run.id}")
+    (cleaned,) = clean(home)
+    assert cleaned.removed and clone.git("show", f"{cleaned.branch}:new") == "x"
+
+
+def test_a_capsules_fetch_leaves_what_a_pull_in_the_clone_is_about_to_merge(home, clone):
+    (fetched := clone.path / ".git/FETCH_HEAD").write_text("the owner's\n")
+    assert working(home, clone, "true").state == "succeeded"
+    assert fetched.read_text() == "the owner's\n"
+
+
+def test_doing_finished_work_again_loses_nothing_that_its_branch_has_come_to_hold(home, clone):
+    run = working(home, clone, "echo x > new")
+    clone.git("checkout", clone.branches[0])
+    clone.commit("mine.md", "by hand")
+    assert home.kit.retry(run, from_step="command").state == "failed"  # it is checked out
+    assert (clone.git("status", "--short"), clone.git("show", "HEAD:mine.md")) == ("", "by hand")
+    clone.git("checkout", "main")
+    assert home.kit.retry(run).state == "succeeded"
+    assert [bool(clone.git("ls-tree", x, "mine.md")) for x in clone.branches] == [False, True]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from duly.errors import DulyError, NotFound
+from duly.ledger import Record
 from duly.operations import runs
 from duly.operations.deployment import Deployment
 from duly.stages import shelf
@@ -18,7 +19,7 @@ class Cleaned:
     path: str
     branch: str | None
     removed: bool = False
-    branch_kept: bool = False  # for a run that succeeded, with work that was never pushed
+    branch_kept: bool = False  # it has good work that was never pushed
     in_use: bool = False
     error: str | None = None
 
@@ -40,6 +41,12 @@ def _named(deployment: Deployment, text: str, found: list[Capsule]) -> list[Caps
     raise NotFound(f"Run {run['id']} has no capsule on this host.{where}")
 
 
+def _may_be_good(run: Record) -> bool:
+    """Work that passed its checks stands though its delivery failed. A rejected draft does not."""
+    state = run["state"]
+    return state in ("succeeded", "unknown") or (state == "failed" and "worked" in run)
+
+
 def _clean(deployment: Deployment, capsule: Capsule, dry_run: bool) -> Cleaned:
     with shelf.locked(capsule):  # a retry that has begun waits here to build its own
         run = deployment.ledger.runs.find(capsule.run) or {"state": "unknown", "ended": 0}
@@ -48,7 +55,7 @@ def _clean(deployment: Deployment, capsule: Capsule, dry_run: bool) -> Cleaned:
             result.in_use = True
         elif not dry_run:
             try:
-                kept = shelf.remove(capsule, keep_work=run["state"] == "succeeded")
+                kept = shelf.remove(capsule, keep_work=_may_be_good(run))
                 result.removed, result.branch_kept = True, bool(kept)
             except (DulyError, OSError) as error:
                 result.error = str(error)

@@ -10,7 +10,7 @@ from duly.policies.stages import Sandbox
 from duly.runtime.commands import Command
 from duly.runtime.context import current_attempt
 from duly.stages import sandbox
-from duly.stages.git import git, quietly, unlock
+from duly.stages.git import git, quietly, shared_folder, unlock
 from duly.stages.occasion import stage_of
 
 STEP = "duly.capsule"
@@ -36,17 +36,39 @@ class Capsule(BaseModel):
 
     def commit(self, message: str) -> bool:
         """Commit all that the work has left. Return whether the branch differs from its start."""
-        if not self.branch:
+        if not self.branch or not self.repo:
             raise UsageError(f"The capsule of {self.job!r} is a plain folder. Give it a `repo`.")
+        if shared_folder(self.path) != shared_folder(self.repo):
+            raise self._uncommittable(f"it is no longer a worktree of {self.repo}")
+        # git would record only a pointer to such a folder, and none of its files.
+        new = self.git("ls-files", "-z", "--others", "--exclude-standard").split("\0")
+        if inner := next((name for name in new if name.endswith("/")), None):
+            raise self._uncommittable(f"{inner} is a git repository of its own")
         unlock(self.path, "index", "HEAD", f"refs/heads/{self.branch}")
-        if quietly(self.path, "symbolic-ref", "HEAD") != f"refs/heads/{self.branch}":
-            self.git("checkout", "--quiet", "-B", self.branch)  # the work made one of its own
+        self._return_to(self.branch)
         self.git("add", "--all")
         if self.git("diff", "--cached", "--name-only", "--no-ext-diff"):
             known = quietly(self.path, "config", "user.email")
             author = () if known else ("-c", "user.name=duly", "-c", "user.email=duly@localhost")
             self.git(*author, "commit", "--quiet", "--message", message)
         return self.git("rev-parse", "HEAD") != self.start
+
+    def _return_to(self, branch: str) -> None:
+        """The work may have gone to another branch or commit. Neither side may lose its commits."""
+        if quietly(self.path, "symbolic-ref", "HEAD") == (ref := f"refs/heads/{branch}"):
+            return
+        if not self.git("rev-list", "-1", "--ignore-missing", ref, "^HEAD", f"^{self.start}", "--"):
+            self.git("checkout", "--quiet", "-B", branch)
+        elif not self.git("rev-list", "-1", "HEAD", f"^{ref}", "--"):
+            self.git("checkout", "--quiet", branch, "--")
+        else:
+            raise self._uncommittable(f"its HEAD and {branch} each have commits of their own")
+
+    def _uncommittable(self, why: str) -> Final:
+        return Final(
+            f"The work in {self.path} cannot be committed: {why}. Put that right there, or save "
+            "what you need and delete the folder."
+        )
 
     def is_as_on_base(self, file: Path) -> bool:
         """Whether a file came with the worktree, and the work has not changed it."""
@@ -59,8 +81,7 @@ class Capsule(BaseModel):
         """git's own files are read-only in a sandbox, or its settings would be a way out."""
         if not self.sandbox:
             return []
-        shared = self.git("rev-parse", "--git-common-dir") if self.repo else None
-        of_git = [(self.path / shared).resolve(), self.path / ".git"] if shared else []
+        of_git = [shared_folder(self.repo), self.path / ".git"] if self.repo else []
         return sandbox.wrapper(self.sandbox, self.path, self.workspace, of_git)
 
     def options(self, env: dict[str, str]) -> dict[str, object]:

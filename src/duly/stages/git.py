@@ -60,10 +60,17 @@ def clean_base(repo: Path, base: str | None, remote: str | None) -> tuple[str | 
         raise Final(f"{repo} is on no branch. Give the capsule a `base`.")
     ref = f"refs/remotes/{remote}/{base}" if remote else f"refs/heads/{base}"
     if remote:
-        git(repo, "fetch", "--quiet", "--no-tags", remote, f"+refs/heads/{base}:{ref}")
+        # FETCH_HEAD is what a `git pull` of the clone's owner is about to merge.
+        options = ("--quiet", "--no-tags", "--no-write-fetch-head")
+        git(repo, "fetch", *options, remote, f"+refs/heads/{base}:{ref}")
     if not (commit := quietly(repo, "rev-parse", "--verify", f"{ref}^{{commit}}")):
         raise Final(f"{repo} has no commit on a branch {base!r}. Fix the capsule's `base`.")
     return remote, base, commit
+
+
+def shared_folder(folder: Path) -> Path:
+    """Return the folder that a repository and all of its worktrees have in common."""
+    return (folder / git(folder, "rev-parse", "--git-common-dir")).resolve()
 
 
 def unlock(folder: Path, *names: str) -> None:

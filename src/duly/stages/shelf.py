@@ -49,6 +49,7 @@ def build(policy: CapsulePolicy, tz: str) -> Capsule:
             capsule.remote, capsule.base, capsule.start = clean_base(
                 repo, policy.base, policy.remote
             )
+            _set_aside(capsule, repo)
         _clear(capsule)
         _label(capsule)  # first, so that `duly clean` finds whatever a crash leaves
         if capsule.branch and capsule.start:
@@ -124,6 +125,13 @@ def _tidy(ledger: Ledger, workspace: Workspace, job: str) -> None:
             with suppress(DulyError, OSError), locked(capsule := found[run["id"]]):
                 if ledger.runs.get(capsule.run)["state"] in SPENT:  # it may have been retried
                     remove(capsule, keep_work=run["state"] == "succeeded")
+
+
+def _set_aside(capsule: Capsule, repo: Path) -> None:
+    """A branch that has outlived its capsule is the owner's, who may have added to it."""
+    head = quietly(repo, "rev-parse", "--verify", f"refs/heads/{capsule.branch}")
+    if head and not _label_of(capsule).exists():
+        git(repo, "branch", "--force", f"{capsule.branch}-was-{head[:7]}", head)
 
 
 def _label_of(capsule: Capsule) -> Path:
