@@ -1,7 +1,6 @@
 import pytest
 
 from duly import flow, step
-from duly.delivery import alerts
 from duly.jobs import journal
 from duly.operations import inbox
 
@@ -112,7 +111,7 @@ def test_alerts_wait_while_the_policies_cannot_be_read(post, owner):
 def test_an_alert_that_cannot_be_sent_raises_no_further_ones(post, owner):
     owner.answer = lambda request: 504
     post.ledger.notices.post("late:x", "x", "late")
-    assert [post.kit.show(run).name for run in post.alert()] == [alerts.NAME]
+    assert [post.kit.show(run).name for run in post.alert()] == ["duly.alert"]
     assert (post.alert(), len(owner.requests)) == ([], 1)
 
 
@@ -148,3 +147,20 @@ def test_a_flow_that_code_has_called_fails_to_its_caller_alone(post):
 
     assert post.kit.run(flow("called", broken.s())).state == "failed"
     assert post.inbox == post.alert() == []
+
+
+def test_an_alert_channel_that_is_broken_or_public_keeps_it_from_no_other(post, owner, mail):
+    post.policies(f"""
+        alerts = ["bad", "list", "me"]
+        channels = {{ bad = "nonesuch://x", list = "{mail.url}" }}
+    """)
+    post.ledger.notices.post("late:x", "x", "late")
+    post.alert()
+    assert (owner.texts, mail.mails) == (["x: late"], [])
+
+
+def test_a_draft_is_quoted_only_to_its_owner(post, chat, owner):
+    post.policies("alerts = ['team', 'me']")
+    post.job("Unapproved", more="approve = true")
+    post.start(), post.alert()
+    assert ["Unapproved" in text for text in chat.texts + owner.texts] == [False, True]

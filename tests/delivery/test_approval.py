@@ -1,6 +1,7 @@
 import pytest
 
 from duly import current_run, deliver, flow, step
+from duly.cli import drawing
 from duly.errors import UsageError
 from duly.operations import runs, samples
 
@@ -15,6 +16,20 @@ def test_a_draft_waits_its_owner_is_told_and_the_edit_is_what_is_sent(post, chat
         f"job: Send this to team?\nDraft\nduly approve {item.id}, or duly reject {item.id}"
     ]
     assert (post.kit.approve(run, edit="Better").output, chat.texts) == ("Draft", ["Better"])
+
+
+@pytest.mark.parametrize(
+    ("more", "lines"), [("", ["deliver team"]), ("approve = true", ["approve", "deliver team"])]
+)
+def test_a_delivery_is_drawn_as_plain_stages(post, capsys, more, lines):
+    post.job(more=more)
+    run = post.start()
+    view, rows = runs.show(post.ledger, (post.kit.approve(run) if more else run).id)
+    for draw in (lambda: drawing.draw(view, rows), lambda: drawing.narrate([rows])):
+        draw()
+        drawn = [line for line in capsys.readouterr().out.splitlines() if "✓" in line]
+        names = [line.partition("succeeded")[0].strip("✓ ") for line in drawn]
+        assert names == ["command", "report", *lines]
 
 
 def test_a_draft_expires_unsent(post, chat):

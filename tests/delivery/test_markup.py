@@ -9,9 +9,11 @@ from apprise.plugins.discord import NotifyDiscord
 from apprise.plugins.slack import NotifySlack
 from apprise.plugins.telegram import NotifyTelegram
 
+from duly.delivery.sender import without_mentions
 from duly.delivery.splitting import split
 
 TEXT = "<b>1</b> & *2* <!channel> @everyone a@example.com\n\n  [x](https://example.com/a_b)"
+DISARMED = TEXT.replace("@everyone", "@\u200beveryone")
 
 
 @pytest.fixture
@@ -39,7 +41,7 @@ def send(post, chat, monkeypatch):
 
 def test_telegram_gets_escaped_html_with_the_lines_as_they_were(send):
     (message,) = send("telegram", TEXT)
-    assert message["text"] == "<b>job</b>\n" + html.escape(TEXT, quote=False)
+    assert message["text"] == "<b>job</b>\n" + html.escape(DISARMED, quote=False)
     assert message["parse_mode"] == "HTML"
 
 
@@ -47,7 +49,7 @@ def test_slack_gets_no_markup_and_no_mention(send):
     (message,) = send("slack", TEXT)
     assert (message["mrkdwn"], message["attachments"][0]["text"]) == (
         False,
-        html.escape(TEXT, False),
+        html.escape(DISARMED, False),
     )
 
 
@@ -57,6 +59,16 @@ def test_discord_gets_escaped_markdown_and_links_that_still_work(send):
         "job\r\n\\<b>1\\</b> & \\*2\\* \\<!channel> @\u200beveryone a@example.com\n\n"
         "  \\[x](https://example.com/a_b)"
     )
+
+
+@pytest.mark.parametrize("text", ["Done.@everyone", "x@here", "a/@channel", "-@ann", "@**all**"])
+def test_a_mention_is_disarmed_whatever_it_follows(text):
+    assert without_mentions(text) == text.replace("@", "@\u200b")
+
+
+def test_addresses_are_no_mentions():
+    text = "ann@example.com, bob@allied.example, https://example.com/@ann"
+    assert without_mentions(text) == text
 
 
 def test_discords_429_is_waited_out_in_the_ledger(send, chat):
@@ -73,7 +85,7 @@ def test_discords_429_is_waited_out_in_the_ledger(send, chat):
     ],
 )
 def test_long_text_is_split_in_order_within_each_services_limit(send, channel, field, size, most):
-    parts = [x[field] for x in send(channel, " ".join(f"w{n}<*😀" for n in range(900)))]
+    parts = [x[field] for x in send(channel, " ".join(f"w{n}<*😀@a" for n in range(900)))]
     assert len(parts) > 1
     assert max(map(size, parts)) <= most
     assert re.findall(r"w(\d+)", "".join(parts)) == list(map(str, range(900)))

@@ -59,3 +59,12 @@ def test_a_shadow_run_pushes_nothing(post, github):
     run = post.after(0, samples.start(post, "job", None, None))
     assert "1 file changed" in run.delivery.unsent[0]["channel"]
     assert (github.branches(), github.requests) == (["main"], [])
+
+
+@pytest.mark.parametrize("channels", [["pr", "team"], ["team", "pr"]])
+def test_a_delivery_recovers_although_one_channel_had_nothing_to_send(
+    post, github, clone, chat, channels
+):
+    chat.script.append(403)
+    post.publish(f"[job]\ncapsule.repo = '{clone}'\ncommand = 'echo Hi'\ndeliver = {channels}")
+    assert [post.start().state, post.start().state, post.inbox] == ["failed", "succeeded", []]

@@ -37,11 +37,41 @@ def test_held_messages_keep_their_order_through_a_retry_and_a_cancellation(post,
     assert chat.texts == ["one", "two", "three", "four"]
 
 
-def test_a_message_that_keeps_failing_gives_up_its_place(post, chat):
-    chat.answer = lambda request: 500 if request.json["message"] == "bad" else 200
-    say(post, "bad", "good")
-    post.kit.advance("20m")
-    assert chat.texts == ["good"]
+def test_messages_arrive_in_order_after_a_long_outage(post, chat):
+    chat.answer = lambda request: 503
+    for text in "123":
+        say(post, text)
+        post.kit.advance("17m")
+    chat.answer = lambda request: 200
+    say(post, "4")
+    post.kit.advance("10m")
+    assert chat.texts == list("1234")
+
+
+def test_the_line_of_a_dead_channel_does_not_grow_for_ever(post, chat):
+    chat.answer = lambda request: 503
+    post.policies(f"channels.down = {{ url = '{chat.apprise_url}', retry_for = '1m' }}")
+    post.job(deliver="down")
+    started = [post.start() for _ in range(4)]
+    post.kit.advance(70)
+    assert [post.after(0, run).state for run in started] == ["failed"] * 4
+
+
+def test_a_message_that_keeps_failing_alerts_once_and_cancelling_it_frees_the_line(post, owner):
+    owner.answer = lambda request: 500 if request.json["message"] == "bad" else 200
+    post.job("bad", deliver="me")
+    bad = post.start()
+    post.job("good", deliver="me")
+    post.start()
+    for _ in range(4):
+        post.kit.advance("20m")
+        post.alert()
+    (alert,) = owner.texts
+    assert f"duly cancel {bad.id}" in alert
+    assert len(post.inbox) == 1
+    post.kit.ledger.runs.cancel(bad.id, "not wanted")
+    post.kit.advance("5m")
+    assert (owner.texts[1:], post.inbox) == (["good"], [])
 
 
 def test_retries_pause_for_the_night_and_still_run_out(post, chat):

@@ -1,11 +1,15 @@
 import json
 import logging
+import threading
 import time
 
+import apprise
 import pytest
+import requests
 from standardwebhooks import Webhook
 
 from duly import current_run, deliver, flow, step
+from duly.delivery import answers
 from duly.operations import inbox, runs
 from support import free_port
 from support.receivers import HANG_UP, Receiver
@@ -62,7 +66,7 @@ def test_a_refused_connection_is_retried_until_its_time_is_up(post, option):
     )
 
 
-@pytest.mark.parametrize("answer", [HANG_UP, 504])
+@pytest.mark.parametrize("answer", [HANG_UP, 504, 520])
 @pytest.mark.parametrize("resend", [True, False])
 def test_a_message_that_may_have_arrived_waits_for_a_person(post, chat, answer, resend):
     chat.script.append(answer)
@@ -206,3 +210,62 @@ def test_once_the_work_is_done_a_waiting_draft_blocks_and_undoes_nothing(post, c
     followers = runs.recent(post.ledger, runs.Filter("next"), 9, full=True)
     assert sorted(run.output for run in followers) == ["item 1", "item 2", "item 3"]
     assert chat.texts == ["item 2"]
+
+
+@pytest.mark.parametrize("option", ["url = 'json", "webhook = 'http"])
+def test_a_502_after_a_long_wait_may_hide_a_send(post, chat, monkeypatch, option):
+    monkeypatch.setattr(answers, "_LONG_WAIT", 0.01)
+    chat.script.append(lambda request: time.sleep(0.02) or 502)
+    post.policies(f"channels.slow.{option}://127.0.0.1:{chat.port}'")
+    post.job(deliver="slow")
+    assert (post.after("1h", post.start()).delivery.state, len(chat.requests)) == ("unknown", 1)
+
+
+def test_apprise_does_not_abandon_a_send_that_is_under_way(post, chat, monkeypatch):
+    monkeypatch.setattr(apprise.AppriseAsset, "_service_timeout", 0.01)
+    chat.script.append(lambda request: time.sleep(0.3) or 200)
+    post.job()
+    assert (post.after("1h", post.start()).delivery.state, len(chat.requests)) == ("delivered", 1)
+
+
+def test_a_url_that_apprise_calls_optional_still_cannot_lose_a_message(post, chat):
+    chat.script.append(503)
+    post.policies(f"channels.out = '{chat.apprise_url}?optional=yes'")
+    post.job(deliver="out")
+    assert (post.after(2, post.start()).delivery.state, chat.texts) == ("delivered", ["Hello"])
+
+
+def test_a_thread_of_the_users_is_left_alone_while_a_message_is_sent(post, chat, owner, caplog):
+    got = []
+
+    def meanwhile():
+        logging.getLogger("theirs").warning("still heard")
+        got.extend(requests.post(owner.url, timeout=30).status_code for _ in range(2))
+
+    def answer(request):
+        (thread := threading.Thread(target=meanwhile)).start()
+        thread.join()
+        return 503
+
+    owner.script.append(429)
+    chat.script.append(answer)
+    post.job()
+    assert (post.start().delivery.state, got) == ("retrying", [429, 200])
+    assert "still heard" in caplog.text
+
+
+@pytest.mark.parametrize("answer", [403, 503])
+def test_a_channel_that_changes_its_service_in_mid_message_loses_no_text(post, chat, owner, answer):
+    post.policies(f"channels.out = 'ntfy://127.0.0.1:{chat.port}/topic?mode=private'")
+    chat.script += [200, answer]
+    post.job(text := " ".join(map(str, range(3000))), deliver="out")
+    run = post.start()
+    post.policies(f"channels.out = '{owner.apprise_url}'")
+    run = post.kit.retry(run) if run.state == "failed" else post.after(2, run)
+    assert (run.delivery.state, owner.texts) == ("delivered", [text])
+
+
+def test_each_part_of_a_long_message_gets_its_first_retry_within_seconds(post, chat):
+    chat.script += [503, 200] * 3
+    post.job("word " * 16_000)
+    assert (post.after(6, post.start()).delivery.state, len(chat.texts)) == ("delivered", 3)

@@ -6,9 +6,10 @@ No reason quotes an exception or a URL, since either may hold the channel's secr
 import logging
 import smtplib
 import ssl
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -19,7 +20,8 @@ from duly.delivery.sender import Refused, Unsure
 
 TIMEOUTS = (10, 30)  # seconds to connect, and to wait for an answer
 _MAY_PASS = (408, 409, 425, 429)
-_GAVE_UP_WAITING = (504, 524)  # a gateway passed it on, and the service may yet act on it
+_PASSED_ON = (504, 520, 524)  # a gateway's word that the service had it, and gave no answer
+_LONG_WAIT = 10  # seconds. Some gateways say that with 502 or 503, and only the wait tells
 
 
 def of_response(response: requests.Response) -> Refused | Unsure | None:
@@ -27,8 +29,10 @@ def of_response(response: requests.Response) -> Refused | Unsure | None:
     why = f"it answered {status}"
     if 200 <= status < 300:
         return None
-    if status in _GAVE_UP_WAITING:
+    if status in _PASSED_ON:
         return Unsure(why)
+    if status >= 500 and response.elapsed.total_seconds() >= _LONG_WAIT:
+        return Unsure(f"{why} after a long wait")
     after = _retry_after(response)
     return Refused(why, final=status < 500 and status not in _MAY_PASS and not after, after=after)
 
@@ -66,13 +70,20 @@ def request(method: str, url: str, **options: Any) -> requests.Response:
 
 @contextmanager
 def unlogged() -> Iterator[None]:
-    """Apprise and urllib3 log URLs. A step that sends has its process to itself."""
-    before = logging.root.manager.disable
-    logging.disable()
-    try:
+    """Apprise and urllib3 log URLs. Threads that a user's steps have left are still heard."""
+    sender = threading.get_ident()
+
+    def is_anothers(record: logging.LogRecord) -> bool:
+        # Apprise's XMPP client has a thread of its own.
+        return record.thread != sender and not record.name.startswith(("apprise", "slixmpp"))
+
+    known = [logging.root, *logging.root.manager.loggerDict.values()]
+    with ExitStack() as filters:
+        for logger in known:
+            if isinstance(logger, logging.Logger):
+                logger.addFilter(is_anothers)
+                filters.callback(logger.removeFilter, is_anothers)
         yield
-    finally:
-        logging.disable(before)
 
 
 def _retry_after(response: requests.Response) -> float:

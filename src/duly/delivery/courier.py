@@ -12,6 +12,7 @@ from duly.agents.rules import current_rules
 from duly.delivery.sender import Message, Refused, Sender, Unsure
 from duly.errors import UsageError
 from duly.ledger import Record
+from duly.ledger.outbox import ALERT
 from duly.ledger.work import split_address
 from duly.policies import needs
 from duly.policies.durations import in_words
@@ -28,7 +29,7 @@ _SENDERS = {  # imported on use: Apprise alone takes a quarter of a second
     "pull_request": "duly.delivery.pull_requests:PullRequest",
 }
 _FIRST_RETRY, _LONGEST_RETRY = 2, 600
-_PATIENCE = 900  # seconds of failure after which it gives up its place in line, and alerts
+_PATIENCE = 900  # seconds of failure after which it alerts
 _LOOK_AGAIN = 300  # in line it is woken, unless the message ahead of it was cancelled
 
 
@@ -40,8 +41,11 @@ class Progress:
     tries: int = 0
     reason: str | None = None
     until: float | None = None
-    since: float | None = None  # its first try
     url: str | None = None
+    cut: str = ""  # of the parts that `sent` counts
+    since: float | None = None  # when it was first free to go
+    failing: float | None = None  # when the part in hand was first refused
+    alerted: bool = False
 
 
 class Courier:
@@ -79,40 +83,50 @@ class Courier:
         given = {key: value for key, value in asdict(progress).items() if value}
         self._visit(report={name: to_json(given).decode()}, **line)
 
-    def advance(self, name: str, *, urgent: bool) -> None:
+    def advance(self, name: str, *, urgent: bool, approve: bool) -> None:
         progress = self.progress.get(name, Progress())
         not_yet = progress.state == "retrying" and (progress.until or 0) > self._now
         if not_yet or progress.state in ("delivered", "silent", "failed"):
             return
         try:
-            progress = self._try(self.sender(name), progress, urgent)
+            progress = self._try(self.sender(name), progress, urgent, approve)
         except UsageError as error:
             progress = replace(
                 progress, state="failed", reason=storable(str(error), 400), until=None
             )
-        in_line = progress.until is not None and not self._is_overdue(progress)
-        self.report(name, progress, **{} if in_line else {"leave": name})
+        self.report(name, progress, **{} if progress.until else {"leave": self._line(name)})
 
-    def _try(self, sender: Sender, progress: Progress, urgent: bool) -> Progress:
+    def _line(self, name: str) -> str:
+        """Alerts have a line of their own, so that one can tell of a message that is stuck."""
+        return f"{name} {ALERT}" if self._run.name == ALERT else name
+
+    def _try(self, sender: Sender, progress: Progress, urgent: bool, approve: bool) -> Progress:
         if not (parts := sender.parts()):
             return Progress("silent")
-        if sender.is_public and not self._was_approved():
-            again = f"`duly retry {self._run.id} --from draft` asks for approval"
-            return Progress("failed", reason=f"the channel has become a public one. {again}")
+        if (approve or sender.is_public) and not self._was_approved():
+            again = f"`duly retry {self._run.id} --from draft` asks for it"
+            return Progress("failed", reason=f"it has come to need approval. {again}")
         progress = replace(progress, state="sending", parts=len(parts), reason=None, until=None)
+        if (cut := sender.cut if len(parts) > 1 else "") != progress.cut:
+            progress.cut, progress.sent = cut, 0
+        first = True
         if sender.channel.keeps_quiet and not urgent:
-            first = self._is_overdue(progress) or self._visit(join=sender.name).get("first")
+            first = self._visit(join=self._line(sender.name)).get("first", False)
             if ends := self.quiet_ends(sender):
                 return replace(progress, state="held", reason="quiet hours", until=ends)
-            if not first:
-                reason = "earlier messages go first"
-                return replace(progress, reason=reason, until=self._now + _LOOK_AGAIN)
+        # Its time runs in line too, or a dead channel's line would grow by all but one a day.
         progress.since = progress.since or self._now
+        if not first:
+            return replace(
+                progress, reason="earlier messages go first", until=self._now + _LOOK_AGAIN
+            )
         try:
             for index in range(progress.sent, len(parts)):
                 self.report(sender.name, progress)
                 progress.url = self._send(sender, parts, index, progress)
                 progress.sent = index + 1
+                if progress.sent < len(parts):
+                    progress.tries, progress.failing = 0, None
         except Refused as refusal:
             return self._after_refusal(sender, progress, refusal)
         except Pause as doubt:
@@ -122,12 +136,14 @@ class Courier:
             why = f" ({progress.reason})" if progress.reason else ""
             reason = f"{part}the message to {sender.name} may or may not have arrived{why}"
             self.doubts.append(Pause(**doubt.report | {"reason": reason}))
-            return replace(progress, state="unknown", reason=reason, since=None)
-        self._ledger.notices.clear(f"channel:{sender.name}")
+            return replace(progress, state="unknown", reason=reason, since=None, failing=None)
+        if progress.alerted or self._run.name != ALERT:  # which may be about a stuck message
+            self._ledger.notices.clear(f"channel:{sender.name}")
         return replace(progress, state="delivered")
 
     def _send(self, sender: Sender, parts: list[str], index: int, progress: Progress) -> str | None:
-        named = to_json([self._run.key, sender.name, index, self._digest, sender.version])
+        whole = [self._run.key, sender.name, self._digest, sender.version]
+        named = to_json([*whole, progress.cut, index])
         key = f"msg_{hashlib.sha256(named).hexdigest()[:32]}"
         # A receiver remembers keys only for so long.
         recent = self._now - (progress.since or self._now) <= sender.channel.retry_for
@@ -158,11 +174,14 @@ class Courier:
         if until > since + limit:
             reason = f"{why}; its {in_words(limit)} of retries have run out"
             return replace(progress, state="failed", reason=reason)
-        if self._is_overdue(progress):
+        progress.failing = progress.failing or self._now
+        if self._now - progress.failing > _PATIENCE and not progress.alerted:
             text = (
-                f"messages to {sender.name} are not getting through, and are being retried: {why}"
+                f"messages to {sender.name} are not getting through, and are being retried: {why}. "
+                f"If this one is at fault, `duly cancel {self._run.id}` drops it."
             )
             self._ledger.notices.post(f"channel:{sender.name}", sender.name, text)
+            progress.alerted = True
         return replace(progress, state="retrying", until=until)
 
     def _was_approved(self) -> bool:
@@ -171,9 +190,6 @@ class Courier:
         first = self._attempt.graph.heads(self._attempt.position.up or 0)[0]
         address = ".".join([f"{frame}{first}", *indices])
         return "place" in self._ledger.history.fields(self._run.id, "step", [address])[address]
-
-    def _is_overdue(self, progress: Progress) -> bool:
-        return bool(progress.tries and progress.since and self._now - progress.since > _PATIENCE)
 
     def _visit(self, **request: Any) -> Record:
         attempt = self._attempt

@@ -11,6 +11,9 @@ from duly.policies.files import expand
 from duly.policies.silence import is_silent
 from duly.secrets import learn
 
+# An address or a link is left whole, unless Discord would find a call to everyone inside it.
+_MENTION = re.compile(r"(?<![\w/])@(?=[\w!&*])|@(?=everyone|here|(?:channel|all|room)\b(?!\.\w))")
+
 
 class Refused(DulyError):
     """Nothing was sent, for certain. Unless it is `final`, a later try may do better."""
@@ -59,6 +62,11 @@ class Sender:
         """What makes it another message although its text is the same."""
         return ""
 
+    @property
+    def cut(self) -> str:
+        """What decides where a long text is split. Parts that were cut otherwise are other parts."""
+        return ""
+
     def parts(self) -> list[str]:
         """Return what is to be sent, in order. None at all means silence."""
         return [] if is_silent(self.message.value) else [self.message.text]
@@ -82,4 +90,4 @@ class Sender:
 
 def without_mentions(text: str) -> str:
     """A zero-width space keeps @everyone and its like from notifying anyone."""
-    return re.sub(r"(?<![\w/.+-])@(?=[\w!&])", "@\u200b", text)
+    return _MENTION.sub("@\u200b", text)

@@ -24,6 +24,7 @@ SOCIAL = {"bluesky", "github", "humhub", "instagram", "mastodon", "misskey", "no
 SOCIAL |= {"sogs", "supabird", "twitter", "vk"}
 # These read markup and mentions in whatever they are given, and Apprise passes text on as it is.
 _ALWAYS_MARKDOWN = {"discord", "fluxer", "guilded", "mattermost", "revolt", "rocketchat", "zulip"}
+_READ_MENTIONS = _ALWAYS_MARKDOWN | {"google_chat", "matrix", "slack", "telegram"}
 _MARKUP = re.compile(r"(https?://[^\s<>\[\]()*|`]+)|[\\*_~`|\[<]|^[ \t]*[>#]|^-#", re.M)
 _COUNTER = len(" [100/100]")
 
@@ -31,7 +32,10 @@ _COUNTER = len(" [100/100]")
 class Service(Sender):
     def __init__(self, name: str, channel: Channel, message: Message) -> None:
         super().__init__(name, channel, message)
-        asset = apprise.AppriseAsset(app_id="duly", app_desc="duly", async_mode=False)
+        # With a time limit Apprise sends in another thread, and may report failure while that goes on.
+        asset = apprise.AppriseAsset(
+            app_id="duly", app_desc="duly", async_mode=False, service_timeout=0
+        )
         with answers.unlogged():
             plugin: Any = apprise.Apprise.instantiate(self.secret("url"), asset=asset)
         if plugin is None or not plugin.enabled:
@@ -42,6 +46,7 @@ class Service(Sender):
         plugin.socket_connect_timeout = max(plugin.socket_connect_timeout, answers.TIMEOUTS[1])
         plugin.socket_read_timeout = max(plugin.socket_read_timeout, answers.TIMEOUTS[1])
         plugin.overflow_mode, plugin.retry = apprise.OverflowMode.UPSTREAM, 0
+        plugin.optional = False  # or its failure would be reported as success
         self._plugin, self._kind = plugin, type(plugin).__module__.split(".")[2]
         self._title = (self._kind in MAIL and message.heading) or message.name
         if self._kind in SOCIAL and self._kind not in ("github", "reddit"):
@@ -50,6 +55,10 @@ class Service(Sender):
     @property
     def is_public(self) -> bool:
         return self.channel.public or (self._kind in MAIL | SOCIAL and not self.channel.own)
+
+    @property
+    def cut(self) -> str:
+        return f"{self._kind} {self._plugin.body_maxlen} {self.channel.format}"
 
     def parts(self) -> list[str]:
         whole = super().parts()
@@ -81,21 +90,24 @@ class Service(Sender):
         return bool(service.notify(body, title, body_format=self.channel.format))
 
     def _escaped(self, text: str) -> str:
-        if self._kind in _ALWAYS_MARKDOWN:
+        if self._kind in _READ_MENTIONS:
             text = without_mentions(text)
-            if self.channel.format == "text":
-                return _MARKUP.sub(lambda x: x[1] or f"{x[0][:-1]}\\{x[0][-1]}", text)
-        elif self._kind == "slack" and self.channel.format == "markdown":
+        if self._kind in _ALWAYS_MARKDOWN and self.channel.format == "text":
+            return _MARKUP.sub(lambda x: x[1] or f"{x[0][:-1]}\\{x[0][-1]}", text)
+        if self._kind == "slack" and self.channel.format == "markdown":
             return re.sub(r"<(?=[!@#])", "<\u200b", text)
+        if self._kind == "google_chat":
+            return text.replace("<users/", "<\u200busers/")
         return text
 
     def _fits(self, part: str, room: int) -> bool:
         plugin, given = self._plugin, self.channel.format
         if 0 < plugin.body_max_line_count <= part.count("\n") + 1:
             return False
+        part = self._escaped(part)
         if self._kind != "telegram":  # which counts what is left once the markup is read
             wanted = plugin.resolve_format(given)
-            part = convert_between(given, wanted, self._escaped(part))  # type: ignore[no-untyped-call]
+            part = convert_between(given, wanted, part)  # type: ignore[no-untyped-call]
             part = plugin.dialect_convert(part, wanted)
         size = len(part.encode()) if plugin.maxlen_in_bytes else len(part.encode("utf-16-le")) // 2
         return size <= room

@@ -58,7 +58,7 @@ def carry(
         current_run().checkpoint(UNSENT, lambda: True)
         return [_rehearse(courier, name, urgent, approve) for name in channels]
     for name in channels:
-        courier.advance(name, urgent=urgent)
+        courier.advance(name, urgent=urgent, approve=approve)
     progress = courier.progress.items()
     if waits := [(each.until, name, each) for name, each in progress if each.until]:
         until, name, first = min(waits)

@@ -2,11 +2,16 @@
 
 Apprise answers True or False, and False stands alike for a refused connection, a 429 and a reply
 that never came. Only the first two are safe to try again, and its plugins have no hook that tells.
+So for the length of a send, the two calls that they all end in are wrapped. A worker's process runs
+no other step meanwhile, and the wrappers pass any other thread's call straight on.
 """
 
 import smtplib
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 from unittest.mock import patch
 
@@ -25,10 +30,15 @@ class Witness:
     @contextmanager
     def watching(self) -> Iterator[None]:
         send, sendmail = HTTPAdapter.send, smtplib.SMTP.sendmail
+        sender = threading.get_ident()
 
-        def http(adapter: HTTPAdapter, request: Any, **options: Any) -> requests.Response:
+        def http(adapter: HTTPAdapter, request: Any, *args: Any, **options: Any) -> Any:
+            if threading.get_ident() != sender:
+                return send(adapter, request, *args, **options)
             try:
-                response = send(adapter, request, **options)
+                began = time.monotonic()
+                response = send(adapter, request, *args, **options)
+                response.elapsed = timedelta(seconds=time.monotonic() - began)
                 _ = response.content  # a connection can break within the body too
             except Exception as error:
                 self._saw(answers.of_http_error(error), request.method)
@@ -40,6 +50,8 @@ class Witness:
             return response
 
         def mail(*args: Any, **options: Any) -> Any:
+            if threading.get_ident() != sender:
+                return sendmail(*args, **options)
             try:
                 refused = sendmail(*args, **options)
             except Exception as error:

@@ -10,6 +10,7 @@ from duly.ledger.link import Link
 from duly.ledger.runs import Record
 from duly.ledger.work import Claim, Dismissed
 
+ALERT = "duly.alert"  # the name of the runs that send alerts; lua/lib/waits.lua knows it
 UNSENT = "duly.unsent"  # the checkpoint of each step whose output a shadow run would have sent
 
 

@@ -91,9 +91,8 @@ def awake(ledger: Ledger, seconds: float) -> Awake:
 
 
 def _channel(run: Record, name: str, text: str) -> ChannelView:
-    progress = from_json(text)
+    progress = {k: x for k, x in from_json(text).items() if k in ChannelView.__annotations__}
     until = progress.pop("until", None)
-    progress.pop("since", None)
     view = ChannelView(channel=name, until=until and datetime.fromtimestamp(until, UTC), **progress)
     if "ended" in run and view.state in _UNFINISHED:  # its step had no chance to say so
         reason = run.get("reason", "")
