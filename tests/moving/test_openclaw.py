@@ -1,12 +1,14 @@
 import hashlib
 import json
 import sqlite3
+import subprocess
 from contextlib import closing
 
 import pytest
 
 from duly.errors import UsageError
 from duly.policies.durations import seconds
+from duly.policies.settings import read_settings
 
 UUID = "3f1c0a52-9d0e-4c5b-8a77-1b2c3d4e5f60"
 
@@ -183,6 +185,39 @@ def test_an_import_says_how_to_deliver_again_and_when_that_would_be_held(home):
     assert "name it in `deliver`" in notes
     assert "its messages are held until 08:00 (UTC)" in notes
     assert "alerts = false" in home.text
+
+
+def test_a_chat_that_the_job_names_becomes_a_channel_through_openclaw(home):
+    chat = {"mode": "announce", "channel": "telegram", "to": "-100 $(id)", "threadId": 7}
+    jobs = [job(id=name, name=name, delivery=chat) for name in "ab"]
+    home.take(jobs, dry_run=True)
+    assert not (home.root / "policies").exists()
+    home.take(jobs[:1]), home.take(jobs)
+    ((name, channel),) = read_settings(home.deployment.workspace).channels.items()
+    assert ([x["deliver"] for x in home.tables.values()], channel.keeps_quiet) == ([name] * 2, True)
+
+    home.source('#!/bin/sh\nprintf "%s\\n" "$@"; exit 1', "bin/openclaw").chmod(0o755)
+    text = "--json `id` 'x'"
+    ended = subprocess.run(channel.command, shell=True, input=text, capture_output=True, text=True)
+    assert ended.stdout.splitlines() == [
+        *("message", "send", "--channel=telegram", "--target=-100 $(id)", "--thread-id=7"),
+        f"--message={text}",
+    ]
+    assert ended.returncode == 124  # its failure does not prove that nothing was sent
+
+
+@pytest.mark.parametrize(
+    "delivery",
+    [
+        {"channel": "last", "to": "7"},
+        {"channel": "telegram"},
+        {"mode": "none", "channel": "telegram", "to": "7"},
+        {"channel": "discord", "to": "7", "threadId": "8"},
+    ],
+)
+def test_a_destination_is_never_guessed(home, delivery):
+    table, _ = home.one([job(delivery=delivery)])
+    assert "deliver" not in table
 
 
 def test_the_url_of_a_webhook_is_kept_out_of_the_job_file(home):

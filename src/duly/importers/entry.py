@@ -25,6 +25,7 @@ class Entry:
     notes: list[str] = field(default_factory=list)  # how it differs from the original
     secrets: dict[str, str] = field(default_factory=dict)  # cut out of the notes, to be kept
     reason: str | None = None  # why it stays where it is
+    channels: dict[str, Any] = field(default_factory=dict)  # the tables of those that it needs
     announces: bool = False  # whether its original sent its output to a chat
 
 

@@ -23,6 +23,14 @@ def add_jobs(
 ) -> None:
     """Append jobs to a file. A job's `notes` become comments under its name."""
     tables = [table_text(name, jobs[name], (notes or {}).get(name, [])) for name in jobs]
+    _append(path, tables)
+
+
+def add_channels(path: Path, channels: Mapping[str, Mapping[str, Any]]) -> None:
+    _append(path, ["[channels." + table_text(name, channels[name], [])[1:] for name in channels])
+
+
+def _append(path: Path, tables: list[str]) -> None:
     with _locked(path):
         before = _read(path).rstrip("\n") if path.exists() else ""
         _write(path, "\n\n".join(filter(None, [before, *tables])) + "\n")

@@ -58,6 +58,14 @@ def import_jobs(
         if arrivals.vault.added and not dry_run:
             ignore_in_git(workspace.root)
             arrivals.vault.save()
+        channels = {
+            name: table
+            for entry, account in zip(source.entries, arrivals.accounts, strict=True)
+            for name, table in entry.channels.items()
+            if account.outcome == "imported" and name not in arrivals.settings.channels
+        }
+        if channels and not dry_run:  # first, so that no job names one that is missing
+            editing.add_channels(workspace.root / f"policies/{source.format}.toml", channels)
         if arrivals.tables and not dry_run:
             editing.add_jobs(workspace.root / target, arrivals.tables, arrivals.notes)
     notes = list(source.notes)

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from duly.importers.entry import GENEROUS, Entry, Unfit, fingerprint, slug
-from duly.importers.openclaw import times
+from duly.importers.openclaw import chats, times
 from duly.importers.openclaw.spellings import Automation, Payload
 from duly.policies.base import explain
 from duly.policies.durations import in_words
@@ -137,10 +137,16 @@ def _left_behind(job: Automation, entry: Entry) -> Iterator[str]:
 
     announces = job.payload.kind != "systemevent" and job.session_target != "main"
     delivery = job.delivery or {"mode": "announce" if announces else "none"}
-    if str(delivery.get("mode")).lower() != "none" or "failureDestination" in delivery:
+    mode = str(delivery.get("mode")).lower()
+    entry.announces = mode not in ("none", "webhook")
+    if entry.announces and (channel := chats.channel_for(delivery)):
+        entry.options["deliver"], entry.channels = channel[0], dict([channel])
+        yield (
+            f"Its output goes to the channel {channel[0]} in policies/, which calls `openclaw "
+            f"message send`. OpenClaw had delivery = {quoted(delivery)}"
+        )
+    elif mode != "none" or "failureDestination" in delivery:
         yield f"Its output is kept, and sent nowhere. OpenClaw had delivery = {quoted(delivery)}"
-        mode = str(delivery.get("mode")).lower()
-        entry.announces = mode not in ("none", "webhook")
         if mode == "webhook":
             yield (
                 "To post it again, add a channel with that `webhook` to policies/, and name it in "

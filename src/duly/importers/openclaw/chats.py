@@ -1,0 +1,26 @@
+"""An announcement to a named chat, as a channel that sends through OpenClaw and its credentials."""
+
+import shlex
+from typing import Any
+
+from duly.importers.entry import fingerprint
+
+_WITH_THREADS = {"slack", "telegram"}
+_CHATS = _WITH_THREADS | {"discord", "googlechat", "imessage", "matrix", "mattermost", "msteams"}
+_CHATS |= {"signal", "whatsapp"}
+_FLAGS = {"channel": "channel", "to": "target", "accountId": "account", "threadId": "thread-id"}
+
+
+def channel_for(delivery: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
+    """Return its name and table, unless only OpenClaw's sessions know where the message went."""
+    given = {flag: delivery[key] for key, flag in _FLAGS.items() if delivery.get(key)}
+    plain = all(isinstance(x, str | int) and str(x).isprintable() for x in given.values())
+    chat = given.get("channel")
+    if not plain or chat not in _CHATS or "target" not in given or "://" in str(given["target"]):
+        return None
+    if "thread-id" in given and chat not in _WITH_THREADS:
+        return None
+    flags = shlex.join(f"--{flag}={value}" for flag, value in given.items())
+    # It may fail after it has sent. With a timeout's status, a person decides on a second try.
+    command = f'openclaw message send {flags} --message="$(cat)" || exit 124'
+    return f"{chat}-{fingerprint(flags)[:6]}", {"command": command, "quiet": True}
