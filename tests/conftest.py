@@ -32,6 +32,7 @@ def private_site(tmp_path):
 def kit(server):
     """The test kit on a real server: real scripts, no workers, and a clock that skips."""
     with Kit(url=server.url) as kit:
+        kit.really_sends = True  # to the receivers that a test has started
         yield kit
 
 

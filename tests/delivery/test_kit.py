@@ -1,3 +1,5 @@
+from datetime import datetime
+
 import pytest
 
 from duly import deliver, flow, step
@@ -26,6 +28,7 @@ def news(tmp_path, monkeypatch, chat, mail):
 
 
 def test_the_kit_sends_nothing_and_keeps_what_would_have_gone(news, duly_kit, chat, tmp_path):
+    duly_kit.now = datetime(2027, 3, 1, 12).astimezone()  # quiet hours would put the printer first
     telling = news("team", "unset", "printer")
     assert duly_kit.run(telling, "NO_REPLY").delivery.state == "silent"
     run = duly_kit.run(telling, "Hi")

@@ -68,10 +68,14 @@ def draw(run: RunView, rows: list[StepView]) -> None:
 def _cells(row: StepView) -> tuple[str, ...]:
     indent = "│ " * max(0, row.depth - 1) + ("├ " if row.opens else "│ ") * bool(row.depth)
     label = f"[{one_line(row.opens, 30)}] " if row.opens else ""
-    name = f"{indent}{_MARKS[row.state]} {label}{short_name(row.name)}"
+    name = f"{indent}{_MARKS[row.state]} {label}{_name(row)}"
     unfinished = row.state not in ("running", "waiting") and not row.ended_at
     took = "" if unfinished else span_text(row.started_at, row.ended_at)
     return name, state_text(row.state), took, _remarks(row)
+
+
+def _name(row: StepView) -> str:
+    return one_line(row.label) or short_name(row.name)
 
 
 def _remarks(row: StepView) -> str:
@@ -125,7 +129,7 @@ def narrate(outlines: Iterable[list[StepView]], *, err: bool = False) -> None:
             quiet = quiet or (row.state == "skipped" and not row.attempts)
             quiet = quiet or (row.kind == "each" and row.state == "running" and not row.items)
             _, state, took, remarks = _cells(row)
-            line = f"{_MARKS[row.state]} {short_name(row.name):<28} {state}  {took}  {remarks}".rstrip()
+            line = f"{_MARKS[row.state]} {_name(row):<28} {state}  {took}  {remarks}".rstrip()
             if live and counts and row.state == "running":
                 moving = click.unstyle(line)[:79]
             elif not quiet and told.get(row.address) != news:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice, pairwise
 
 from duly.graph import Graph
 from duly.ledger import Ledger, Record
+from duly.operations import delivery_rows
 from duly.operations.views import ENDED, AttemptView, StepView, error_of, moment, wait_of
 from duly.stages import checks, findings
 
@@ -117,7 +118,14 @@ class _Outline:
             position, record = place.graph.positions[number], self._records[place.address(number)]
             if record and place.prefix and record.get("generation") != self._run.get("generation"):
                 record = None  # of a canvas that an earlier generation returned
-            yield self._row(place, number, record or {})
+            if channels := delivery_rows.channels_of(position.node):
+                (inside,) = place.graph.heads(number)
+                rows = list(self._flatten(replace(place, number=inside)))
+                opens = place.opens if number == place.number else None
+                yield from delivery_rows.as_stages(rows, channels, place.depth, opens)
+                continue
+            if position.node.kind != "milestone":
+                yield self._row(place, number, record or {})
             for handler in position.handlers:
                 self._cleanups.append(_Place(place.graph, handler, place.prefix, opens="on error"))
             if (undo := position.undo) is not None:

@@ -33,6 +33,7 @@ class StepView:
     address: str
     kind: str
     depth: int  # how deep in branches it stands
+    label: str | None = None  # what to call it in a drawing, if not by its name
     opens: str | None = None  # if it is the first of a branch: that branch's label
     reason: str | None = None
     until: datetime | None = None

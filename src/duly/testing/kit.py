@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Self
 
 import fakeredis
@@ -16,6 +17,7 @@ from duly.celery.engine import Engine
 from duly.celery.program import CeleryProgram
 from duly.celery.steps import Seconds
 from duly.celery.tasks import AnyTask
+from duly.delivery.mute import STAGES, MuteCourier, Sent
 from duly.errors import DulyError, UsageError
 from duly.jobs.job import find_flow
 from duly.ledger import Ledger, Link, Record, keys
@@ -51,6 +53,10 @@ class Kit:
         self.ledger = Ledger(Link(url or "redis://fakeredis", pool=pool, clock=lambda: self._now))
         self.ledger.runs = _DrivenRuns(self.ledger, self.settle)
         self._stand_ins: dict[str, Callable[..., Any]] = {}
+        self.sent: list[Sent] = []
+        """The messages that `deliver` would have sent, in order."""
+        self.really_sends = False
+        """Set it to have them go to their channels instead."""
 
     def __enter__(self) -> Self:
         self._outer = registry.engine
@@ -138,7 +144,8 @@ class Kit:
     def _work(self) -> None:
         program = CeleryProgram(self.engine, "test", [])
         program.prepare()
-        for name, stand_in in self._stand_ins.items():
+        muted = {} if self.really_sends else {x: partial(self._deliver, x) for x in STAGES}
+        for name, stand_in in (muted | self._stand_ins).items():
             program.routines[name] = _StandIn(program.routines[name], stand_in)
         release = logs.capture(current_log, program.packages())
         try:
@@ -146,6 +153,9 @@ class Kit:
                 pass
         finally:
             release()
+
+    def _deliver(self, stage: str, value: Any, *options: Any, **named: Any) -> Any:
+        return STAGES[stage](MuteCourier(value, self.sent), *options, **named)
 
     def _round(self, program: CeleryProgram) -> bool:
         """Fire due timers and run what is ready. Return whether there may be more to do."""

@@ -8,6 +8,7 @@ from duly.agents.meter import Meter
 from duly.agents.prompts import tier_of
 from duly.celery import registry
 from duly.celery.engine import Engine
+from duly.delivery import mute
 from duly.errors import Final, Skip
 from duly.jobs.catalogue import Catalogue
 from duly.ledger import Launch, values
@@ -39,6 +40,7 @@ class Understudy:
         self._engine, self._shift, self._settings = engine, shift, catalogue.settings
         self._parts, self._failure_rate = parts, failure_rate
         self._courses: dict[str, Course] = {}
+        self._children: set[str] = set()  # the flows that another has called
         self.trips: list[Trip] = []
         self.held: dict[tuple[str, str], post.Held] = {}
 
@@ -46,14 +48,15 @@ class Understudy:
         """Return how long the attempt takes, and its report."""
         own = values.is_arguments(claim.input)  # any other value was made up by another stand-in
         attempt = Attempt(self._shift, claim if own else claim._replace(input=_VALUE))
-        if claim.run not in self._courses:
-            self._courses[claim.run] = self._parts.course(claim.name, attempt.graph)
-        course = self._courses[claim.run]
         token = current.set(attempt)
         try:
+            if claim.run not in self._courses:
+                job = Meter().outermost["name"] if claim.name in self._children else claim.name
+                self._courses[claim.run] = self._parts.course(job, claim.name, attempt.graph)
+            course = self._courses[claim.run]
             if not attempt.has_code:
                 return 0, self._route(attempt, course.parts[claim.number])
-            if attempt.node.step in post.STAGES:
+            if attempt.node.step in mute.STAGES:
                 return 0, attempt.succeed(post.deliver(attempt, course.silent, self.held))
             return self._act(attempt, course)
         except (Skip, Final, Pause) as error:
@@ -114,6 +117,7 @@ class Understudy:
             return commit
         flow = registry.tasks[node.step]
         policy = flow.run_policy
+        self._children.add(flow.name)
         gates = _keyed(policy.gates(flow.name), claim)
         graph = self._engine.graph(flow, policy.queue, None)
         self._shift.ledger.graphs.store(graph)

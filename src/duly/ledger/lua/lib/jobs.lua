@@ -59,7 +59,6 @@ end
 -- Spoiled work winds down as a failing run does, so that none of it still runs in the next try.
 function jobs.will_rewind(run)
   if run.worked then return end -- it has given up its gates, and only a person's retry takes them again
-  if run.worked then return false end
   if has_tries(run, run.tries) and jobs.is_spoiled(run) then run.again, run.careful = true, true end
   return run.again
 end
@@ -159,8 +158,9 @@ function jobs.ended(run)
   if run.state == 'failed' then return report_failure(run) end
   if run.state ~= 'succeeded' then return end
   if not run.worked then return jobs.worked(run) end
-  local _, progress = next(run.delivery or {})
-  if progress and cjson.decode(progress).state == 'delivered' then
-    recover(run, 'its messages arrive again', 'undelivered')
+  for _, progress in pairs(run.delivery or {}) do
+    if cjson.decode(progress).state == 'delivered' then
+      return recover(run, 'its messages arrive again', 'undelivered')
+    end
   end
 end
