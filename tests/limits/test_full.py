@@ -8,7 +8,7 @@ import pytest
 
 from duly import each, flow, step
 from duly.errors import Full
-from duly.ledger.link import Link
+from duly.ledger import Ledger, Link
 from duly.server import PrivateServer
 from duly.workspace import Workspace
 from support import Site, alive, until
@@ -89,6 +89,7 @@ def test_a_full_disk_refuses_new_runs_and_loses_nothing(small_disk):
         flow("slow", slow.s())
     """)
     link = Link(f"unix://{socket_of(site)}", prepare=lambda: None)
+    site.ledger = Ledger(link)
     try:
         site.up("--port", 0)
         first, second = site.call("slow", "a"), site.call("slow", "b")
@@ -100,7 +101,7 @@ def test_a_full_disk_refuses_new_runs_and_loses_nothing(small_disk):
         assert "The disk of" in refusal
         assert "is full" in refusal
         site.release("a")
-        until(lambda: site.json("show", first)["output"] == "a" * 5000)
+        assert site.wait(first).output == "a" * 5000
 
         server = (site.root / ".duly/data/server.lock").read_text()
         filler.write(bytes(2**22))  # as much as fits
@@ -109,9 +110,9 @@ def test_a_full_disk_refuses_new_runs_and_loses_nothing(small_disk):
 
         filler.close()
         os.remove(filler.name)
-        until(lambda: site.json("show", second)["output"] == "b" * 5000)
+        assert site.wait(second).output == "b" * 5000
         site.duly("run", "slow", "--input", '"a"', "--follow")
-        assert len(site.json("runs")) == 3
+        assert len(site.runs()) == 3
     finally:
         site.close()
 

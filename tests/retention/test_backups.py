@@ -8,6 +8,8 @@ from duly import current_run, flow, sleep, step
 from duly.errors import DulyError, UsageError
 from duly.ledger import Ledger, Link, snapshots
 from duly.operations import backups, inbox, restoring, runs
+from duly.server import PrivateServer
+from duly.workspace import Workspace
 from hosts.servers import PASSWORD, SENTINEL_PASSWORD, Farm, certify
 from support import Site, until
 
@@ -211,6 +213,7 @@ def test_a_live_deployment_moves_to_a_new_workspace_with_its_private_server(site
         @step
         def first(text: str) -> str:
             mark("first")
+            print("saw", text)
             return text
 
         @step
@@ -234,11 +237,13 @@ def test_a_live_deployment_moves_to_a_new_workspace_with_its_private_server(site
         new.flows(code)
         new.release("go")
         item = new.duly("restore", file).stdout.split()[-1]
-        assert new.json("show", old)["output"] == "old"
         new.up("--port", 0)
-        until(lambda: "held since" in (new.json("show", running)["reason"] or ""))
+        assert "saw old" in new.duly("logs", old).stdout
+        assert new.celery("result", old).stdout == "old\n"
+        new.ledger = Ledger(Link(PrivateServer(Workspace(new.root)).url))
+        until(lambda: "held since" in (new.show(running).reason or ""))
         new.duly("approve", item)
-        until(lambda: new.json("show", running)["output"] == "TEXT")
+        assert new.wait(running).output == "TEXT"
         assert new.marks("first") == []
     finally:
         new.close()

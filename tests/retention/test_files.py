@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 from duly import step
-from duly.archive import Archive, writing
+from duly.archive import Archive, files, writing
 from duly.errors import DulyError, UsageError
 from duly.operations import inbox
 
@@ -51,14 +51,14 @@ def test_a_lost_index_is_rebuilt_with_the_latest_copy_of_each_run(tmp_path):
 def test_damage_anywhere_is_never_cut_away_with_what_follows_it(tmp_path):
     add(tmp_path, "a", "b", "c")
     data, chance = (tmp_path / NAME).read_bytes(), random.Random(1)
-    for place in chance.sample(range(len(data) * 2 // 3), 25):
+    for place in chance.sample(range(data.rindex(files.START)), 25):
         for file in tmp_path.iterdir():
             file.unlink()
         damaged = data[:place] + bytes([data[place] ^ 0xFF]) + data[place + 1 :]
         (tmp_path / NAME).write_bytes(damaged)
         add(tmp_path, "d")
         assert (tmp_path / NAME).read_bytes().startswith(damaged)
-        assert "d" in found(tmp_path)
+        assert {"c", "d"} <= set(found(tmp_path))
 
 
 def test_deleting_a_file_drops_its_runs(tmp_path):

@@ -1,8 +1,14 @@
-"""Retention in a real scheduler, and the private server's files."""
+"""Processes that die, and the files that they leave."""
 
-import pytest
+import os
 
-from duly.ledger import keys
+from duly import step
+from duly.archive import files, writer
+from duly.ledger import Link, archiving, keys
+from duly.operations import runs
+from duly.runtime import processes
+from duly.server import PrivateServer
+from duly.workspace import Workspace
 from support import alive, until
 
 ECHO = """
@@ -13,68 +19,51 @@ ECHO = """
 
     flow("echo", echo.s())
 """
-# Each scheduler that imports this dies at the next point of moving a batch.
-SABOTAGE = """
-    import os, sys
-    from pathlib import Path
-    from duly.archive import files, writer
-    from duly.ledger import archiving
-
-    def die(*_):
-        os._exit(9)
-
-    def tear(file, lines):
-        file.write(files.START + b"\\\\x04\\\\xff\\\\xed")
-        file.flush()
-        die()
-
-    point = os.environ.get("DIE_AT")
-    if point == "writing":
-        files.write_member = tear
-    elif point == "indexing":
-        writer.Writer._record = die
-    elif point == "deleting":
-        archiving.Archiver._trim = die
-""".replace("\\\\", "\\")
 
 
-def test_a_scheduler_that_dies_at_each_point_of_archiving_loses_no_run(site):
-    site.flows(ECHO)
-    site.write("flows/sabotage.py", SABOTAGE)
-    site.write("policies/retention.toml", '[retention]\nafter = "0s"')
-    site.worker()
-    code = "import workers, flows.main as m; print(*(m.echo.delay(str(n)).id for n in range(30)))"
-    ids = site.python("-c", code).stdout.split()
-    until(lambda: not site.ledger.history.counts()["open"])
-    for point in ("writing", "indexing", "deleting"):
-        site.env["DIE_AT"] = point
-        assert site.beat().wait(60) == 9
-        assert site.ledger.history.counts()["runs"] == 30
-        site.ledger.link.call("DEL", "redbeat::lock")  # only to spare the wait
-    del site.env["DIE_AT"]
-
-    site.beat()
-
-    until(lambda: not site.ledger.history.counts()["runs"])
-    listed = site.json("runs", "--limit", 100)
-    assert {run["id"]: run["output"] for run in listed} == {x: str(n) for n, x in enumerate(ids)}
-    assert (len(listed), {run["archived"] for run in listed}) == (30, {True})
-    assert "saw 7" in site.duly("logs", ids[7]).stdout
-    assert site.celery("result", ids[7]).stdout.strip() == "7"
+def die(*_):
+    os._exit(9)
 
 
-@pytest.mark.parametrize(
-    "tail", [b"*3\r\n$4\r\nHSET\r\n$9\r\nduly:m", b"*3\r\n$4\r\nHS" + bytes(70_000)]
-)
-def test_the_private_server_comes_back_from_a_torn_final_write(private_site, tail):
-    data = private_site.root / ".duly/data"
-    private_site.flows(ECHO)
-    run = private_site.call("echo", "kept")
-    until(lambda: not alive((data / "server.lock").read_text()))
-    with max(data.glob("appendonlydir/*.incr.aof")).open("ab") as file:
-        file.write(tail)
+def tear(file, lines):
+    file.write(files.START + b"\x04\xff\xed")
+    file.flush()
+    die()
 
-    assert private_site.json("show", run)["input"] == "kept"
+
+def test_a_process_that_dies_at_each_point_of_archiving_loses_no_run(kit, retain):
+    echo = step(lambda text: print("saw", text) or text, name="echo")
+    ids = [echo.delay(str(n)).id for n in range(30)]
+    kit.settle()
+    kit.advance("8d")
+    for point in (
+        (files, "write_member", tear),
+        (writer.Writer, "_record", die),
+        (archiving.Archiver, "_trim", die),
+    ):
+        doomed = processes.fork(lambda point=point: (setattr(*point), retain(0)))
+        assert os.waitstatus_to_exitcode(os.waitpid(doomed, 0)[1]) == 9
+        assert kit.ledger.history.counts()["runs"] == 30
+
+    assert retain(0) == 0
+
+    listed = runs.recent(kit.ledger, runs.Filter(), 100, full=True)
+    assert {run.id: run.output for run in listed} == {x: str(n) for n, x in enumerate(ids)}
+    assert (len(listed), {run.archived for run in listed}) == (30, {True})
+    assert [line[-1] for line in kit.ledger.history.log(ids[7])] == ["saw 7"]
+
+
+def test_the_private_server_comes_back_from_a_torn_final_write(tmp_path):
+    server, data = PrivateServer(Workspace(tmp_path)), tmp_path / ".duly/data"
+    Link(server.url, prepare=server.ensure).call("SET", "kept", 1)
+    for tail in (b"*3\r\n$4\r\nHSET\r\n$9\r\nduly:m", b"*3\r\n$4\r\nHS" + bytes(70_000)):
+        server.leave()
+        until(lambda: not alive((data / "server.lock").read_text()))
+        with max(data.glob("appendonlydir/*.incr.aof")).open("ab") as file:
+            file.write(tail)
+
+        assert Link(server.url, prepare=server.ensure).call("GET", "kept") == b"1"
+    server.leave()
 
 
 def test_an_older_duly_refuses_a_newer_ledger_and_leaves_it_untouched(site):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import logging
+import mmap
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -88,13 +89,13 @@ class Writer:
             raise DulyError(f"its disk has only {free:,} bytes free")
 
     def _catch_up(self) -> None:
-        known = self._index.execute("SELECT name, size, damaged FROM files").fetchall()
+        known = self._index.execute("SELECT name, size FROM files").fetchall()
         present = {path.name: path.stat().st_size for path in self._folder.glob(files.PATTERN)}
         read = {}
         with self._index:
-            for name, size, damaged in known:
+            for name, size in known:
                 if present.get(name, -1) >= size:
-                    read[name] = present[name] if damaged else size
+                    read[name] = size
                 else:  # it was deleted, or replaced by an earlier copy
                     number = self._number(name)
                     for table in ("runs", "graphs", "files"):
@@ -107,21 +108,24 @@ class Writer:
     def _read_on(self, name: str, offset: int, size: int) -> None:
         number = self._number(name)
         with (self._folder / name).open("r+b") as file:
-            file.seek(offset)
-            try:
-                while offset < size:
+            while offset < size:
+                file.seek(offset)
+                try:
                     for _ in self._noted(files.read_member(file), number, offset):
                         pass
-                    self._record(number, offset := file.tell())
-            except (EOFError, *files.DAMAGE) as error:
-                self._runs, self._graphs = [], []
-                file.seek(offset + 1)
-                # A torn write has nothing after it, and its runs are still in Redis.
-                if isinstance(error, EOFError) and files.START not in file.read():
-                    file.truncate(offset)
-                    return
-                logger.error("%s is damaged from byte %d, and is left as it is.", file.name, offset)
-                self._index.execute("UPDATE files SET damaged = 1 WHERE file = ?", (number,))
+                    offset = file.tell()
+                except (EOFError, *files.DAMAGE) as error:
+                    self._runs, self._graphs = [], []
+                    with mmap.mmap(file.fileno(), 0) as data:
+                        following = data.find(files.START, offset + 1)
+                    # A torn write has nothing after it, and its runs are still in Redis.
+                    if isinstance(error, EOFError) and following < 0:
+                        file.truncate(offset)
+                        return
+                    logger.error("%s is damaged at byte %d. Its other runs are read.", name, offset)
+                    self._index.execute("UPDATE files SET damaged = 1 WHERE file = ?", (number,))
+                    offset = size if following < 0 else following
+                self._record(number, offset)
 
     def _noted(self, lines: Iterable[Line], file: int, offset: int) -> Iterator[Line]:
         for line in lines:
