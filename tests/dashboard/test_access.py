@@ -141,6 +141,7 @@ def test_markdown_keeps_its_form_and_loses_html_images_and_odd_links():
         "[e](/sign-out) [f](https://example.com)\n\n| g |\n|--:|\n| h |"
     )
     assert "<h1>Top</h1>" in html and "<strong>a</strong>" in html and "<td>h</td>" in html
+    assert markdown("Disk   Use\nsda     9%").strip() == "<pre>Disk   Use\nsda     9%</pre>"
     assert not re.search(r"<b |<img|style=", html)
     assert re.findall(r'href="(.*?)"', html) == ["https://example.com/c.png", "https://example.com"]
 

@@ -80,7 +80,7 @@ def telling_step(run: Record, rows: Sequence[StepView]) -> StepView | None:
 
 
 def _work_done(row: StepView) -> float:
-    if row.kind != "step" or not row.started_at or not row.ended_at:
+    if row.kind != "step" or row.name == reports.STEP or not row.started_at or not row.ended_at:
         return -1
     return (row.ended_at - row.started_at).total_seconds()
 

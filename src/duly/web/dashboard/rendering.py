@@ -33,7 +33,11 @@ def markdown(text: str) -> Markup:
     text = re.sub(r" <!-- \w+ -->\n$", "", text)  # the mark at the end of a report
     if len(text) > _LONGEST_MARKDOWN:
         return Markup("<pre>{}</pre>").format(text)
-    return Markup(_CLEANER.clean(_MARKDOWN.render(text)))
+    tokens = _MARKDOWN.parse(text)
+    for opening, inner, closing in zip(tokens, tokens[1:], tokens[2:], strict=False):
+        if opening.type == "paragraph_open" and re.search(r"\S {3,}\S", inner.content):
+            opening.tag = closing.tag = "pre"  # columns, as a command prints them
+    return Markup(_CLEANER.clean(_MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})))
 
 
 def value_text(value: Any, indent: int | None = 2) -> str:
