@@ -1,8 +1,9 @@
 """Many events at once: in order, debounced, in batches, or refused."""
 
 import json
+from datetime import timedelta
 
-from duly import approval, flow
+from duly import approval, flow, limits
 from duly.operations import runs
 
 JOB = '[work]\non = "builds"\ncommand = "cat"\n'
@@ -88,3 +89,27 @@ def test_a_full_backlog_refuses_for_all_jobs_and_takes_the_event_once_there_is_r
     desk.kit.approve(first)
     send(desk, 3)
     assert (asking(desk), len(desk.runs("zoo"))) == ([2, 3], 3)
+
+
+def test_a_backlog_is_also_full_of_bytes(desk, monkeypatch):
+    monkeypatch.setitem(vars(limits.BACKLOG_BYTES), "value", 10_000)
+    flow("held", approval())
+    desk.open(jobs=HELD)
+    first, second = (send(desk, n, text="x" * 6000) for n in (1, 2))
+    desk.post({"id": 3}, status=429)
+    desk.kit.approve(first)
+    desk.kit.approve(send(desk, 3))
+    desk.kit.reject(second)
+    assert desk.ledger.link.call("KEYS", "duly:backlog*") == []
+
+
+def test_a_full_batch_does_not_overtake_one_that_fell_due_while_no_worker_was_up(desk):
+    desk.open(
+        'key = "key"', '[work]\non = "builds"\ncommand = "cat >> seen"\nbatch = 2\nordered = true'
+    )
+    send(desk, 1)
+    assert desk.ledger.link.call("TTL", "duly:burst:work a") > 86_400
+    desk.kit.now += timedelta(hours=1)
+    send(desk, 2), send(desk, 3)
+    desk.kit.advance(1)
+    assert [x for x in (desk.root / "seen").read_text() if x.isdigit()] == ["1", "2", "3"]

@@ -13,6 +13,7 @@ from standardwebhooks import Webhook
 from duly import flow, wait_for
 from duly.errors import DefinitionError, UsageError
 from duly.events import intake
+from duly.ledger import Link
 from duly.operations import address, events, hooks, scheduling
 
 NOBODY = {"authorization": None}
@@ -251,3 +252,29 @@ def test_a_busy_default_port_gives_way_only_while_no_sender_can_count_on_it(desk
         desk.open()
         with pytest.raises(UsageError, match=f"Port {port} on 127.0.0.1 cannot be used"):
             listen()
+
+
+def test_a_large_payload_goes_beside_the_script_and_is_kept_though_no_run_takes_it(
+    desk, monkeypatch
+):
+    sizes, run = [], Link.run_once
+
+    def measured(link, name, request, before=()):
+        sizes.append(len(json.dumps(request)))
+        return run(link, name, request, before)
+
+    monkeypatch.setattr(Link, "run_once", measured)
+    desk.open("shadow = true")
+    desk.post(payload := {"id": 1, "text": "x" * 100_000})
+    assert desk.event("1").payload == payload
+    events.replay(desk, "builds", "1")
+    assert max(sizes) < 10_000 and desk.inputs() == [payload] == [desk.event("1").payload]
+    assert desk.ledger.link.call("MEMORY", "USAGE", "duly:arrival:builds 1") < 10_000
+
+
+def test_a_hook_emits_no_more_than_emit_may(desk):
+    waiter = flow("waiter", wait_for("paid"))
+    desk.open('emit = "paid"', jobs="")
+    assert "DULY_MAX_EVENT_BYTES" in desk.post("x" * 2**20, status=400).text
+    desk.post("x" * 3000)
+    assert desk.kit.run(waiter).output == "x" * 3000

@@ -98,6 +98,18 @@ def test_in_shadow_no_command_runs_and_a_comparison_names_what_either_path_lacks
     assert (desk.inputs(), desk.ledger.jobs.paused()) == ([{"id": 4}], {"poll"})
 
 
+def test_a_cutover_starts_the_events_that_a_failed_poll_gave_back(desk):
+    desk.open("shadow = true", POLL)
+    listing(desk, 1)
+    desk.run("poll")
+    desk.kit.advance(1)
+    desk.post({"id": 2})
+    listing(desk, 1, 2, 3)
+    desk.write("broken", "")
+    assert desk.run("poll").state == "failed"
+    assert hooks.cutover(desk, "builds").started == ["2", "3"]
+
+
 @pytest.mark.parametrize(
     ("options", "work", "expected"),
     [
@@ -137,3 +149,11 @@ def test_advice_gates_empty_runs_that_take_long_and_batches_a_job_that_times_out
         "batch",
         3,
     )
+
+
+def test_a_bare_id_in_a_listing_does_not_replace_the_payload_that_the_hook_brought(desk):
+    desk.open('shadow = true\ntype = "kind"', POLL)
+    desk.post(payload := {"id": 1, "kind": "failed"})
+    desk.write("listing", "1")
+    assert desk.run("poll").state == "succeeded"
+    assert (desk.event("1").payload, desk.event("1").type) == (payload, "failed")

@@ -3,7 +3,11 @@
 import re
 from datetime import timedelta
 
-from duly.operations import costs, inbox, reports
+import pytest
+
+from duly.archive import Archive
+from duly.errors import NotFound
+from duly.operations import costs, events, inbox, reports
 
 # Each is one key, or one for each job, step or executor: none grows with the number of runs.
 BOUNDED = re.compile(
@@ -78,3 +82,32 @@ def test_only_the_output_of_an_archived_run_that_succeeded_counts_as_given(offic
     assert office.run("post").state == "succeeded"
     retain()
     assert office.run("post").state == "failed"
+
+
+@pytest.mark.parametrize("burst", ["", "batch = 2", 'debounce = "1s"', "paused = true"])
+def test_a_large_payload_leaves_redis_with_its_run_and_can_still_be_replayed(desk, retain, burst):
+    job = f'on = "builds"\ncommand = "wc -c"\n{burst}\n'
+    desk.open(jobs=f"[work]\n{job}[too]\n{job}")
+    payloads = [{"id": n, "text": "é" * 100_000} for n in range(2)]
+    for payload in payloads:
+        desk.post(payload), desk.post(payload), desk.post(payload | {"other": 1}, status=409)
+
+    assert retain() == 0
+
+    link = desk.ledger.link
+    assert sum(link.call("MEMORY", "USAGE", key) for key in link.call("KEYS", "*")) < 100_000
+    assert [desk.event(id).payload for id in "01"] == payloads
+    events.replay(desk, "builds", "0")
+    desk.kit.advance(60)
+    for job in ("work", "too"):
+        assert desk.inputs(job)[-1] == (payloads[:1] if "batch" in burst else payloads[0])
+
+
+def test_an_event_whose_payload_is_in_another_hosts_archive_is_still_shown(desk, retain):
+    desk.open()
+    desk.post({"id": 1, "text": "x" * 3000})
+    retain()
+    desk.ledger.values.archive = Archive()
+    assert (desk.event("1").admission, desk.event("1").payload) == ("admitted", None)
+    with pytest.raises(NotFound, match="this host's archive"):
+        events.replay(desk, "builds", "1")

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 
+from duly import limits
 from duly.errors import InvalidValue
 from duly.events import schemas
 from duly.events.auth import Headers
@@ -81,7 +82,9 @@ class Contract:
         payload, given = self._schema(body) if self._schema else (body, body)
         if hook.fields:
             payload = given = _only(hook.fields, body, headers)
-        event.digest, event.payload = digest_of(given), to_json(payload).decode()
+        event.digest, text = digest_of(given), to_json(payload)
+        (limits.EVENT_BYTES if hook.emit else limits.VALUE_BYTES).check(len(text), "The payload")
+        event.payload = text.decode()
         return event
 
     def _identify(self, body: Any, headers: Headers | None) -> str:

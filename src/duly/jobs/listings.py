@@ -81,7 +81,7 @@ def act(hook: str) -> str:
     name = _ledger().runs.get(current_run().id)["event"]
     if not (records := arrivals.records(hook, [name])):
         raise DulyError(f"Event {name} of {hook} is no longer kept.")
-    (answer,) = _admit(wiring.route(), [arrivals.event(records[0])], "act")
+    (answer,) = _admit(wiring.route(), [arrivals.event(records[0], _ledger().values)], "act")
     if answer.outcome == "known":
         raise Skip(f"event {name} has been dealt with meanwhile")
     if answer.outcome != "new":

@@ -8,15 +8,18 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic_core import from_json, to_json
 
+from duly import limits
 from duly.graph import Graph
 from duly.ledger import keys
 from duly.ledger.graphs import Graphs, milliseconds
 from duly.ledger.history import History
-from duly.ledger.link import Link
+from duly.ledger.link import Command, Link
 from duly.ledger.runs import Launch, Record
+from duly.ledger.values import INLINE_BYTES, Values
 
 Source = Literal["hook", "filter", "poll", "act", "notice", "replay"]
-_MOST_EVENTS, _MOST_BYTES = 100, 2**20  # in one script
+_MOST_EVENTS, _MOST_BYTES = 100, 2**20  # in one round trip
+_STAGED_SECONDS = 600  # in case the script behind it never comes
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Target:
             name=self.launch.name,
             template=to_json(template).decode(),
             backlog=self.backlog,
+            room=limits.BACKLOG_BYTES.value,
             paused=self.paused,
             ordered=self.ordered and not flags,
             batch=self.batch,
@@ -116,13 +120,13 @@ class Arrivals:
     def admit_some(self, arrivals: Sequence[Arrival]) -> list[Answer]:
         """Store the first, and as many more as fit the same round trip and fsync."""
         routes: dict[Route, int] = {}
-        events, size = [], 0
+        events, before, size = [], list[Command](), 0
         for arrival in arrivals[:_MOST_EVENTS]:
-            events.append(_spec(arrival, routes.setdefault(arrival.route, len(routes) + 1)))
-            if (size := size + len(arrival.event.payload or "")) > _MOST_BYTES:
+            events.append(_spec(arrival, routes.setdefault(arrival.route, len(routes) + 1), before))
+            if (size := size + events[-1].get("size", 0)) > _MOST_BYTES:
                 break
         request = {"routes": [route.text for route in routes], "events": events}
-        while "unknown" in (reply := self._link.run("admit", request)):
+        while "unknown" in (reply := self._link.run("admit", request, before)):
             self._graphs.store(*(graph for route in routes for graph in route.graphs))
         return [
             Answer(x["outcome"], x.get("admission"), x.get("runs") or {}) for x in reply["answers"]
@@ -155,17 +159,18 @@ class Arrivals:
         for ids in History(self._link)._pages(keys.ARRIVALS + hook):
             yield from self.records(hook, ids)
 
-    def event(self, record: Record) -> Event:
-        payload = self._link.call(
-            "HGET", f"{keys.ARRIVAL}{record['hook']} {record['id']}", "payload"
-        )
+    def event(self, record: Record, values: Values) -> Event:
+        """Raise NotFound if the run that holds its payload is in another host's archive."""
+        key, held = f"{keys.ARRIVAL}{record['hook']} {record['id']}", record.get("held")
+        payload = values.load(*held) if held else self._link.call("HGET", key, "payload")
         kept = {x: record[x] for x in ("type", "key", "time", "emits", "variant") if x in record}
-        return Event(record["id"], payload and payload.decode(), **kept)
+        return Event(record["id"], payload.decode() if payload else None, **kept)
 
 
-def _spec(arrival: Arrival, route: int) -> Record:
+def _spec(arrival: Arrival, route: int, before: list[Command]) -> Record:
+    """A large payload goes into `before`, since the script would take long to decode it."""
     event, (job, run) = arrival.event, arrival.poll or (None, None)
-    return _present(
+    spec = _present(
         route=route,
         source=arrival.source,
         token=arrival.token,
@@ -173,6 +178,14 @@ def _spec(arrival: Arrival, route: int) -> Record:
         run=run,
         **{name: getattr(event, name) for name in Event.__slots__},
     )
+    if event.payload:
+        spec["size"] = len(text := event.payload.encode())
+        if len(text) > INLINE_BYTES:
+            key, name = keys.STAGED + arrival.token, f"value:event:{arrival.token}"
+            before += [("HSET", key, name, text), ("EXPIRE", key, _STAGED_SECONDS)]
+            spec |= {"staged": key, "field": name}
+            del spec["payload"]
+    return spec
 
 
 def _present(**values: Any) -> Record:

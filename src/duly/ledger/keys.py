@@ -56,9 +56,12 @@
     duly:listeners:NAME     zset   the entries that wait for an event
     duly:hooks              hash   each hook that has had events -> "live" or "shadow", if a
                                    cutover has overruled its file
-    duly:arrival:HOOK ID    hash   record, payload: an event of a hook, by any path (expires)
+    duly:arrival:HOOK ID    hash   record: an event of a hook, by any path. payload, unless that is
+                                   large and a run holds it (expires)
+    duly:staged:TOKEN       hash   a large payload on its way into a run (expires)
     duly:arrivals:HOOK      zset   their ids, by when they came (in microseconds; expires)
     duly:backlog:JOB        set    the runs that events have started, until they end
+    duly:backlogs           hash   job -> the bytes of those runs' batches and large payloads
     duly:burst:JOB KEY      string the run that gathers a batch or a debounce (expires)
     duly:unpolled:ID        string marks a poll that failed, whose events are free again (expires)
     duly:receipt:TOKEN      string the answer to a request that may be sent again (expires)
@@ -118,6 +121,7 @@ HELD = "duly:held:"
 HOOKS = "duly:hooks"
 ARRIVAL = "duly:arrival:"
 ARRIVALS = "duly:arrivals:"
+STAGED = "duly:staged:"
 BACKLOG = "duly:backlog:"
 STATE = "duly:state:"
 JOBS = "duly:jobs"

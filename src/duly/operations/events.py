@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
@@ -65,14 +66,16 @@ def recent(ledger: Ledger, hook: str | None = None, limit: int = 50) -> list[Eve
 
 def show(ledger: Ledger, hook: str, id: str) -> EventView:
     view = _view(ledger, record := _record(ledger, hook, id))
-    view.payload = from_json(Arrivals(ledger.link).event(record).payload or "null")
+    with suppress(NotFound):
+        event = Arrivals(ledger.link).event(record, ledger.values)
+        view.payload = from_json(event.payload or "null")
     return view
 
 
 def replay(deployment: Deployment, hook: str, id: str) -> list[str]:
     """Start new runs for a stored event, of the hook's jobs as they are now. Return their ids."""
     wiring, arrivals = wiring_of(deployment, hook), Arrivals(deployment.ledger.link)
-    event = arrivals.event(_record(deployment.ledger, hook, id))
+    event = arrivals.event(_record(deployment.ledger, hook, id), deployment.ledger.values)
     if not event.payload:
         raise DulyError(f"The filter of {hook} turned event {id!r} away, so no payload was kept.")
     wiring.check()

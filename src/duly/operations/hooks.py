@@ -43,7 +43,7 @@ class Switch:
     hook: str
     state: str
     pollers: list[str]  # paused, or on the way back resumed
-    started: list[str]  # events that came in shadow, too late for the last poll
+    started: list[str]  # events that came since the last poll that worked
 
 
 def wirings(deployment: Deployment) -> dict[str, Wiring]:
@@ -122,8 +122,9 @@ def cutover(deployment: Deployment, name: str) -> Switch:
     # With no poll on record, there is no telling which of them something else has dealt with.
     looked, started = _last_poll(ledger, wiring), []
     recent = takewhile(lambda x: looked and x["received"] >= looked, arrivals.newest(name))
-    for record in reversed([x for x in recent if x.get("admission") == "shadow"]):
-        event = arrivals.event(record)
+    # A poll that failed has given its events back, and no next one will take them.
+    for record in reversed([x for x in recent if x["admission"] == "shadow" or "poll" in x]):
+        event = arrivals.event(record, ledger.values)
         (answer,) = arrivals.admit([Arrival(wiring.route(event.variant), event, "act")])
         if answer.outcome == "full":
             raise DulyError(

@@ -3,8 +3,9 @@
 --
 -- request: routes  each as text: hook, keep, shadow (as its file says), graphs, and the targets
 --                  (see lib/bursts.lua) for when it is live and for its rehearsals in shadow
---          events  each with route (an index), source (see `from`), id, type, key, time, payload,
---                  digest, emits, variant, reason, and a token, by which a resent one gets its first answer
+--          events  each with route (an index), source (see `from`), id, type, key, time, digest,
+--                  emits, variant, reason, and a token, by which a resent one gets its first answer.
+--                  Its payload has a size, and if large is in a `field` of the hash `staged`
 -- reply:   answers, for as many as one script has room for; or unknown, if a graph must be stored
 
 local routes = {}
@@ -32,7 +33,7 @@ local function start_runs(record, event, route, admission, targets)
   local started = {}
   for _, target in ipairs(targets) do started[target.name] = give(target, event, route.hook) end
   record.admission, record.runs, record.poll = admission, started, nil
-  if event.emits and admission == 'admitted' then emit(event.emits, event.payload, route.keep) end
+  if event.emits and admission == 'admitted' then emit(event.emits, payload_of(event), route.keep) end
   return 'new'
 end
 
@@ -64,6 +65,7 @@ function from.poll(record, event, route)
   if run.ending then return 'passed' end
   run.polled = route.keep
   put(run, 'run', run)
+  as_value(run, event)
   record.admission, record.poll, record.runs = 'admitted', event.run, { [event.job] = event.run }
   return 'new'
 end
@@ -87,7 +89,16 @@ function from.replay(record, event, route)
   return start_runs(record, event, route, 'admitted', route.targets)
 end
 
-local KEPT = { 'type', 'key', 'time', 'emits', 'variant', 'reason', 'token', 'source' }
+local KEPT = { 'type', 'key', 'time', 'emits', 'variant', 'reason', 'held' }
+
+local function describe(key, record, event)
+  for _, field in ipairs(KEPT) do record[field] = event[field] end
+  if event.held then
+    call('HDEL', key, 'payload')
+  elseif event.size then
+    call('HSET', key, 'payload', payload_of(event))
+  end
+end
 
 local function admit_event(event, route)
   local key = 'duly:arrival:' .. route.hook .. ' ' .. event.id
@@ -100,8 +111,8 @@ local function admit_event(event, route)
     outcome = from[event.source](record, event, route)
     if outcome == 'new' then
       if enters then record.received = now end
-      for _, field in ipairs(KEPT) do record[field] = event[field] end
-      if event.payload then call('HSET', key, 'payload', event.payload) end
+      record.token, record.source = event.token, event.source
+      if not (event.bare and record.hooked) then describe(key, record, event) end
     elseif outcome ~= 'known' then
       return { outcome = outcome }
     end
@@ -121,6 +132,7 @@ for index, event in ipairs(request.events) do
   if budget < 500 then break end
   budget = budget - 2
   answers[index] = admit_event(event, routes[event.route])
+  if event.staged then call('UNLINK', event.staged) end
 end
 for _, route in ipairs(routes) do
   local old = route.order and call('ZCOUNT', route.index, '-inf', (now - route.keep) * 1000) or 0

@@ -96,7 +96,10 @@ end
 
 -- A poll whose work fails gives back the events that it took. `polled` is how long they are kept.
 local function settle_events(run)
-  if run.events then call('SREM', 'duly:backlog:' .. run.name, run.id) end
+  if run.events and call('SREM', 'duly:backlog:' .. run.name, run.id) == 1 and run.gathered then
+    local left = call('HINCRBY', 'duly:backlogs', run.name, -run.gathered)
+    if left <= 0 then call('HDEL', 'duly:backlogs', run.name) end
+  end
   if not run.polled then return end
   local replaced = run.state == 'cancelled' and string.match(run.reason or '', '^overlap')
   if (run.state == 'failed' or replaced) and not run.worked then
