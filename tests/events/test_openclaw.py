@@ -2,6 +2,9 @@
 
 import pytest
 
+from duly.errors import Unavailable
+from duly.operations import events, hooks
+
 HOOK = """protocol = "openclaw"
 agents = { main = "work", ops = "ops" }
 destinations = { "telegram:42" = "other" }
@@ -70,3 +73,52 @@ def test_a_request_chooses_nothing_that_the_hook_does_not_allow(desk, agent):
         assert agent(status=400, **body)["ok"] is False
     assert agent(model="big", name="CI", command="rm")["ignored"] == ["model"]
     assert desk.inputs() == [{"message": "hi", "name": "CI"}]
+
+
+def test_events_for_different_destinations_never_share_a_batch(desk):
+    desk.open(HOOK, JOBS.replace('deliver = "usual"', 'deliver = "usual"\nbatch = 9'), name="agent")
+    for body in ({}, {"deliver": False}, {"channel": "telegram", "to": "42"}, {}):
+        desk.post({"message": "secret" if body else "hi"} | body, path="/hooks/agent")
+    desk.kit.advance(60)
+    said = [(desk.root / name).read_text() for name in ("usual", "other")]
+    assert [(x.count("hi"), x.count("secret")) for x in said] == [(2, 0), (0, 1)]
+
+
+def test_a_request_may_lower_the_time_limit_think_and_choose_a_model_that_the_hook_lists(desk):
+    def work(status=200, **body):
+        reply = desk.post({"message": "hi"} | body, path="/hooks/agent", status=status).json()
+        if status != 200:
+            return reply["error"]
+        node = desk.ledger.graphs.load(desk.ledger.runs.get(reply["runId"])["graph"]).chain[0]
+        (prompt,) = node.kwargs.values()
+        return node.time_limit, prompt["model"], prompt.get("thinking"), reply.get("ignored")
+
+    hook = 'protocol = "openclaw"\nagents = { main = "work" }\nmodels = { quick = "local/small" }\n'
+    hook += '[providers.local]\nbase_url = "http://127.0.0.1:1/v1"'
+    job = '[work]\non = "agent"\nprompt = "Go."\nmodel = "local/big"\ntimeout = 60'
+    desk.open(hook, job, name="agent")
+    assert work(timeoutSeconds=9.5) == (10, "local/big", None, None)
+    assert work(timeoutSeconds=600, model="quick") == (60, "local/small", None, None)
+    assert work(timeoutSeconds=0, model="local/big", thinking="Low") == (
+        60,
+        "local/big",
+        "low",
+        None,
+    )
+    assert "`models`" in work(400, model="local/other")
+    assert "no level" in work(400, thinking="hard")
+    assert "thinking" in work(400, thinking="--help")
+    desk.open(hook.replace("local/small", "local/opus"), job, name="agent")
+    assert "denied" in hooks.hooks(desk)[0].reason
+
+
+def test_an_admitted_request_is_answered_200_though_its_completion_cannot_be_read(
+    desk, agent, monkeypatch
+):
+    def unavailable(*_):
+        raise Unavailable("Redis does not answer.")
+
+    first = agent("k")
+    desk.kit.advance(0)
+    monkeypatch.setattr(events, "disposition", unavailable)
+    assert agent("k", waitForCompletion=True) == first

@@ -1,5 +1,6 @@
 """The requests and replies of OpenClaw's `/hooks/agent`."""
 
+import math
 import uuid
 from typing import Annotated, Any, Literal
 
@@ -14,7 +15,6 @@ from duly.policies.base import explain
 from duly.policies.hooks import Hook
 
 _STATUS = {"succeeded": "ok", "skipped": "skipped", "failed": "error", "cancelled": "error"}
-_THE_JOBS_OWN = ("model", "thinking", "timeoutSeconds", "accountId")
 
 
 class Request(BaseModel):
@@ -30,14 +30,14 @@ class Request(BaseModel):
     channel: str | None = None
     to: str | None = None
     accountId: str | None = None
-    model: str | None = None
-    thinking: str | None = None
+    model: Annotated[str, Field(max_length=200)] | None = None
+    thinking: Annotated[str, Field(pattern=r"^[A-Za-z]{0,20}$")] | None = None
     timeoutSeconds: float | None = None
 
-    @property
-    def ignored(self) -> list[str]:
-        """A request never configures a job."""
-        return [name for name in _THE_JOBS_OWN if getattr(self, name) is not None]
+    def ignored(self, *, prompted: bool) -> list[str]:
+        """Name the fields that mean nothing to its job."""
+        names = ("accountId",) if prompted else ("model", "thinking", "accountId")
+        return [name for name in names if getattr(self, name)]
 
 
 def read(hook: Hook, body: Any, headers: Headers) -> tuple[Event, Request]:
@@ -60,19 +60,36 @@ def read(hook: Hook, body: Any, headers: Headers) -> tuple[Event, Request]:
     return event, request
 
 
-def _variant(hook: Hook, request: Request) -> str:
+def agent_job(hook: Hook, request: Request) -> str:
     if (agent := (request.agentId or "").strip() or "main") not in hook.agents:
         raise InvalidValue(f"agentId {agent[:60]!r} is not among the hook's `agents`.")
+    return hook.agents[agent]
+
+
+def _variant(hook: Hook, request: Request) -> str:
+    """Return the job and what is asked of it, which jobs/hooks.py holds to that job's bounds."""
+    asked = {
+        "job": agent_job(hook, request),
+        "deliver": _channels(hook, request),
+        "model": (request.model or "").strip() or None,
+        "thinking": (request.thinking or "").lower() or None,
+        "timeout": max(0, math.ceil(request.timeoutSeconds or 0)) or None,
+    }
+    return to_json({name: value for name, value in asked.items() if value is not None}).decode()
+
+
+def _channels(hook: Hook, request: Request) -> list[str] | None:
+    """Return None for the job's own."""
     channel = None if request.channel == "last" else request.channel
     if bool(channel) != bool(request.to):
         raise InvalidValue("Send both channel and to, or neither.")
     if not request.deliver:
-        return f"{hook.agents[agent]} "
+        return []
     if not channel:
-        return hook.agents[agent]
+        return None
     if (destination := f"{channel}:{request.to}") not in hook.destinations:
         raise InvalidValue(f"{destination[:80]!r} is not among the hook's `destinations`.")
-    return f"{hook.agents[agent]} {hook.destinations[destination]}"
+    return [hook.destinations[destination]]
 
 
 def completion(request: Request, state: str, reply: str, delivery: str) -> dict[str, Any] | None:

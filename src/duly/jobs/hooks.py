@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
 
-from duly.errors import DefinitionError, UsageError, suggest
+from pydantic_core import from_json
+
+from duly.agents import fault_of
+from duly.agents.prompts import tier_of
+from duly.errors import DefinitionError, InvalidValue, UsageError, suggest
 from duly.events.contract import Contract
 from duly.ledger.arrivals import Route, Target
 from duly.policies.prompts import READING_TOOLS
+from duly.policies.steps import DEFAULT_TIME_LIMIT
 
 if TYPE_CHECKING:
     from duly.jobs.catalogue import Catalogue
@@ -23,7 +28,7 @@ class Wiring:
         self.name, self.hook, self.catalogue = name, catalogue.settings.hook(name), catalogue
         self.jobs = [job for job in catalogue.jobs.values() if job.policy.on == name]
         self.pollers = [job for job in catalogue.jobs.values() if job.policy.polls == name]
-        self._routes: dict[str | None, Route] = {}
+        self.route = lru_cache(100)(self._route)  # senders choose the variants
 
     @cached_property
     def contract(self) -> Contract:
@@ -48,24 +53,45 @@ class Wiring:
             raise DefinitionError(
                 f"`destinations` names no channel {name!r}.{suggest(name, channels)}"
             )
+        for job in (x for x in self.jobs if x.name in self.hook.agents.values() and not x.lacks):
+            for model in self.hook.models:
+                try:
+                    self._as_asked(job, {"model": model})
+                except InvalidValue as error:
+                    raise DefinitionError(f"`models` has {model!r}: {error}") from None
         self.contract  # noqa: B018
         self.route()
 
-    def route(self, variant: str | None = None) -> Route:
-        """A variant is "JOB" for one job alone, "JOB CHANNEL" to deliver there, or "JOB " not to."""
-        if variant not in self._routes:
-            jobs = [job for job in self.jobs if not job.lacks]
-            if variant:
-                name, redirected, channel = variant.partition(" ")
-                jobs = [_sent_to(x, channel) if redirected else x for x in jobs if x.name == name]
-                if not jobs:
-                    raise UsageError(
-                        f"Job {name!r} is off, or no longer on the hook {self.name!r}."
-                    )
-            targets = [self._target(job) for job in jobs]
-            safe = [target for job, target in zip(jobs, targets, strict=True) if _only_reads(job)]
-            self._routes[variant] = replace(self.bare_route(), targets=targets, rehearsals=safe)
-        return self._routes[variant]
+    def _route(self, variant: str | None = None) -> Route:
+        """A variant is a JSON object: one `job` alone, and the options that its sender asks for."""
+        jobs = [job for job in self.jobs if not job.lacks]
+        if variant:
+            name = (asked := from_json(variant)).pop("job")
+            if not (jobs := [self._as_asked(job, asked) for job in jobs if job.name == name]):
+                raise UsageError(f"Job {name!r} is off, or no longer on the hook {self.name!r}.")
+        targets = [self._target(job) for job in jobs]
+        safe = [target for job, target in zip(jobs, targets, strict=True) if _only_reads(job)]
+        return replace(self.bare_route(), targets=targets, rehearsals=safe)
+
+    def _as_asked(self, job: Job, asked: dict[str, Any]) -> Job:
+        """A sender may choose among the hook's models, and lower a time limit but not raise it."""
+        policy, settings = job.policy, self.catalogue.settings
+        changes = {"deliver": asked.get("deliver", policy.deliver)}
+        tier = tier_of(policy, settings) if is_prompted(job) else None
+        if is_prompted(job):
+            changes["thinking"] = asked.get("thinking", policy.thinking)
+            if (model := asked.get("model")) in self.hook.models:
+                changes["model"] = self.hook.models[model]
+            elif model not in (None, policy.model, tier and tier.model):
+                raise InvalidValue(f"model {model[:60]!r} is not among the hook's `models`.")
+        if "timeout" in asked:
+            most = policy.timeout or (tier and tier.timeout) or DEFAULT_TIME_LIMIT
+            changes["timeout"] = min(asked["timeout"], most)
+        policy = policy.model_copy(update=changes)
+        fault = fault_of(policy, settings, self.catalogue.root)
+        if fault and fault.option in asked:  # any other is not the sender's doing
+            raise InvalidValue(str(fault))
+        return replace(job, policy=policy)
 
     def bare_route(self, *targets: Target) -> Route:
         return Route(self.name, targets, shadow=self.hook.shadow, keep=self.hook.keep)
@@ -89,13 +115,12 @@ class Wiring:
         )
 
 
-def _sent_to(job: Job, channel: str) -> Job:
-    policy = job.policy.model_copy(update={"deliver": [channel] if channel else []})
-    return replace(job, policy=policy)
+def is_prompted(job: Job) -> bool:
+    return not (job.policy.command or job.policy.flow)
 
 
 def _only_reads(job: Job) -> bool:
     """Whether a job may run beside the one that it is to replace. A command or a step may act."""
     policy = job.policy
-    prompted = not (policy.command or policy.flow or policy.hydrate) and policy.runner == "duly"
+    prompted = is_prompted(job) and not policy.hydrate and policy.runner == "duly"
     return policy.harmless or (prompted and set(policy.tool_names) <= set(READING_TOOLS))

@@ -47,7 +47,7 @@ HookName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")]
 Texts = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
 Choices = Annotated[list[Scalar], BeforeValidator(_listed), Field(min_length=1)]
 _OF_CONTRACT = ("id", "type", "time", "key", "types", "filter", "payload", "fields", "emit")
-_OF_OPENCLAW = ("agents", "destinations", "session_keys")
+_OF_OPENCLAW = ("agents", "destinations", "models", "session_keys")
 
 
 class Hook(Policy):
@@ -69,6 +69,7 @@ class Hook(Policy):
     protocol: Literal["duly", "openclaw"] = "duly"
     agents: dict[str, str] = {}  # OpenClaw's agentId -> a job
     destinations: dict[str, str] = {}  # its "CHANNEL:TO" -> a channel
+    models: dict[str, str] = {}  # its model -> a tier, or provider/model
     session_keys: bool = False
 
     @model_validator(mode="after")

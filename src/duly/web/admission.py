@@ -3,13 +3,14 @@
 import asyncio
 import re
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from duly.errors import InvalidValue, Unavailable
+from duly.errors import DulyError, InvalidValue, Unavailable
 from duly.events import contract, openclaw
 from duly.events.intake import Intake
-from duly.jobs.hooks import Wiring
+from duly.jobs.hooks import Wiring, is_prompted
 from duly.ledger import Ledger
 from duly.ledger.arrivals import Answer, Arrival, Event
 from duly.operations import events
@@ -48,13 +49,15 @@ class Admission:
         event, request = openclaw.read(wiring.hook, contract.parse(body), headers)
         answer = await self._admit(wiring, event)
         reply: dict[str, Any] = {"ok": True, "runId": next(iter(answer.runs.values()), event.id)}
-        reply |= {"ignored": request.ignored} if request.ignored else {}
-        for x in (
-            await self._facts(answer, MAX_WAIT, "delivery") if request.waitForCompletion else ()
-        ):
-            said = await asyncio.to_thread(events.disposition, self._ledger, x.run)
-            if completion := openclaw.completion(request, x.execution, said, x.delivery):
-                reply["completion"] = completion
+        job = wiring.catalogue.get(openclaw.agent_job(wiring.hook, request))
+        if ignored := request.ignored(prompted=is_prompted(job)):
+            reply["ignored"] = ignored
+        facts = await self._facts(answer, MAX_WAIT, "delivery") if request.waitForCompletion else []
+        for x in facts:
+            with suppress(DulyError):  # a refusal now would have the message sent and run again
+                said = await asyncio.to_thread(events.disposition, self._ledger, x.run)
+                if completion := openclaw.completion(request, x.execution, said, x.delivery):
+                    reply["completion"] = completion
         return reply, _replayed(answer)
 
     async def _admit(self, wiring: Wiring, event: Event) -> Answer:
