@@ -54,6 +54,7 @@ class Deployment:
             **{name: [*worker, name] for name in WORKERS},
             **dict.fromkeys(SCHEDULERS, (*celery, "beat")),
         }
+        self.commands[WORKERS[0]] += ["-Q", "celery,models"]  # its libraries take seconds to load
         self.running, self.leaving = {}, []
         self.unbidden = []  # the processes that have ended with no fault to end them
 

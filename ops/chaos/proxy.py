@@ -3,11 +3,13 @@
 import asyncio
 import threading
 
+import uvloop
+
 
 class Proxy:
     def __init__(self, server_port):
         self.replies_to_lose = self.requests_to_delay = 0
-        self._server_port, self._loop = server_port, asyncio.new_event_loop()
+        self._server_port, self._loop = server_port, uvloop.new_event_loop()
         listening = asyncio.start_server(self._serve, "127.0.0.1", 0)
         self.port = self._loop.run_until_complete(listening).sockets[0].getsockname()[1]
         threading.Thread(target=self._loop.run_forever, daemon=True).start()

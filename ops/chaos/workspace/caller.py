@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from celery import Celery
@@ -21,7 +22,7 @@ from workers import app
 MIX = {"chain": 62, "chord": 4, "fan": 3, "large": 0.5, "slow": 1, "slow-async": 3, "lock": 7}
 MIX |= {"sleep": 5, "approval": 2, "effect": 3, "blind-effect": 3, "delivery": 1.5, "model": 1.5}
 MIX |= {"event": 2, "message": 1.5}
-BACKLOG, ACCOUNTS = 1500, 4
+BACKLOG, ACCOUNTS, CALLERS = 1000, 4, 4
 flows, ledger = {flow.name: flow for flow in FLOWS}, app.engine.ledger
 stock = Celery(broker=os.environ["DULY_REDIS_URL"], set_as_current=False)  # knows nothing of duly
 
@@ -74,31 +75,36 @@ def answer():
         time.sleep(0.3)
 
 
-def main(seed, runs, seconds):
-    rng, began = random.Random(seed), time.monotonic()
-    kinds = rng.choices(list(MIX), list(MIX.values()), k=runs)
-
-    def paced(*wanted):
-        for n, kind in enumerate(kinds):
-            if kind in wanted:
-                time.sleep(max(0, began + seconds * n / runs - time.monotonic()))
-                yield n
-
-    threading.Thread(target=answer, daemon=True).start()
-    senders = [
-        threading.Thread(target=post_events, args=(paced("event"),)),
-        threading.Thread(target=send_messages, args=(paced("message"),)),
-    ]
-    for sender in senders:
-        sender.start()
-    for n in paced(*flows):
-        while n % 50 == 0 and insist(ledger.history.counts)["open"] > BACKLOG:
+def start_runs(numbers, kinds):
+    for n in numbers:
+        while n % 20 < CALLERS and insist(ledger.history.counts)["open"] > BACKLOG:
             time.sleep(0.1)
         run = f"{kinds[n]}-{n}"
         insist(flows[kinds[n]].apply_async, [n // 100 % ACCOUNTS], task_id=run)
         record("accepted", run, kinds[n])
+        if n % CALLERS == 0:
+            os.truncate(ROOT / "progress", n)  # its size tells the faults how far the load has come
+
+
+def main(seed, runs, seconds):
+    rng, began = random.Random(seed), time.monotonic()
+    kinds = rng.choices(list(MIX), list(MIX.values()), k=runs)
+
+    def paced(wanted, first=0, stride=1):
+        for n in range(first, runs, stride):
+            if kinds[n] in wanted:
+                time.sleep(max(0, began + seconds * n / runs - time.monotonic()))
+                yield n
+
+    threading.Thread(target=answer, daemon=True).start()
+    with ThreadPoolExecutor(CALLERS + 2) as pool:
+        senders = [
+            pool.submit(post_events, paced(["event"])),
+            pool.submit(send_messages, paced(["message"])),
+            *(pool.submit(start_runs, paced(flows, n, CALLERS), kinds) for n in range(CALLERS)),
+        ]
     for sender in senders:
-        sender.join()
+        sender.result()
     (ROOT / "called").touch()
     while not (ROOT / "vigil").exists():
         time.sleep(0.05)

@@ -92,7 +92,11 @@ def send(given: str, can_look: bool) -> str:
     def look():
         return (mailbox.exists() and bool(mailbox.read_text())) or None
 
-    run.once(run.key, post, lookup=look if can_look else None)
+    try:
+        run.once(run.key, post, lookup=look if can_look else None)
+    except BaseException:
+        record("waits", output)  # for a retry or a person, and so not for a recovery
+        raise
     return output
 
 
@@ -124,7 +128,7 @@ FLOWS = [
     flow("delivery", begin.s() | deliver("reader")),
     flow(
         "model",
-        begin.s() | ask("Say it.", model="local/tiny", max_tokens=300),
+        begin.s() | ask("Say it.", model="local/tiny", max_tokens=300).set(queue="models"),
         budget={"day": float(os.environ["CHAOS_BUDGET"])},
     ),
     flow("hear", note_event.s() | follow.s()),
