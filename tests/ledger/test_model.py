@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -18,6 +18,7 @@ from duly.ledger.work import LEASE, LONG_LEASE, Commit, Desk, Dismissed
 
 STEPS, MAX_CRASHES = ("first", "locked", "last"), 2
 executors, any_one = st.sampled_from("abc"), st.integers(0, 1000)
+outcomes = st.sampled_from(["done", "done", "done", "interrupted", "failed"])
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Machine(RuleBasedStateMachine):
         for name in "abc":
             self.hire(name)
         self.ledger.leases.sweep([])
+        self.submit(0), self.submit(1)
 
     def hire(self, name):
         self.serial += 1
@@ -76,8 +78,16 @@ class Machine(RuleBasedStateMachine):
         self.chain.apply_async(task_id=f"run{number}")
         self.runs.setdefault(f"run{number}", Run())
 
-    @precondition(lambda self: self.runs)
+    @rule(name=executors, outcome=outcomes)
+    def work(self, name, outcome):
+        """Claim and report at once, so that runs get far in few steps."""
+        if self.claim(name):
+            self.report(*self.claims[-1], outcome)
+
     @rule(name=executors)
+    def hold(self, name):
+        self.claim(name)
+
     def claim(self, name):
         desk, runs = self.desks[name], self.runs
         locked = any(run.at == 1 and run.holder for run in runs.values())
@@ -94,16 +104,18 @@ class Machine(RuleBasedStateMachine):
                 assert claim.token > self.token
                 self.token = claim.token
             run.holder, run.attempt = desk, claim.attempt
+            for earlier in [x for x in self.claims if x[1].entry == claim.entry]:
+                self.report(*earlier, "done")  # at the worst moment for the fence
             self.claims.append((desk, claim))
+        return claims
 
     @precondition(lambda self: self.claims)
-    @rule(
-        back=st.sampled_from([0, 0, 0, 1, 1, 2, 4]),
-        outcome=st.sampled_from(["done", "done", "done", "failed", "interrupted"]),
-    )
+    @rule(back=st.sampled_from([0, 0, 0, 1, 1, 2, 4]), outcome=outcomes)
     def commit(self, back, outcome):
+        self.report(*self.claims[-1 - back % len(self.claims)], outcome)
+
+    def report(self, desk, claim, outcome):
         """Report on a claim, which may have been reported on or superseded long ago."""
-        desk, claim = self.claims[-1 - back % len(self.claims)]
         self.serial += 1
         value, run = f"value {self.serial}", self.runs[claim.run]
         commit = Commit(claim.run, claim.address, claim.attempt, outcome=outcome)
@@ -132,10 +144,12 @@ class Machine(RuleBasedStateMachine):
         self.lose(name)
 
     @precondition(lambda self: self.claims)
-    @rule(name=executors)
-    def fall_silent(self, name):
+    @rule(name=executors, claims=st.integers(0, 2))
+    def fall_silent(self, name, claims):
         """Plain steps move on after the lease, and the lock's holder only after the long one."""
         desk = self.desks[name]
+        for _ in range(claims):
+            self.claim(name)
         others = [x.executor for x in self.desks.values() if x is not desk]
         self.ledger.leases.sweep([desk.executor])
         for seconds in (LEASE, LONG_LEASE - LEASE):
@@ -193,11 +207,12 @@ def test_any_order_of_transitions_agrees_with_the_model(kit):
     )
     chain = flow("modelled", first.s() | locked.s() | last.s())
     quick = settings(
-        max_examples=25,
+        max_examples=35,
         stateful_step_count=60,
         derandomize=True,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # shrinking against a real server takes minutes
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(lambda: Machine(kit, chain), settings=quick)
