@@ -1,6 +1,6 @@
 """The errors that duly raises. Each message names the thing, the value and the fix."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -20,6 +20,7 @@ class DefinitionError(UsageError, TypeError):
     """A step, flow or job cannot work as it is written."""
 
     option: str | None = None  # the one at fault, by which its line can be found
+    path: Sequence[str] = ()  # the tables that lead to it, and its own key
 
 
 class InvalidValue(UsageError, ValueError):

@@ -82,3 +82,14 @@ def test_a_need_that_names_no_table_is_a_fault_of_that_job(office):
     office.publish(f'{HOURLY}command = "true"\nneeds = ["oauth.work"]')
     [problem] = office.catalogue.problems
     assert "line 4: job 'poll': it needs a table [oauth.work]" in problem
+
+
+def test_a_job_that_was_on_says_so_when_it_goes_off(office, monkeypatch):
+    monkeypatch.setenv("MAILBOX", "mine")
+    office.publish(f'{HOURLY}needs = "MAILBOX"\ncommand = "true"', "2027-01-04T00:30Z")
+    monkeypatch.delenv("MAILBOX")
+    office.publish()
+    assert "it needs MAILBOX" in office.ledger.notices.get("off:poll")["text"]
+    monkeypatch.setenv("MAILBOX", "mine")
+    office.publish()
+    assert inbox.items(office.ledger) == []

@@ -3,10 +3,12 @@ from datetime import UTC, datetime
 import pytest
 
 from duly import ask, each, flow, record_spend, step
+from duly.agents.rules import current_rules
 from duly.errors import DefinitionError
 from duly.ledger import keys
 from duly.ledger.link import Link
 from duly.ledger.spend import Spend
+from duly.operations.doctor import doctor
 from duly.policies.models import Price
 from support.provider import Failure, Reply, calls
 
@@ -197,3 +199,27 @@ def test_openrouter_is_held_to_the_price_that_was_reserved_for_an_unlisted_model
     [sent] = [request.body for request in provider.requests]
     assert sent["provider"]["max_price"] == {"prompt": 15, "completion": 75}
     assert 0.25 < (sent.get("max_tokens") or sent["max_completion_tokens"]) * 75e-6 < 0.3
+
+
+@pytest.mark.parametrize(
+    ("file", "typo"),
+    [
+        ("policies/more.toml", '[watchdog]\nlate_afer = "5m"'),
+        ("beat/jobs.toml", '[job]\nprompt = "Go.'),
+        ("beat/jobs.toml", '[job]\nprompt = "Go."\nbudgte = { run = 0.01 }'),
+        ("beat/jobs.toml", '[job]\nprompt = "Go."\nbudget = 0.01'),
+    ],
+)
+def test_after_a_typo_a_published_job_goes_on_under_its_last_good_caps(home, dear, file, typo):
+    home.job("budget = { run = 0.01 }", "local/dear")
+    published = home.deployment.catalogue.launch("job")
+    current_rules()
+    home.write(file, typo)
+    assert "$0.010 a run" in home.kit.show(home.ledger.runs.submit(published)).error
+
+
+def test_doctor_names_a_model_that_no_dollar_cap_can_hold(home):
+    home.settings("[prices.other]\ninput = 1\noutput = 1")
+    home.job(model="local/other")
+    [finding] = (x for x in doctor(home.deployment) if x.check == "prices")
+    assert '[prices."local/other"]' in finding.fix

@@ -1,6 +1,8 @@
 import pytest
 
 from duly import ask, flow
+from duly.ledger.work import Desk
+from duly.operations.doctor import doctor
 from support import free_port
 from support.provider import Failure, Reply, calls
 
@@ -99,6 +101,27 @@ def test_a_new_key_is_tried_at_once(home, provider):
     assert home.start("job").state == "waiting"
     home.settings('[providers.local]\napi_key = "a-better-key"')
     assert home.start("other").state == "succeeded" and home.alerts == []
+
+
+def test_runs_that_wait_for_a_provider_go_on_as_soon_as_it_answers_another(home, provider):
+    provider.script = [Failure(401, {"message": "No"})]
+    two_jobs(home, "local/tiny")
+    waiting = home.start("job")
+    home.settings('[providers.local]\napi_key = "a-better-key"')
+    home.start("other")
+    home.kit.advance("1s")
+    assert home.kit.show(waiting, settle=False).state == "succeeded"
+
+
+def test_a_new_worker_has_the_waiting_runs_try_its_key(home, provider):
+    provider.script = [Failure(401, {"message": "No"})]
+    home.job()
+    waiting = home.start()
+    assert [x.check for x in doctor(home.deployment) if "is paused" in x.message] == ["providers"]
+    home.settings('[providers.local]\napi_key = "a-better-key"')
+    Desk(home.ledger.link, home.ledger.values, "new", []).enlist({})
+    home.kit.advance("1s")
+    assert home.kit.show(waiting, settle=False).state == "succeeded"
 
 
 def test_a_fallback_answers_while_the_first_model_is_paused(home, provider):

@@ -258,3 +258,33 @@ def test_two_asks_whose_tools_differ_only_in_what_they_captured_are_not_taken_fo
     with pytest.raises(DefinitionError, match="Give each ask a `name`"):
         ask("Go.", tools=[reader("theirs")])
     assert ask("Go.", tools=[reader("theirs")], name="theirs").task == "theirs"
+
+
+@pytest.mark.parametrize(
+    ("options", "model", "words"),
+    [
+        ("", "locl/tiny", "Did you mean 'local'?"),
+        ("budget = 0.5", "local/tiny", "budget must be a table, { KEY = ... }, of: run, day"),
+    ],
+)
+def test_a_common_slip_gets_its_fix(home, options, model, words):
+    home.job(options, model)
+    assert words in "".join(home.problems)
+
+
+def test_a_fault_in_policies_is_given_with_its_line(home):
+    home.settings('stagger = true\n\n[tiers.data]\nmodel = "local/tiny"\ntimeot = "5m"')
+    with pytest.raises(DefinitionError, match=r"policies/own\.toml, line 5: .*'timeout'"):
+        _ = home.problems
+
+
+def test_a_prompt_whose_folder_is_missing_fails_before_it_pays(home, provider):
+    home.job('tools = ["read"]\ncwd = "nowhere"')
+    assert "Fix the job's `cwd`" in home.run().error and not provider.requests
+
+
+def test_a_byte_order_mark_is_no_part_of_what_a_command_prints(home, provider):
+    (home.root / "items.json").write_text("[1]", encoding="utf-8-sig")
+    home.job(f'hydrate = "cat {home.root}/items.json"')
+    home.run()
+    assert ">\n[1]\n<" in provider.requests[0].prompt

@@ -166,3 +166,11 @@ def test_a_year_of_fire_times_agrees_with_a_walk_through_its_minutes(home):
         slots = JobPolicy.parse(table).slots(start.timestamp() - 1)
         expected = [moment.timestamp() for moment in year if fires(moment)]
         assert list(takewhile(year[-1].timestamp().__ge__, slots)) == expected
+
+
+def test_a_second_import_says_when_only_a_secret_has_changed(home):
+    crontab = "DB_PASSWORD={}\n0 6 * * * backup\n".format
+    home.take(crontab("aaa111222"))
+    assert home.take(crontab("aaa111222")).jobs[0].notes == []
+    [note] = home.take(crontab("bbb333444")).jobs[0].notes
+    assert "another DB_PASSWORD than .env" in note

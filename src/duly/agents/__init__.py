@@ -1,5 +1,6 @@
 """Model steps, and the work of prompt jobs. Nothing here imports a model library until it is used."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from duly.agents import outside, steps
@@ -44,6 +45,20 @@ def fault_of(policy: JobPolicy, settings: Settings, root: Path) -> DefinitionErr
     except DefinitionError as error:
         return error
     return None
+
+
+def unpriced(jobs: Mapping[str, JobPolicy], settings: Settings) -> dict[str, str]:
+    """Return each model that no dollar cap can hold, with a job that uses it."""
+    found: dict[str, str] = {}
+    for name, policy in jobs.items():
+        own = (policy.prompt or policy.prompt_file) and policy.runner == "duly"
+        if own and (tier := tier_of(policy, settings)):
+            found |= dict.fromkeys(tier.models, name)
+    if not found:
+        return {}
+    from duly.agents.prices import is_priced
+
+    return {model: job for model, job in found.items() if not is_priced(model, settings)}
 
 
 def remarks(policy: JobPolicy, settings: Settings, root: Path) -> list[str]:

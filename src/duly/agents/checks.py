@@ -74,6 +74,8 @@ def _check_model(model: str, runner: str, settings: Settings) -> None:
         raise _fault("model", f"{model!r} is neither a tier nor written as provider/model.{hint}")
     own = settings.providers.get(provider)
     if provider not in KEY_NAMES and not (own and own.base_url):
+        if "mean" in (hint := suggest(provider, {*settings.providers, *KEY_NAMES})):
+            raise _fault("model", f"{model} has no provider {provider!r}.{hint}")
         raise _fault(
             "model",
             f"{model} has no provider {provider!r}. Write 'openrouter/{model}', or give "

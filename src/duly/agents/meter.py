@@ -75,10 +75,11 @@ class Meter:
         """Fail the step at a cap. For anything that passes by itself, park it."""
         if refusal.kind == "over" and refusal.cap:
             spent = _amount(refusal.spent, refusal.cap.unit)
-            raise BudgetExceeded(f"With {spent} spent, {refusal.cap.alert}.")
+            room = "and too little left for the most that its next call could cost"
+            raise BudgetExceeded(f"With {spent} spent, {room}, {refusal.cap.alert}.")
         reason = refusal.reason or "waiting for calls in flight to leave room in the budget"
         delay = math.ceil((refusal.seconds or _BUSY_SECONDS) * 1000)
-        raise Pause(outcome="doubt", reason=reason, delay=delay)
+        raise Pause(outcome="doubt", reason=reason, delay=delay, held=refusal.kind == "held")
 
     def _caps(self) -> Iterator[Cap]:
         shared, outermost = self.settings.budget, next(reversed(self.runs))

@@ -30,6 +30,11 @@ def cost(model: str, usage: RequestUsage | Usage, settings: Settings) -> float |
     return float(calc_price(usage, listed[1], provider_id=listed[0]).total_price)
 
 
+def is_priced(model: str, settings: Settings) -> bool:
+    """OpenRouter says what each call has cost."""
+    return model in settings.prices or model.startswith("openrouter/") or bool(_listed(model))
+
+
 def at_ceiling(usage: RequestUsage) -> float:
     return (
         usage.input_tokens * CEILING["prompt"] + usage.output_tokens * CEILING["completion"]

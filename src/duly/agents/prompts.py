@@ -31,7 +31,9 @@ class Prompt(PromptOptions):
     wrapper: list[str] = []  # its capsule's sandbox
 
     def folder(self, root: Path) -> Path:
-        return (root / Path(self.cwd or ".").expanduser()).resolve()
+        if not (folder := (root / Path(self.cwd or ".").expanduser()).resolve()).is_dir():
+            raise DefinitionError(f"The folder {folder} does not exist. Fix the job's `cwd`.")
+        return folder
 
     def command(self, line: str, root: Path, **more: Any) -> Command:
         options = self.model_dump(include={"shell", "env", "inherit_env", "wrapper"})

@@ -1,9 +1,13 @@
 """The settings and budgets that a worker's files hold now.
 
 They are not kept with a run, so that a run which a cap has stopped can go on under a higher one.
+While a file has a fault, what it last said holds, as it does for the scheduler.
 """
 
+import json
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -15,7 +19,8 @@ from duly.celery.flows import Flow
 from duly.errors import DefinitionError
 from duly.policies.budgets import Budget
 from duly.policies.files import read_toml
-from duly.policies.settings import Settings, read_settings
+from duly.policies.jobs import JobPolicy
+from duly.policies.settings import Settings, policy_texts, settings_of
 from duly.workspace import Workspace
 
 _TRIGGERS = ("cron", "every", "at", "after", "on")
@@ -64,6 +69,28 @@ def current_rules() -> Rules:
 
 @lru_cache(maxsize=1)
 def _read(workspace: Workspace, version: object) -> Rules:
+    file = workspace.private() / "last-good.json"
+    kept: dict[str, Any] = {"jobs": {}}
+    with suppress(OSError, ValueError):
+        kept = json.loads(file.read_bytes())
+    workspace.load_env()
+    try:
+        settings = settings_of(texts := policy_texts(workspace))
+    except DefinitionError:
+        if "policies" not in kept:
+            raise
+        settings = settings_of(texts := kept["policies"])
+    tables, unread = _tables(workspace)
+    good = {name: _essentials(table) for name, table in tables.items() if _is_sound(table)}
+    good = {name: x for name, x in kept["jobs"].items() if unread or name in tables} | good
+    if (now := {"policies": texts, "jobs": good}) != kept:
+        with suppress(OSError):  # a full disk
+            (draft := file.with_suffix(f".{os.getpid()}")).write_text(json.dumps(now))
+            draft.replace(file)
+    return Rules(settings, workspace.root, tables | good, unread)
+
+
+def _tables(workspace: Workspace) -> tuple[dict[str, Any], DefinitionError | None]:
     tables, unread = dict[str, Any](), None
     for path in workspace.files("beat", "*.toml"):
         try:
@@ -71,4 +98,19 @@ def _read(workspace: Workspace, version: object) -> Rules:
             tables |= {name: table for name, table in found.items() if isinstance(table, dict)}
         except DefinitionError as error:  # the job goes on as published, but not without its caps
             unread = error
-    return Rules(read_settings(workspace), workspace.root, tables, unread)
+    return tables, unread
+
+
+def _is_sound(table: Mapping[str, Any]) -> bool:
+    """Whether its caps can be trusted: a key that is not known may be `budget`, mistyped."""
+    try:
+        if "budget" in table:
+            Budget.parse(table["budget"])
+    except DefinitionError:
+        return False
+    return table.keys() <= JobPolicy.model_fields.keys()
+
+
+def _essentials(table: Mapping[str, Any]) -> dict[str, Any]:
+    triggers = {key: True for key in _TRIGGERS if table.get(key)}
+    return triggers | {key: table[key] for key in ("budget", "flow") if key in table}

@@ -119,7 +119,7 @@ def export(names: tuple[str, ...], as_json: bool, **options: Any) -> None:
     "--output",
     "file",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Where to write it. By default, in .duly.",
+    help="Where to write it, or - to print it. By default, in .duly.",
 )
 @json_option
 def service(up_options: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -127,9 +127,11 @@ def service(up_options: tuple[str, ...], as_json: bool, **options: Any) -> None:
     from duly.operations.service import write_service
 
     up.make_context("duly up", list(up_options))  # a wrong option must not wait for the first start
+    printed = options["file"] == Path("-")
+    options["file"] = None if printed else options["file"]
     written = write_service(deployment(), options=up_options, **options)
-    if as_json:
-        output.print_json(written)
+    if as_json or printed:
+        output.print_json(written) if as_json else click.echo(written.text, nl=False)
         return
     click.echo("\n  ".join([f"Wrote {written.file}. To turn it on:", *written.enable]))
     click.echo("\n  ".join(["To turn it off again:", *written.disable]))

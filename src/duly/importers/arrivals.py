@@ -48,7 +48,7 @@ class Arrivals:
         self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(2))
         known = origins.recognise(source, present)
         self.accounts = [
-            _again(entry, *known[position]) if position in known else self._admit(entry)
+            self._again(entry, *known[position]) if position in known else self._admit(entry)
             for position, entry in enumerate(source.entries)
         ]
 
@@ -93,7 +93,14 @@ class Arrivals:
             notes.append("Its text seems to hold a secret. Move that to .env before you commit it.")
         return notes
 
-
-def _again(entry: Entry, name: str, changed: bool) -> Account:
-    advice = f"The original has changed. To follow it, `duly remove {name}` and import again."
-    return Account(entry.label, "already imported", name, notes=[advice] if changed else [])
+    def _again(self, entry: Entry, name: str, changed: bool) -> Account:
+        """A job's mark says nothing of its secrets, so they are looked for where they went."""
+        notes, env = [], entry.options.get("env") or {}
+        secrets = {key: env[key] for key in env.keys() - public(env).keys()} | entry.secrets
+        if changed:
+            notes.append(
+                f"The original has changed. To follow it, `duly remove {name}` and import again."
+            )
+        elif other := sorted(key for key, x in secrets.items() if not self.vault.holds(x)):
+            notes.append(f"The original has another {', '.join(other)} than .env. Change it there.")
+        return Account(entry.label, "already imported", name, notes=notes)

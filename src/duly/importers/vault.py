@@ -31,6 +31,7 @@ class Vault:
         workspace.load_env()
         self._path = workspace.root / ".env"
         self._stored = dotenv_values(self._path, encoding="utf-8-sig")
+        self._values = set(self._stored.values())
         self._names: dict[tuple[str, str], str] = {}
         self._numbers: dict[str, count[int]] = {}
         self.added: dict[str, str] = {}
@@ -46,6 +47,9 @@ class Vault:
                 self._stored[name] = self.added[name] = value
             self._names.setdefault((base, self._stored.get(name) or ""), name)
         return f"${{{self._names[base, value]}}}"
+
+    def holds(self, value: str) -> bool:
+        return value in self._values
 
     def save(self) -> None:
         lines = "".join(f"{name}='{_escaped(value)}'\n" for name, value in self.added.items())

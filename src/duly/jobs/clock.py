@@ -60,7 +60,10 @@ class Clock:
                 entries.append(self._entry(job, launch.template(), launch.arguments, now))
         gone = stored.keys() - jobs.keys() - unread
         for off in (x for x in map(catalogue.jobs.get, gone) if x and x.lacks):
-            logger.warning("%s", is_off(off.name, off.lacks))
+            logger.warning("%s", why := is_off(off.name, off.lacks))
+            ledger.notices.post(f"off:{off.name}", off.name, f"it no longer fires. {why}")
+        for name in ledger.notices.names("off:") & jobs.keys():
+            ledger.notices.clear(f"off:{name}")
         entries += [{"name": x, "key": self._redbeat.key_prefix + x, "remove": True} for x in gone]
         ledger.graphs.store(*graphs)
         # A job that loses its clock loses its cursor, so the slots that are due are recorded first.

@@ -6,7 +6,9 @@ Reading thousands of jobs takes seconds, and no slot should wait for that.
 import logging
 import threading
 import time
+from contextlib import suppress
 
+from duly.agents.rules import current_rules
 from duly.celery.engine import Engine
 from duly.errors import Unavailable, UsageError
 from duly.jobs.catalogue import Catalogue
@@ -73,6 +75,8 @@ class Publisher:
                 logger.error("%s", problem)
         self._reported = set(problems)
         self._clock.publish(self._catalogue, afresh=afresh)
+        with suppress(UsageError):
+            current_rules()  # keeps what is good now, for a worker that next looks after a typo
 
     def _look(self) -> object:
         workspace = self._engine.workspace

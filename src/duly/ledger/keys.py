@@ -53,6 +53,7 @@
     duly:event:NAME         string the latest event of a name (expires)
     duly:early:NAME         list   events that no step has taken yet (expires)
     duly:sending:NAME       list   events that have yet to reach all who waited for them
+    duly:calls:held         zset   the entries that wait for a provider
     duly:listeners:NAME     zset   the entries that wait for an event
     duly:hooks              hash   each hook that has had events -> "live" or "shadow", if a
                                    cutover has overruled its file

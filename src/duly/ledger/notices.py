@@ -34,6 +34,11 @@ class Notices:
         """Take an item out of the inbox. Return whether it was there."""
         return bool(self._link.run("notice", {"key": key})["changed"])
 
+    def names(self, prefix: str) -> set[str]:
+        """Return the rest of each key that starts so."""
+        found = (key.decode() for key in self._link.call("HKEYS", keys.NOTICES))
+        return {key.removeprefix(prefix) for key in found if key.startswith(prefix)}
+
     def get(self, key: str) -> dict[str, Any] | None:
         text = self._link.call("HGET", keys.NOTICES, key)
         return dict(from_json(text)) if text else None

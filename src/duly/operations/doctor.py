@@ -48,6 +48,10 @@ def _configuration(deployment: Deployment) -> Findings:
             yield Finding(
                 "configuration", "warning", message, f"Make it, or fix `cwd` in {job.source}."
             )
+    if off := [job for job in catalogue.jobs.values() if job.lacks]:
+        named = ", ".join(f"{job.name} ({', '.join(job.lacks)})" for job in off[:3])
+        message = f"Jobs that are off for want of a setting: {len(off):,}, such as {named}."
+        yield Finding("configuration", "warning", message, "Set them in .env; `duly list` has all.")
     if not catalogue.problems:
         yield Finding("configuration", "ok", f"Jobs read: {len(catalogue.jobs):,}.")
 
@@ -63,14 +67,23 @@ def _hooks(deployment: Deployment) -> Findings:
             yield Finding("hooks", level, f"The hook {name} is off: {reason}")
 
 
-def _prompts(deployment: Deployment) -> Findings:
-    from duly.agents import LONG_PROMPT
+def _models(deployment: Deployment) -> Findings:
+    from duly.agents import LONG_PROMPT, unpriced
 
     for job in deployment.catalogue.jobs.values():
         if (length := len(job.policy.prompt or "")) > LONG_PROMPT:
             message = f"Job {job.name!r} has a prompt of {length:,} characters in {job.source}."
             fix = f'Move it to a file, and write prompt_file = "flows/{job.name}.md".'
             yield Finding("prompts", "warning", message, fix)
+    policies = {x.name: x.policy for x in deployment.catalogue.jobs.values() if not x.lacks}
+    for model, name in unpriced(policies, deployment.catalogue.settings).items():
+        message = f"{model}, which {name!r} uses, has no price, so only token caps hold it."
+        fix = f'Give it `input` and `output` under [prices."{model}"] in policies/.'
+        yield Finding("prices", "warning", message, fix)
+    if deployment.has_history:
+        for provider in sorted(deployment.ledger.notices.names("provider:")):
+            if notice := deployment.ledger.notices.get(f"provider:{provider}"):
+                yield Finding("providers", "error", notice["text"])
 
 
 def _persistence(deployment: Deployment) -> Findings:
@@ -168,7 +181,7 @@ def _disk(deployment: Deployment) -> Findings:
 _CHECKS: dict[str, Callable[[Deployment], Findings]] = {
     "configuration": _configuration,
     "hooks": _hooks,
-    "prompts": _prompts,
+    "models": _models,
     "persistence": _persistence,
     "eviction": _eviction,
     "workers": _workers,

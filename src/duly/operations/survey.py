@@ -16,6 +16,7 @@ from duly.operations.deployment import Deployment
 class Survey:
     queues: list[str]
     scheduled: int  # jobs
+    off: int  # jobs that lack a setting
     broken: dict[str, str]  # flow modules that do not load, and why
 
 
@@ -40,8 +41,9 @@ def _answer(file: int, here: Deployment) -> None:
     if (here.workspace.root / ".taplo.toml").exists():
         with suppress(OSError):  # a full disk must not keep the workers from starting
             schemas.write(here.workspace.private())
-    scheduled = sum(job.policy.is_scheduled for job in here.catalogue.jobs.values())
-    found = Survey(queues_in_use(here), scheduled, here.engine.broken)
+    on = [job for job in here.catalogue.jobs.values() if not job.lacks]
+    scheduled, off = sum(job.policy.is_scheduled for job in on), len(here.catalogue.jobs) - len(on)
+    found = Survey(queues_in_use(here), scheduled, off, here.engine.broken)
     os.write(file, json.dumps(asdict(found)).encode())
 
 

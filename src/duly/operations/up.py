@@ -40,6 +40,8 @@ def up(
         stack.enter_context(address.announced(deployment.workspace, address.url_of(listener)))
         say(f"web: {address.url_of(listener)}")
         say(f"dashboard: {sign_in.invitation(deployment)}")
+        if found.off:
+            say(f"jobs that are off: {found.off}. `duly list` says which setting each needs")
         supervisor = Supervisor(deployment, say)
         reloader = Reloader(deployment, say, found) if reload else None
 

@@ -28,8 +28,11 @@ class Policy(BaseModel):
             word = _ELSEWHERE.get(path[-1], path[-1]) if unknown else ""
             hint = suggest(word, _options_at(cls, path[:-1])) if unknown else ""
             message = f"unknown option {'.'.join(path)!r}.{hint}" if unknown else explain(error)
+            if not unknown and faults[0]["type"] == "model_type":
+                keys = ", ".join(_options_at(cls, path))
+                message = f"{'.'.join(path)} must be a table, {{ KEY = ... }}, of: {keys}."
             refusal = DefinitionError(f"{where}: {message}" if where else message)
-            refusal.option = path[0] if path else None
+            refusal.option, refusal.path = path[0] if path else None, path
             raise refusal from None
 
 

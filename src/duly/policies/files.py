@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ def read_text(path: Path, name: str) -> str:
     except UnicodeDecodeError:
         raise DefinitionError(f"{name} is not UTF-8. Save it as UTF-8.") from None
     except OSError as error:
-        raise DefinitionError(f"{name} cannot be read: {error.strerror}.") from None
+        hint = "" if str(path).isprintable() else " Write a path with /, since \\ starts an escape."
+        raise DefinitionError(f"{name} cannot be read: {error.strerror}.{hint}") from None
 
 
 def parse_toml(text: str, name: str) -> dict[str, Any]:
@@ -52,6 +54,15 @@ def line_of(text: str, table: str, key: str | None = None) -> int | None:
     body = re.split(r"(?m)^[ \t]*\[", text[header.end() :], maxsplit=1)[0]
     setting = re.search(rf"(?m)^[ \t]*{re.escape(key)}\s*=", body) if key else None
     return text.count("\n", 0, header.end() + (setting.start() if setting else 0)) + 1
+
+
+def line_at(text: str, path: Sequence[str]) -> int | None:
+    """Return the line that sets an option, or else that of the nearest table around it."""
+    for depth in range(len(path), 0, -1):
+        if line := line_of(text, ".".join(path[:depth]), next(iter(path[depth:]), None)):
+            return line
+    setting = re.search(rf"(?m)^[ \t]*{re.escape(path[0])}\s*=", text) if path else None
+    return text.count("\n", 0, setting.start()) + 1 if setting else None
 
 
 def expand(text: str, where: str) -> str:

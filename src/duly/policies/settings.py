@@ -9,7 +9,7 @@ from duly.errors import DefinitionError, suggest
 from duly.policies.base import Policy
 from duly.policies.channels import DeliverySettings
 from duly.policies.durations import TimeLimit
-from duly.policies.files import expand, read_toml
+from duly.policies.files import expand, line_at, parse_toml, read_text
 from duly.policies.hooks import HookSettings
 from duly.policies.jobs import FAILURE_POLICIES, FailurePolicy
 from duly.policies.models import READ_ON_USE, ModelSettings
@@ -40,13 +40,26 @@ class Settings(DeliverySettings, TelemetrySettings, RetentionSettings, HookSetti
 
 def read_settings(workspace: Workspace) -> Settings:
     workspace.load_env()
+    return settings_of(policy_texts(workspace))
+
+
+def policy_texts(workspace: Workspace) -> dict[str, str]:
+    paths = {str(x.relative_to(workspace.root)): x for x in workspace.files("policies", "*.toml")}
+    return {name: read_text(path, name) for name, path in paths.items()}
+
+
+def settings_of(texts: dict[str, str]) -> Settings:
     merged: dict[str, Any] = {}
     sources: dict[str, str] = {}
-    for path in workspace.files("policies", "*.toml"):
-        name = str(path.relative_to(workspace.root))
-        tables = read_toml(path, name).items()
+    for name, text in texts.items():
+        tables = parse_toml(text, name).items()
         options = {key: x if key in READ_ON_USE else _expanded(x, name) for key, x in tables}
-        Settings.parse(options, name).check_channels(name)
+        try:
+            own = Settings.parse(options)
+        except DefinitionError as error:
+            line = line_at(text, error.path)
+            raise DefinitionError(f"{name}{f', line {line}' if line else ''}: {error}") from None
+        own.check_channels(name)
         _merge(merged, options, name, sources)
     learn_from(merged)  # a tool may read these files, and an error may quote them
     settings = Settings.model_validate(merged)

@@ -66,7 +66,7 @@ class _Output:
     def __init__(self) -> None:
         self._kept: list[str] = []
         self._size, self._complaints, self._log = 0, deque[str](maxlen=500), current_log()
-        decoder = codecs.getincrementaldecoder("utf-8")
+        decoder = codecs.getincrementaldecoder("utf-8-sig")
         self._decoders = {stream: decoder("replace") for stream in _STREAMS.values()}
 
     def take(self, stream: str, data: bytes) -> None:

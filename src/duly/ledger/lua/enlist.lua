@@ -10,6 +10,8 @@ end
 call('DEL', 'duly:knows:' .. executor)
 call_with('ZADD', 'duly:knows:' .. executor, lanes)
 call('HSET', 'duly:executor:' .. executor, 'about', request.about)
-call('HSETNX', 'duly:executor:' .. executor, 'epoch', 0)
+if call('HSETNX', 'duly:executor:' .. executor, 'epoch', 0) == 1 then
+  wake_held_calls() -- a new process may have a new key
+end
 call('ZADD', LEASES, now, executor)
 return cjson.encode({})

@@ -26,6 +26,7 @@ local probed = probe and call('HGET', HOLDS, probe)
 if probed and request.answered then
   call('HDEL', HOLDS, probe)
   clear_notice('provider:' .. probe)
+  wake_held_calls()
   journal({ event = 'recovered', name = probe, run = request.run, text = 'it answers again' })
   tell({ kind = 'recovered', name = probe, text = 'it answers again' })
 elseif probed then

@@ -99,6 +99,10 @@ end
 -- The step met an effect whose outcome is not known, or one that another step is sending.
 function onward.doubt(step, commit)
   file_attempt(step, 'interrupted')
+  if commit.held then
+    step.line = HELD_CALLS
+    call('ZADD', HELD_CALLS, now, step.entry)
+  end
   if commit.delay then return park(step, 'timer', commit.reason, now + commit.delay) end
   step.asks, step.effect = 'effect', commit.effect
   park(step, 'person', commit.reason)

@@ -41,3 +41,10 @@ local function unpark(step)
   call('SREM', 'duly:parked:' .. step.run.id, step.entry)
   save(step)
 end
+
+local HELD_CALLS = 'duly:calls:held'
+
+-- Have the steps that wait for a provider look again now. Any beyond these keep their own times.
+local function wake_held_calls()
+  for _, entry in ipairs(call('ZRANGE', HELD_CALLS, 0, 999)) do set_timer(entry, now) end
+end
