@@ -23,6 +23,7 @@ from duly.errors import DefinitionError, DulyError, NotFound, UsageError, sugges
 from duly.jobs import scheduler
 from duly.jobs.catalogue import Catalogue
 from duly.ledger import Ledger, Link
+from duly.runtime import unloadable
 from duly.workspace import Workspace
 
 AnyApp = TypeVar("AnyApp", bound=Celery)
@@ -96,10 +97,13 @@ class App(Celery):
             return
         self._imported = True
         _put_on_path(workspace.root)
+        self.engine.broken |= unloadable.known(workspace)
         for path in workspace.files("flows", "*.py"):
-            file = path.relative_to(workspace.root)
+            if str(file := path.relative_to(workspace.root)) in self.engine.broken:
+                continue
             try:
-                import_module(".".join(file.with_suffix("").parts).removesuffix(".__init__"))
+                with unloadable.watched(str(file)):
+                    import_module(".".join(file.with_suffix("").parts).removesuffix(".__init__"))
             except (Exception, SystemExit) as error:  # a script that was dropped here may exit
                 self.engine.broken[str(file)] = _where_it_failed(error, workspace.root)
 

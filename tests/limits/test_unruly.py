@@ -130,6 +130,20 @@ def test_corrupt_messages_and_modules_stop_neither_the_worker_nor_its_tasks(site
         assert f"flows/{name}.py" in worker.log.read_text()
 
 
+def test_up_leaves_out_a_module_that_hangs_or_crashes_python_until_it_changes(site):
+    site.env["DULY_MAX_IMPORT_SECONDS"] = "2"
+    site.write("flows/crash.py", "import ctypes\nctypes.string_at(0)")
+    site.write("flows/hang.py", "import time\ntime.sleep(3600)")
+    site.write("beat/jobs.toml", "[fine]\nevery = '1s'\ncommand = 'true'")
+
+    site.up("--port", 0, "--no-reload")
+
+    until(lambda: "succeeded" in [run.state for run in site.runs()])
+    site.write("flows/crash.py", "")
+    (said,) = site.duly("list", status=2).stderr.splitlines()
+    assert "flows/hang.py did not load: it took over 2 s" in said
+
+
 def test_a_damaged_entry_or_record_holds_up_no_other_step_of_its_lane(kit):
     echo, link = step(lambda n: n, name="echo"), kit.ledger.link
     before, damaged, after = (echo.delay(n) for n in range(3))

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from duly.errors import DefinitionError, DulyError
 from duly.operations.children import Child
 from duly.operations.deployment import Deployment
+from duly.runtime import unloadable
 
 
 @dataclass
@@ -22,13 +23,24 @@ class Survey:
 
 def survey(deployment: Deployment) -> Survey:
     """Describe the code as it is on disk now."""
-    with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as printed:
-        command = [__name__, str(answer.fileno()), *filter(None, [deployment.app])]
-        root = deployment.workspace.root
-        Child(command, root, printed.fileno(), [answer.fileno()]).poll(wait=True)
+    while not (found := _try(deployment)):
+        pass
+    return found
+
+
+def _try(deployment: Deployment) -> Survey | None:
+    """Return None if a flow module ended the attempt. The next one leaves it out."""
+    workspace, scratch = deployment.workspace, tempfile.TemporaryFile
+    with scratch() as answer, scratch() as witness, scratch() as printed:
+        files = [answer.fileno(), witness.fileno()]
+        command = [__name__, *map(str, files), *filter(None, [deployment.app])]
+        status = Child(command, workspace.root, printed.fileno(), files).poll(wait=True)
         answer.seek(0)
         if found := answer.read():
             return Survey(**json.loads(found))
+        if module := os.fsdecode(witness.read()):
+            unloadable.add(workspace, module, status or 0)
+            return None
         printed.seek(0)
         lines = printed.read().decode(errors="replace").strip().splitlines()
         raise DefinitionError("".join(lines[-1:]) or "The workspace's code ends as it loads.")
@@ -48,7 +60,8 @@ def _answer(file: int, here: Deployment) -> None:
 
 
 if __name__ == "__main__":
+    unloadable.witness = int(sys.argv[2])
     try:
-        _answer(int(sys.argv[1]), Deployment(*sys.argv[2:]))
+        _answer(int(sys.argv[1]), Deployment(*sys.argv[3:]))
     except DulyError as error:
         print(*str(error).splitlines())

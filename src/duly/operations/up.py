@@ -13,6 +13,7 @@ from duly.operations.deployment import Deployment
 from duly.operations.reloader import Reloader
 from duly.operations.supervisor import Supervisor
 from duly.operations.survey import survey
+from duly.runtime import unloadable
 
 
 def up(
@@ -29,6 +30,7 @@ def up(
     """Run until a signal. The first lets running steps finish, and a second interrupts them."""
     signals: list[int] = []
     with _alone(deployment), ExitStack() as stack:
+        unloadable.forget(deployment.workspace)  # the cause may have been outside the file
         found = survey(deployment)
         server = status.status(deployment.ledger).server
         stack.callback(deployment.leave_server)

@@ -1,0 +1,70 @@
+"""Flow modules whose import hangs or ends the process, which no `except` can contain.
+
+`duly up` finds them in a process that it can spare, and every process of the workspace then leaves
+them out, for as long as their files stay as they were.
+"""
+
+import json
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from duly import limits
+from duly.runtime import processes
+from duly.workspace import Workspace
+
+witness: int | None = (
+    None  # in the process that can be spared: a file that names the module in hand
+)
+
+
+@contextmanager
+def watched(module: str) -> Iterator[None]:
+    if witness is None:
+        yield
+        return
+    os.pwrite(witness, os.fsencode(module), 0)
+    signal.alarm(limits.IMPORT_SECONDS.value)  # with no handler, so it ends C code too
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        os.ftruncate(witness, 0)
+
+
+def known(workspace: Workspace) -> dict[str, str]:
+    """Return the modules to leave out, and why."""
+    return {x: why for x, (why, stamp) in _read(workspace).items() if stamp == _stamp(workspace, x)}
+
+
+def add(workspace: Workspace, module: str, status: int) -> None:
+    """`status` is that of the process which it ended."""
+    why = f"importing it, Python {processes.describe_exit(status)}"
+    if status == -signal.SIGALRM:
+        why = f"it took over {limits.IMPORT_SECONDS.value} s ({limits.IMPORT_SECONDS.setting})"
+    why += ". It is left out until it changes, or `duly up` starts again."
+    draft = workspace.private() / "unloadable.draft"
+    draft.write_text(json.dumps(_read(workspace) | {module: (why, _stamp(workspace, module))}))
+    draft.rename(_file(workspace))
+
+
+def forget(workspace: Workspace) -> None:
+    _file(workspace).unlink(missing_ok=True)
+
+
+def _file(workspace: Workspace) -> Path:
+    return workspace.root / ".duly" / "unloadable.json"
+
+
+def _read(workspace: Workspace) -> dict[str, tuple[str, int | None]]:
+    try:
+        return dict(json.loads(_file(workspace).read_bytes()))
+    except (OSError, ValueError):  # there is none, or a power cut has emptied it
+        return {}
+
+
+def _stamp(workspace: Workspace, module: str) -> int | None:
+    path = workspace.root / module
+    return path.stat().st_mtime_ns if path.exists() else None
