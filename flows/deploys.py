@@ -1,7 +1,9 @@
 """Tell of each deployment that has failed, once. It reads GitHub's API, and needs no model."""
 
 import os
+from collections.abc import Iterator
 from datetime import datetime, timedelta
+from itertools import count
 from typing import Any
 
 from duly import Skip, current_run, flow, slot_time, step
@@ -12,11 +14,11 @@ LOOK_BACK = timedelta(days=2)  # far more than between runs, so that an outage l
 
 @step(needs=["DEPLOY_REPOS", "GITHUB_TOKEN"], autoretry_for=PASSING, retry_backoff=10)
 def failures() -> str:
-    state, failed = current_run().state, {}
+    state, since, failed = current_run().state, slot_time() - LOOK_BACK, {}
     for repo in os.environ["DEPLOY_REPOS"].split():
-        for deployment in github(f"{repo}/deployments"):
-            if datetime.fromisoformat(deployment["created_at"]) < slot_time() - LOOK_BACK:
-                continue
+        for deployment in github(f"{repo}/deployments"):  # the newest come first
+            if datetime.fromisoformat(deployment["created_at"]) < since:
+                break
             statuses = github(f"{repo}/deployments/{deployment['id']}/statuses")
             last = max(statuses, key=lambda status: status["id"], default={})
             if last.get("state") in ("failure", "error"):
@@ -30,12 +32,16 @@ def failures() -> str:
     return "\n".join(["Deployments that failed:", *(failed[each].rstrip() for each in new)])
 
 
-def github(path: str) -> list[dict[str, Any]]:
-    """Return the newest hundred of a repository's list."""
+def github(path: str) -> Iterator[dict[str, Any]]:
+    """Go through one of a repository's lists, a page at a time."""
     url = f"{os.environ.get('GITHUB_API_URL') or 'https://api.github.com'}/repos/{path}"
     headers = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
     headers["Authorization"] = f"Bearer {os.environ['GITHUB_TOKEN']}"
-    return list(request("GET", url, headers=headers, params={"per_page": 100}).json())
+    for page in count(1):
+        items = request("GET", url, headers=headers, params={"per_page": 100, "page": page}).json()
+        yield from items
+        if len(items) < 100:
+            return
 
 
 deploys = flow("github-deploy-monitor", failures.s())

@@ -4,13 +4,16 @@ import io
 import os
 from calendar import timegm
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from pydantic import BaseModel
 
-from duly import slot_time, step
+from duly import current_run, slot_time, step
 from flows.http import PASSING, as_text, request
 
 MOST = 30  # from one feed
+# Reddit serves about one feed a minute, so each of its feeds may take a try of its own.
+source = partial(step, autoretry_for=PASSING, max_retries=10, retry_backoff=10)
 
 
 class Article(BaseModel):
@@ -21,41 +24,42 @@ class Article(BaseModel):
     text: str
 
 
-@step(needs="REDDIT_FEEDS", autoretry_for=PASSING, retry_backoff=10)
+@source(needs="REDDIT_FEEDS")
 def threads() -> list[Article]:
     return read("REDDIT_FEEDS", days=1)
 
 
-@step(needs="REDDIT_FEEDS", autoretry_for=PASSING, retry_backoff=10)
+@source(needs="REDDIT_FEEDS")
 def weeks_threads() -> list[Article]:
     return read("REDDIT_FEEDS", days=7)
 
 
-@step(needs="COMPETITOR_FEEDS", autoretry_for=PASSING, retry_backoff=10)
+@source(needs="COMPETITOR_FEEDS")
 def competitors() -> list[Article]:
     return read("COMPETITOR_FEEDS", days=7)
 
 
-@step(needs="BLOG_FEEDS", autoretry_for=PASSING, retry_backoff=10)
+@source(needs="BLOG_FEEDS")
 def own_posts() -> list[Article]:
     return read("BLOG_FEEDS", days=7)
 
 
 def read(setting: str, days: int) -> list[Article]:
-    until, articles = slot_time(), []
-    for url in os.environ[setting].split():
-        recent = [x for x in parse(url) if until - timedelta(days) < x.published <= until]
-        articles += recent[:MOST]
+    articles = []
+    for number, url in enumerate(os.environ[setting].split(), 1):
+        name = f"Feed {number} of {setting}"  # its URL may hold a key
+        fetch = partial(recent, name, url, days)
+        articles += current_run().checkpoint(name, fetch, returns=list[Article])
     return articles
 
 
-def parse(url: str) -> list[Article]:
+def recent(name: str, url: str, days: int) -> list[Article]:
     import feedparser
 
-    parsed = feedparser.parse(io.BytesIO(request("GET", url).content))
+    parsed, until = feedparser.parse(io.BytesIO(request("GET", url).content)), slot_time()
     if not parsed.get("version"):
-        raise ValueError(f"{url} is not an RSS or Atom feed. Give the address of the site's feed.")
-    return [
+        raise ValueError(f"{name} is not an RSS or Atom feed. Give the address of the site's feed.")
+    articles = [
         Article(
             feed=parsed.feed.get("title", ""),
             title=entry.get("title", ""),
@@ -66,3 +70,4 @@ def parse(url: str) -> list[Article]:
         for entry in parsed.entries
         if (when := entry.get("published_parsed") or entry.get("updated_parsed"))
     ]
+    return [x for x in articles if until - timedelta(days) < x.published <= until][:MOST]

@@ -52,11 +52,15 @@ def _client() -> Client:
 
 
 def _wait(reply: Response) -> float:
-    """GitHub tells of its limits in these two ways, with a 403 as well as a 429."""
-    if (seconds := reply.headers.get("Retry-After", "")).isdecimal():
+    """Return how long a service wants to be left alone. GitHub and Google may ask with a 403."""
+    headers, status = reply.headers, reply.status_code
+    if (seconds := headers.get("Retry-After", "")).isdecimal():
         return float(seconds)
-    if reply.status_code in (403, 429) and reply.headers.get("X-RateLimit-Remaining") == "0":
-        return max(1, float(reply.headers.get("X-RateLimit-Reset", 0)) - time.time())
+    if status == 429 or (status == 403 and "rate limit" in reply.text.lower()):
+        # GitHub names the moment, and asks for a minute otherwise. A minute suits Reddit too.
+        spent = headers.get("X-RateLimit-Remaining") == "0"
+        reset = headers.get("X-RateLimit-Reset", "")
+        return max(60, int(reset) - time.time()) if spent and reset.isdecimal() else 60
     return 0
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import csv
+import imaplib
 import os
+import socket
 import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,13 +16,14 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel
 
-from duly import slot_time, step
-from flows.http import PASSING, as_text
+from duly import oauth_token, slot_time, step
+from flows.http import as_text
 
 if TYPE_CHECKING:
     from imap_tools import BaseMailBox
 
-LOGIN = ["IMAP_URL", "IMAP_USER", "IMAP_PASSWORD"]
+LOGIN = ["IMAP_URL", "IMAP_USER", "IMAP_PASSWORD or oauth.mail"]
+PASSING = (ConnectionError, TimeoutError, socket.gaierror, imaplib.IMAP4.abort)
 MOST, QUIET_DAYS = 100, 14
 
 
@@ -62,13 +65,11 @@ def neglected() -> list[dict[str, str]]:
 
 @contextmanager
 def mailbox() -> Iterator[BaseMailBox]:
-    """Open the inbox. The password travels in the clear only to a bridge on this machine."""
+    """Open the inbox. The login travels in the clear only to a bridge on this machine."""
     from imap_tools import MailBox, MailBoxStartTls, MailBoxUnencrypted
 
-    url, tls = (
-        urlsplit(os.environ["IMAP_URL"]),
-        ssl.create_default_context,
-    )  # it checks certificates
+    url = urlsplit(os.environ["IMAP_URL"])
+    tls = ssl.create_default_context  # imaplib's own checks no certificate
     box: BaseMailBox
     if url.scheme not in ("imap", "imaps") or not url.hostname:
         raise ValueError("Write IMAP_URL as imaps://HOST, or as imap://HOST for STARTTLS.")
@@ -78,11 +79,17 @@ def mailbox() -> Iterator[BaseMailBox]:
         box = MailBoxUnencrypted(url.hostname, url.port or 143, timeout=30)
     else:
         box = MailBoxStartTls(url.hostname, url.port or 143, timeout=30, ssl_context=tls())
-    with box:
-        box.login(os.environ["IMAP_USER"], os.environ["IMAP_PASSWORD"])
+    try:
+        if password := os.environ.get("IMAP_PASSWORD"):
+            box.login(os.environ["IMAP_USER"], password)
+        else:
+            box.xoauth2(os.environ["IMAP_USER"], oauth_token("mail"))
         # Most servers own up to MOVE only now. Without it, a move expunges the whole folder.
         box.client.capabilities = tuple(box.client.capability()[1][0].decode().split())
         yield box
+    finally:
+        with suppress(OSError, imaplib.IMAP4.error):  # the line may be what failed
+            box.client.logout()
 
 
 def unread_since(box: BaseMailBox, days: int) -> list[int]:

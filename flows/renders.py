@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from duly import Skip, current_run, each, flow, slot_time, step
+from duly import Skip, current_run, flow, slot_time, step
 from flows import youtube
 from flows.http import PASSING, Busy, request
 
@@ -11,12 +11,13 @@ SETTLED = 120  # seconds without a change, after which a render is taken to be w
 
 
 @step(needs="RENDERS_DIR")
-def finished() -> list[Path]:
+def finished() -> Path:
+    """The oldest. With one a run, no upload goes unannounced because another has failed."""
     until = slot_time().timestamp() - SETTLED
-    renders = sorted(Path(os.environ["RENDERS_DIR"]).glob("[!.]*.mp4"))
+    renders = Path(os.environ["RENDERS_DIR"]).glob("[!.]*.mp4")
     if not (whole := [x for x in renders if x.stat().st_size and x.stat().st_mtime < until]):
         raise Skip("no render has finished")
-    return whole
+    return min(whole, key=os.path.getmtime)
 
 
 @step(needs="oauth.youtube", time_limit="1h", autoretry_for=PASSING, retry_backoff=10)
@@ -44,7 +45,7 @@ def upload(render: Path) -> str:
     if render.exists():
         (render.parent / "uploaded").mkdir(exist_ok=True)
         render.rename(render.parent / "uploaded" / f"{render.stem}-{video}.mp4")
-    return f"- {render.stem}: https://studio.youtube.com/video/{video}/edit"
+    return f"Private until you publish it. {render.stem}: https://studio.youtube.com/video/{video}/edit"
 
 
 def begin(render: Path, size: int) -> str:
@@ -59,9 +60,4 @@ def begin(render: Path, size: int) -> str:
     ).headers["Location"]
 
 
-@step
-def announce(lines: list[str]) -> str:
-    return "\n".join(["Uploaded, and private until you publish them:", *lines])
-
-
-renders = flow("video-render-check", finished.s() | each(upload.s(), limit=1) | announce.s())
+renders = flow("video-render-check", finished.s() | upload.s())

@@ -15,13 +15,13 @@ class Script(BaseModel):
 
 @step
 def next_topics(setting: str, count: int) -> list[str]:
-    """The file has a topic a line. Add new ones at its end: the job remembers how far it has come."""
+    """The file has a topic a line. The job remembers which of them have a script."""
     path, state = Path(os.environ[setting]).expanduser(), current_run().state
-    topics = [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
-    used = state.get("used", 0)
-    if not (chosen := topics[used : used + count]):
+    topics = dict.fromkeys(map(str.strip, path.read_text("utf-8-sig").splitlines()))
+    done = topics.keys() & state.get("done", [])
+    if not (chosen := [topic for topic in topics if topic and topic not in done][:count]):
         raise Skip(f"every topic in {path.name} has its script")
-    state["used"] = used + len(chosen)
+    state["done"] = sorted({*done, *chosen})
     return chosen
 
 

@@ -1,4 +1,4 @@
-"""Audit a site for broken links and missing meta tags, and rank what to fix.
+"""Audit sites for broken links and missing meta tags, and rank what to fix.
 
 Try it: duly run seo-audit --input '{"url": "http://127.0.0.1:8000/"}' --follow
 """
@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 from celery import chain, group
 from pydantic import BaseModel, HttpUrl
 
-from duly import Skip, current_run, each, flow, step
+from duly import ItemError, Skip, current_run, each, flow, step
 from flows.web import Document, fetch, on_site
 
 MAX_PAGES, MAX_LINKS, MAX_SITEMAPS = 1000, 5000, 20
@@ -38,13 +38,18 @@ class Finding(BaseModel):
     pages: list[str]
 
 
+@step
+def list_sites(url: HttpUrl | None = None) -> list[str]:
+    if not (sites := [str(url)] if url else os.environ.get("SEO_AUDIT_URLS", "").split()):
+        raise Skip("set SEO_AUDIT_URLS in .env to the sites to audit, or give the run a url")
+    return sites
+
+
 @step(time_limit="15m", autoretry_for=(ConnectionError,), max_retries=3, retry_backoff=10)
-def list_pages(url: HttpUrl | None = None) -> list[str]:
-    if not (given := url or os.environ.get("SEO_AUDIT_URL")):
-        raise Skip("set SEO_AUDIT_URL in .env to the site to audit, or give the run a url")
-    home = fetch(str(HttpUrl(given)))
+def list_pages(url: HttpUrl) -> list[str]:
+    home = fetch(str(url))
     if not home.is_html:
-        raise ValueError(f"{given} answers {home.status} with no page. Give the home page's URL.")
+        raise ValueError(f"{url} answers {home.status} with no page. Give the home page's URL.")
     return sorted(read_sitemap(home.url) or crawl(home.url))[:MAX_PAGES]
 
 
@@ -91,7 +96,7 @@ def recommend(checks: tuple[list[Finding], list[Finding | None]]) -> str:
     (of_pages, of_links), pages = checks, current_run().result(list_pages)
     findings = [finding for finding in (*of_pages, *of_links) if finding and finding.pages]
     findings.sort(key=lambda finding: (-finding.weight * len(finding.pages), finding.advice))
-    lines = ["# SEO audit", "", f"Pages checked: {len(pages)}. Things to fix: {len(findings)}."]
+    lines = [f"Pages checked: {len(pages)}. Things to fix: {len(findings)}."]
     if len(pages) == MAX_PAGES or len(of_links) == MAX_LINKS:
         lines += [f"The audit stops at {MAX_PAGES} pages and {MAX_LINKS} other link targets."]
     for rank, finding in enumerate(findings, 1):
@@ -106,8 +111,18 @@ def recommend(checks: tuple[list[Finding], list[Finding | None]]) -> str:
     return "\n".join(lines)
 
 
-seo_audit = flow(
-    "seo-audit",
+@step
+def combine(audits: list[str | ItemError]) -> str:
+    """A site that is down is a finding. If all are, the fault is more likely here."""
+    texts = [x if isinstance(x, str) else f"Not audited: {x.message}" for x in audits]
+    if not any(isinstance(x, str) for x in audits):
+        raise ValueError(" ".join(texts))
+    sites = zip(current_run().result(list_sites), texts, strict=True)
+    return "\n\n".join(f"# {site}\n\n{text}" for site, text in sites)
+
+
+site_audit = flow(
+    "site-audit",
     chain(
         list_pages.s(),
         each(check_page.s(), limit=8),
@@ -115,6 +130,7 @@ seo_audit = flow(
         recommend.s(),
     ),
 )
+seo_audit = flow("seo-audit", list_sites.s() | each(site_audit.s(), errors="keep") | combine.s())
 
 
 def read_sitemap(home: str) -> set[str]:

@@ -4,7 +4,6 @@ from pydantic import BaseModel
 
 from duly import Skip, ask, current_run, flow, step
 from flows import mail
-from flows.http import PASSING
 
 
 class Urgent(BaseModel):
@@ -17,7 +16,7 @@ class Verdict(BaseModel):
     newsletters: list[int]
 
 
-@step(needs=mail.LOGIN, autoretry_for=PASSING, retry_backoff=10)
+@step(needs=mail.LOGIN, autoretry_for=mail.PASSING, retry_backoff=10)
 def unsorted() -> list[mail.Letter]:
     state = current_run().state
     with mail.mailbox() as box:
@@ -31,7 +30,7 @@ def unsorted() -> list[mail.Letter]:
         return mail.read(box, new)
 
 
-@step(autoretry_for=PASSING, retry_backoff=10)
+@step(autoretry_for=mail.PASSING, retry_backoff=10)
 def file_away(verdict: Verdict) -> str:
     """Return a line for each urgent letter. With none, nothing is sent."""
     run = current_run()

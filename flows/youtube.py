@@ -10,6 +10,7 @@ from flows.http import PASSING, request
 DATA_API = "https://www.googleapis.com"
 ANALYTICS_API = "https://youtubeanalytics.googleapis.com/v2"
 METRICS = ("views", "estimatedMinutesWatched", "averageViewPercentage", "subscribersGained")
+DELAY = timedelta(days=4)  # figures take up to three days, and a report leaves out what it lacks
 
 
 class Video(BaseModel):
@@ -19,11 +20,12 @@ class Video(BaseModel):
 
 
 @step(needs="oauth.youtube", time_limit="3m", autoretry_for=PASSING, retry_backoff=10)
-def fetch(top: int = 10) -> list[Video]:
-    today = slot_time().date()
+def fetch() -> list[Video]:
+    """The ten most watched videos of the last seven days whose figures are in."""
+    last = slot_time().date() - DELAY
     query = {"ids": "channel==MINE", "dimensions": "video", "metrics": ",".join(METRICS)}
-    query |= {"startDate": f"{today - timedelta(7)}", "endDate": f"{today - timedelta(1)}"}
-    query |= {"sort": "-views", "maxResults": f"{min(top, 50)}"}  # as many as `videos` takes
+    query |= {"startDate": f"{last - timedelta(6)}", "endDate": f"{last}"}
+    query |= {"sort": "-views", "maxResults": "10"}
     report = request("GET", f"{ANALYTICS_API}/reports", login="youtube", params=query).json()
     rows = {video: dict(zip(METRICS, row, strict=True)) for video, *row in report.get("rows", [])}
     if not rows:

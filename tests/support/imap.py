@@ -1,5 +1,6 @@
 """An IMAP4rev1 server on loopback, with MOVE and special-use folders: as much as a reader needs."""
 
+import base64
 import re
 import shlex
 import threading
@@ -30,7 +31,7 @@ class Imap(ThreadingTCPServer):
         self.socket = tls.wrap_socket(self.socket, server_side=True) if tls else self.socket
         self.url = f"imap{'s' * bool(tls)}://127.0.0.1:{self.server_address[1]}"
         self.folders, self.uids, self.validity = {name: [] for name in USES}, count(1), 1
-        self.logins = 0
+        self.logins, self.hang_ups, self.accepts = 0, 0, lambda bearer: False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -60,9 +61,12 @@ class _Session(StreamRequestHandler):
         for line in self.rfile:
             tag, *words = line.decode().strip().split(" ", 2)
             command, rest = words[0].lower(), "".join(words[1:])
+            if command == "uid" and self.server.hang_ups:
+                self.server.hang_ups -= 1
+                return
             if command == "uid":
                 command, _, rest = rest.partition(" ")
-            allowed = self.signed_in or command in ("capability", "login", "logout")
+            allowed = self.signed_in or command in ("capability", "login", "authenticate", "logout")
             verb = getattr(self, f"on_{command.lower()}", None) if allowed else None
             self.say(f"{tag} {(verb(rest) or 'OK done') if verb else 'BAD not here'}")
 
@@ -79,6 +83,13 @@ class _Session(StreamRequestHandler):
     def on_login(self, rest):
         self.server.logins += 1
         self.signed_in = shlex.split(rest) == [self.server.user, self.server.password]
+        return None if self.signed_in else "NO [AUTHENTICATIONFAILED] Invalid credentials"
+
+    def on_authenticate(self, mechanism):
+        self.say("+ ")
+        said = base64.b64decode(self.rfile.readline()).decode()
+        found = re.fullmatch(f"user={self.server.user}\1auth=(.+)\1\1", said)
+        self.signed_in = bool(mechanism == "XOAUTH2" and found and self.server.accepts(found[1]))
         return None if self.signed_in else "NO [AUTHENTICATIONFAILED] Invalid credentials"
 
     def on_logout(self, _):

@@ -1,7 +1,8 @@
-"""Google's OAuth, Analytics and YouTube APIs, GitHub's deployments, and plain files, on loopback."""
+"""Google's APIs, GitHub's deployments, a CI server and plain files, on loopback."""
 
 import re
 from collections import Counter
+from datetime import UTC, date, datetime
 from urllib.parse import parse_qsl
 
 from support.receivers import HANG_UP, Receiver
@@ -29,6 +30,7 @@ class Google(Receiver):
         self._server.RequestHandlerClass.do_PUT = self._server.RequestHandlerClass.do_POST
         self.clock, self.tokens, self.refreshes = clock, {}, Counter()
         self.logins = {"refresh-for-analytics": "analytics", "refresh-for-youtube": "youtube"}
+        self.logins["refresh-for-mail"] = "mail"
         self.sessions, self.videos, self.cut_after = [], [], None
         self.visits = {}  # property -> day -> sessions
         self.watched = {}  # video -> its title and figures
@@ -75,6 +77,11 @@ class Google(Receiver):
         required = {"ids", "startDate", "endDate", "sort", "maxResults"}
         if query["dimensions"] != "video" or not required <= query.keys():
             return 400, {}, {"error": {"message": "The query is not supported."}}
+        # Its figures come up to three days late, and a report stops where they do.
+        self.days = [date.fromisoformat(query[x]) for x in ("startDate", "endDate")]
+        self.days[1] = min(
+            self.days[1], datetime.fromtimestamp(self.clock() - 3.5 * 86_400, UTC).date()
+        )
         rows = [[video, *(x.get(name, 0) for name in metrics)] for video, x in self.watched.items()]
         headers = {"columnHeaders": [{"name": name} for name in ("video", *metrics)]}
         return 200, {}, headers | ({"rows": rows} if rows else {})
@@ -132,7 +139,25 @@ class Deployments(Receiver):
         if request.headers["Authorization"] != f"Bearer {self.token}":
             return 401, {}, {"message": "Bad credentials"}
         if request.path == "/repos/acme/site/deployments":
-            return 200, {}, [about for about, _ in reversed(self.deployments)]
+            return 200, {}, _page(request, [about for about, _ in reversed(self.deployments)])
         if found := re.fullmatch(r"/repos/acme/site/deployments/(\d+)/statuses", request.path):
-            return 200, {}, self.deployments[int(found[1]) - 1][1][::-1]
+            return 200, {}, _page(request, self.deployments[int(found[1]) - 1][1][::-1])
         return 404, {}, {"message": "Not Found"}
+
+
+class Ci(Receiver):
+    """Lists the builds that have `failed`."""
+
+    def __init__(self):
+        super().__init__()
+        self.failed = []
+
+    def answer(self, request):
+        if request.headers["Authorization"] != "Bearer a-ci-token":
+            return 401
+        return 200, {}, _page(request, self.failed)
+
+
+def _page(request, items):
+    size, page = min(100, int(request.query.get("per_page", 30))), int(request.query.get("page", 1))
+    return items[(page - 1) * size : page * size]

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import uuid
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
@@ -24,7 +25,7 @@ from duly.workspace import Workspace
 from support.imap import Imap
 from support.provider import Provider, Reply, calls, policies
 from support.receivers import GitHub, MailServer, Receiver
-from support.services import Deployments, Google, Web
+from support.services import Ci, Deployments, Google, Web
 
 ROOT = Path(__file__).parents[2]
 HOME = ZoneInfo("America/Los_Angeles")
@@ -35,6 +36,15 @@ TIERS = "".join(
     f'[tiers.{tier}]\nmodel = "local/{tier}"\n[prices."local/{tier}"]\ninput = {n}\noutput = {4 * n}\n'
     for tier, n in {"data": 1, "bulk": 2, "judgment": 5}.items()
 )
+# The real command line, for the jobs that run it, on the kit's clock.
+DULY = f"""#!{sys.executable}
+import functools, pathlib
+from duly.cli import main
+from duly.ledger import Link
+now = float(pathlib.Path("now").read_text())
+Link.__init__ = functools.partialmethod(Link.__init__, clock=lambda: now)
+main()
+"""
 
 
 def data_of(request):
@@ -66,7 +76,7 @@ def _model(request):
 
 
 class World(Deployment):
-    has_history = True
+    has_history, _told = True, None
 
     def __init__(self, kit, root, stack, monkeypatch):
         self.kit, self.root, self.engine, self.ledger = kit, root, kit.engine, kit.ledger
@@ -74,12 +84,13 @@ class World(Deployment):
         kit.engine.workspace, kit.now = self.workspace, datetime(2027, 2, 3, 12, tzinfo=HOME)
         for folder in ("beat", "policies", "flows/prompts"):
             shutil.copytree(ROOT / folder, root / folder)
+        shutil.copy(ROOT / "flows/ci.py", root / "flows")
         monkeypatch.chdir(root)
         self.ledger.link.call("CONFIG", "SET", "appendfsync", "no")  # nothing here crashes
 
         self.provider, self.imap = stack.enter_context(Provider()), stack.enter_context(Imap())
         self.team, self.web = stack.enter_context(Receiver()), stack.enter_context(Web())
-        self.builds = stack.enter_context(Receiver())
+        self.builds, self.ci = stack.enter_context(Receiver()), stack.enter_context(Ci())
         self.google = stack.enter_context(Google(lambda: kit.now.timestamp()))
         self.github = stack.enter_context(GitHub(root / "blog.git"))
         self.deployments = stack.enter_context(Deployments(self.github.token))
@@ -94,11 +105,17 @@ class World(Deployment):
         monkeypatch.setattr(MODULES["traffic"], "API", f"{self.google.url}/v1beta")
         monkeypatch.setattr(MODULES["youtube"], "ANALYTICS_API", f"{self.google.url}/v2")
         monkeypatch.setattr(MODULES["youtube"], "DATA_API", self.google.url)
-        for folder in ("transcripts", "renders"):
+        for folder in ("transcripts", "renders", "bin"):
             (root / folder).mkdir()
+        self.write("bin/duly", DULY)
+        (root / "bin/duly").chmod(0o755)
+        monkeypatch.setattr(kit.ledger.link, "clock", self._tell_time)
         self.calendar()
         os.environ.update(
+            PATH=f"{root}/bin:{os.environ['PATH']}",
             no_proxy="127.0.0.1",
+            CI_URL=self.ci.url,
+            CI_TOKEN="a-ci-token",
             BUILDS_REPORT_URL=self.builds.url,
             DULY_REDIS_URL=kit.ledger.link.url,
             TEAM_CHANNEL_URL=self.team.apprise_url,
@@ -112,7 +129,7 @@ class World(Deployment):
             RENDERS_DIR="renders",
             BLOCKBUDDIES_TOPICS="blocks.txt",
             STELLARTRUTHS_TOPICS="stars.txt",
-            SEO_AUDIT_URL=f"{self.web.url}/",
+            SEO_AUDIT_URLS=f"{self.web.url}/",
             REDDIT_FEEDS=f"{self.web.url}/r/one.rss {self.web.url}/r/two.rss",
             COMPETITOR_FEEDS=f"{self.web.url}/rival.rss",
             BLOG_FEEDS=f"{self.web.url}/blog.rss",
@@ -129,6 +146,12 @@ class World(Deployment):
             BLOG_CHECKOUT="blog",
             BLOG_GITHUB_REPO="acme/site",
         )
+
+    def _tell_time(self):
+        if (now := self.kit.now.timestamp()) != self._told:
+            self._told = now
+            (self.root / "now").write_text(f"{now}")
+        return now
 
     def ago(self, **time):
         return self.kit.now - timedelta(**time)

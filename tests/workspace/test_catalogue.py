@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 import ssl
 import subprocess
 import sys
 import tomllib
-from datetime import UTC, datetime
+from datetime import date
 from pathlib import Path
 
 from duly.operations import inbox, runs
@@ -48,7 +49,8 @@ def test_a_fresh_clone_has_every_job_off_even_with_keys_in_the_shell(private_sit
     assert [name for name, job in jobs.items() if job["next_run"] or not job["needs"]] == []
     assert jobs["calendar-prep"]["needs"] == ["CALENDAR_URL", "TEAM_CHANNEL_URL"]
     example = (ROOT / ".env.example").read_text()
-    assert [x for job in jobs.values() for x in job["needs"] if f"\n{x}=" not in example] == []
+    needed = re.findall(r"[A-Z]\w+", str([job["needs"] for job in jobs.values()]))
+    assert [name for name in needed if f"\n{name}=" not in example] == []
 
     week = duly("simulate", "--days", "7")
     slots = {job["name"]: job["slots"] for job in week["jobs"]}
@@ -118,6 +120,18 @@ def test_triage_flags_and_archives_only_what_it_showed_the_model_and_only_once(w
     assert world.team.texts == ["- bo@example.com: Invoice overdue. It is due."]
 
 
+def test_mail_is_read_with_an_oauth_login_and_again_if_the_line_drops(world):
+    world.imap.receive("Invoice overdue", world.ago(hours=1))
+    world.imap.accepts = lambda bearer: world.google.tokens[bearer][0] == "mail"
+    world.imap.hang_ups = 1
+    del os.environ["IMAP_PASSWORD"]
+    assert world.catalogue.get("email-triage").lacks == ["IMAP_PASSWORD or MAIL_REFRESH_TOKEN"]
+    os.environ["MAIL_REFRESH_TOKEN"] = "refresh-for-mail"
+    assert world.reread().get("email-triage").lacks == []
+    world.run("email-triage")
+    assert world.imap.subjects("INBOX", r"\Flagged") == ["Invoice overdue"]
+
+
 def test_calendar_prep_gets_the_next_days_meetings_in_local_time(world):
     cancelled = "SUMMARY:Off\nDTSTART:20270203T230000Z\nSTATUS:CANCELLED"
     world.calendar(STANDUP, cancelled, "SUMMARY:Fair\nDTSTART;VALUE=DATE:20270204")
@@ -168,6 +182,10 @@ def test_scripts_are_written_four_at_a_time_and_no_topic_twice(world):
     assert world.kit.show(stars).output.endswith("All about Venus.")
     world.run("youtube-scripts-blockbuddies", "skipped")
 
+    world.write("stars.txt", "Io\nVenus\nPluto\nIo\n")  # the list is tidied
+    world.run("youtube-scripts-stellartruths")
+    assert world.given == ["Io", "Pluto"]
+
 
 def test_the_analytics_review_compares_two_whole_weeks(world):
     visits = {
@@ -201,7 +219,27 @@ def test_feed_jobs_read_their_own_days_and_wait_as_long_as_a_site_asks(world):
     assert (world.team.texts, world.models) == ([digest.output, intel.output], ["bulk"] * 2)
 
     world.web.pages["/rival.rss"] = "<html>Sign in</html>"
-    assert "is not an RSS or Atom feed" in world.run("competitive-intel", "failed").error
+    os.environ["COMPETITOR_FEEDS"] += "?feed=private"
+    error = world.run("competitive-intel", "failed").error
+    assert "is not an RSS or Atom feed" in error
+    assert "private" not in error
+
+
+def test_every_feed_is_read_though_reddit_serves_one_a_minute(world):
+    serve, served = world.web.answer, [world.ago(hours=1)]
+
+    def reddit(request):
+        if served[-1] > world.ago(minutes=1):
+            return 429, {"X-RateLimit-Remaining": "0.0", "X-RateLimit-Reset": "59"}
+        served.append(world.kit.now)
+        return serve(request)
+
+    for n in range(6):
+        world.feed(f"/{n}.rss", **{f"thread{n}": world.ago(hours=1)})
+    os.environ["REDDIT_FEEDS"] = " ".join(f"{world.web.url}/{n}.rss" for n in range(6))
+    world.web.answer = reddit
+    world.run("reddit-digest")
+    assert (len(world.given["threads"]), len(world.web.requests)) == (6, 11)
 
 
 def test_lessons_are_added_to_the_memory_that_the_audit_reads(world):
@@ -215,9 +253,20 @@ def test_lessons_are_added_to_the_memory_that_the_audit_reads(world):
     assert (world.models, world.team.texts[-1]) == (["judgment"] * 2, audit.output)
 
 
+def test_each_line_of_a_transcript_is_learned_from_once_whenever_the_job_runs(world):
+    world.write("transcripts/long.md", "Monday. ", world.ago(hours=1))
+    world.write("transcripts/ancient.md", "Long ago.", world.ago(days=9))
+    world.write("transcripts/redone.md", "A draft.", world.ago(hours=1))
+    world.run("learning-extraction")
+    world.run("learning-extraction", "skipped")
+    world.kit.advance("3d")
+    world.write("transcripts/long.md", "Monday. Tuesday.", world.ago(days=2))
+    world.write("transcripts/redone.md", "The whole call.", world.ago(days=2))
+    world.run("learning-extraction")
+    assert world.given["transcripts"] == {"long.md": "Tuesday.", "redone.md": "The whole call."}
+
+
 def test_the_cost_jobs_report_what_the_others_have_spent(world):
-    world.kit.now = datetime.now(UTC)  # their commands read the server's own clock
-    world.edit("policies/defaults.toml", "budget =", "quiet = false\nbudget =")
     world.run("model-report", "skipped")
     world.write("stars.txt", "Mars")
     cost = world.run("youtube-scripts-stellartruths").cost_usd
@@ -235,6 +284,7 @@ def test_youtube_analytics_fetches_analyzes_each_video_and_recommends(world):
     prompts = "".join(request.prompt for request in world.provider.requests[:2])
     assert '"title":"Mars","published":"2027-01-20T10:00:00Z","figures":{"views":900.0' in prompts
     assert (world.models, len(world.given)) == (["data", "data", "judgment"], 2)
+    assert world.google.days == [date(2027, 1, 24), date(2027, 1, 30)]  # seven whole ones
     assert world.team.texts == [run.output]
 
 
@@ -253,6 +303,26 @@ def test_a_render_is_uploaded_once_and_privately_though_the_connection_breaks(wo
     assert videos == [(name, {"privacyStatus": "private"}, film) for name in ("Mars", "Io")]
     assert sorted(os.listdir("renders/uploaded")) == ["Io-video1.mp4", "Mars-video0.mp4"]
     assert "Mars: https://studio.youtube.com/video/video0/edit" in world.team.texts[0]
+
+
+def test_an_upload_is_announced_though_the_next_is_refused(world):
+    for hours, name in enumerate(["Zeta", "Alpha"], 1):
+        world.write(f"renders/{name}.mp4", "film", world.ago(hours=hours))
+    serve = world.google.answer
+    world.google.answer = lambda request: 403 if b"Zeta" in request.body else serve(request)
+    states = [world.kit.show(runs.start(world, "video-render-check")).state for _ in range(2)]
+    assert ["Alpha: https://" in text for text in world.team.texts] == [True]
+    assert states == ["succeeded", "failed"]
+
+
+def test_a_failed_deployment_is_found_behind_a_hundred_others_and_a_secondary_limit(world):
+    world.deployments.deploy(world.ago(hours=2), "failure")
+    for _ in range(100):
+        world.deployments.deploy(world.ago(hours=1), "success")
+    world.deployments.script.append((403, {}, {"message": "You hit a secondary rate limit."}))
+    run = world.run("github-deploy-monitor")
+    assert "acme/site at 1111111" in run.output
+    assert (run.ended_at - run.started_at).total_seconds() >= 60
 
 
 def test_each_failed_deployment_is_told_once_with_no_model(world):

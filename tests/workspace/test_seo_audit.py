@@ -63,7 +63,7 @@ class Web(ThreadingHTTPServer):
 
 @pytest.fixture
 def serve(monkeypatch):
-    monkeypatch.delenv("SEO_AUDIT_URL", raising=False)
+    monkeypatch.delenv("SEO_AUDIT_URLS", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     servers = []
     yield lambda folder: servers.append(Web(folder)) or servers[-1]
@@ -165,7 +165,15 @@ def test_the_report_says_when_the_site_is_larger_than_the_audit(kit, web, monkey
     ]
 
 
-def test_a_url_with_no_page_fails_the_run(kit, web):
+def test_each_site_is_audited_and_one_with_no_page_spoils_no_other(kit, web, monkeypatch):
+    web.page("index.html", "gone.html")
+    monkeypatch.setenv("SEO_AUDIT_URLS", f"{web.url}/typo {web.url}/")
+    first, second = kit.run(audit.seo_audit).output.split("\n\n# ")
+    assert first.startswith(f"# {web.url}/typo\n\nNot audited: {web.url}/typo answers 404")
+    assert second.startswith(f"{web.url}/\n\nPages checked: 1. Things to fix: 1.")
+
+
+def test_the_run_fails_if_no_site_could_be_audited(kit, web):
     run = kit.run(audit.seo_audit, url=f"{web.url}/typo")
     assert run.state == "failed"
     assert "/typo answers 404" in run.error
@@ -175,13 +183,13 @@ def test_a_url_with_no_page_fails_the_run(kit, web):
 def test_with_no_url_the_run_is_skipped(kit):
     run = kit.run(audit.seo_audit)
     assert run.state == "skipped"
-    assert "set SEO_AUDIT_URL" in run.reason
+    assert "set SEO_AUDIT_URLS" in run.reason
 
 
 def test_a_real_site_gets_the_same_report_from_beat_and_after_a_killed_worker(docs, site):
     for folder in ("flows", "beat", "policies", "workers"):
         shutil.copytree(ROOT / folder, site.root / folder, dirs_exist_ok=True)
-    site.write(".env", f"SEO_AUDIT_URL={docs.url}")
+    site.write(".env", f"SEO_AUDIT_URLS={docs.url}/")
     jobs = (ROOT / "beat/daily.toml").read_text()
     site.write("beat/daily.toml", jobs.replace('cron = "0 10 * * *"', 'every = "1s"'))
     victim, _ = site.worker("-c", "1"), site.worker("-c", "1")

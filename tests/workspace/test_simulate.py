@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from duly import approval, each, flow, record_spend, step
+from duly import approval, ask, each, flow, record_spend, step
 from duly.errors import InvalidValue
 from duly.operations import runs
 from duly.operations.deployment import Deployment
@@ -166,6 +166,20 @@ def test_child_flows_run_and_an_approval_is_left_waiting(stage):
     flow("letter", flow("drafting", draft.s()).s() | approval("Send it?"))
     found = stage.play('[letter]\ncron = "0 9 * * *"\nflow = "letter"\ninput = 3')
     assert (outcomes(found), found.inbox) == ({"letter": {"waiting": 1}}, ["letter: Send it?"])
+
+
+def test_an_estimate_is_shared_with_the_steps_of_child_flows(stage):
+    @step
+    def sand(plank: int) -> int: ...
+
+    sanding = flow("sanding", sand.s() | sand.s())
+    flow("only-children", sanding.s() | sanding.s())
+    flow("mixed", sand.s() | flow("asking", ask("Go.", model="local/tiny")).s())
+    job = '[{0}]\ncron = "0 9 * * *"\nflow = "{0}"\ninput = 3\nestimate = {{ takes = "4m", cost = 2 }}\n'
+    found = stage.play(job.format("only-children") + job.format("mixed"))
+    assert [(x.cost_usd, (x.ended_at - x.started_at).seconds) for x in found.timeline] == [
+        (2, 240)
+    ] * 2
 
 
 def test_quiet_hours_hold_messages_and_mail_waits_for_approval(stage):

@@ -10,7 +10,8 @@ import pytest
 
 from duly.delivery import alerts
 from duly.jobs.clock import Clock
-from duly.operations import costs, inbox, jobs, runs
+from duly.operations import costs, hooks, inbox, jobs, runs
+from duly.operations.simulation import Scenario, simulate
 from support.provider import Failure
 
 HOME = ZoneInfo("America/Los_Angeles")
@@ -19,8 +20,7 @@ END = MONDAY + timedelta(days=6, hours=23)
 OUTAGE = MONDAY + timedelta(days=1, hours=5), MONDAY + timedelta(days=1, hours=11)
 PRICES = {"data": 1, "bulk": 2, "judgment": 5}
 CALL = {"recording_id": 7, "title": "Renewal", "transcript": []}
-BUILD = {"id": 7841, "branch": "main", "status": "failed", "finished_at": MONDAY.isoformat()}
-BUILD = {"event": "build.completed", "build": BUILD}
+BUILD = {"branch": "main", "status": "failed", "finished_at": MONDAY.isoformat()}
 
 
 def furnish(world):
@@ -45,7 +45,6 @@ def furnish(world):
     world.google.visits = {"101": {"2027-01-30": 5}, "102": {}}
     world.google.watched = {"a": {"title": "Mars", "views": 900}}
     world.blog()
-    world.edit("policies/hooks.toml", "shadow = true", "")  # past its cutover, so with no poll
 
 
 def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(world):
@@ -60,6 +59,11 @@ def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(wo
     def at(day, hour):
         return MONDAY + timedelta(days=day, hours=hour, minutes=-1)
 
+    def fail(number, told=True):
+        world.ci.failed.append(build := BUILD | {"id": number})
+        for _ in range(2 * told):
+            world.post("builds", {"event": "build.completed", "build": build})
+
     limited = Failure(
         429, {"type": "rate_limit_exceeded", "message": "Slow"}, {"Retry-After": "600"}
     )
@@ -72,7 +76,10 @@ def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(wo
         (at(0, 1), lambda: world.write("renders/Mars.mp4", "film", kit.now)),
         (at(0, 2), lambda: world.deployments.deploy(kit.now, "failure")),
         *((at(0, hour), lambda: world.post("fathom", CALL)) for hour in (3, 4)),
-        *((at(0, hour), lambda: world.post("builds", BUILD)) for hour in (9, 10)),
+        (at(0, 0.5), lambda: fail(1)),  # for the poll
+        (at(0, 1), lambda: hooks.cutover(world, "builds")),
+        (at(0, 9), lambda: fail(2)),  # for the hook
+        (at(3, 9), lambda: fail(3, told=False)),  # for the reconciliation
         (at(2, 1), world.google.logins.clear),
         (at(3, 13), lambda: world.google.logins.update(logins)),
         (at(3, 5), lambda: world.provider.script.append(limited)),
@@ -102,7 +109,10 @@ def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(wo
 
     # Every slot has one record, and those that did not go well are the ones that the plot hit.
     accounts = {name: jobs.why(world, name, 1000) for name in slots}
-    assert len(accounts) == 20
+    assert len(accounts) + 2 == len(world.catalogue.jobs) == 24  # two are started by hooks
+    polls = accounts.pop("build-failure-poll")  # one record stands for those after its pause
+    assert sum(x.slots for x in polls) == len(slots.pop("build-failure-poll"))
+    assert Counter(x.outcome for x in polls)["succeeded"] == 1
     for name, views in accounts.items():
         assert sorted(int(x.slot.timestamp()) for x in views if x.slot) == slots[name], name
     odd = [(name, x) for name, views in accounts.items() for x in views]
@@ -114,8 +124,7 @@ def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(wo
         ("calendar-prep", "missed"): 1,
         ("analytics-review", "failed"): 2,
     }
-    # The gate of model-report is a command, which looks at the real week and not at this one.
-    assert {name for name, x in odd if x.outcome == "succeeded"} >= slots.keys() - {"model-report"}
+    assert {name for name, x in odd if x.outcome == "succeeded"} == slots.keys()
     briefings = [x.why.partition(";")[0] for x in reversed(accounts["briefing-daily"])]
     assert briefings[:3] == ["started on time", "started 5h1m late", "started on time"]
     assert kit.show("briefing-daily@2027-02-04T14:00:00Z").ended_at >= at(3, 6) + timedelta(
@@ -134,7 +143,9 @@ def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(wo
             sent = [text for title, text in said if title == name]
             assert sorted(sent) == sorted(x.strip() for x in outputs if x), name
     assert [f"{when:%a %H:%M}" for when, x in heard if "fathom" in x["title"]] == ["Mon 08:00"]
-    assert sum("Build 7841" in text for text in world.builds.texts) == 1
+    assert world.builds.texts == [f"Build {n} on main failed." for n in (1, 2, 3)]
+    [weekly] = (text for title, text in said if "Total" in text and title.startswith("cost-dash"))
+    assert "| learning-extraction | $0.0" in weekly
     assert sum("refuses to refresh" in text for _, text in said) == 1
     assert [len(x) for x in (subscribers.mails, world.google.videos, world.github.pulls)] == [
         1,
@@ -154,3 +165,9 @@ def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(wo
     assert report.cost_usd == pytest.approx(sum(billed), abs=1e-9)
     assert sum(spender.calls for spender in report.spenders) == len(billed)
     assert len(world.provider.requests) == len(billed) + 1  # the one that met the limit
+
+    # Going by this history, the next week costs a daily job what this one did.
+    coming = simulate(world, Scenario(start=END))
+    for name in ("briefing-daily", "daily-ai-blog-pr", "youtube-scripts-blockbuddies"):
+        [real], [guess] = ([x for x in y if x.name == name] for y in (report.spenders, coming.jobs))
+        assert guess.cost_usd == pytest.approx(real.cost_usd), name

@@ -28,6 +28,11 @@ def _tasks(policy: JobPolicy) -> list[str]:
     return [*sources, *filter(None, [policy.flow])]
 
 
+def _either(ways: list[list[str]]) -> list[str]:
+    """Given what each way lacks, return what all do. Any one of them is enough."""
+    return [" or ".join(dict.fromkeys(" and ".join(way) for way in ways))] if all(ways) else []
+
+
 class Needs:
     """Works out what jobs lack. It remembers flows, so make one for each reading of the jobs."""
 
@@ -51,6 +56,8 @@ class Needs:
         return list(dict.fromkeys(found))
 
     def _unset(self, need: str) -> list[str]:
+        if " or " in need:
+            return _either([self._unset(way) for way in need.split(" or ")])
         kind, _, name = need.partition(".")
         if not name:
             return [] if is_set(need) else [need]
@@ -84,9 +91,7 @@ class Needs:
             yield from unset(self._settings.mcp.get(server))
         # An outside agent has a login of its own.
         if prompt.runner == "duly" and (tier := tier_of(prompt, self._settings)):
-            ways = [self._of_provider(model.partition("/")[0]) for model in tier.models]
-            if all(ways):  # any one of its models is enough
-                yield " or ".join(dict.fromkeys(" and ".join(way) for way in ways))
+            yield from _either([self._of_provider(x.partition("/")[0]) for x in tier.models])
 
     def _of_provider(self, name: str) -> list[str]:
         own, keys = self._settings.providers.get(name), KEY_NAMES.get(name, ())

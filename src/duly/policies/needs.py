@@ -12,7 +12,7 @@ FOR_A_SHELL: dict[str, Any] = {"shell": True}  # marks a field whose ${NAME}s ar
 
 
 def _need(text: str) -> str:
-    if not re.fullmatch(r"\w+|\w+\.[\w.-]+", text):
+    if not all(re.fullmatch(r"\w+|\w+\.[\w.-]+", way) for way in text.split(" or ")):
         raise ValueError('name a variable, as "IMAP_URL", or a table in policies/, as "oauth.work"')
     return text
 

@@ -9,6 +9,7 @@ from duly.agents.prompts import Prompt, instructions, tier_of
 from duly.agents.steps import PROMPT
 from duly.graph import Graph, Node
 from duly.jobs.catalogue import Catalogue
+from duly.jobs.job import find_flow
 from duly.ledger import Ledger, Record
 from duly.ledger.work import split_address
 from duly.operations.deliveries import delivery_of
@@ -55,40 +56,53 @@ class Parts:
 
     def __init__(self, catalogue: Catalogue, past: Ledger | None) -> None:
         self._catalogue, self._past = catalogue, past
-        self._known: dict[tuple[str, str], tuple[list[Course], Course]] = {}
+        self._known: dict[tuple[str, str, str], tuple[list[Course], Course]] = {}
+        self._work: dict[str, list[Node]] = {}  # each job's steps, with those of its child flows
         self._turns: dict[str, int] = defaultdict(int)
         self.remembered: dict[str, int] = {}  # how many real runs stand behind each name
 
-    def course(self, name: str, graph: Graph) -> Course:
-        if (name, graph.hash) not in self._known:
-            guess = self._estimate(name, graph)
+    def course(self, job: str, name: str, graph: Graph) -> Course:
+        """`name` is the job's own, or that of a flow which it has called."""
+        if job not in self._work:
+            self._work[job] = self._steps(graph, {name})
+        if (key := (job, name, graph.hash)) not in self._known:
+            guess = self._estimate(job, graph)
             real = [self._recall(run, graph, guess) for run in self._recent(name)]
-            self._known[name, graph.hash], self.remembered[name] = (real, guess), len(real)
-        real, guess = self._known[name, graph.hash]
+            self._known[key], self.remembered[name] = (real, guess), len(real)
+        real, guess = self._known[key]
         self._turns[name] += 1
         if real:
             return real[self._turns[name] % len(real)]
-        return Course(guess.parts, idle=random.random() < self._given(name).idle)
+        return Course(guess.parts, idle=name == job and random.random() < self._given(job).idle)
+
+    def _steps(self, graph: Graph, callers: set[str]) -> list[Node]:
+        nodes = [x.node for x in graph.positions if x.role == "work"]
+        steps = [node for node in nodes if is_work(node)]
+        for name in (x.step for x in nodes if x.kind == "child" and x.step not in callers):
+            child = Graph(find_flow(self._catalogue.engine, name).chain)
+            steps += self._steps(child, {*callers, name})
+        return steps
 
     def _given(self, name: str) -> Estimate:
         job = self._catalogue.jobs.get(name)
         return (job and job.policy.estimate) or Estimate()
 
-    def _estimate(self, name: str, graph: Graph) -> Course:
-        given, parts = self._given(name), {n: Part() for n in range(len(graph.positions))}
-        nodes = {n: x.node for n, x in enumerate(graph.positions) if x.role == "work"}
-        work = [n for n, node in nodes.items() if is_work(node)]
-        paying = [n for n in work if PROMPT in nodes[n].kwargs] or work
-        for number, node in nodes.items():
+    def _estimate(self, job: str, graph: Graph) -> Course:
+        given, parts = self._given(job), {n: Part() for n in range(len(graph.positions))}
+        work, asking = len(self._work[job]), sum(PROMPT in x.kwargs for x in self._work[job])
+        for number, node in (
+            (n, x.node) for n, x in enumerate(graph.positions) if x.role == "work"
+        ):
             part, prompt = parts[number], prompt_of(node)
             part.items = _ITEMS if given.takes is given.cost is None else 1
-            if number in work:
-                usual = _MODEL_SECONDS if prompt else _STEP_SECONDS
-                part.seconds = usual if given.takes is None else given.takes / len(work)
-            if given.cost is not None:
-                part.usd = given.cost / len(paying) * (number in paying)
-            elif prompt:
-                part.usd = self._price(prompt)
+            if not is_work(node):
+                continue
+            usual = _MODEL_SECONDS if prompt else _STEP_SECONDS
+            part.seconds = usual if given.takes is None else given.takes / work
+            if given.cost is None:
+                part.usd = self._price(prompt) if prompt else 0
+            elif prompt or not asking:
+                part.usd = given.cost / (asking or work)
         return Course(parts)
 
     def _price(self, prompt: Prompt) -> float | None:
