@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import duly
+from duly import limits
+from duly.cli import main
 from duly.policies.jobs import JobPolicy
 from duly.policies.settings import Settings
 
@@ -34,6 +37,7 @@ def test_python_examples_load_and_their_tests_pass(page, duly_kit):
     "page",
     [
         "README.md",
+        "docs/tutorial.md",
         "docs/jobs.md",
         "docs/events.md",
         "docs/reports.md",
@@ -59,3 +63,10 @@ def test_links_lead_to_pages_and_headings_that_exist():
             text = (page.parent / file if file else page).read_text(errors="replace")  # or an image
             headings = [h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text)]
             assert not anchor or anchor in headings, (page.name, file, anchor)
+
+
+def test_the_reference_has_every_command_key_name_and_limit():
+    listed = set(re.findall(r"`([\w-]+)", (ROOT / "docs/reference.md").read_text()))
+    settings = {x.setting for x in vars(limits).values() if isinstance(x, limits.Limit)}
+    keys = {*JobPolicy.model_fields, *Settings.model_fields}
+    assert {*main.commands, *keys, *duly.__all__, *settings} - listed == set()
