@@ -2,12 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check bench chaos server
+.PHONY: demo test check bench bench-alone chaos ready
 
-demo: server
+demo: ready
 	$(BIN)/duly demo
 
-test: server
+test: ready
 	$(BIN)/pytest -q -n 3
 
 check: .venv/installed
@@ -16,13 +16,18 @@ check: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: server
-	$(BIN)/python ops/bench/compare.py
+bench: ready
+	$(BIN)/python ops/bench/compare.py $(ARGS)
 
-chaos: server
+bench-alone: ready
+	for each in scenarios events models pages; do $(BIN)/python ops/bench/$$each.py; done
+
+chaos: ready
 	$(BIN)/python ops/chaos/run.py --seed 1
 
-server: .venv/installed
+# Compiled first, or under PYTHONDONTWRITEBYTECODE each of thousands of processes would do it.
+ready: .venv/installed
+	@$(BIN)/python -m compileall -q src flows workers
 	@sh ops/install-server.sh $(BIN)/python
 
 .venv/installed: pyproject.toml constraints.txt
