@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+import httpx2
 import psutil
 
 from at_scale import client
@@ -45,7 +46,8 @@ def starting(site):
     site.python("-c", "from flows.main import *; main.delay({}).get()")
     yield "From `duly up` to the first result", f"{time.perf_counter() - began:.2f} s"
     until(lambda: "ready" in up.log.read_text())
-    # BROWSE
+    with httpx2.Client(trust_env=False, follow_redirects=True) as browser:
+        browser.get(site.json("dashboard")["url"]).raise_for_status()
     time.sleep(5)
     server = [p for p in psutil.process_iter(["cwd"]) if "/.duly" in (p.info["cwd"] or "")]
     members = {*family(up), *(p for p in server if p.info["cwd"].startswith(str(site.root)))}
