@@ -78,7 +78,7 @@ def _play(
     again = [name for name, count in starts.items() if count > 1]
     say(f"\n{view.output}\n")
     say(
-        f"By the steps' own journal, {len(starts) - len(again)} of {len(view.steps)} steps ran exactly once."
+        f"By the steps' own journal, {len(starts) - len(again)} of {len(starts)} steps ran exactly once."
     )
     say(
         f"Cut off by the kill, and run again: {', '.join(again) or 'none, as it fell between two steps'}."
