@@ -68,3 +68,14 @@ def test_a_delivery_recovers_although_one_channel_had_nothing_to_send(
     chat.script.append(403)
     post.publish(f"[job]\ncapsule.repo = '{clone}'\ncommand = 'echo Hi'\ndeliver = {channels}")
     assert [post.start().state, post.start().state, post.inbox] == ["failed", "succeeded", []]
+
+
+def test_what_had_nothing_to_approve_is_not_sent_unapproved_later(post, github, clone, chat):
+    post.publish(
+        f"job = {{ capsule.repo = '{clone}', command = 'echo Hi', deliver = 'pr', approve = true }}"
+    )
+    run = post.start()
+    assert run.delivery.state == "silent"
+    post.policies(f"channels.pr = '{chat.apprise_url}'")
+    run = post.kit.retry(run, from_step="deliver")
+    assert (run.delivery.state, chat.requests) == ("awaiting approval", [])

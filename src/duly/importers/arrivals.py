@@ -68,7 +68,8 @@ class Arrivals:
         if fault := fault_of(policy, self.settings, self._root):
             notes.append(f"It cannot run yet: {fault}")
         if entry.announces and (held := held_hours(policy, self.settings, time.time())):
-            notes.append(f"Once it delivers to a chat, {held}, unless it is `urgent`.")
+            when = "In quiet hours" if policy.deliver else "Once it delivers to a chat"
+            notes.append(f"{when}, {held}, unless it is `urgent`.")
         if not entry.enabled:
             notes.append("It was turned off, so `duly resume --imported` leaves it paused.")
         self.tables[name] = table | {"paused": True, "imported": origins.mark(self._source, entry)}
