@@ -1,6 +1,6 @@
 """The errors that duly raises. Each message names the thing, the value and the fix."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 
 
@@ -49,6 +49,12 @@ class Final(DulyError):
 
 class Skip(Exception):
     """Raise it in a step to end the run as skipped, or inside `each` to leave one item out."""
+
+
+def worded(error: Mapping[str, object]) -> str:
+    """Put a recorded error on one line. That an error is `Final` says nothing of what went wrong."""
+    kind, message = error["type"], error["message"]
+    return str(message) if kind == "Final" and message else f"{kind}: {message}".removesuffix(": ")
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

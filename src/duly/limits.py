@@ -34,6 +34,7 @@ EACH_ITEMS = Limit("DULY_MAX_EACH_ITEMS", 1_000_000, "items", "Split the work am
 CANVAS_DEPTH = Limit("DULY_MAX_CANVAS_DEPTH", 100, "levels", "Nest it less deeply")
 EVENT_BYTES = Limit("DULY_MAX_EVENT_BYTES", 2**20, "bytes", "Pass a path or a URL instead")
 HOOK_BYTES = Limit("DULY_MAX_HOOK_BYTES", 4 * 2**20, "bytes", "Send a link to the data instead")
+UNVERIFIED_BYTES = Limit("DULY_MAX_UNVERIFIED_BYTES", 64 * 2**20, "bytes", "Send it again later")
 BACKLOG_BYTES = Limit("DULY_MAX_BACKLOG_BYTES", 256 * 2**20, "bytes", "Let the job catch up")
 MESSAGE_PARTS = Limit("DULY_MAX_MESSAGE_PARTS", 100, "parts", "Send a summary or a link instead")
 JOBS = Limit("DULY_MAX_JOBS", 100_000, "jobs", "Let one job fan out with each()")

@@ -3,20 +3,28 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+import threading
+import time
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
+
+from duly.secret_places import secrets_in
 
 _SECRET_NAME = re.compile(
     r"TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL|(^|_)(API)?KEY($|_)|(^|_)DSN$|AUTHORIZATION", re.I
 )
 # Not across JSON's strings or its escaped line ends, nor from a port to an address in the query.
 _URL_PASSWORD = re.compile(r'(?<=://)([^/\s:@"\\?#]{0,200}):(?!\d+[?#])[^/\s@"\\]{1,500}@')
-_TELLING_NAME = re.compile(r"(^|_)(PASS|PASSPHRASE|AUTH)($|_)|_PWD$|WEBHOOK", re.I)
+_TELLING_NAME = re.compile(r"(^|_)(PASS|PASSPHRASE|AUTH)($|_)|_PWD$|WEBHOOK|^OTEL_.*HEADERS$", re.I)
 _TELLING_VALUE = re.compile(r"^(sk-|gh[pousr]_|github_pat_|xox[a-z]-|AKIA|eyJ)\S{12}|://hooks\.")
 _SHORTEST = 8  # anything shorter would also match ordinary words
+_LOOK_SECONDS = 0.1
 _learned: dict[str, str] = {}
+_look: Callable[[], None] | None = None
+_next_look = 0.0
+_thread = threading.local()
 
 
 @lru_cache(maxsize=1)
@@ -49,11 +57,24 @@ def learn(value: str | None, name: str) -> None:
         _learned[value] = f"[{name}]"
 
 
-def learn_from(table: Mapping[str, Any], where: str = "") -> None:
-    """Learn each value of a settings table that has a secret's name, at any depth."""
+def watch(look: Callable[[], None]) -> None:
+    """Have `look` learn what is new before text is redacted. A step with no text pays nothing."""
+    global _look, _next_look
+    if look != _look:
+        _look, _next_look = look, 0.0
+
+
+def learn_from(table: Mapping[str, Any], variables: Mapping[str, str] = os.environ) -> None:
+    """Learn what stands in a secret's place in a policy file, or has a secret's name."""
+    for value, name in secrets_in(table, variables):
+        learn(value, name)
+    _learn_named(table)
+
+
+def _learn_named(table: Mapping[str, Any], where: str = "") -> None:
     for key, value in table.items():
         if isinstance(value, Mapping):
-            learn_from(value, f"{where}{key}.")
+            _learn_named(value, f"{where}{key}.")
         elif isinstance(value, str) and key != "token_url":
             value = os.path.expandvars(value) if "${" in value else value
             if "${" not in value and _is_secret(key.replace("-", "_"), value):
@@ -79,9 +100,23 @@ def looks_secret(name: str, value: str) -> bool:
 
 def redact(text: str) -> str:
     """Replace each secret with its variable's name, and hide the passwords in URLs."""
+    if time.monotonic() >= _next_look:
+        _look_again()
     for value, name in _secrets(len(os.environ) + len(_learned)):
         text = text.replace(value, name)
     return _URL_PASSWORD.sub(r"\1:***@", text) if "://" in text else text
+
+
+def _look_again() -> None:
+    global _next_look
+    if not _look or getattr(_thread, "looking", False):  # a warning about `.env` comes back here
+        return
+    began, _thread.looking = time.monotonic(), True
+    try:
+        _look()
+    finally:
+        _thread.looking = False
+    _next_look = began + _LOOK_SECONDS  # only now, or another thread would pass meanwhile
 
 
 def storable(text: str, most: int) -> str:

@@ -1,20 +1,24 @@
 """A workspace: the folder that holds a deployment's flows, jobs and data."""
 
 import hashlib
+import json
 import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
 from dotenv import dotenv_values, load_dotenv
 
+from duly import secrets
 from duly.errors import UsageError
 
 # Common folder names alone would claim other projects, so each needs a file of its kind.
 _SIGNS = ("beat/*.toml", "flows/*.py", "workers/__init__.py", ".duly/data")
 _from_dotenv: set[str] = set()
+LAST_GOOD = "last-good.json"  # under .duly: what the files last said without a fault
 
 
 def environment_as_given() -> dict[str, str]:
@@ -46,12 +50,16 @@ class Workspace:
 
     def load_env(self) -> None:
         """Add the variables in `.env` that the environment does not set already."""
+        secrets.watch(self._look_for_secrets)
         try:
             given = set(os.environ)
             load_dotenv(self.root / ".env", encoding="utf-8-sig")
             _from_dotenv.update(os.environ.keys() - given)
         except UnicodeDecodeError:
             raise UsageError(f"{self.root / '.env'} is not UTF-8. Save it as UTF-8.") from None
+
+    def _look_for_secrets(self) -> None:
+        _learn_secrets(self, (*self.stamps("policies/**/*.toml", ".env"), len(os.environ)))
 
     def reload_env(self) -> None:
         """Take up an edit of `.env`. Other threads never see a variable gone that has stayed."""
@@ -93,3 +101,25 @@ class Workspace:
             for path in base.rglob(pattern)
             if not any(part.startswith(".") for part in path.relative_to(base).parts)
         )
+
+
+@lru_cache(maxsize=1)
+def _learn_secrets(workspace: Workspace, version: object) -> None:
+    """A file's fault is for its reader to report. Its secrets are then those that it last had."""
+    import tomllib
+
+    texts, edited = list[str](), dict[str, str]()
+    with suppress(OSError, ValueError):
+        values = dotenv_values(workspace.root / ".env", encoding="utf-8-sig")
+        edited = {name: value for name, value in values.items() if value}
+    for path in workspace.files("policies", "*.toml"):
+        with suppress(OSError, ValueError):
+            texts.append(path.read_text(encoding="utf-8-sig"))
+    with suppress(OSError, ValueError, KeyError):
+        texts += json.loads((workspace.root / ".duly" / LAST_GOOD).read_bytes())[
+            "policies"
+        ].values()
+    for text in texts:
+        with suppress(ValueError, RecursionError):
+            secrets.learn_from(table := tomllib.loads(text))
+            secrets.learn_from(table, edited)

@@ -138,3 +138,23 @@ def test_a_job_that_could_not_deliver_is_refused_as_it_loads(post, options, mess
     post.policies("channels.pr.pull_request = 'acme/site'")
     post.write("beat/jobs.toml", f"[job]\ncommand = 'date'\n{options}")
     assert message in post.catalogue.problems[0]
+
+
+def test_a_held_question_is_withdrawn_once_it_is_answered(post, owner):
+    post.at("2027-03-01T02:00Z")
+    post.job("Draft", more="approve = true\n[bad]\ncommand = 'false'")
+    answered, _, _ = post.start(), post.start(), post.start("bad")
+    post.alert()
+    post.kit.approve(answered)
+    post.ledger.outbox.awake(3600)
+    post.kit.advance("10m")
+    (waiting,) = (item for item in post.inbox if item.draft)
+    said = "\n".join(owner.texts)
+    assert (said.count("Send this"), waiting.id in said, "bad: it is" in said) == (1, True, True)
+
+
+def test_show_has_the_text_as_it_was_edited(post, capsys):
+    post.job("Draft", more="approve = true")
+    run = post.kit.approve(post.start(), edit="Better")
+    drawing.draw(*runs.show(post.ledger, run.id))
+    assert "edited by test to\n  Better" in capsys.readouterr().out

@@ -114,7 +114,7 @@ def test_a_cutover_starts_the_events_that_a_failed_poll_gave_back(desk):
     ("options", "work", "expected"),
     [
         ('every = "15m"', lambda n: "news", ("keep", 0, 450)),
-        ('every = "15m"', lambda n: None, ("keep", 0, 450)),
+        ('every = "15m"', lambda n: None, ("keep", 1, 450)),
         ('every = "15m"', lambda n: "NO_REPLY" if n % 4 else "news", ("event", 0.75, 450)),
         ('every = "1d"\nwhen = "false"', lambda n: "news", ("slow", 1, 43_200)),
         ('cron = "0 0,6 * * *"', lambda n: "news", ("keep", 0, 27_000)),

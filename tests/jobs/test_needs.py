@@ -93,3 +93,10 @@ def test_a_job_that_was_on_says_so_when_it_goes_off(office, monkeypatch):
     monkeypatch.setenv("MAILBOX", "mine")
     office.publish()
     assert inbox.items(office.ledger) == []
+
+
+def test_a_job_is_off_while_a_variable_in_its_env_is_unset(office, monkeypatch):
+    office.publish(HOURLY + 'command = "echo ${OWN}"\nenv = { K = "${MAILBOX}" }')
+    assert needs(office) == {"poll": ["MAILBOX"]}
+    monkeypatch.setenv("MAILBOX", "mine")
+    assert needs(office) == {"poll": []}

@@ -7,7 +7,7 @@ import pytest
 from duly import current_run, flow, sleep, step
 from duly.errors import DulyError, UsageError
 from duly.ledger import Ledger, Link, snapshots
-from duly.operations import backups, inbox, restoring, runs
+from duly.operations import backups, doctor, inbox, jobs, restoring, runs, status
 from duly.server import PrivateServer
 from duly.workspace import Workspace
 from hosts.servers import PASSWORD, SENTINEL_PASSWORD, Farm, certify
@@ -247,3 +247,24 @@ def test_a_live_deployment_moves_to_a_new_workspace_with_its_private_server(site
         assert new.marks("first") == []
     finally:
         new.close()
+
+
+def test_every_account_of_the_schedules_says_that_a_restore_holds_them(office, restore):
+    office.publish("[tick]\ncron = '0 * * * *'\ncommand = 'true'", at="2027-03-01T00:30Z")
+    item = restore()().item
+    office.tick("2027-03-01T01:05Z")
+    said = [
+        *jobs.overview(office, "tick")[0].notes,
+        jobs.why(office, "tick", 1)[0].why,
+        status.status(office.ledger).hold,
+        *(f"{x.message} {x.fix}" for x in doctor._restore(office)),
+    ]
+    assert ["restore" in x and f"duly approve {item}" in x for x in said] == [True] * 4
+
+
+@pytest.mark.parametrize("name", ["new/nightly", "v1.2/"])
+def test_a_backup_makes_the_folder_that_it_is_given(office, retain, tmp_path, name):
+    for hour in (1, 2):
+        office.tick(f"2027-03-01T0{hour}:00Z")
+        backups.backup(office, f"{tmp_path}/{name}")
+    assert len(list((tmp_path / name).glob("duly-*.tar"))) == 2

@@ -21,7 +21,7 @@ from duly.policies.budgets import Budget
 from duly.policies.files import read_toml
 from duly.policies.jobs import JobPolicy
 from duly.policies.settings import Settings, policy_texts, settings_of
-from duly.workspace import Workspace
+from duly.workspace import LAST_GOOD, Workspace
 
 _TRIGGERS = ("cron", "every", "at", "after", "on")
 _reading = Lock()
@@ -69,7 +69,7 @@ def current_rules() -> Rules:
 
 @lru_cache(maxsize=1)
 def _read(workspace: Workspace, version: object) -> Rules:
-    file = workspace.private() / "last-good.json"
+    file = workspace.private() / LAST_GOOD
     kept: dict[str, Any] = {"jobs": {}}
     with suppress(OSError, ValueError):
         kept = json.loads(file.read_bytes())

@@ -9,12 +9,12 @@ from duly.cli.options import deployment, json_option
 
 
 @click.command()
-@click.argument("file", required=False, type=click.Path(path_type=Path))
+@click.argument("file", required=False, type=click.Path())
 @json_option
-def backup(file: Path | None, as_json: bool) -> None:
+def backup(file: str | None, as_json: bool) -> None:
     """Copy the ledger, archive and reports to one file.
 
-    FILE may be a folder. By default it is .duly/backups.
+    FILE may be a folder, which is made if need be. By default it is .duly/backups.
     """
     from duly.operations.backups import backup
 

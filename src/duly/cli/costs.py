@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from duly.cli import backups, output
-from duly.cli.options import deployment, json_option
+from duly.cli.options import Days, deployment, json_option
 from duly.operations.words import cost_text as cost_text
 
 if TYPE_CHECKING:
@@ -21,9 +21,7 @@ _HEADER = ("Job", "Cost", "Share", "Runs", "Trend", "Skipped", "Saved", "Models"
 
 
 @click.command()
-@click.option(
-    "--days", type=click.IntRange(1, 200), default=7, show_default=True, help="Today is the last."
-)
+@click.option("--days", type=Days(1, 200), default=7, show_default=True, help="Today is the last.")
 @click.option("--format", "form", type=click.Choice(["table", "markdown", "csv", "json"]))
 @json_option
 def costs(days: int, form: str | None, as_json: bool) -> None:

@@ -58,11 +58,18 @@ def draw(run: RunView, rows: list[StepView]) -> None:
     if run.error:
         click.echo("\n" + plain(run.traceback or run.error).rstrip())
     elif run.state == "succeeded":
-        lines = value_text(run.output).splitlines() or [""]
-        more = len(lines) > 40 or any(len(line) > 500 for line in lines[:40])
-        shown = "\n".join(line[:500] for line in lines[:40]) + "\n… --json has all of it" * more
-        click.echo("\noutput\n" + textwrap.indent(shown, "  "))
+        _print_value("output", run.output)
+    for row in rows:
+        if row.decision and row.decision["edited"]:
+            _print_value(f"edited by {one_line(row.decision['by'])} to", row.output)
     deliveries.print_unsent(run)
+
+
+def _print_value(title: str, value: object) -> None:
+    lines = value_text(value).splitlines() or [""]
+    more = len(lines) > 40 or any(len(line) > 500 for line in lines[:40])
+    shown = "\n".join(line[:500] for line in lines[:40]) + "\n… --json has all of it" * more
+    click.echo(f"\n{title}\n" + textwrap.indent(shown, "  "))
 
 
 def _cells(row: StepView) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import click
 
 from duly.cli import output
-from duly.cli.options import Seconds, deployment, json_option
+from duly.cli.options import Days, Seconds, deployment, json_option
 
 
 @click.command()
@@ -60,9 +60,10 @@ def events(hook: str | None, id: str | None, limit: int, as_json: bool) -> None:
 @json_option
 def replay(hook: str, ids: tuple[str, ...], as_json: bool) -> None:
     """Run a hook's jobs again for stored events."""
-    from duly.operations import events
+    from duly.operations import events, hooks
 
     here = deployment()
+    hooks.wiring_of(here, hook)  # refuses a name that is no hook's
     for id in ids:  # a mistyped one must not leave half of them replayed
         events.show(here.ledger, hook, id)
     runs = [run for id in dict.fromkeys(ids) for run in events.replay(here, hook, id)]
@@ -71,7 +72,7 @@ def replay(hook: str, ids: tuple[str, ...], as_json: bool) -> None:
 
 @click.command()
 @click.argument("hook")
-@click.option("--since", type=Seconds(), default="7d", show_default=True)
+@click.option("--since", type=Seconds(needs_unit=True), default="7d", show_default=True)
 @json_option
 def compare(hook: str, since: float, as_json: bool) -> None:
     """Compare a hook's receipts with its poll's. Exits 1 unless they agree."""
@@ -114,7 +115,7 @@ def cutover(hook: str, back: bool, as_json: bool) -> None:
 
 @click.command()
 @click.argument("name", required=False)
-@click.option("--days", type=click.IntRange(1), default=30, show_default=True)
+@click.option("--days", type=Days(1), default=30, show_default=True)
 @json_option
 def advise(name: str | None, days: int, as_json: bool) -> None:
     """Say which jobs have outgrown their clock."""

@@ -55,10 +55,22 @@ class Moment(click.ParamType[datetime]):
 class Seconds(click.ParamType[float]):
     name = "TIME"
 
+    def __init__(self, *, needs_unit: bool = False) -> None:
+        self._needs_unit = needs_unit  # where nobody means seconds
+
     def convert(self, value: Any, param: Any, ctx: Any) -> float:
         from duly.policies.durations import seconds
 
+        if self._needs_unit and value.isdecimal() and float(value):
+            self.fail(f"{value} needs a unit: write {value}m, {value}h or {value}d.")
         try:
             return seconds(float(value) if value.isdecimal() else value)
         except ValueError as error:
             self.fail(f"{value!r}: {error}.")
+
+
+class Days(click.IntRange):
+    """A number of days, with or without its unit."""
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> int:
+        return int(super().convert(str(value).removesuffix("d"), param, ctx))

@@ -70,7 +70,14 @@ def reject(item: str, as_json: bool, **how: Any) -> None:
 
 
 @click.command()
-@click.option("--for", "length", type=Seconds(), default="2h", show_default=True, help="0 ends it.")
+@click.option(
+    "--for",
+    "length",
+    type=Seconds(needs_unit=True),
+    default="2h",
+    show_default=True,
+    help="0 ends it.",
+)
 @json_option
 def awake(length: float, as_json: bool) -> None:
     """Release held messages, and suspend quiet hours for a while."""

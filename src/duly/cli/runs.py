@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 _STATES = ("queued", "running", "waiting", "succeeded", "skipped", "failed", "cancelled")
 _state = click.option("--state", type=click.Choice(_STATES), help="Only runs in this state.")
-_since = click.option("--since", type=Seconds(), help="Only runs created in the last 2h, 7d, ...")
+_since = click.option(
+    "--since", type=Seconds(needs_unit=True), help="Only runs created in the last 2h, 7d, ..."
+)
 _name = click.option("--name", help="Every run of this job or flow.")
 _follow = click.option(
     "-f", "--follow", is_flag=True, help="Print each step, and wait for the end."
@@ -121,11 +123,13 @@ def list_runs(
     """List runs, newest first."""
     from duly.operations import runs
 
-    views = runs.recent(deployment().ledger, runs.Filter(name, state, since), limit, full=as_json)
+    here = deployment()
+    views = runs.recent(here.ledger, runs.Filter(name, state, since), limit, full=as_json)
     if as_json:
         return output.print_json(views)
     if not views:
-        return click.echo("No runs match." if name or state or since else "No runs yet.")
+        hint = runs.hint_for(here, name) if name else ""
+        return click.echo(f"No runs match.{hint}" if name or state or since else "No runs yet.")
     rows = (
         (
             view.id,

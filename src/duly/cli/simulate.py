@@ -10,7 +10,7 @@ import click
 
 from duly.cli import output
 from duly.cli.costs import cost_text
-from duly.cli.options import Moment, Seconds, deployment, json_option
+from duly.cli.options import Days, Moment, Seconds, deployment, json_option
 
 if TYPE_CHECKING:
     from duly.operations.simulation.findings import Simulation
@@ -22,9 +22,11 @@ _MARKS |= {"cancelled": "c", "missed": "m", "failed": "x"}
 
 
 @click.command()
-@click.option("--days", type=click.IntRange(1, 400), default=7, show_default=True)
+@click.option("--days", type=Days(1, 400), default=7, show_default=True)
 @click.option("--from", "start", type=Moment(), help="By default now.")
-@click.option("--outage", type=Seconds(), default="0", help="Stop everything for so long: 6h.")
+@click.option(
+    "--outage", type=Seconds(needs_unit=True), default="0", help="Stop everything for so long: 6h."
+)
 @click.option("--outage-at", type=Moment(), help="When the outage begins. By default halfway.")
 @click.option(
     "--failure-rate",

@@ -88,6 +88,7 @@ def status(as_json: bool) -> None:
         *(workers or [("worker", "none is running; `duly up` starts one")]),
         ("beat", "running" if now.beat else "not running, so no job fires"),
         ("runs", f"{now.runs:,} recorded, {now.open:,} not ended, {now.inbox:,} in the inbox"),
+        *([("warning", now.hold)] if now.hold else []),
         *(("warning", f"no worker knows {lack}; {lack.count:,} waiting") for lack in now.unserved),
     ]
     output.print_json(now) if as_json else output.print_table([], rows)

@@ -1,5 +1,6 @@
 """Turns the alerts that the ledger has posted into runs, which send them like any other message."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import product
 
@@ -9,7 +10,7 @@ from duly.agents.rules import current_rules
 from duly.celery.canvas import compile_canvas
 from duly.celery.engine import Engine
 from duly.delivery.canvas import deliver
-from duly.errors import Conflict, UsageError
+from duly.errors import Conflict, UsageError, worded
 from duly.graph import Graph
 from duly.ledger import Launch, Ledger, Record, notices
 from duly.ledger.outbox import ALERT
@@ -32,14 +33,29 @@ def dispatch(engine: Engine) -> list[str]:
         channels = [x for x in settings.alert_channels if not needs.unset(settings.channels[x])]
         for (number, name), critical in product(enumerate(channels), (True, False)):
             chosen = (alert for alert in alerts if bool(alert.get("critical")) == critical)
-            words = (_words(ledger, alert, own=settings.channels[name].own) for alert in chosen)
-            if text := "\n\n".join(filter(None, words)):
+            for suffix, message in _messages(ledger, chosen, own=settings.channels[name].own):
                 chain = compile_canvas(deliver(name, urgent=critical), ALERT)
-                launch = Launch(ALERT, Graph(engine.bind(chain, None)), to_json([[text], {}]))
+                launch = Launch(ALERT, Graph(engine.bind(chain, None)), to_json([[message], {}]))
                 with suppress(Conflict):  # another scheduler was first, and worded it otherwise
-                    run = f"{ALERT}@{batch}-{number}{'-critical' * critical}"
+                    run = f"{ALERT}@{batch}-{number}{'-critical' * critical}{suffix}"
                     started.append(ledger.runs.submit(launch, run))
     return started
+
+
+def _messages(
+    ledger: Ledger, alerts: Iterable[Record], *, own: bool
+) -> Iterator[tuple[str, str | Record]]:
+    """Yield messages with their ids' endings. A question goes alone, so that it can be withdrawn."""
+    news = []
+    for place, alert in enumerate(alerts):
+        if not (text := _words(ledger, alert, own=own)):
+            continue
+        if alert["kind"] == "question" and alert.get("run"):
+            yield f"-q{place}", {"text": text, "question": [alert["run"], alert["address"]]}
+        else:
+            news.append(text)
+    if news:
+        yield "", "\n\n".join(news)
 
 
 def _words(ledger: Ledger, alert: Record, *, own: bool) -> str | None:
@@ -57,6 +73,6 @@ def _words(ledger: Ledger, alert: Record, *, own: bool) -> str | None:
         lines.append(f"duly approve {item}, or duly reject {item}")
     elif run and (record := ledger.runs.find(run)):
         if error := ledger.values.read(run, record.get("error")):
-            lines.append(storable(f"{error['type']}: {error['message']}", 400))
+            lines.append(storable(worded(error), 400))
         lines.append(f"duly {'retry' if 'worked' in record else 'show'} {run}")
     return "\n".join(lines)

@@ -14,12 +14,10 @@ from duly.errors import UsageError
 from duly.ledger import Record
 from duly.ledger.outbox import ALERT
 from duly.ledger.work import split_address
-from duly.policies import needs
 from duly.policies.durations import in_words
-from duly.policies.files import expand
 from duly.runtime.attempt import Pause
 from duly.runtime.context import current_attempt, current_run
-from duly.secrets import learn, redact, storable
+from duly.secrets import redact, storable
 from duly.stages.reports import as_text
 
 _SENDERS = {  # imported on use: Apprise alone takes a quarter of a second
@@ -54,9 +52,9 @@ class Courier:
         self._ledger, self.settings = self._attempt.shift.ledger, current_rules().settings
         # Part of each key, so that work which a person has run anew is a message of its own.
         self._digest = hashlib.sha256(to_json(value)).hexdigest()
-        for name, channel in self.settings.channels.items():
-            if not needs.unset(url := channel.url or channel.webhook or ""):
-                learn(expand(url, name), f"channels.{name}")
+        self._question: list[str] | None = None  # the run and address of the step that asks
+        if self._run.name == ALERT and isinstance(value, dict):
+            value, self._question = value["text"], value["question"]
         value = (
             redact(value) if isinstance(value, str) else from_json(redact(to_json(value).decode()))
         )
@@ -101,7 +99,7 @@ class Courier:
         return f"{name} {ALERT}" if self._run.name == ALERT else name
 
     def _try(self, sender: Sender, progress: Progress, urgent: bool, approve: bool) -> Progress:
-        if not (parts := sender.parts()):
+        if not (parts := sender.parts()) or (not progress.sent and self._is_answered()):
             return Progress("silent")
         if (approve or sender.is_public) and not self._was_approved():
             again = f"`duly retry {self._run.id} --from draft` asks for it"
@@ -183,6 +181,13 @@ class Courier:
             self._ledger.notices.post(f"channel:{sender.name}", sender.name, text)
             progress.alerted = True
         return replace(progress, state="retrying", until=until)
+
+    def _is_answered(self) -> bool:
+        if not self._question:
+            return False
+        run, address = self._question
+        step = self._ledger.history.fields(run, "step", [address]).get(address, {})
+        return step.get("wait") != "person"
 
     def _was_approved(self) -> bool:
         """Whether the `draft` step before this one took its branch. A URL can change meanwhile."""

@@ -9,7 +9,7 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any
 
-from duly.errors import NotFound
+from duly.errors import NotFound, worded
 from duly.ledger import Ledger, Record
 from duly.ledger.feeds import JOURNAL, Feed
 from duly.workspace import Workspace
@@ -51,7 +51,7 @@ def _line(ledger: Ledger, event: dict[str, Any]) -> str:
         fields["took"] = f"{(event['at'] - event['started']) / 1000:.3f}s"
     with suppress(NotFound):  # the run has left the ledger, and its line must not hold up the rest
         if error := ledger.values.read(event.get("run", ""), event.get("error")):
-            fields["error"] = f"{error['type']}: {error['message']}"[:500]
+            fields["error"] = worded(error)[:500]
     fields["reason"] = event.get("text")
     pairs = (f"{key}={_word(text)}" for key, text in fields.items() if text)
     return " ".join([_time(event["at"] / 1000), *pairs])

@@ -46,8 +46,8 @@ class Needs:
         return list(dict.fromkeys(name for need in needs for name in self._unset(need)))
 
     def lacks(self, policy: JobPolicy) -> list[str]:
-        """Return those, and what is unset of its capsule, channels, hook and its models' keys."""
-        found = self.declared(policy) + unset(policy.capsule)
+        """Return those, and what is unset of its capsule, env, channels, hook and its models' keys."""
+        found = self.declared(policy) + unset([policy.capsule, policy.env])
         found += unset([self._settings.channels.get(name) for name in policy.deliver])
         found += self._settings.hooks[policy.on].lacks() if policy.on else []
         prompts = [prompt for name in _tasks(policy) for prompt in self._task(name)[1]]

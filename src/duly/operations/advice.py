@@ -43,12 +43,13 @@ def advise(deployment: Deployment, name: str | None = None, days: float = 30) ->
 
 
 def _advise(ledger: Ledger | None, job: Job, days: float) -> Advice:
-    runs, empty, timeouts = [], [], 0
+    runs, empty, timeouts, mute = [], [], 0, False
     if ledger:
         since = (ledger.history.now() - days * 86_400) * 1000
         latest = islice(ledger.history.runs(job.name), _MOST_RUNS)
         runs = [x for x in takewhile(lambda x: x["created"] >= since, latest) if _has_worked(x)]
-        empty, timeouts = _empty(ledger, job, runs), sum(_timed_out(ledger, x) for x in runs)
+        empty, mute = _empty(ledger, job, runs)
+        timeouts = sum(_timed_out(ledger, x) for x in runs)
     costs = [Total.of(run.get("spend", {})).cost for run in empty]
     advice = Advice(
         job.name,
@@ -60,7 +61,7 @@ def _advise(ledger: Ledger | None, job: Job, days: float) -> Advice:
         timeouts,
         _delay(job, ledger.history.now() if ledger else 0),
     )
-    advice.advice, advice.why = _verdict(job, advice)
+    advice.advice, advice.why = _verdict(job, advice, mute=mute)
     return advice
 
 
@@ -71,14 +72,19 @@ def _has_worked(run: Record) -> bool:
     return over and "started" in run and not trial
 
 
-def _empty(ledger: Ledger, job: Job, runs: list[Record]) -> list[Record]:
+def _empty(ledger: Ledger, job: Job, runs: list[Record]) -> tuple[list[Record], bool]:
+    """Return the runs that found nothing, and whether that rests on a job that never prints."""
     done = [run for run in runs if run["state"] == "succeeded" or "worked" in run]
-    silent = [x for x in done if is_silent(ledger.values.read(x["id"], x.get("output")))]
-    # A backup never prints anything, and is not idle for that.
-    speaks = (
-        len(silent) < len(done) or job.policy.deliver or not (job.policy.command or job.policy.flow)
-    )
-    return [run for run in runs if run["state"] == "skipped"] + (silent if speaks else [])
+    silent, speaks = [], bool(job.policy.deliver or not (job.policy.command or job.policy.flow))
+    for run in done:
+        output = ledger.values.read(run["id"], run.get("output"))
+        silent += [run] if is_silent(output) else []
+        speaks = speaks or not is_silent(output) or bool(output and str(output).strip())
+    skipped = [run for run in runs if run["state"] == "skipped"]
+    # With a gate to go by, a run that passed it had work.
+    if skipped and not speaks:
+        return skipped, False
+    return skipped + silent, bool(done) and not speaks
 
 
 def _timed_out(ledger: Ledger, run: Record) -> bool:
@@ -92,7 +98,7 @@ def _delay(job: Job, now: float) -> float | None:
     return sum(gap * gap for gap in gaps) / (2 * sum(gaps)) if gaps else None
 
 
-def _verdict(job: Job, facts: Advice) -> tuple[str, str]:
+def _verdict(job: Job, facts: Advice, *, mute: bool) -> tuple[str, str]:
     policy, share = job.policy, f"{facts.empty_share:.0%} of its runs found nothing"
     if facts.timeouts >= 3 and facts.timeouts >= facts.runs / 5:
         return "batch", (
@@ -103,6 +109,8 @@ def _verdict(job: Job, facts: Advice) -> tuple[str, str]:
         return "keep", f"It takes {_FEWEST_RUNS} runs to tell."
     if policy.reconcile:
         return "keep", f"It is the safety net of {policy.reconcile}, and should find nothing."
+    if mute:  # a backup never prints anything, and is not idle for that
+        return "keep", "It never prints anything. If it can be idle, have it print NO_REPLY then."
     if facts.empty_share < 0.5 or facts.delay_seconds is None:
         return "keep", "Most of its runs have work to do."
     gated = policy.when or policy.hydrate

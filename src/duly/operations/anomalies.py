@@ -48,7 +48,7 @@ def _too_often(job: Job, days: dict[date, Day], zone: ZoneInfo) -> str | None:
         slots = islice(takewhile(end.__gt__, job.policy.slots(start - 1)), spent.runs)
         if extra := min(spent.unscheduled, spent.runs - len(list(slots))):
             extras[day] = extra
-            cost += extra * spent.total.usd / spent.runs
+            cost += extra * spent.total.usd / (spent.runs + spent.samples)
     if not extras:
         return None
     when = ", ".join(f"{count} on {day}" for day, count in extras.items())
@@ -62,6 +62,7 @@ def _other_model(job: Job, days: dict[date, Day]) -> str | None:
     policy = job.policy
     if not (policy.prompt or policy.prompt_file) or not (tier := tier_of(policy, job.settings)):
         return None
+    days = {day: x for day, x in days.items() if not x.samples}  # a trial's spend is mixed in
     used = {model for day in days.values() for model in day.models if "/" in model}
     if policy.runner == "duly":
         others = used - set(tier.models)

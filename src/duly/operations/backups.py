@@ -29,15 +29,22 @@ class Backup:
     archive_files: int
 
 
-def backup(deployment: Deployment, file: Path) -> Backup:
-    """Write a backup while everything runs. `file` may be a folder, to have it named by the time."""
+def backup(deployment: Deployment, to: Path | str) -> Backup:
+    """Write a backup while everything runs. In a folder, it is named by the time.
+
+    A path that does not exist is a folder to be made, unless it ends in a suffix such as `.tar`.
+    """
     ledger = deployment.ledger
     taken = datetime.fromtimestamp(ledger.history.now(), UTC)
     _check_archive(ledger, taken)
-    file = (file / f"duly-{taken:%Y%m%dT%H%M%SZ}.tar" if file.is_dir() else file).absolute()
+    path = Path(to).absolute()
+    is_folder = path.is_dir() or str(to).endswith("/") or not (path.suffix or path.exists())
+    file = path / f"duly-{taken:%Y%m%dT%H%M%SZ}.tar" if is_folder else path
     if file.exists():
         raise UsageError(f"{file} exists, and may be the only good backup. Choose another name.")
     try:
+        if is_folder:
+            path.mkdir(0o700, parents=True, exist_ok=True)
         # Only its owner can read it, and it has its name only once it is whole.
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=".duly-") as folder:
             draft = Path(folder, "backup")

@@ -67,6 +67,21 @@ def _hooks(deployment: Deployment) -> Findings:
             yield Finding("hooks", level, f"The hook {name} is off: {reason}")
 
 
+def _channels(deployment: Deployment) -> Findings:
+    from duly.policies.needs import unset
+
+    for name, channel in deployment.catalogue.settings.channels.items():
+        if channel.url and not unset(channel):
+            from duly.delivery.sender import Message
+            from duly.delivery.services import Service
+
+            try:
+                Service(name, channel, Message("doctor", "", None, "", ""))
+                yield Finding("channels", "ok", f"Apprise can read the URL of channel {name!r}.")
+            except DulyError as error:
+                yield Finding("channels", "error", str(error))
+
+
 def _models(deployment: Deployment) -> Findings:
     from duly.agents import LONG_PROMPT, unpriced
 
@@ -154,6 +169,12 @@ def _beat(deployment: Deployment) -> Findings:
         yield Finding("beat", "ok", "No job has a schedule, so no scheduler is needed.")
 
 
+def _restore(deployment: Deployment) -> Findings:
+    if hold := status.hold(deployment.ledger):
+        fix = "Read in `duly inbox` what may repeat, and approve it."
+        yield Finding("restore", "error", f"No job fires: {hold}.", fix)
+
+
 def _clocks(deployment: Deployment) -> Findings:
     deployment.ledger.history.now()  # connects, which would otherwise count as a difference
     before, theirs, after = time.time(), deployment.ledger.history.now(), time.time()
@@ -181,11 +202,13 @@ def _disk(deployment: Deployment) -> Findings:
 _CHECKS: dict[str, Callable[[Deployment], Findings]] = {
     "configuration": _configuration,
     "hooks": _hooks,
+    "channels": _channels,
     "models": _models,
     "persistence": _persistence,
     "eviction": _eviction,
     "workers": _workers,
     "beat": _beat,
+    "restore": _restore,
     "clocks": _clocks,
     "disk": _disk,
 }

@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 from statistics import median
 from typing import TYPE_CHECKING
 
-from duly.errors import DulyError, UsageError
+from duly.errors import DulyError, NotFound, UsageError
 from duly.ledger import Ledger
 from duly.ledger.arrivals import Arrival, Arrivals
 from duly.operations.address import may_have_hooks
@@ -59,7 +59,12 @@ def wirings(deployment: Deployment) -> dict[str, Wiring]:
 def wiring_of(deployment: Deployment, name: str) -> Wiring:
     from duly.jobs.hooks import Wiring
 
-    return Wiring(deployment.catalogue, name)
+    catalogue = deployment.catalogue
+    if name not in catalogue.settings.hooks and (job := catalogue.jobs.get(name)):
+        hook = job.policy.on or job.policy.polls or job.policy.reconcile
+        fix = f"Name its hook {hook!r}." if hook else "`duly retry RUN` repeats one of its runs."
+        raise NotFound(f"{name!r} is a job, and events belong to hooks. {fix}")
+    return Wiring(catalogue, name)
 
 
 def why_off(wiring: Wiring) -> str | None:

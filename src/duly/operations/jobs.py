@@ -10,7 +10,7 @@ from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
 from duly.ledger import Ledger, Record
-from duly.operations import runs
+from duly.operations import runs, status
 from duly.operations.deployment import Deployment
 from duly.operations.views import RunView, summary
 from duly.policies.durations import in_words
@@ -126,15 +126,17 @@ def _add_history(ledger: Ledger, views: list[JobView], late_after: float) -> Non
         ledger.jobs.paused(),
         ledger.jobs.cursors(names),
     )
-    beating = ledger.history.beat_is_running()
+    beating, hold = ledger.history.beat_is_running(), status.hold(ledger)
     for view in views:
         view.paused = view.paused or view.name in paused
         if run := latest.get(view.name):
             view.last_run, view.outcome = summary(ledger, run, values=False), outcome_of(run)
             if run["state"] == "queued" and now - run.get("slot", now) > late_after:
                 view.outcome = "late"
-        if not view.paused and 0 < cursors.get(view.name, now) < now - _OVERDUE:
-            view.notes.append("overdue: no scheduler is running")
+        if hold and view.next_run and not (view.paused or view.needs):
+            view.notes.append(hold)
+        elif not view.paused and 0 < cursors.get(view.name, now) < now - _OVERDUE:
+            view.notes.append(hold or "overdue: no scheduler is running")
         elif view.needs:
             view.notes += [ON_ELSEWHERE] * (beating and view.name in cursors)
         elif beating and view.next_run and view.name not in cursors:
@@ -165,7 +167,7 @@ def unrecorded(ledger: Ledger, job: Job) -> list[SlotView]:
     cursor, now = ledger.jobs.cursors([job.name]).get(job.name, -1), ledger.history.now()
     if 0 < cursor < now - _OVERDUE:
         due = [int(cursor), *islice(takewhile(now.__ge__, job.policy.slots(cursor)), 100_000)]
-        reason = (
+        reason = status.hold(ledger) or (
             f"no scheduler is running; the next to start applies catch_up = {job.policy.catch_up!r}"
         )
         return [SlotView(_at(due[0]), "unrecorded", reason, None, len(due), _at(due[-1]))]

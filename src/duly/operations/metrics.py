@@ -1,7 +1,7 @@
 """A deployment's figures for Prometheus. None is counted from runs, so their number costs nothing."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import accumulate
 from zoneinfo import ZoneInfo
@@ -24,9 +24,12 @@ _ENDINGS = ("succeeded", "skipped", "failed", "cancelled", "missed")
 class Metrics:
     """A collector, in prometheus-client's sense."""
 
-    def __init__(self, ledger: Ledger, settings: Settings | None) -> None:
+    def __init__(
+        self, ledger: Ledger, settings: Settings | None, on_hooks: Iterable[str] = ()
+    ) -> None:
         """Without `settings`, which may be unreadable, there are no figures of spend."""
         self._ledger, self._settings = ledger, settings
+        self._on_hooks = on_hooks  # jobs that the scheduler does not publish
 
     def collect(self) -> list[Metric]:
         try:
@@ -56,7 +59,7 @@ class Metrics:
         watchers, jobs = Watchers(self._ledger.link), list(self._ledger.jobs.published())
         watchers.keep_on("metrics")
         # A series that began at one would hide a job's first failure from increase().
-        counters = {job: dict[str, int]() for job in jobs} | watchers.counters()
+        counters = {job: dict[str, int]() for job in (*jobs, *self._on_hooks)} | watchers.counters()
         runs = Total("duly_runs", "Runs that have ended.", labels=["name", "state"])
         steps = Total("duly_step_failures", "Final failures of steps.", labels=["name"])
         took = HistogramMetricFamily(

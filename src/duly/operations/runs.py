@@ -60,6 +60,19 @@ def find(ledger: Ledger, text: str) -> Record:
     return ledger.history.records(ids)[0]
 
 
+def hint_for(deployment: Deployment, name: str) -> str:
+    """Return a sentence to follow another, if nothing has that name or has run under it."""
+    from duly.jobs.job import flow_names
+
+    if deployment.ledger.history.latest([name]):
+        return ""
+    try:
+        names = {*deployment.catalogue.jobs, *flow_names()}
+    except UsageError:  # history can be read while the definitions cannot
+        return ""
+    return "" if name in names else suggest(name, names)
+
+
 def matching(ledger: Ledger, wanted: Filter) -> Iterator[Record]:
     """Yield runs, newest first."""
     at: Cursor | None = Cursor()

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from duly.ledger import Ledger, keys
+from duly.ledger import Ledger, keys, notices
 from duly.ledger.link import without_secrets
 from duly.ledger.work import LEASE
 
@@ -47,6 +47,7 @@ class Status:
     open: int
     inbox: int
     unserved: list[Unserved]
+    hold: str | None
 
 
 def status(ledger: Ledger) -> Status:
@@ -61,7 +62,16 @@ def status(ledger: Ledger) -> Status:
         beat,
         **ledger.history.counts(),
         unserved=unserved(ledger),
+        hold=hold(ledger),
     )
+
+
+def hold(ledger: Ledger) -> str | None:
+    """Say so, while a restore waits for its approval."""
+    if not ledger.notices.get(keys.HOLD):
+        return None
+    item = notices.item_id(keys.HOLD, notices.ADDRESS)
+    return f"a restore holds the schedules; `duly approve {item}` releases them"
 
 
 def workers(ledger: Ledger) -> list[Worker]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from duly.errors import worded
 from duly.ledger import Ledger, Record
 from duly.ledger.spend import Total
 from duly.operations.deliveries import DeliveryView, delivery_of
@@ -115,7 +116,7 @@ def summary(ledger: Ledger, run: Record, *, values: bool = True) -> RunView:
 def error_of(ledger: Ledger, run: str, value: str | None) -> tuple[str | None, str | None]:
     if not (error := ledger.values.read(run, value)):
         return None, None
-    return f"{error['type']}: {error['message']}".removesuffix(": "), error.get("traceback")
+    return worded(error), error.get("traceback")
 
 
 def _why_it_waits(ledger: Ledger, run: Record) -> str | None:

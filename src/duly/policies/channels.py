@@ -1,5 +1,6 @@
 """Where messages go: the channels in `policies/`, and a job's options for delivering to them."""
 
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -7,7 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from duly.errors import DefinitionError, suggest
 from duly.policies.base import Policy
 from duly.policies.durations import TimeLimit, seconds
-from duly.policies.needs import FOR_A_SHELL
+from duly.policies.files import expand
+from duly.policies.needs import FOR_A_SHELL, unset
 from duly.policies.quiet import Quiet
 
 KINDS = ("url", "webhook", "command", "pull_request")
@@ -70,6 +72,12 @@ class Channel(Policy):
             return "give it exactly one of `url`, `webhook`, `command` and `pull_request`"
         if self.url and "${" not in self.url and "://" not in self.url:
             return "its `url` must be one of Apprise's, such as tgram://TOKEN/CHAT"
+        if (
+            self.url
+            and not unset(self.url)
+            and _is_only_a_web_address(expand(self.url, "").strip())
+        ):
+            return "Apprise knows no service at its `url`. To POST to that address, write `webhook`"
         if self.webhook and not self.webhook.startswith(("http://", "https://", "${")):
             return "its `webhook` must start with https:// or http://"
         if self.own and self.public:
@@ -78,6 +86,17 @@ class Channel(Policy):
             if self.kind not in _ONLY_FOR[option]:
                 return f"`{option}` is for a channel with a `{_ONLY_FOR[option][0]}`"
         return None
+
+
+@lru_cache(maxsize=256)
+def _is_only_a_web_address(url: str) -> bool:
+    """Apprise takes the addresses that some services hand out, such as Discord's and Slack's."""
+    if not url.lower().startswith(("http://", "https://")):
+        return False
+    import apprise
+
+    services: Any = apprise.plugins.N_MGR
+    return not any(service.parse_native_url(url) for service in services.plugins())
 
 
 _ONLY_FOR = {

@@ -1,10 +1,12 @@
 """The workspace's settings: everything in `policies/*.toml`, merged."""
 
+import re
 from typing import Annotated, Any
 
 import tzlocal
 from pydantic import Field
 
+from duly import secret_places
 from duly.errors import DefinitionError, suggest
 from duly.policies.base import Policy
 from duly.policies.channels import DeliverySettings
@@ -52,7 +54,10 @@ def settings_of(texts: dict[str, str]) -> Settings:
     merged: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for name, text in texts.items():
-        tables = parse_toml(text, name).items()
+        written = parse_toml(text, name)
+        learn_from(written)  # a tool may read these files, and an error may quote them
+        _check_braces(written, name)
+        tables = written.items()
         options = {key: x if key in READ_ON_USE else _expanded(x, name) for key, x in tables}
         try:
             own = Settings.parse(options)
@@ -61,10 +66,19 @@ def settings_of(texts: dict[str, str]) -> Settings:
             raise DefinitionError(f"{name}{f', line {line}' if line else ''}: {error}") from None
         own.check_channels(name)
         _merge(merged, options, name, sources)
-    learn_from(merged)  # a tool may read these files, and an error may quote them
     settings = Settings.model_validate(merged)
     settings.check_alerts(sources.get("alerts", ""))
     return settings
+
+
+def _check_braces(table: dict[str, Any], file: str) -> None:
+    for place, text in secret_places.texts(table):
+        if found := re.fullmatch(r"\s*(?:Bearer )?\$([A-Za-z_]\w*)\s*", text):
+            name = found[1] if found[1].isupper() else "NAME"  # or it may be the secret itself
+            raise DefinitionError(
+                f"{file}: {place} has ${name}, which would be taken as it is written. "
+                f"Did you mean ${{{name}}}?"
+            )
 
 
 def _expanded(value: Any, file: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
 from pydantic_core import to_json
 
-from duly.errors import DulyError, Final
+from duly.errors import DulyError, Final, worded
 from duly.ledger.work import Claim, Commit
 from duly.policies.durations import in_words
 from duly.policies.steps import StepPolicy
@@ -33,7 +33,7 @@ def describe(error: BaseException) -> dict[str, Any]:
         message = "(its __str__ failed)"
     # Of what duly raises on purpose with none of the user's code in it, the message is all.
     ours = isinstance(error, DulyError | TimeLimitExceeded) and all(map(_is_library, trace.stack))
-    text = f"{kind.__name__}: {message}" if ours else "".join(trace.format())
+    text = worded({"type": kind.__name__, "message": message}) if ours else "".join(trace.format())
     record: dict[str, Any] = {
         "module": kind.__module__,
         "type": kind.__qualname__,

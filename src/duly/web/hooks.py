@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl
 
 from pydantic_core import to_json
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from duly import limits
 from duly.errors import DulyError, InvalidValue
@@ -38,6 +38,7 @@ class Refusal(Exception):
 class Hooks:
     def __init__(self, site: Site) -> None:
         self._deployment, self._doors = site.deployment, Doors(site.deployment)
+        self._unverified = 0  # bytes of the bodies that are coming, and may be anyone's
         if self._doors.open:
             self._admission  # noqa: B018  no sender waits for an import
 
@@ -78,12 +79,31 @@ class Hooks:
         if "token" in query:
             raise Refusal(400, "A token in a URL ends up in logs. Send it in a header.")
         headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
-        if not door.guard.signs_body:
-            _authenticate(door, headers, b"")  # before a stranger's body takes any memory
-        body = await _body(receive, int(headers.get("content-length", 0)))
+        announced = int(headers.get("content-length", 0))
         if door.guard.signs_body:
+            body = await self._unverified_body(receive, announced)
             _authenticate(door, headers, body)
+        else:
+            _authenticate(door, headers, b"")  # before a stranger's body takes any memory
+            body = await _body(receive, announced)
         return await self._admission.answer(door.wiring, headers, query, body)
+
+    async def _unverified_body(self, receive: Receive, announced: int) -> bytes:
+        """Bytes count as they come, so that to announce a large body takes nobody's room."""
+        own = 0
+
+        async def counted() -> Message:
+            nonlocal own
+            size = len((message := await receive()).get("body", b""))
+            own, self._unverified = own + size, self._unverified + size
+            if self._unverified > max(own, limits.UNVERIFIED_BYTES.value):
+                raise Refusal(503, "Too many bodies are coming in. Send it again.", retry_after=5)
+            return message
+
+        try:
+            return await _body(counted, announced)
+        finally:
+            self._unverified -= own
 
     def _door(self, name: str) -> Door:
         if door := self._doors.open.get(name):

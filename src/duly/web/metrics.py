@@ -29,10 +29,12 @@ def build(site: Site) -> ASGIApp:
     def answer(request: Request) -> Response:
         if not (_bears(request, token) if token else _is_local(request, site)):
             return PlainTextResponse(_REFUSAL, 401, {"www-authenticate": "Bearer"})
-        settings = None
+        settings, on_hooks = None, []
         with suppress(UsageError):
             settings = read_settings(workspace)
-        text = generate_latest(Metrics(ledger, settings))
+            jobs = site.deployment.catalogue.jobs if settings.hooks else {}
+            on_hooks = [name for name, job in jobs.items() if job.policy.on]
+        text = generate_latest(Metrics(ledger, settings, on_hooks))
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return Route("/metrics", answer).handle

@@ -123,7 +123,9 @@ class Parts:
         """Return the latest runs that did all their work, or found none."""
         runs = islice(self._past.history.runs(name), _LOOKED_AT) if self._past else ()
         whole = (x for x in runs if x["state"] in ("succeeded", "skipped") and "started" in x)
-        return list(islice((run for run in whole if "sample" not in run), _PAST_RUNS))
+        return list(
+            islice((run for run in whole if not run.keys() & {"sample", "shadow"}), _PAST_RUNS)
+        )
 
     def _recall(self, run: Record, graph: Graph, guess: Course) -> Course:
         """Match steps by name, since the flow may have changed. An each's first item stands for all."""

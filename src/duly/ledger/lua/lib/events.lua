@@ -8,13 +8,19 @@ local function hear(step, event)
 end
 
 -- Return the oldest event that nobody has taken, once those that have expired are dropped.
+-- They expire in order, so the first that has not is found by halving, however many there are.
 local function oldest_early(name)
-  while true do
-    local text = call('LINDEX', 'duly:early:' .. name, 0)
-    local event = text and cjson.decode(text)
-    if not event or event.expires > now then return event end
-    call('LPOP', 'duly:early:' .. name)
+  local line = 'duly:early:' .. name
+  local function at(place) return cjson.decode(call('LINDEX', line, place) or 'false') end
+  local event = at(0)
+  if not event or event.expires > now then return event end
+  local expired, kept = 0, call('LLEN', line)
+  while kept - expired > 1 do
+    local middle = math.floor((expired + kept) / 2)
+    if at(middle).expires > now then kept = middle else expired = middle end
   end
+  call('LTRIM', line, kept, -1)
+  return at(0)
 end
 
 local function listen(step, name, timeout)
