@@ -44,9 +44,7 @@ def test_a_new_workspace_runs_its_example_with_nothing_else_running(private_site
         "cost_usd",
     }
     assert [(each["state"], each["attempts"]) for each in run["steps"]] == [("succeeded", 1)] * 5
-    assert [(job["name"], job["outcome"]) for job in site.json("list")] == [
-        ("example", "succeeded")
-    ]
+    assert [(job["name"], job["state"]) for job in site.json("list")] == [("example", "succeeded")]
 
 
 def test_celery_call_records_a_run_with_no_worker_and_result_waits_for_it(site):
@@ -151,7 +149,7 @@ def test_jobs_are_added_listed_paused_and_removed_with_nothing_running(private_s
     assert "At 10:00 every day (Asia/Kolkata)" in site.duly("list").stdout
     assert not (site.root / ".duly/data").exists()
     site.duly("pause", "seo")
-    assert [(job["paused"], job["next_run"]) for job in site.json("list")] == [(True, None)]
+    assert [(job["paused"], job["next_run_at"]) for job in site.json("list")] == [(True, None)]
     site.duly("resume", "seo")
     assert "Next run" in site.duly("why", "seo").stdout
     site.duly("remove", "seo")

@@ -21,7 +21,7 @@ def test_the_id_type_time_and_key_come_from_where_the_contract_says(desk):
     assert "time is" in desk.post(BUILD | {"at": "noon"}, headers={"x-repo": "r"}, status=400).text
     desk.post(BUILD, headers={"x-repo": "r"})
     event = desk.event("b-7")
-    assert (event.type, event.key, event.time) == (
+    assert (event.type, event.key, event.occurred_at) == (
         "done",
         "r",
         datetime(2027, 1, 15, 8, tzinfo=UTC),

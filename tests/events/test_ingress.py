@@ -190,7 +190,7 @@ def test_an_exposed_port_serves_hooks_and_no_page(desk):
 def test_a_sender_sees_execution_and_delivery_as_they_stand_when_its_wait_ends(desk):
     def facts():
         (run,) = desk.post({}, "b-1", params={"wait": "10ms"}).json()["runs"]
-        return run["execution"], run["delivery"]
+        return run["state"], run["delivery"]
 
     channel = '[channels.file]\ncommand = "cat >> sent"'
     desk.open(channel, '[work]\non = "builds"\ncommand = "echo done"\ndeliver = "file"')

@@ -80,6 +80,6 @@ def test_up_keeps_the_port_open_while_it_restarts_the_web_process(site):
     web.send_signal(signal.SIGKILL)
     until(lambda: "web was killed" in up.log.read_text())
     socket.create_connection(("127.0.0.1", port)).close()
-    assert post(port, 1, "?wait=50&for=execution")["execution"] == "succeeded"
+    assert post(port, 1, "?wait=50&for=execution")["state"] == "succeeded"
     up.terminate()
     assert (up.wait(30), address.find(Workspace(site.root))) == (0, None)

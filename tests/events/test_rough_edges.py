@@ -1,4 +1,6 @@
 import asyncio
+from datetime import date
+from zoneinfo import ZoneInfo
 
 import click
 import pytest
@@ -8,7 +10,8 @@ from telemetry.test_metrics import scrape
 from duly import flow, limits, step, wait_for
 from duly.cli import events, people, runs, simulate
 from duly.errors import Final, UsageError
-from duly.operations import advice, samples
+from duly.ledger.spend import Day, Total
+from duly.operations import advice, anomalies, samples
 from duly.operations.simulation.parts import Parts
 
 
@@ -26,6 +29,14 @@ def test_a_shadow_run_is_no_history(desk):
     assert desk.kit.show(samples.start(desk, "watch", None, None)).state == "succeeded"
     assert Parts(desk.catalogue, desk.ledger)._recent("watch") == []
     assert advice.advise(desk)[0].runs == 0
+
+
+@pytest.mark.parametrize(("kind", "found"), [("runs", ["model"]), ("samples", [])])
+def test_a_model_that_only_a_trial_used_is_no_anomaly(desk, kind, found):
+    desk.write("beat/jobs.toml", '[ask]\nprompt = "Hello"')
+    past = {date(2027, 3, 1): Day({"openai/other": Total()}, **{kind: 1})}
+    seen = anomalies.find("ask", desk.catalogue.get("ask"), past, list(past), ZoneInfo("UTC"))
+    assert [x.kind for x in seen] == found
 
 
 def test_a_length_of_time_needs_its_unit_and_days_may_have_theirs():

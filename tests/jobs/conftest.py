@@ -60,7 +60,7 @@ class Office:
     def slots(self, name, format="%H:%M"):
         """Return each slot's time and outcome, oldest first."""
         found = sorted(jobs.why(self, name, 1000), key=lambda each: each.slot or self.kit.now)
-        return [(each.slot and each.slot.strftime(format), each.outcome) for each in found]
+        return [(each.slot and each.slot.strftime(format), each.state) for each in found]
 
 
 @pytest.fixture

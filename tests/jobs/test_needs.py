@@ -25,7 +25,7 @@ def test_a_job_is_off_and_silent_until_its_setting_is_there(office, monkeypatch)
     office.publish(f'{HOURLY}needs = "MAILBOX"\ncommand = "true"\n{other}', "2027-01-04T00:30Z")
     office.tick("2027-01-04T01:00Z")
     [view] = jobs.overview(office, only="poll")
-    assert (view.next_run, view.notes) == (None, ["needs MAILBOX"])
+    assert (view.next_run_at, view.notes) == (None, ["needs MAILBOX"])
     assert (office.slots("poll"), office.slots("other")) == ([], [("01:00", "succeeded")])
     assert inbox.items(office.ledger) == []
     with pytest.raises(UsageError, match="'poll' is off: it needs MAILBOX"):

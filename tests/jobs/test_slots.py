@@ -93,7 +93,7 @@ def test_a_friday_job_is_not_run_on_sunday_past_its_lateness_limit(office):
     assert office.slots("weekly") == [("16:00", "unrecorded")]
     office.tick("2027-01-10T10:06Z")
     [slot] = jobs.why(office, "weekly", 5)
-    assert (slot.outcome, slot.why) == (
+    assert (slot.state, slot.why) == (
         "missed",
         "no scheduler ran until 1d18h6m later, and max_late is 6h",
     )
@@ -106,7 +106,7 @@ def test_a_long_outage_of_a_frequent_job_is_accounted_for_in_few_records(office)
     found = jobs.why(office, "job", 10_000)
     assert sum(each.slots for each in found) == 6 * 3600
     assert len(found) < 600
-    assert [each.outcome for each in found].count("succeeded") == 1
+    assert [each.state for each in found].count("succeeded") == 1
 
 
 def test_queueing_is_no_misfire_and_each_overlap_is_recorded(office, waiting):
@@ -160,7 +160,7 @@ def test_a_pause_is_one_growing_record_and_resuming_catches_nothing_up(office):
     scheduling.resume(office, [office.catalogue.get("job")])
     office.tick(DAY + "13:00Z")
     ran, paused = jobs.why(office, "job", 5)
-    assert (ran.outcome, paused.why, paused.slots, paused.last_slot.hour) == (
+    assert (ran.state, paused.why, paused.slots, paused.last_slot.hour) == (
         "succeeded",
         "the job is paused",
         3,
@@ -223,7 +223,7 @@ def test_backfill_splits_a_record_of_many_slots_so_that_each_still_has_one(offic
     for hour in ("03", "01", "06"):
         office.kit.show(scheduling.run_slot(office, "job", f"{DAY}{hour}:00"))
     office.tick(DAY + "08:00Z")
-    found = sorted((x.slot.hour, x.slots, x.outcome[:3]) for x in jobs.why(office, "job", 20))
+    found = sorted((x.slot.hour, x.slots, x.state[:3]) for x in jobs.why(office, "job", 20))
     assert found == [
         (1, 1, "suc"),
         (2, 1, "ski"),

@@ -35,7 +35,7 @@ def test_why_and_list_account_for_archived_slots(office, retain):
     assert retain() == 0
 
     assert jobs.why(office, "hourly", 10) == before
-    assert [slot.outcome for slot in before] == ["succeeded", "missed", "succeeded"]
+    assert [slot.state for slot in before] == ["succeeded", "missed", "succeeded"]
     assert jobs.overview(office, "hourly")[0].last_run.id == before[0].run
     link = office.ledger.link
     assert all(link.call("TTL", key) > 0 for key in link.call("KEYS", "duly:graph:*"))
@@ -54,7 +54,7 @@ def test_a_backfill_runs_only_the_archived_slots_that_were_passed_over(office, r
     assert len(calls) == 8 * 24
     recorded = [slot for slot in jobs.why(office, "hourly", 1000) if slot.run]
     assert sum(slot.slots for slot in recorded) == 8 * 24
-    assert {slot.outcome for slot in recorded} == {"succeeded"}
+    assert {slot.state for slot in recorded} == {"succeeded"}
 
 
 def test_an_archived_slot_does_not_run_again_on_a_host_without_the_archive(office, retain):

@@ -52,7 +52,7 @@ def test_after_retention_only_bounded_keys_last_and_events_are_still_known(desk,
     desk.post({"n": 0, "text": "x" * 3000}, id="e0")
     assert [run.archived for run in desk.runs()] == [True] * 3
     assert (desk.runs()[0].delivery, first.delivery.state) == (first.delivery, "delivered")
-    assert desk.event("e0").runs[0].execution == "succeeded"
+    assert desk.event("e0").runs[0].state == "succeeded"
     assert reports.report(desk.ledger, first.id) == report
     assert inbox.items(desk.ledger) == waiting
     assert (desk.root / "sent").read_text() == sent

@@ -144,7 +144,7 @@ def test_every_command_of_the_skill_works_in_a_new_workspace(tmp_path):
         said[command] = json.loads(site.duly(command, *words).stdout)
     assert said["run"]["state"] == "succeeded" and said["run"]["sample"]["month_usd"] == 0
     assert len(said["next"]) == 3 and said["show"]["id"] == said["run"]["id"]
-    assert said["why"][0].keys() >= {"outcome", "why"}
+    assert said["why"][0].keys() >= {"state", "why"}
     offered = "".join(
         site.duly(command, "--help").stdout for command in ("add", "run", "next", "runs")
     )

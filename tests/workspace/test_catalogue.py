@@ -46,7 +46,7 @@ def test_a_fresh_clone_has_every_job_off_even_with_keys_in_the_shell(private_sit
 
     jobs = {job["name"]: job for job in duly("list") if job["kind"] == "job"}
     assert len(jobs) >= 22
-    assert [name for name, job in jobs.items() if job["next_run"] or not job["needs"]] == []
+    assert [name for name, job in jobs.items() if job["next_run_at"] or not job["needs"]] == []
     assert jobs["calendar-prep"]["needs"] == ["CALENDAR_URL", "TEAM_CHANNEL_URL"]
     example = (ROOT / ".env.example").read_text()
     needed = re.findall(r"[A-Z]\w+", str([job["needs"] for job in jobs.values()]))

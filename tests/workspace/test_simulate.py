@@ -50,7 +50,7 @@ def stage(kit, tmp_path):
 
 
 def outcomes(found):
-    return {job.name: job.outcomes for job in found.jobs}
+    return {job.name: job.states for job in found.jobs}
 
 
 def test_slots_collide_and_overlap_and_no_work_is_done(stage):

@@ -112,19 +112,19 @@ def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(wo
     assert len(accounts) + 2 == len(world.catalogue.jobs) == 24  # two are started by hooks
     polls = accounts.pop("build-failure-poll")  # one record stands for those after its pause
     assert sum(x.slots for x in polls) == len(slots.pop("build-failure-poll"))
-    assert Counter(x.outcome for x in polls)["succeeded"] == 1
+    assert Counter(x.state for x in polls)["succeeded"] == 1
     for name, views in accounts.items():
         assert sorted(int(x.slot.timestamp()) for x in views if x.slot) == slots[name], name
     odd = [(name, x) for name, views in accounts.items() for x in views]
     assert Counter(
-        (name, x.outcome) for name, x in odd if x.outcome not in ("succeeded", "skipped")
+        (name, x.state) for name, x in odd if x.state not in ("succeeded", "skipped")
     ) == {
         ("video-render-check", "missed"): 23,
         ("github-deploy-monitor", "missed"): 1,
         ("calendar-prep", "missed"): 1,
         ("analytics-review", "failed"): 2,
     }
-    assert {name for name, x in odd if x.outcome == "succeeded"} == slots.keys()
+    assert {name for name, x in odd if x.state == "succeeded"} == slots.keys()
     briefings = [x.why.partition(";")[0] for x in reversed(accounts["briefing-daily"])]
     assert briefings[:3] == ["started on time", "started 5h1m late", "started on time"]
     assert kit.show("briefing-daily@2027-02-04T14:00:00Z").ended_at >= at(3, 6) + timedelta(
@@ -138,7 +138,7 @@ def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(wo
     said = Counter((body["title"], body["message"]) for _, body in heard)
     assert max(said.values()) == 1
     for name in (job.name for job in on if job.policy.deliver == ["team"]):
-        outputs = [kit.show(x.run).output for x in accounts[name] if x.outcome == "succeeded"]
+        outputs = [kit.show(x.run).output for x in accounts[name] if x.state == "succeeded"]
         if name != "cost-dashboard":  # a long text goes in parts
             sent = [text for title, text in said if title == name]
             assert sorted(sent) == sorted(x.strip() for x in outputs if x), name

@@ -46,8 +46,14 @@ def events(hook: str | None, id: str | None, limit: int, as_json: bool) -> None:
         return output.print_json(views[0] if id else views)
     rows = []
     for x in views:
-        lead = (output.time_text(x.received), x.hook, output.one_line(x.id), x.source, x.admission)
-        runs = [(output.state_text(run.execution), run.delivery, run.run) for run in x.runs]
+        lead = (
+            output.time_text(x.received_at),
+            x.hook,
+            output.one_line(x.id),
+            x.source,
+            x.admission,
+        )
+        runs = [(output.state_text(run.state), run.delivery, run.run) for run in x.runs]
         rows += [(*lead, *run) for run in runs or [("-", "-", output.one_line(x.reason) or "-")]]
     header = ["RECEIVED", "HOOK", "ID", "BY", "ADMISSION", "EXECUTION", "DELIVERY", "RUN"]
     output.print_table(header, rows) if rows else output.note("No event has come.")

@@ -61,9 +61,9 @@ def add(
     )
     if as_json:
         return output.print_json(added)
-    if added.next_run:
+    if added.next_run_at:
         click.echo(
-            f"Job '{name}' scheduled at {added.schedule}. Next run: {added.next_run.isoformat()}."
+            f"Job '{name}' scheduled at {added.schedule}. Next run: {added.next_run_at.isoformat()}."
         )
     else:
         click.echo(f"Job '{name}' added. It runs {added.schedule or 'on demand'}.")
@@ -165,9 +165,13 @@ def list_jobs(as_json: bool) -> None:
         (
             view.name,
             view.schedule,
-            "paused" if view.paused else "off" if view.needs else output.time_text(view.next_run),
+            "paused"
+            if view.paused
+            else "off"
+            if view.needs
+            else output.time_text(view.next_run_at),
             output.time_text(view.last_run.created_at if view.last_run else None),
-            output.state_text(view.outcome or ""),
+            output.state_text(view.state or ""),
             "; ".join(view.notes),
         )
         for view in views
@@ -217,7 +221,7 @@ def why(name: str, limit: int, as_json: bool) -> None:
     if as_json:
         return output.print_json(slots)
     [view] = jobs.overview(here, only=name)
-    upcoming = f"Next run: {output.time_text(view.next_run)}." if view.next_run else ""
+    upcoming = f"Next run: {output.time_text(view.next_run_at)}." if view.next_run_at else ""
     click.echo(f"{name}: {view.schedule}. {'Paused.' if view.paused else upcoming}")
     for note in view.notes:
         click.echo(f"Note: {note}.")
@@ -228,7 +232,7 @@ def why(name: str, limit: int, as_json: bool) -> None:
     rows = (
         (
             output.time_text(slot.slot),
-            output.state_text(slot.outcome),
+            output.state_text(slot.state),
             f"{slot.slots:,} slots, to {output.time_text(slot.last_slot)}: " * (slot.slots > 1)
             + output.one_line(slot.why, 200),
         )

@@ -73,4 +73,5 @@ class Days(click.IntRange):
     """A number of days, with or without its unit."""
 
     def convert(self, value: Any, param: Any, ctx: Any) -> int:
-        return int(super().convert(str(value).removesuffix("d"), param, ctx))
+        number: Any = str(value).removesuffix("d")
+        return super().convert(number, param, ctx)

@@ -25,7 +25,7 @@ def inbox(as_json: bool) -> None:
         click.echo(f"{click.style(item.id, bold=True)}  {item.name}  {output.plain(item.question)}")
         expires = f", expires {output.time_text(item.expires_at)}" if item.expires_at else ""
         run = f"run {item.run}, " if item.run else ""
-        click.echo(f"  {run}since {output.time_text(item.since)}{expires}")
+        click.echo(f"  {run}since {output.time_text(item.created_at)}{expires}")
         if item.draft is not None:
             click.echo("  | " + output.value_text(item.draft).replace("\n", "\n  | "))
         click.echo(f"  approve: {item.if_approved}; reject: {item.if_rejected}\n")

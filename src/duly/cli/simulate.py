@@ -66,9 +66,9 @@ def _print_timeline(found: Simulation) -> None:
     cells = 6 * (8 // days * days or 8)  # up to eight labels, on whole parts of a day
     width, ranks = days * 86_400 / cells, list(_MARKS)
     strips = {job.name: [" "] * cells for job in found.jobs}
-    for run in sorted(found.timeline, key=lambda run: ranks.index(run.outcome)):
+    for run in sorted(found.timeline, key=lambda run: ranks.index(run.state)):
         cell = int((run.slot.timestamp() - found.start.timestamp()) / width)
-        strips[run.name][max(0, cell)] = _MARKS[run.outcome]
+        strips[run.name][max(0, cell)] = _MARKS[run.state]
     rows = [
         (
             job.name,
@@ -76,7 +76,7 @@ def _print_timeline(found: Simulation) -> None:
             f"{job.slots:,}",
             cost_text(job.cost_usd),
             "history" if job.past_runs else "estimate",
-            ", ".join(f"{n:,} {output.state_text(x)}" for x, n in sorted(job.outcomes.items())),
+            ", ".join(f"{n:,} {output.state_text(x)}" for x, n in sorted(job.states.items())),
         )
         for job in found.jobs
     ]

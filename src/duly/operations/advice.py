@@ -43,7 +43,7 @@ def advise(deployment: Deployment, name: str | None = None, days: float = 30) ->
 
 
 def _advise(ledger: Ledger | None, job: Job, days: float) -> Advice:
-    runs, empty, timeouts, mute = [], [], 0, False
+    runs, empty, timeouts, mute = [], list[Record](), 0, False
     if ledger:
         since = (ledger.history.now() - days * 86_400) * 1000
         latest = islice(ledger.history.runs(job.name), _MOST_RUNS)

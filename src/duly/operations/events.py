@@ -31,13 +31,13 @@ _UNDER_WAY = ("pending", "sending", "retrying")  # the other states are final, o
 class EventRun:
     job: str
     run: str
-    execution: str  # a run's state, or "unknown" once the run is no longer kept
+    state: str  # a run's state, or "unknown" once the run is no longer kept
     delivery: str  # as in a run, or "pending" until that is known
 
     def has(self, fact: str) -> bool:
         if fact == "delivery":
             return self.delivery not in _UNDER_WAY
-        return self.execution not in ("queued", "running", "waiting")
+        return self.state not in ("queued", "running", "waiting")
 
 
 @dataclass
@@ -46,8 +46,8 @@ class EventView:
     id: str
     type: str | None
     key: str | None
-    time: datetime | None
-    received: datetime | None
+    occurred_at: datetime | None
+    received_at: datetime | None
     source: str  # what gave it its runs: "hook", "poll", "reconcile" or "replay"
     admission: str  # "admitted", "filtered", "shadow" or "noticed"
     repeats: int

@@ -37,7 +37,7 @@ class Item:
     draft: Any
     if_approved: str
     if_rejected: str
-    since: datetime | None
+    created_at: datetime | None
     expires_at: datetime | None
     whole: bool = True  # whether `draft` is all of the draft
 

@@ -40,16 +40,16 @@ class JobView:
     source: str | None = None
     paused: bool = False
     needs: list[str] = field(default_factory=list)  # unset settings, which keep it off
-    next_run: datetime | None = None
+    next_run_at: datetime | None = None
     last_run: RunView | None = None
-    outcome: str | None = None
+    state: str | None = None
     notes: list[str] = field(default_factory=list)
 
 
 @dataclass
 class SlotView:
     slot: datetime | None  # none for a run that a person started
-    outcome: str  # a run's state, or "missed", or "unrecorded"
+    state: str  # a run's state, or "missed", or "unrecorded"
     why: str
     run: str | None = None
     slots: int = 1  # how many this one stands for, up to `last_slot`
@@ -79,7 +79,7 @@ def overview(deployment: Deployment, only: str | Collection[str] | None = None) 
         views += [JobView(name, "job", "As it last was", notes=[note]) for name in names]
         _add_history(deployment.ledger, views, catalogue.settings.watchdog.late_after)
     for view in views:
-        view.next_run = None if view.paused or view.needs else view.next_run
+        view.next_run_at = None if view.paused or view.needs else view.next_run_at
     return views
 
 
@@ -112,7 +112,7 @@ def _view(job: Job, now: float) -> JobView:
         "paused",
     }
     view = JobView(job.name, "job", policy.in_words(), **policy.model_dump(include=shown))
-    view.source, view.next_run = job.source, next(iter(upcoming(job, now, 1)), None)
+    view.source, view.next_run_at = job.source, next(iter(upcoming(job, now, 1)), None)
     view.needs = job.lacks
     view.notes += filter(None, [holding(policy, job.settings, now)])
     view.notes += [f"needs {', '.join(job.lacks)}"] * bool(job.lacks)
@@ -130,16 +130,16 @@ def _add_history(ledger: Ledger, views: list[JobView], late_after: float) -> Non
     for view in views:
         view.paused = view.paused or view.name in paused
         if run := latest.get(view.name):
-            view.last_run, view.outcome = summary(ledger, run, values=False), outcome_of(run)
+            view.last_run, view.state = summary(ledger, run, values=False), outcome_of(run)
             if run["state"] == "queued" and now - run.get("slot", now) > late_after:
-                view.outcome = "late"
-        if hold and view.next_run and not (view.paused or view.needs):
+                view.state = "late"
+        if hold and view.next_run_at and not (view.paused or view.needs):
             view.notes.append(hold)
         elif not view.paused and 0 < cursors.get(view.name, now) < now - _OVERDUE:
             view.notes.append(hold or "overdue: no scheduler is running")
         elif view.needs:
             view.notes += [ON_ELSEWHERE] * (beating and view.name in cursors)
-        elif beating and view.next_run and view.name not in cursors:
+        elif beating and view.next_run_at and view.name not in cursors:
             view.notes.append(NOT_LOADED)
 
 

@@ -30,7 +30,7 @@ class Added:
     name: str
     file: str
     schedule: str  # as it was written
-    next_run: datetime | None
+    next_run_at: datetime | None
     shares_with: list[str]  # jobs in the same five minutes
     free: str | None  # the next schedule that shares with none
     needs: list[str]  # unset settings, which keep it off
@@ -83,10 +83,10 @@ def add(
     if deployment.has_history:  # a pause must not pass from a removed job to a new one
         deployment.ledger.jobs.set_paused([name], False)
     job = deployment.reread().get(name) if automatic else catalogue.parse(name, table, source)
-    next_run = next(iter(upcoming(job, now, 1)), None)
+    next_run_at = next(iter(upcoming(job, now, 1)), None)
     instead, held = _written(free) if free else None, holding(job.policy, job.settings, now)
     needs = Needs(job.settings).lacks(job.policy)
-    return Added(name, source, _written(table), next_run, sharing, instead, needs, held)
+    return Added(name, source, _written(table), next_run_at, sharing, instead, needs, held)
 
 
 def _delayed(table: dict[str, Any], delay: int) -> dict[str, Any]:

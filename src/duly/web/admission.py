@@ -56,7 +56,7 @@ class Admission:
         for x in facts:
             with suppress(DulyError):  # a refusal now would have the message sent and run again
                 said = await asyncio.to_thread(events.disposition, self._ledger, x.run)
-                if completion := openclaw.completion(request, x.execution, said, x.delivery):
+                if completion := openclaw.completion(request, x.state, said, x.delivery):
                     reply["completion"] = completion
         return reply, _replayed(answer)
 

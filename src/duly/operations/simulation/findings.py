@@ -21,7 +21,7 @@ class SimulatedRun:
     name: str
     slot: datetime
     slots: int  # how many it stands for
-    outcome: str  # a run's state, or "missed"
+    state: str  # a run's state, or "missed"
     why: str | None
     started_at: datetime | None
     ended_at: datetime | None
@@ -32,7 +32,7 @@ class SimulatedRun:
 class SimulatedJob:
     name: str
     slots: int = 0
-    outcomes: dict[str, int] = field(default_factory=dict)
+    states: dict[str, int] = field(default_factory=dict)
     cost_usd: float | None = 0  # None if a model of its has no price
     past_runs: int = 0  # the real runs that it was drawn from; with none, from estimates
 
@@ -152,7 +152,7 @@ def _jobs(timeline: list[SimulatedRun], parts: Parts) -> list[SimulatedJob]:
     for run in timeline:
         job = jobs[run.name]
         job.slots += run.slots
-        job.outcomes[run.outcome] = job.outcomes.get(run.outcome, 0) + run.slots
+        job.states[run.state] = job.states.get(run.state, 0) + run.slots
         unknown = job.cost_usd is None or run.cost_usd is None
         job.cost_usd = None if unknown else round((job.cost_usd or 0) + (run.cost_usd or 0), 9)
     return sorted(jobs.values(), key=lambda job: job.name)
@@ -178,7 +178,7 @@ def _overlaps(runs: list[Record], timeline: list[SimulatedRun]) -> list[Overlap]
         started = record.get("started")
         if (run.why or "").startswith("overlap: "):
             what = "was skipped, as the last run had not ended"
-            what = "was replaced by the next run" if run.outcome == "cancelled" else what
+            what = "was replaced by the next run" if run.state == "cancelled" else what
         elif "gates" in record and (started or record.get("ended", 1e18)) > record["created"]:
             what = "waited for another run to end"
         elif started and started < busy_until.get(run.name, 0):
@@ -186,7 +186,7 @@ def _overlaps(runs: list[Record], timeline: list[SimulatedRun]) -> list[Overlap]
         else:
             what = ""
         found += [Overlap(run.name, run.slot, what)] * bool(what)
-        if started and run.outcome != "waiting":
+        if started and run.state != "waiting":
             busy_until[run.name] = max(
                 busy_until.get(run.name, 0), record.get("worked") or record.get("ended", 1e18)
             )

@@ -24,7 +24,7 @@ def show(visit: Visit) -> Response:
 
 def _version(item: inbox.Item) -> str:
     """A retried run asks again under the same id, and perhaps of another draft."""
-    return f"{item.id}-{item.since.timestamp() if item.since else 0:.3f}"
+    return f"{item.id}-{item.created_at.timestamp() if item.created_at else 0:.3f}"
 
 
 def act(visit: Visit) -> Response:

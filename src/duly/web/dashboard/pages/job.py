@@ -3,16 +3,15 @@
 from starlette.responses import Response
 
 from duly.errors import UsageError
-from duly.jobs.job import Job, flow_names
+from duly.jobs.job import flow_names
 from duly.operations import costs, inspection, jobs, runs, scheduling, trends
+from duly.operations.definitions import definition
 from duly.operations.parameters import parameters
-from duly.secrets import looks_secret, redact
 from duly.web.dashboard import charts, forms
-from duly.web.dashboard.rendering import job_url, run_url, value_text
+from duly.web.dashboard.rendering import job_url, run_url
 from duly.web.dashboard.visits import Visit
 
 _SLOTS, _POINTS = 25, 60
-_TRIGGER = ("cron", "every", "at", "tz", "on", "after")
 
 
 def show(visit: Visit) -> Response:
@@ -47,19 +46,11 @@ def show(visit: Visit) -> Response:
         costs=charts.of_costs(
             [charts.Bar(x.cost_usd or 0, at, x.outcome, url) for x, at, url in worked]
         ),
-        upcoming=jobs.upcoming(job, clock.now, 4) if job and view and view.next_run else [],
+        upcoming=jobs.upcoming(job, clock.now, 4) if job and view and view.next_run_at else [],
         budgets=costs.budgets(deployment, name) if job else [],
         parameters=parameters(catalogue, name) if runnable else None,
-        definition=_definition(job) if job else {},
+        definition=definition(job) if job else {},
     )
-
-
-def _definition(job: Job) -> dict[str, str]:
-    table = job.policy.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-    if env := table.get("env"):
-        table["env"] = {key: "[hidden]" if looks_secret(key, x) else x for key, x in env.items()}
-    order = sorted(table, key=lambda key: key not in _TRIGGER)
-    return {key: redact(value_text(table[key], None)) for key in order}
 
 
 def act(visit: Visit) -> Response:
