@@ -8,7 +8,7 @@ demo: ready
 	$(BIN)/duly demo
 
 test: ready
-	$(BIN)/pytest -q -n 3
+	$(BIN)/pytest -q -n 5 --dist worksteal
 
 check: .venv/installed
 	$(BIN)/ruff check .

@@ -113,4 +113,4 @@ def _is_sound(table: Mapping[str, Any]) -> bool:
 
 def _essentials(table: Mapping[str, Any]) -> dict[str, Any]:
     triggers = {key: True for key in _TRIGGERS if table.get(key)}
-    return triggers | {key: table[key] for key in ("budget", "flow") if key in table}
+    return triggers | {key: table[key] for key in ("budget", "flow", "tz") if key in table}
