@@ -22,7 +22,7 @@ def test_the_work_runs_at_night_and_its_message_waits_for_the_morning(post, chat
     post.tick("2027-03-02T03:00+01:00")
     run = post.after("5h29m59s", "job")
     assert (post.worked, run.delivery.state, chat.texts) == (1, "held", [])
-    assert run.delivery.channels[0].until == datetime.fromisoformat("2027-03-02T08:30+01:00")
+    assert run.delivery.channels[0].due_at == datetime.fromisoformat("2027-03-02T08:30+01:00")
     assert (post.after(1, run).state, chat.texts) == ("succeeded", ["Hello"])
 
 

@@ -111,7 +111,7 @@ def test_it_says_which_budget_trips_and_spends_no_more(stage):
     assert stage.play(job).cost_usd == pytest.approx(24 * (4000 * 1 + 1000 * 2) / 1e6)
     found = stage.play(f"{job}estimate.cost = 0.4\nbudget.day = 3")
     [budget] = found.budgets
-    assert (budget.owner, budget.period, f"{budget.first:%H:%M}") == ("talk", "day", "08:00")
+    assert (budget.owner, budget.period, f"{budget.first_at:%H:%M}") == ("talk", "day", "08:00")
     assert found.cost_usd == pytest.approx((7 + 1) * 0.4)  # the last slot is the next day's
 
 
@@ -195,7 +195,7 @@ def test_quiet_hours_hold_messages_and_mail_waits_for_approval(stage):
                 for x, y in options.items()
             )
         )
-    assert [(x.name, x.channel, f"{x.until:%H:%M}") for x in found.held] == [
+    assert [(x.name, x.channel, f"{x.due_at:%H:%M}") for x in found.held] == [
         ("late", "me", "08:00")
     ]
     ended = {x.name: x.ended_at and f"{x.ended_at:%H:%M}" for x in found.timeline}

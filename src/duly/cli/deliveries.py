@@ -45,7 +45,7 @@ def _in_words(each: ChannelView) -> str:
     remarks = [
         each.state,
         0 < each.sent < each.parts and f"{each.sent} of {each.parts} parts sent",
-        until and each.until and f"{until} {time_text(each.until)}",
+        until and each.due_at and f"{until} {time_text(each.due_at)}",
         each.url,
         each.reason != each.channel and each.reason,
     ]

@@ -89,7 +89,7 @@ def awake(length: float, as_json: bool) -> None:
         return output.print_json(done)
     if not length:
         return click.echo("Quiet hours apply again.")
-    until = output.time_text(done.until)
+    until = output.time_text(done.ends_at)
     click.echo(f"Quiet hours are suspended until {until}. Messages released: {done.released:,}.")
     if done.released and not status.workers(ledger):
         output.note("No worker is running, so nothing is sent until `duly up`.")

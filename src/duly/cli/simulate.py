@@ -45,7 +45,7 @@ def simulate(as_json: bool, **scenario: Any) -> None:
     found = simulation.simulate(deployment(), simulation.Scenario(**scenario))
     if as_json:
         return output.print_json(found)
-    click.echo(f"From {_time(found.start)} to {_time(found.end)} ({found.tz}).")
+    click.echo(f"From {_time(found.starts_at)} to {_time(found.ends_at)} ({found.tz}).")
     if found.outage:
         click.echo(f"Everything is down from {_time(found.outage[0])} to {_time(found.outage[1])}.")
     click.echo("".join(f"{output.plain(note)}\n" for note in found.notes))
@@ -62,12 +62,12 @@ def simulate(as_json: bool, **scenario: Any) -> None:
 
 
 def _print_timeline(found: Simulation) -> None:
-    days = round((found.end.timestamp() - found.start.timestamp()) / 86_400)
+    days = round((found.ends_at.timestamp() - found.starts_at.timestamp()) / 86_400)
     cells = 6 * (8 // days * days or 8)  # up to eight labels, on whole parts of a day
     width, ranks = days * 86_400 / cells, list(_MARKS)
     strips = {job.name: [" "] * cells for job in found.jobs}
     for run in sorted(found.timeline, key=lambda run: ranks.index(run.state)):
-        cell = int((run.slot.timestamp() - found.start.timestamp()) / width)
+        cell = int((run.slot.timestamp() - found.starts_at.timestamp()) / width)
         strips[run.name][max(0, cell)] = _MARKS[run.state]
     rows = [
         (
@@ -80,7 +80,7 @@ def _print_timeline(found: Simulation) -> None:
         )
         for job in found.jobs
     ]
-    ticks = (found.start + timedelta(seconds=cell * width) for cell in range(0, cells, 6))
+    ticks = (found.starts_at + timedelta(seconds=cell * width) for cell in range(0, cells, 6))
     style = "%H:%M" if days <= 2 else "%a" if days <= 8 else "%m-%d"
     scale = "".join(f"{tick:{style}}".ljust(6) for tick in ticks)
     output.print_table(("JOB", scale, "SLOTS", "COST", "BY", "OUTCOMES"), rows)
@@ -89,10 +89,10 @@ def _print_timeline(found: Simulation) -> None:
 
 def _sections(found: Simulation) -> dict[str, list[str]]:
     overlaps = Counter(f"{x.name} {x.what}" for x in found.overlaps)
-    held = Counter(f"{x.name} to {x.channel}, until {x.until:%H:%M}" for x in found.held)
+    held = Counter(f"{x.name} to {x.channel}, until {x.due_at:%H:%M}" for x in found.held)
     return {
         "Collisions": [
-            f"{', '.join(x.jobs)}: {_times(x.times)}, from {_time(x.first)}"
+            f"{', '.join(x.jobs)}: {_times(x.times)}, from {_time(x.first_at)}"
             for x in found.collisions
         ],
         "Overlaps": [f"{text}: {_times(n)}" for text, n in overlaps.items()],
@@ -100,7 +100,7 @@ def _sections(found: Simulation) -> dict[str, list[str]]:
         "Budgets that trip": [
             f"{x.owner or 'the workspace'}, at "
             f"{cost_text(x.limit) if x.unit == 'usd' else f'{x.limit:,.0f} tokens'} a {x.period}: "
-            f"first on {_time(x.first)}, stopping {', '.join(x.stopped)}"
+            f"first on {_time(x.first_at)}, stopping {', '.join(x.stopped)}"
             for x in found.budgets
         ],
         "In the inbox at the end": found.inbox,

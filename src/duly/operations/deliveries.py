@@ -37,7 +37,7 @@ class ChannelView:
     sent: int = 0
     tries: int = 0  # that have failed
     reason: str | None = None
-    until: datetime | None = None  # when it is released, or tried again
+    due_at: datetime | None = None  # when it is released, or tried again
     url: str | None = None  # of a pull request
 
 
@@ -51,7 +51,7 @@ class DeliveryView:
 
 @dataclass
 class Awake:
-    until: datetime
+    ends_at: datetime
     released: int
 
 
@@ -78,7 +78,7 @@ def is_parked(run: Record, now: float) -> bool:
     if run["state"] != "waiting":
         return False
     channels = delivery_of(run).channels
-    if tries := [x.until.timestamp() for x in channels if x.state == "retrying" and x.until]:
+    if tries := [x.due_at.timestamp() for x in channels if x.state == "retrying" and x.due_at]:
         return min(tries) - now > _WATCHED
     if any(x.state == "sending" for x in channels):  # behind other messages
         return bool(now - (run.get("worked") or run["created"]) / 1000 > 3 * _WATCHED)
@@ -91,12 +91,14 @@ def awake(ledger: Ledger, seconds: float) -> Awake:
 
 
 def _channel(run: Record, name: str, text: str) -> ChannelView:
-    progress = {k: x for k, x in from_json(text).items() if k in ChannelView.__annotations__}
-    until = progress.pop("until", None)
-    view = ChannelView(channel=name, until=until and datetime.fromtimestamp(until, UTC), **progress)
+    until = (stored := from_json(text)).get("until")
+    progress = {k: x for k, x in stored.items() if k in ChannelView.__annotations__}
+    view = ChannelView(
+        channel=name, due_at=until and datetime.fromtimestamp(until, UTC), **progress
+    )
     if "ended" in run and view.state in _UNFINISHED:  # its step had no chance to say so
         reason = run.get("reason", "")
-        view.until, view.reason = None, reason or view.reason
+        view.due_at, view.reason = None, reason or view.reason
         view.state = "failed" if run["state"] == "failed" else "cancelled"
         if reason.startswith("rejected by"):
             view.state = "rejected"

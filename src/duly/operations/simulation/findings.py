@@ -41,7 +41,7 @@ class SimulatedJob:
 class Collision:
     jobs: list[str]  # whose slots share five minutes
     times: int
-    first: datetime
+    first_at: datetime
 
 
 @dataclass
@@ -55,8 +55,8 @@ class Overlap:
 class HeldMessage:
     name: str
     channel: str
-    since: datetime
-    until: datetime
+    held_at: datetime
+    due_at: datetime
 
 
 @dataclass
@@ -65,14 +65,14 @@ class TrippedBudget:
     period: str
     unit: str
     limit: float
-    first: datetime
+    first_at: datetime
     stopped: dict[str, int]  # how many calls of each job
 
 
 @dataclass
 class Simulation:
-    start: datetime
-    end: datetime
+    starts_at: datetime
+    ends_at: datetime
     tz: str
     outage: tuple[datetime, datetime] | None
     jobs: list[SimulatedJob]
@@ -105,8 +105,8 @@ def describe(
     timeline = [_run(ledger, run, zone) for run in runs]
     spent = sum((Total.of(run.get("spend", {})) for run in runs), Total())
     return Simulation(
-        start=_at(span[0], zone),
-        end=_at(span[1], zone),
+        starts_at=_at(span[0], zone),
+        ends_at=_at(span[1], zone),
         tz=zone.key,
         outage=outage and (_at(outage[0], zone), _at(outage[1], zone)),
         jobs=_jobs(timeline, parts),
