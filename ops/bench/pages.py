@@ -4,7 +4,7 @@
 
 A few real runs are copied until there are enough. For each page it prints the median time to answer,
 the web process's CPU time, and the longest Redis command. It exits with 1 if a page takes 100 ms or
-holds Redis for 10 ms.
+holds Redis for 10 ms, or if a command takes 400 ms with 25 jobs. Commands are also timed with all jobs.
 """
 
 import argparse
@@ -53,6 +53,7 @@ FLOWS = """
 """
 SECRET = "the-secret-of-the-benchmarks-hook"
 SPENDERS, DAYS, DRAFTS, EVENTS, SPAN = 50, 180, 1000, 300, 6 * 86_400_000
+FEW_JOBS = 25
 CLOCKS = ("{n} 6 * * *", "{n} * * * *", "*/5 * * * *", "{n} 9 * * 1-5")
 PAGES = [
     "/",
@@ -132,15 +133,19 @@ def spending():
             yield "HSET", key, f"job{n:05} local/tiny", line, f"job{n:05}", '{"runs": 24}'
 
 
+def write_jobs(site, count):
+    jobs = (
+        f'[job{n:05}]\nflow = "plain"\ncron = "{CLOCKS[n % 4].format(n=n % 60)}"\n'
+        for n in range(count)
+    )
+    site.write("beat/jobs.toml", "".join(jobs) + '[on-build]\non = "builds"\ncommand = "cat"')
+
+
 def fill(site, options):
     site.flows(FLOWS)
     site.write(".env", f"BUILDS_SECRET={SECRET}")
     site.write("policies/hooks.toml", '[hooks.builds]\nsecret = "${BUILDS_SECRET}"')
-    jobs = (
-        f'[job{n:05}]\nflow = "plain"\ncron = "{CLOCKS[n % 4].format(n=n % 60)}"\n'
-        for n in range(options.jobs)
-    )
-    site.write("beat/jobs.toml", "".join(jobs) + '[on-build]\non = "builds"\ncommand = "cat"')
+    write_jobs(site, options.jobs)
     os.chdir(site.root)
     os.environ["DULY_REDIS_URL"] = site.server.url
     (deployment := Deployment()).engine.activate()
@@ -198,15 +203,24 @@ def time_pages(site, repeats):
     return met
 
 
-def time_commands(site):
-    print(f"\n{'command':40}{'':9}{'time':>9}{'CPU':>9}{'Redis':>9}")
+def time_command(site, command):
+    longest_command(site.ledger)
+    start, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    site.duly(*command.split())
+    cpu = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
+    return 1000 * (time.perf_counter() - start), 1000 * cpu, longest_command(site.ledger)
+
+
+def time_commands(site, jobs, repeats):
+    write_jobs(site, jobs)
+    print(f"\n{f'command, with {jobs:,} jobs':49}{'median':>9}{'CPU':>9}{'Redis':>9}")
+    met = True
     for command in COMMANDS:
-        longest_command(site.ledger)
-        start, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        site.duly(*command.split())
-        cpu = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
-        figures = (1000 * (time.perf_counter() - start), 1000 * cpu, longest_command(site.ledger))
+        turns = [time_command(site, command) for _ in range(repeats)]
+        figures = [median(x) for x in zip(*turns, strict=True)]
         print(f"duly {command:44}" + "".join(f"{x:9.1f}" for x in figures))
+        met = met and figures[0] < 400
+    return met
 
 
 def main():
@@ -227,7 +241,10 @@ def main():
                 f"{options.runs:,} runs, an each of {options.items:,}, {options.jobs:,} jobs; in ms"
             )
             met = time_pages(site, options.repeats)
-            time_commands(site)
+            # As in an installed package, no start but the first compiles anything.
+            site.env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{folder}/pyc"}
+            met &= time_commands(site, FEW_JOBS, options.repeats)
+            time_commands(site, options.jobs, min(3, options.repeats))
         finally:
             with redirect_stdout(None):
                 site.close()

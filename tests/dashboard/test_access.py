@@ -171,9 +171,9 @@ def test_a_hooks_secret_opens_only_its_hook_and_a_session_opens_no_hook(site):
     assert len(site.runs("on-build")) == 2
 
 
-def test_up_keeps_even_a_short_lived_link_out_of_the_journal(desk, monkeypatch):
+def test_up_prints_its_link_to_a_terminal_and_never_to_a_log(desk, monkeypatch):
     monkeypatch.setenv("DULY_WEB_URL", "https://duly.example")
-    monkeypatch.delenv("JOURNAL_STREAM", raising=False)
+    monkeypatch.setattr("sys.stdout.isatty", lambda: False)
+    assert sign_in.invitation(desk.deployment) == "`duly dashboard` prints a link to sign in"
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     assert "ticket=" in sign_in.invitation(desk.deployment)
-    monkeypatch.setenv("JOURNAL_STREAM", "8:1234")
-    assert "ticket=" not in sign_in.invitation(desk.deployment)

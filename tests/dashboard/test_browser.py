@@ -52,13 +52,14 @@ def browser():
 
 @pytest.fixture(scope="module")
 def running(browser, tmp_path_factory):
-    """A deployment, and the cookies that the link printed by `duly up` gives a browser."""
+    """A deployment, and the cookies that the link printed by `duly dashboard` gives a browser."""
     folder = tmp_path_factory.mktemp("dashboard")
     server = Server(folder / "redis")
     site = Site(folder / "site", server)
     try:
         site.flows(FLOWS)
-        link = re.search(r"(http\S+)/sign-in\S+", site.up("--port", "0").log.read_text())
+        assert "ticket=" not in site.up("--port", "0").log.read_text()
+        link = re.search(r"(http\S+)/sign-in\S+", site.json("dashboard")["url"])
         with browser.new_context() as context:
             context.new_page().goto(link[0])
             site.url, site.cookies = link[1], context.storage_state()

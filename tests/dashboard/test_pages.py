@@ -9,6 +9,7 @@ import pytest
 from duly import Skip, approval, flow, step
 from duly.operations import inbox, runs
 from duly.operations.watched import Watched
+from duly.web.dashboard.rendering import markdown
 from support.provider import Provider, Reply, calls, policies
 
 
@@ -253,3 +254,56 @@ def test_a_lasting_process_sees_edits_to_the_jobs(desk, monkeypatch):
     assert watched.catalogue is watched.catalogue and not watched.catalogue.jobs
     desk.write("beat/more.toml", '[new]\ncommand = "true"')
     assert list(watched.catalogue.jobs) == ["new"]
+
+
+def test_a_mended_failure_does_not_come_back_after_many_skipped_runs(desk):
+    @step
+    def poll(how: str) -> None:
+        assert how != "fail"
+        if how == "skip":
+            raise Skip("nothing new")
+
+    flow("poll", poll.s())
+    for how, needs_attention in [("fail", True), ("work", False)]:
+        for given in [how, *["skip"] * 12]:
+            desk.kit.advance(1)
+            desk.run("poll", given)
+        assert ("poll failed" in desk.text("/").partition("Jobs and flows")[0]) == needs_attention
+
+
+def test_a_definition_gives_lengths_of_time_as_they_are_written(desk):
+    desk.jobs('[disk]\nevery = "15m"\ntimeout = "2h"\ncommand = "df"')
+    definition = desk.text("/jobs/disk").partition("Definition")[2]
+    assert "every 15m" in definition
+    assert "timeout 2h" in definition
+
+
+def test_a_job_is_faulty_although_one_that_differs_only_in_its_input_is_not(desk):
+    @step
+    def double(n: int) -> int:
+        return 2 * n
+
+    flow("double", double.s())
+    given = {"a": "1", "b": '"x"', "c": "1", "d": '"x"'}
+    job = '[{}]\nevery = "1h"\nflow = "double"\ninput = {{ n = {} }}\n'
+    desk.jobs("".join(job.format(*pair) for pair in given.items()))
+    assert set(desk.deployment.catalogue.faulty_jobs) == {"b", "d"}
+
+
+def test_a_report_loses_the_colours_that_a_command_printed():
+    assert markdown("\x1b[31mred\x1b[0m") == "<p>red</p>\n"
+
+
+def test_a_job_that_fails_all_the_time_does_not_hide_one_that_failed_before(desk, monkeypatch):
+    @step
+    def fail() -> None:
+        raise ValueError
+
+    flow("fail", fail.s())
+    monkeypatch.setattr("duly.operations.attention._FAILURES", 3)
+    desk.jobs('[nightly]\nflow = "fail"\n[often]\nflow = "fail"')
+    for name in ["nightly", *["often"] * 4]:
+        desk.kit.advance(1)
+        desk.run(name)
+    concerns = desk.text("/").partition("Jobs and flows")[0]
+    assert re.findall(r"(\w+) failed", concerns) == ["often", "nightly"]

@@ -1,5 +1,6 @@
 """The `duly` command. Each command imports what it needs, so that the others start quickly."""
 
+import gc
 import os
 import sys
 from typing import Any
@@ -20,6 +21,7 @@ _SECTIONS = {
     "Dashboard": dashboard,
     "Upkeep": costs,
 }
+_BRIEF = {"list", "runs", "show", "costs", "why", "next", "status", "inbox"}  # they print and end
 
 
 class _Duly(click.Group):
@@ -55,3 +57,9 @@ def main(app: str | None) -> None:
 
     Exit status: 0 for success, 1 for failure, 2 for wrong usage or configuration.
     """
+    context = click.get_current_context()
+    if context.invoked_subcommand in _BRIEF:
+        # Looking for cycles among imported modules, as they load and at exit, takes a quarter of the time.
+        gc.disable()
+        context.call_on_close(gc.enable)
+        context.call_on_close(gc.freeze)

@@ -9,7 +9,7 @@ import click
 
 from duly.cli import completion, costs, deliveries, drawing, output
 from duly.cli.options import Json, Seconds, deployment, json_option
-from duly.errors import DulyError, UsageError
+from duly.errors import UsageError
 
 if TYPE_CHECKING:
     from duly.ledger import Ledger, Record
@@ -196,16 +196,11 @@ def logs(run: str | None, follow: bool, as_json: bool) -> None:
 @json_option
 def cancel(ids: tuple[str, ...], reason: str | None, as_json: bool, **wanted: Any) -> None:
     """Stop runs, with their running steps and their children."""
-    from duly.operations import runs
+    from duly.operations import bulk
 
     ledger = deployment().ledger
-
-    def stop(record: Record) -> None:
-        if not runs.cancel(ledger, record, reason):
-            raise DulyError(f"Run {record['id']} had ended already.")
-
     chosen = _chosen(ledger, ids, wanted, lambda record: "ended" not in record)
-    _in_bulk(ledger, chosen, stop, "Cancelled", as_json)
+    _in_bulk(ledger, chosen, lambda run: bulk.cancel(ledger, run, reason), "Cancelled", as_json)
 
 
 @click.command()

@@ -20,6 +20,7 @@ from duly.jobs.sources import gathering
 from duly.ledger import Launch
 from duly.policies.files import line_of, parse_toml, read_text
 from duly.policies.jobs import JobPolicy, check_name
+from duly.policies.schedules import Schedule
 from duly.policies.settings import Settings, read_settings
 
 
@@ -37,6 +38,7 @@ class Catalogue:
     _texts: dict[str, str] = field(default_factory=dict)
     _tables: dict[str, dict[str, Any]] = field(default_factory=dict)  # by a file's text
     _parsed: dict[str, tuple[Any, JobPolicy | None]] = field(default_factory=dict)
+    _compiled: set[str] = field(default_factory=set)  # the work that is known to compile
 
     @classmethod
     def read(cls, engine: Engine, before: Self | None = None) -> Self:
@@ -91,8 +93,11 @@ class Catalogue:
         job = Job(name, policy, source, self.settings)
         if isinstance(policy.hydrate, dict):
             gathering(policy.hydrate, self.engine.broken)
-        if policy.flow and policy.is_scheduled:
-            job.launch(self.engine)  # nobody will be there to give it other input
+        if policy.flow and policy.is_scheduled:  # nobody will be there to give it other input
+            work = repr([(key, getattr(policy, key)) for key in policy.model_fields_set - _IDLE])
+            if work not in self._compiled:
+                job.launch(self.engine)
+                self._compiled.add(work)
         elif policy.flow:
             find_flow(self.engine, policy.flow)
         return job
@@ -204,6 +209,7 @@ class Catalogue:
 
 
 _LONGEST_TRAIL = 50
+_IDLE = {*Schedule.model_fields, "description"}  # options with no say in whether a job compiles
 
 
 def _table(name: str, table: Any) -> dict[str, Any]:

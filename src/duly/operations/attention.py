@@ -13,7 +13,7 @@ from duly.operations.views import summary
 from duly.operations.words import cost_text
 
 _WEEK, _FAILURES, _NAMES, _SHOWN = 7 * 86_400, 200, 30, 5
-_NEARLY = 0.8
+_JOBS, _NEARLY = 100, 0.8
 
 
 @dataclass
@@ -42,7 +42,7 @@ def concerns(deployment: Deployment) -> list[Concern]:
         found.append(
             Concern("failed", "definition", f"So are {more:,} more", "`duly list` has all.")
         )
-    found += _failing(ledger)
+    found += _failing(ledger, list(catalogue.jobs)[:_JOBS])
     for budget in costs.budgets(deployment):
         if budget.known_usd and budget.known_usd >= _NEARLY * budget.limit_usd:
             how = "spent" if budget.known_usd >= budget.limit_usd else "nearly spent"
@@ -70,18 +70,21 @@ def of_workers(now: status.Status, scheduled: bool) -> list[Concern]:
     return found
 
 
-def _failing(ledger: Ledger) -> list[Concern]:
+def _failing(ledger: Ledger, jobs: list[str]) -> list[Concern]:
     """A failure counts until a later run of its name succeeds, or for a week."""
     browser, since = ledger.browser, ledger.history.now() - _WEEK
-    ids, _ = browser.runs(None, "failed", since, Cursor(), _FAILURES)
+    ids, older = browser.runs(None, "failed", since, Cursor(), _FAILURES)
+    failures = browser.records(ids)
+    if older:  # one job that fails every minute must not hide the others
+        failures += [x for x in ledger.history.latest(jobs).values() if x["state"] == "failed"]
     latest: dict[str, Record] = {}
-    for run in browser.records(ids):
+    for run in failures:
         if run.get("ended", 0) >= since * 1000 and not run.keys() & {"parent", "sample"}:
             latest.setdefault(run["name"], run)
     found = []
     for name, recent in browser.newest(list(latest)[:_NAMES], 10).items():
         run = latest[name]
-        if not any(x["state"] == "succeeded" and x["created"] > run["created"] for x in recent):
+        if not _is_mended(ledger, run, recent):
             view = summary(ledger, run, values=False)
             found.append(
                 Concern("failed", "run", f"{name} failed", view.error or "", view.id, view.ended_at)
@@ -89,3 +92,12 @@ def _failing(ledger: Ledger) -> list[Concern]:
     if len(found) > 2 * _SHOWN:
         found[2 * _SHOWN :] = [Concern("failed", "run", "More have failed", "See all failed runs.")]
     return found
+
+
+def _is_mended(ledger: Ledger, run: Record, recent: list[Record]) -> bool:
+    later = [x["state"] for x in recent if x["created"] > run["created"]]
+    if "succeeded" in later or len(later) < len(recent):
+        return "succeeded" in later
+    # A job with a gate may have skipped many slots since it last worked.
+    since = (run["created"] + 1) / 1000
+    return bool(ledger.browser.runs(run["name"], "succeeded", since, Cursor(), 1)[0])

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from duly.errors import DulyError
-from duly.ledger import Record
+from duly.ledger import Ledger, Record
+from duly.operations import runs
 
 
 @dataclass
@@ -13,6 +14,12 @@ class Outcome:
     done: list[str] = field(default_factory=list)
     refusals: list[DulyError] = field(default_factory=list)
     finished: bool = True
+
+
+def cancel(ledger: Ledger, run: Record, reason: str | None) -> None:
+    """Cancel a run, or refuse if it has ended."""
+    if not runs.cancel(ledger, run, reason):
+        raise DulyError(f"Run {run['id']} had ended already.")
 
 
 def apply(

@@ -11,7 +11,7 @@ from duly.graph import Graph
 from duly.ledger import Ledger, Record
 from duly.operations import delivery_rows
 from duly.operations.views import ENDED, AttemptView, StepView, error_of, moment, wait_of
-from duly.stages import checks, findings
+from duly.stages import findings
 
 _PAGE = 500
 
@@ -219,8 +219,8 @@ class _Outline:
             counts = {key: record.get(key, 0) for key in ("done", "failed", "skipped")}
             row.items = {"total": record["count"], **counts}
         row.note = findings.note(self._ledger, self._id, node.step, record)
-        if node.step == checks.STEP:
-            row.checks = checks.results(self._ledger, self._id, row.address, record)
+        if node.step == findings.VERIFY:
+            row.checks = findings.checks(self._ledger, self._id, row.address, record)
         if "progress" in record:
             row.progress = dict(zip(("done", "total", "note"), record["progress"], strict=True))
         if decision := record.get("decision"):

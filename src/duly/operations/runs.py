@@ -12,7 +12,6 @@ from typing import Any
 
 from duly import limits
 from duly.errors import DulyError, NotFound, UsageError, suggest
-from duly.graph.contracts import dump
 from duly.ledger import Ledger, Record
 from duly.ledger.browse import Cursor
 from duly.ledger.work import split_address
@@ -20,7 +19,6 @@ from duly.operations import deliveries, status
 from duly.operations.deployment import Deployment
 from duly.operations.outline import outline, steps_of
 from duly.operations.views import ENDED, RunView, StepView, moment, summary
-from duly.stages import rewinding
 
 _SHORTEST_PREFIX = 4
 
@@ -163,6 +161,8 @@ def cancel(ledger: Ledger, run: Record, reason: str | None = None) -> bool:
 
 def retry(ledger: Ledger, run: Record, from_step: str | None = None) -> None:
     """Resume an ended run where it stopped, or run it anew from a step."""
+    from duly.stages import rewinding
+
     if "ended" not in run:
         raise DulyError(
             f"Run {run['id']} is {run['state']}. Wait for it to end, or cancel it first."
@@ -195,6 +195,8 @@ def _step_named(ledger: Ledger, run: Record, text: str) -> str:
 
 def emit(ledger: Ledger, event: str, payload: Any = None) -> int:
     """Record an event for `wait_for`. Return how many steps it woke at once."""
+    from duly.graph.contracts import dump
+
     text = dump(payload, "The payload")
     limits.EVENT_BYTES.check(len(text), "The payload")
     return ledger.runs.emit(event, text)

@@ -42,8 +42,8 @@ def link(deployment: Deployment, url: str | None = None, person: str | None = No
 
 
 def invitation(deployment: Deployment) -> str:
-    """Return what `duly up` says. A service's log has more readers than the dashboard should."""
-    if sys.stdout.isatty() or not os.environ.get("JOURNAL_STREAM"):
+    """Return what `duly up` says. A log has more readers than the dashboard should."""
+    if sys.stdout.isatty():
         with suppress(Unavailable):  # a full server must not keep the workers from starting
             return f"{link(deployment).url} (works once, for {LINK_SECONDS // 60} minutes)"
     return "`duly dashboard` prints a link to sign in"

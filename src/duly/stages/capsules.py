@@ -9,11 +9,11 @@ from duly.errors import Final, UsageError
 from duly.policies.stages import Sandbox
 from duly.runtime.commands import Command
 from duly.runtime.context import current_attempt
-from duly.stages import sandbox
+from duly.stages import findings, sandbox
 from duly.stages.git import git, quietly, shared_folder, unlock
 from duly.stages.occasion import stage_of
 
-STEP = "duly.capsule"
+STEP = findings.CAPSULE
 _HARMLESS = ("PATH", "LANG", "LC_ALL", "TZ")
 
 

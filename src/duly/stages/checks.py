@@ -16,7 +16,7 @@ from pydantic_core import to_json
 
 from duly.celery.steps import step
 from duly.errors import DulyError, Final
-from duly.ledger import Ledger, Record, outputs
+from duly.ledger import Record, outputs
 from duly.policies.prompts import with_slot
 from duly.policies.silence import is_silent
 from duly.policies.stages import CHECKS, Check
@@ -24,10 +24,11 @@ from duly.runtime import commands
 from duly.runtime.commands import Command
 from duly.runtime.context import current_attempt, current_run
 from duly.secrets import storable
+from duly.stages import findings
 from duly.stages.capsules import Capsule, current_capsule
 from duly.stages.occasion import Occasion
 
-STEP, _RESULTS = "duly.verify", "duly.checks"
+STEP = findings.VERIFY
 _CLOCKS_DIFFER = 2  # seconds, by which a file's time may trail the clock
 
 
@@ -49,18 +50,9 @@ def verify(checks: list[Check], shell: Command, tz: str, in_capsule: bool = Fals
     results = [_result(*listed[place], fault) for place, fault in sorted(found.items())]
     if faults := [f"{x['name']}: {x['detail']}" for x in results if not x["passed"]]:
         attempt = current_attempt()
-        attempt.shift.desk.checkpoint(attempt.claim, _RESULTS, to_json(results))
+        attempt.shift.desk.checkpoint(attempt.claim, findings.RESULTS, to_json(results))
         raise CheckFailed(f"{len(faults)} of {len(results)} checks failed. {'; '.join(faults)}")
     return results
-
-
-def results(ledger: Ledger, run: str, address: str, record: Record) -> list[Record]:
-    """Return what a run's `verify` step found: for each check its name, passed and detail."""
-    if record.get("state") == "succeeded":
-        return list(ledger.values.read(run, record["output"]) or ())
-    if (ledger.values.read(run, record.get("error")) or {}).get("type") == CheckFailed.__name__:
-        return list(ledger.values.checkpoint(run, address, record.get("era", 0), _RESULTS))
-    return []
 
 
 def _result(check: Check, kind: str, fault: str | None) -> Record:

@@ -19,10 +19,11 @@ from duly.policies.prompts import with_slot
 from duly.policies.silence import is_silent
 from duly.runtime.context import current_attempt, current_run
 from duly.secrets import redact
+from duly.stages import findings
 from duly.stages.occasion import STAMP, Occasion, here, stage_of
 
 logger = logging.getLogger("duly")
-STEP, _WRITTEN = "duly.report", "duly.written"
+STEP, _WRITTEN = findings.REPORT, "duly.written"
 _MARKDOWN = (".md", ".markdown")
 
 

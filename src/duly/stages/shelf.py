@@ -16,7 +16,7 @@ from duly.ledger import Ledger
 from duly.policies.files import expand
 from duly.policies.stages import CapsulePolicy
 from duly.runtime.context import current_attempt
-from duly.stages import capsules, sandbox
+from duly.stages import capsules, findings, sandbox
 from duly.stages.capsules import Capsule
 from duly.stages.git import clean_base, git, quietly, unlock
 from duly.stages.occasion import STAMP, Occasion, here, stage_of
@@ -62,7 +62,7 @@ def build(policy: CapsulePolicy, tz: str) -> Capsule:
     return capsule
 
 
-@step(name="duly.release")
+@step(name=findings.RELEASE)
 def release() -> str | None:
     """Remove the run's capsule. Return its branch, if that holds work which is nowhere else."""
     attempt = current_attempt()

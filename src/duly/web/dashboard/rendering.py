@@ -30,6 +30,7 @@ _CLEANER = nh3.Cleaner(
 
 @lru_cache(maxsize=32)
 def markdown(text: str) -> Markup:
+    text = words.plain(text.replace("\r\n", "\n"))
     text = re.sub(r" <!-- \w+ -->\n$", "", text)  # the mark at the end of a report
     if len(text) > _LONGEST_MARKDOWN:
         return Markup("<pre>{}</pre>").format(text)

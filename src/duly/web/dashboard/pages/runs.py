@@ -5,7 +5,7 @@ from itertools import islice
 
 from starlette.responses import Response
 
-from duly.errors import DulyError, UsageError
+from duly.errors import UsageError
 from duly.ledger import Record
 from duly.operations import bulk, runs
 from duly.operations.jobs import outcome_of
@@ -50,12 +50,8 @@ def act(visit: Visit) -> Response:
     ledger, wanted = visit.ledger, _filter(visit)
     verb, _, scope = visit.form.get("do", "").partition(" ")
 
-    def cancel(run: Record) -> None:
-        if not runs.cancel(ledger, run, f"cancelled by {visit.person}"):
-            raise DulyError(f"Run {run['id']} had ended already.")
-
     actions: dict[str, Callable[[Record], None]] = {
-        "cancel": cancel,
+        "cancel": lambda run: bulk.cancel(ledger, run, f"cancelled by {visit.person}"),
         "retry": lambda run: runs.retry(ledger, run),
     }
     if verb not in actions or (scope and not wanted.state):
