@@ -61,8 +61,8 @@ def cpu(worker: psutil.Process) -> float:
 
 
 def measure(calls: int) -> None:
-    from duly.operations import runs
     from duly.operations.deployment import Deployment
+    from duly.operations.history import runs
 
     deployment = Deployment()
     deployment.ledger.link.call("PING")

@@ -28,8 +28,8 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 from duly.jobs.retention import Retainer
 from duly.ledger import Ledger, keys
-from duly.operations import runs
 from duly.operations.deployment import Deployment
+from duly.operations.history import runs
 from duly.policies.retention import Retention
 from duly.testing.kit import Kit
 from support import Server, Site, until

@@ -6,8 +6,8 @@ from html import unescape
 import pytest
 from starlette.testclient import TestClient
 
-from duly.operations import runs
 from duly.operations.deployment import Deployment
+from duly.operations.history import runs
 from duly.web.dashboard import dashboard
 from duly.workspace import Workspace
 

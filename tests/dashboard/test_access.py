@@ -7,7 +7,7 @@ import pytest
 
 from duly import approval, flow, step
 from duly.errors import DulyError, UsageError
-from duly.operations import sign_in
+from duly.operations.processes import sign_in
 from duly.web import dashboard
 from duly.web.dashboard.rendering import markdown
 from support import until

@@ -7,7 +7,8 @@ from typing import Literal
 import pytest
 
 from duly import Skip, approval, flow, step
-from duly.operations import inbox, runs
+from duly.operations import inbox
+from duly.operations.history import runs
 from duly.operations.watched import Watched
 from duly.web.dashboard.rendering import markdown
 from support.provider import Provider, Reply, calls, policies

@@ -9,7 +9,7 @@ from celery import group
 from duly import approval, branch, current_run, each, flow, sleep, step, wait_for
 from duly.jobs.retention import Retainer
 from duly.ledger.browse import Cursor
-from duly.operations import inspection, runs, waterfall
+from duly.operations.history import inspection, runs, waterfall
 from duly.policies.retention import Retention
 from duly.web.dashboard.diagram import Diagram
 from support.receivers import Receiver

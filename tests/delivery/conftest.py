@@ -6,7 +6,8 @@ import pytest
 from jobs.conftest import Office
 
 from duly.delivery import alerts
-from duly.operations import inbox, runs
+from duly.operations import inbox
+from duly.operations.history import runs
 from support.receivers import MailServer, Receiver
 
 

@@ -3,7 +3,7 @@ import pytest
 from duly import current_run, deliver, flow, step
 from duly.cli import drawing
 from duly.errors import UsageError
-from duly.operations import runs, samples
+from duly.operations.history import runs, samples
 
 
 def test_a_draft_waits_its_owner_is_told_and_the_edit_is_what_is_sent(post, chat, owner):

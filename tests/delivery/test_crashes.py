@@ -8,7 +8,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from delivery.conftest import git
 
-from duly.operations import inbox, runs
+from duly.operations import inbox
+from duly.operations.history import runs
 from support import kill_family, until
 from support.receivers import HANG_UP, GitHub, MailServer
 

@@ -1,7 +1,7 @@
 import pytest
 from delivery.conftest import git
 
-from duly.operations import samples
+from duly.operations.history import samples
 from support.receivers import HANG_UP, GitHub
 
 

@@ -2,7 +2,8 @@ from datetime import datetime
 
 import pytest
 
-from duly.operations import deliveries, jobs, scheduling
+from duly.operations.history import deliveries
+from duly.operations.schedule import jobs, scheduling
 from duly.policies.quiet import Quiet
 
 

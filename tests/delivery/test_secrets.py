@@ -5,7 +5,7 @@ import pytest
 
 from duly import secrets
 from duly.errors import DefinitionError
-from duly.operations import doctor
+from duly.operations.upkeep import doctor
 from duly.policies.settings import settings_of
 
 

@@ -10,7 +10,8 @@ from standardwebhooks import Webhook
 
 from duly import current_run, deliver, flow, step
 from duly.delivery import answers
-from duly.operations import inbox, runs
+from duly.operations import inbox
+from duly.operations.history import runs
 from support import free_port
 from support.receivers import HANG_UP, Receiver
 

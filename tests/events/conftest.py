@@ -7,7 +7,8 @@ import pytest
 from jobs.conftest import Office
 
 from duly import workspace
-from duly.operations import events, runs
+from duly.operations import events
+from duly.operations.history import runs
 from duly.web import doors
 from duly.web.app import App, Site
 

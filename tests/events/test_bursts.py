@@ -4,7 +4,7 @@ import json
 from datetime import timedelta
 
 from duly import approval, flow, limits
-from duly.operations import runs
+from duly.operations.history import runs
 
 JOB = '[work]\non = "builds"\ncommand = "cat"\n'
 HELD = '[work]\non = "builds"\nflow = "held"\n'

@@ -17,7 +17,8 @@ from urllib.parse import parse_qs, urlsplit
 import httpx2
 import pytest
 
-from duly.operations import address, events
+from duly.operations import events
+from duly.operations.processes import address
 from duly.workspace import Workspace
 from support import until
 

@@ -14,7 +14,9 @@ from duly import flow, wait_for
 from duly.errors import DefinitionError, UsageError
 from duly.events import intake
 from duly.ledger import Link
-from duly.operations import address, events, hooks, scheduling
+from duly.operations import events, hooks
+from duly.operations.processes import address
+from duly.operations.schedule import scheduling
 
 NOBODY = {"authorization": None}
 

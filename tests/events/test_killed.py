@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 
 import psutil
 
-from duly.operations import address
+from duly.operations.processes import address
 from duly.workspace import Workspace
 from support import free_port, until
 

@@ -7,7 +7,9 @@ import pytest
 from celery.exceptions import SoftTimeLimitExceeded
 
 from duly import flow, step
-from duly.operations import advice, hooks, inbox, runs
+from duly.operations import hooks, inbox
+from duly.operations.history import runs
+from duly.operations.schedule import advice
 
 JOB = '[work]\non = "builds"\ncommand = "cat"\n'
 NET = JOB + '[net]\nreconcile = "builds"\ncommand = "cat listing"\n'

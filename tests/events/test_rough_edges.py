@@ -11,8 +11,10 @@ from duly import flow, limits, step, wait_for
 from duly.cli import events, people, runs, simulate
 from duly.errors import Final, UsageError
 from duly.ledger.spend import Day, Total
-from duly.operations import advice, anomalies, samples
+from duly.operations.history import samples
+from duly.operations.schedule import advice
 from duly.operations.simulation.parts import Parts
+from duly.operations.upkeep import anomalies
 
 
 @pytest.mark.parametrize(("says", "verdict"), [("NO_REPLY", "slow"), ("", "keep")])

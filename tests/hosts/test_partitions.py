@@ -8,7 +8,8 @@ import pytest
 
 from duly.ledger import Ledger, Link
 from duly.ledger.work import LONG_LEASE
-from duly.operations import reports, status
+from duly.operations.history import reports
+from duly.operations.processes import status
 from hosts.network import Network, what_is_lacking
 from support import alive, family, kill_family, until
 

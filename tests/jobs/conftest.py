@@ -6,7 +6,8 @@ import pytest
 
 from duly.jobs.catalogue import Catalogue
 from duly.jobs.clock import Clock
-from duly.operations import jobs, runs
+from duly.operations.history import runs
+from duly.operations.schedule import jobs
 from duly.workspace import Workspace
 
 

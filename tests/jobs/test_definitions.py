@@ -3,7 +3,7 @@
 import pytest
 
 from duly.errors import DefinitionError, UsageError
-from duly.operations import scheduling
+from duly.operations.schedule import scheduling
 
 GOOD = '[good]\ncron = "0 6 * * *"\ncommand = "true"\n'
 

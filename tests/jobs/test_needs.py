@@ -2,7 +2,8 @@ import pytest
 
 from duly import ask, flow, step
 from duly.errors import UsageError
-from duly.operations import inbox, jobs, scheduling
+from duly.operations import inbox
+from duly.operations.schedule import jobs, scheduling
 from duly.policies.models import KEY_NAMES
 
 HOURLY = '[poll]\nevery = "1h"\n'

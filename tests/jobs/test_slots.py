@@ -5,7 +5,9 @@ from datetime import datetime
 import pytest
 
 from duly import flow, wait_for
-from duly.operations import inbox, jobs, runs, scheduling
+from duly.operations import inbox
+from duly.operations.history import runs
+from duly.operations.schedule import jobs, scheduling
 
 HOURLY = '[job]\ncron = "@hourly"\ncommand = "echo $DULY_SLOT"\n'
 DAY = "2027-01-04T"

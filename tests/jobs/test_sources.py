@@ -3,7 +3,7 @@
 import json
 
 from duly import flow, slot_time, step
-from duly.operations import samples
+from duly.operations.history import samples
 
 JOB = '[job]\ncommand = "cat"\nharmless = true\nhydrate = { a = "first", b = "second" }\n'
 

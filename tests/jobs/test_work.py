@@ -6,7 +6,8 @@ import pytest
 
 from duly import each, flow, step
 from duly.jobs.watchdog import Watchdog
-from duly.operations import inbox, runs
+from duly.operations import inbox
+from duly.operations.history import runs
 from duly.policies.settings import Watchdog as WatchdogOptions
 
 

@@ -7,7 +7,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (900 * 2**20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 import workers
 from duly.errors import UsageError
-from duly.operations import runs
+from duly.operations.history import runs
 from duly.operations.deployment import Deployment
 from duly.testing.kit import Kit
 from flows.main import *

@@ -6,8 +6,8 @@ import pytest
 
 from duly.jobs.catalogue import Catalogue
 from duly.ledger import notices
-from duly.operations import runs
 from duly.operations.deployment import Deployment
+from duly.operations.history import runs
 from duly.policies.models import KEY_NAMES
 from duly.workspace import Workspace
 from support.provider import Provider, policies

@@ -8,7 +8,7 @@ from duly.errors import DefinitionError
 from duly.ledger import keys
 from duly.ledger.link import Link
 from duly.ledger.spend import Spend
-from duly.operations.doctor import doctor
+from duly.operations.upkeep.doctor import doctor
 from duly.policies.models import Price
 from support.provider import Failure, Reply, calls
 

@@ -10,7 +10,8 @@ from click.testing import CliRunner
 from duly import ask, current_run, each, flow, step
 from duly.cli import costs as command
 from duly.errors import UsageError
-from duly.operations import costs, samples
+from duly.operations.history import samples
+from duly.operations.upkeep import costs
 from support.provider import Reply
 
 DAILY = ("steady", "noisy", "jumpy", "doubled", "strayed", "growing", "gated", "unpriced")

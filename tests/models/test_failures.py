@@ -2,7 +2,7 @@ import pytest
 
 from duly import ask, flow
 from duly.ledger.work import Desk
-from duly.operations.doctor import doctor
+from duly.operations.upkeep.doctor import doctor
 from support import free_port
 from support.provider import Failure, Reply, calls
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from duly.errors import UsageError
-from duly.operations import jobs, scheduling
+from duly.operations.schedule import jobs, scheduling
 
 PROGRAM = """\
 #!{python} -S

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel
 
 from duly import ask, each, flow, step
 from duly.errors import DefinitionError
-from duly.operations import doctor
+from duly.operations.upkeep import doctor
 from support.provider import Reply, calls
 
 

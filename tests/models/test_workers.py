@@ -4,7 +4,8 @@ import os
 import signal
 import threading
 
-from duly.operations import inbox, runs
+from duly.operations import inbox
+from duly.operations.history import runs
 from support import alive, kill_family, until
 from support.provider import Reply, calls, policies
 

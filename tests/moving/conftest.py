@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from duly.operations import importing
+from duly.operations.schedule import importing
 from duly.policies.jobs import JobPolicy
 from duly.workspace import Workspace
 

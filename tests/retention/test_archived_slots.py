@@ -1,7 +1,8 @@
 from datetime import datetime
 
 from duly import flow, step
-from duly.operations import inbox, jobs, scheduling
+from duly.operations import inbox
+from duly.operations.schedule import jobs, scheduling
 
 HOURLY = """
 [hourly]

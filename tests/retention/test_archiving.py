@@ -8,7 +8,7 @@ from celery import group
 from duly import approval, current_run, each, flow, step
 from duly.errors import Conflict, NotFound
 from duly.ledger import archiving
-from duly.operations import runs
+from duly.operations.history import runs
 
 
 def lasting(kit):

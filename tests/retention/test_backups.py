@@ -7,7 +7,11 @@ import pytest
 from duly import current_run, flow, sleep, step
 from duly.errors import DulyError, UsageError
 from duly.ledger import Ledger, Link, snapshots
-from duly.operations import backups, doctor, inbox, jobs, restoring, runs, status
+from duly.operations import inbox
+from duly.operations.history import runs
+from duly.operations.processes import status
+from duly.operations.schedule import jobs
+from duly.operations.upkeep import backups, doctor, restoring
 from duly.server import PrivateServer
 from duly.workspace import Workspace
 from hosts.servers import PASSWORD, SENTINEL_PASSWORD, Farm, certify

@@ -7,7 +7,9 @@ import pytest
 
 from duly.archive import Archive
 from duly.errors import NotFound
-from duly.operations import costs, events, inbox, reports
+from duly.operations import events, inbox
+from duly.operations.history import reports
+from duly.operations.upkeep import costs
 
 # Each is one key, or one for each job, step or executor: none grows with the number of runs.
 BOUNDED = re.compile(

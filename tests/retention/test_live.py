@@ -5,7 +5,7 @@ import os
 from duly import step
 from duly.archive import files, writer
 from duly.ledger import Link, archiving, keys
-from duly.operations import runs
+from duly.operations.history import runs
 from duly.runtime import processes
 from duly.server import PrivateServer
 from duly.workspace import Workspace

@@ -9,7 +9,7 @@ from duly.archive import Archive
 from duly.errors import DulyError
 from duly.jobs.retention import Retainer
 from duly.ledger import Ledger
-from duly.operations import backups
+from duly.operations.upkeep import backups
 from duly.policies.retention import Retention
 from duly.workspace import Workspace
 

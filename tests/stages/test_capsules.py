@@ -8,7 +8,8 @@ import pytest
 from celery import group
 
 from duly import Skip, ask, current_capsule, flow, step
-from duly.operations import cleaning, samples
+from duly.operations.history import samples
+from duly.operations.upkeep import cleaning
 from support.provider import Reply, calls
 
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="it needs bubblewrap")

@@ -2,7 +2,7 @@
 
 import re
 
-from duly.operations import runs
+from duly.operations.history import runs
 from support import alive, kill_family, until
 from support.provider import Reply, calls, policies
 

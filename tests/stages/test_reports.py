@@ -4,8 +4,8 @@ import os
 import pytest
 
 from duly import flow, step
-from duly.operations import reports, samples
-from duly.operations.runs import start
+from duly.operations.history import reports, samples
+from duly.operations.history.runs import start
 from support.provider import Reply
 
 

@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 
 from duly.ledger import Ledger, Link
-from duly.operations import runs, status
+from duly.operations.history import runs
+from duly.operations.processes import status
 from duly.server import find_program
 
 # What every flow module of a test starts with. `mark` is a step's own record of having run.

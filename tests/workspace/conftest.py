@@ -18,8 +18,8 @@ import httpx2
 import pytest
 from standardwebhooks import Webhook
 
-from duly.operations import runs
 from duly.operations.deployment import Deployment
+from duly.operations.history import runs
 from duly.web.app import App, Site
 from duly.workspace import Workspace
 from support.imap import Imap

@@ -11,7 +11,8 @@ import tomllib
 from datetime import date
 from pathlib import Path
 
-from duly.operations import inbox, runs
+from duly.operations import inbox
+from duly.operations.history import runs
 from support.imap import Imap
 from support.provider import Reply
 

@@ -7,8 +7,8 @@ import pytest
 
 from duly import approval, ask, each, flow, record_spend, step
 from duly.errors import InvalidValue
-from duly.operations import runs
 from duly.operations.deployment import Deployment
+from duly.operations.history import runs
 from duly.operations.simulation import Scenario, simulate
 from duly.workspace import Workspace
 from support.receivers import Receiver

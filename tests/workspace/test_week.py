@@ -10,8 +10,11 @@ import pytest
 
 from duly.delivery import alerts
 from duly.jobs.clock import Clock
-from duly.operations import costs, hooks, inbox, jobs, runs
+from duly.operations import hooks, inbox
+from duly.operations.history import runs
+from duly.operations.schedule import jobs
 from duly.operations.simulation import Scenario, simulate
+from duly.operations.upkeep import costs
 from support.provider import Failure
 
 HOME = ZoneInfo("America/Los_Angeles")

@@ -7,19 +7,30 @@ from typing import Any
 
 import click
 
-from duly.cli import costs, dashboard, events, jobs, moving, people, runs, stages, start
+from duly.cli import (
+    backups,
+    completion,
+    costs,
+    dashboard,
+    events,
+    jobs,
+    moving,
+    people,
+    runs,
+    simulate,
+    stages,
+    start,
+)
 from duly.errors import DulyError, suggest
 
-_SECTIONS = {
-    "Start": start,
-    "Jobs": jobs,
-    "Moving": moving,
-    "Runs": runs,
-    "Results": stages,
-    "Events": events,
-    "People": people,
-    "Dashboard": dashboard,
-    "Upkeep": costs,
+_SECTIONS: dict[str, list[click.Command]] = {
+    "Start": [*start.COMMANDS, dashboard.dashboard, completion.completion],
+    "Jobs": [*jobs.COMMANDS, simulate.simulate],
+    "Moving": moving.COMMANDS,
+    "Runs": [*runs.COMMANDS, stages.report],
+    "Events": events.COMMANDS,
+    "People": people.COMMANDS,
+    "Upkeep": [costs.costs, stages.clean, *backups.COMMANDS],
 }
 _BRIEF = {"list", "runs", "show", "costs", "why", "next", "status", "inbox"}  # they print and end
 
@@ -40,14 +51,14 @@ class _Duly(click.Group):
         return super().get_command(ctx, cmd_name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, module in _SECTIONS.items():
+        for title, commands in _SECTIONS.items():
             with formatter.section(title):
-                formatter.write_dl([(c.name, c.get_short_help_str(68)) for c in module.COMMANDS])
+                formatter.write_dl([(str(c.name), c.get_short_help_str(68)) for c in commands])
 
 
 @click.group(
     cls=_Duly,
-    commands=[command for module in _SECTIONS.values() for command in module.COMMANDS],
+    commands=[command for commands in _SECTIONS.values() for command in commands],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.option("-A", "--app", envvar="DULY_APP", help="An adopted Celery app, as for `celery -A`.")

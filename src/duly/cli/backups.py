@@ -16,7 +16,7 @@ def backup(file: str | None, as_json: bool) -> None:
 
     FILE may be a folder, which is made if need be. By default it is .duly/backups.
     """
-    from duly.operations.backups import backup
+    from duly.operations.upkeep.backups import backup
 
     here = deployment()
     made = backup(here, file or here.workspace.private("backups"))
@@ -29,7 +29,7 @@ def backup(file: str | None, as_json: bool) -> None:
 @json_option
 def restore(file: Path, replace: bool, as_json: bool) -> None:
     """Go back to a backup, holding schedules and effects."""
-    from duly.operations.restoring import restore
+    from duly.operations.upkeep.restoring import restore
 
     done = restore(deployment(), file, replace=replace)
     if as_json:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from duly.cli import backups, output
+from duly.cli import output
 from duly.cli.options import Days, deployment, json_option
 from duly.operations.words import cost_text as cost_text
 
 if TYPE_CHECKING:
-    from duly.operations.costs import Costs, Spender
-    from duly.operations.samples import Projection
+    from duly.operations.history.samples import Projection
+    from duly.operations.upkeep.costs import Costs, Spender
 
 _HEADER = ("Job", "Cost", "Share", "Runs", "Trend", "Skipped", "Saved", "Models")
 
@@ -26,7 +26,7 @@ _HEADER = ("Job", "Cost", "Share", "Runs", "Trend", "Skipped", "Saved", "Models"
 @json_option
 def costs(days: int, form: str | None, as_json: bool) -> None:
     """Say what was spent, by which jobs, and what looks wrong."""
-    from duly.operations import costs
+    from duly.operations.upkeep import costs
 
     report = costs.costs(deployment(), days)
     printers = {"json": output.print_json, "csv": _as_csv, "markdown": _as_markdown}
@@ -71,7 +71,7 @@ def _as_markdown(report: Costs) -> None:
 
 
 def _as_csv(report: Costs) -> None:
-    from duly.operations.costs import Spender
+    from duly.operations.upkeep.costs import Spender
 
     names = [*(field.name for field in fields(Spender)), "anomalies"]
     writer = csv.DictWriter(sys.stdout, names, lineterminator="\n")
@@ -124,6 +124,3 @@ def _daily(report: Costs) -> list[tuple[str, ...]]:
 def _anomalies(report: Costs) -> list[str]:
     lines = [output.plain(f"{x.name} {x.message}.") for x in report.anomalies]
     return lines or ["Nothing looks wrong."]
-
-
-COMMANDS = [costs, *backups.COMMANDS]

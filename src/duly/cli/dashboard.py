@@ -15,7 +15,7 @@ from duly.cli.options import deployment, json_option
 @json_option
 def dashboard(url: str | None, person: str | None, sign_out_all: bool, as_json: bool) -> None:
     """Print a link that signs a browser in to the dashboard."""
-    from duly.operations import sign_in
+    from duly.operations.processes import sign_in
 
     if sign_out_all:
         deployment().ledger.sessions.close_all()
@@ -25,6 +25,3 @@ def dashboard(url: str | None, person: str | None, sign_out_all: bool, as_json: 
         return output.print_json(link)
     click.echo(link.url)
     return output.note(f"It works once, for {link.expires_in // 60} minutes.")
-
-
-COMMANDS = [dashboard]

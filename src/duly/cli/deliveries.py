@@ -10,8 +10,8 @@ import click
 from duly.cli.output import one_line, plain, time_text
 
 if TYPE_CHECKING:
-    from duly.operations.deliveries import ChannelView
-    from duly.operations.views import RunView
+    from duly.operations.history.deliveries import ChannelView
+    from duly.operations.history.views import RunView
 
 _ADVICE = {
     "held": "The work is done. `duly awake` sends the message now, if a worker is running.",

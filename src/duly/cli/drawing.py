@@ -23,7 +23,7 @@ from duly.cli.output import (
 )
 
 if TYPE_CHECKING:
-    from duly.operations.views import RunView, StepView
+    from duly.operations.history.views import RunView, StepView
 
 _MARKS = {"succeeded": "✓", "failed": "✗", "running": "▶", "waiting": "…", "queued": "·"}
 _MARKS |= {"pending": " ", "skipped": "-", "cancelled": "⊘"}

@@ -10,7 +10,8 @@ from duly.cli.options import Days, Seconds, deployment, json_option
 @json_option
 def hooks(as_json: bool) -> None:
     """List the hooks, and say why any is off."""
-    from duly.operations import address, hooks
+    from duly.operations import hooks
+    from duly.operations.processes import address
 
     views = hooks.hooks(here := deployment())
     if as_json:
@@ -125,7 +126,7 @@ def cutover(hook: str, back: bool, as_json: bool) -> None:
 @json_option
 def advise(name: str | None, days: int, as_json: bool) -> None:
     """Say which jobs have outgrown their clock."""
-    from duly.operations.advice import advise
+    from duly.operations.schedule.advice import advise
     from duly.policies.durations import in_words
 
     found = advise(deployment(), name, days)

@@ -8,7 +8,6 @@ import click
 
 from duly.cli import completion, output
 from duly.cli.options import Json, Moment, Seconds, deployment, json_option
-from duly.cli.simulate import simulate
 from duly.errors import DulyError, UsageError
 
 
@@ -47,7 +46,7 @@ def add(
     name: str, schedule: str | None, stagger: bool, file: str, as_json: bool, **options: Any
 ) -> None:
     """Write a new job to beat/."""
-    from duly.operations import scheduling
+    from duly.operations.schedule import scheduling
     from duly.policies.durations import in_words
 
     if options["timeout"] is not None:
@@ -85,7 +84,7 @@ def add(
 @json_option
 def remove(name: str, as_json: bool) -> None:
     """Take a job out of its file. Its history stays."""
-    from duly.operations import scheduling
+    from duly.operations.schedule import scheduling
 
     file = scheduling.remove(deployment(), name)
     output.print_json({"name": name, "file": file}) if as_json else click.echo(
@@ -100,7 +99,7 @@ def remove(name: str, as_json: bool) -> None:
 @json_option
 def pause(names: tuple[str, ...], as_json: bool) -> None:
     """Skip a job's slots until it is resumed."""
-    from duly.operations import scheduling
+    from duly.operations.schedule import scheduling
 
     scheduling.pause(deployment(), names)
     _tell(names, "paused", as_json)
@@ -113,7 +112,7 @@ def pause(names: tuple[str, ...], as_json: bool) -> None:
 @json_option
 def resume(names: tuple[str, ...], imported: bool, force: bool, as_json: bool) -> None:
     """Let paused jobs fire again, from their next slots."""
-    from duly.operations import importing, scheduling
+    from duly.operations.schedule import importing, scheduling
 
     if bool(names) == imported:
         raise UsageError("Give either jobs' names, or --imported.")
@@ -157,7 +156,7 @@ def _tell(names: Any, done: str, as_json: bool) -> None:
 @json_option
 def list_jobs(as_json: bool) -> None:
     """Say what runs when, and how it last went."""
-    from duly.operations import jobs
+    from duly.operations.schedule import jobs
 
     here = deployment()
     views = jobs.overview(here)
@@ -199,7 +198,7 @@ def list_jobs(as_json: bool) -> None:
 @json_option
 def next_slots(name: str, after: datetime | None, count: int, as_json: bool) -> None:
     """List a job's coming slots."""
-    from duly.operations import jobs
+    from duly.operations.schedule import jobs
 
     job = deployment().catalogue.get(name)
     slots = [slot.isoformat() for slot in jobs.upcoming(job, after or time.time(), count)]
@@ -214,7 +213,7 @@ def next_slots(name: str, after: datetime | None, count: int, as_json: bool) -> 
 @json_option
 def why(name: str, limit: int, as_json: bool) -> None:
     """Account for a job's latest slots: ran, skipped, missed or waiting."""
-    from duly.operations import jobs
+    from duly.operations.schedule import jobs
 
     here = deployment()
     slots = jobs.why(here, name, limit)
@@ -257,7 +256,7 @@ def backfill(name: str, start: datetime, end: datetime | None, as_json: bool) ->
 
     Times without an offset are in the job's zone.
     """
-    from duly.operations import scheduling
+    from duly.operations.schedule import scheduling
 
     started = scheduling.backfill(deployment(), name, start, end)
     output.print_json(started) if as_json else click.echo(
@@ -265,4 +264,4 @@ def backfill(name: str, start: datetime, end: datetime | None, as_json: bool) ->
     )
 
 
-COMMANDS = [add, remove, pause, resume, list_jobs, next_slots, why, backfill, simulate]
+COMMANDS = [add, remove, pause, resume, list_jobs, next_slots, why, backfill]

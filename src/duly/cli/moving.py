@@ -16,7 +16,7 @@ from duly.cli.options import Seconds, deployment, json_option
 from duly.cli.start import up
 
 if TYPE_CHECKING:
-    from duly.operations.importing import Report
+    from duly.operations.schedule.importing import Report
 
 _tz = click.option("--tz", help="The zone of the other scheduler's host. By default, this host's.")
 
@@ -41,7 +41,7 @@ def import_jobs(file: str, as_json: bool, **options: Any) -> None:
       crontab -l | duly import -
       openclaw cron list --all --json | duly import -
     """
-    from duly.operations.importing import import_jobs
+    from duly.operations.schedule.importing import import_jobs
 
     if file == "-" and sys.stdin.isatty():
         raise click.UsageError("Give a FILE, or pipe one in, as in `crontab -l | duly import -`.")
@@ -81,7 +81,7 @@ def _told(report: Report, dry_run: bool) -> Iterator[str]:
 @json_option
 def export(names: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Print lines by which cron or OpenClaw starts the jobs."""
-    from duly.operations.exporting import export
+    from duly.operations.schedule.exporting import export
 
     result = export(deployment(), names, **options)
     output.print_json(result) if as_json else click.echo(result.text())
@@ -124,7 +124,7 @@ def export(names: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @json_option
 def service(up_options: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Write the systemd or launchd unit for `duly up`."""
-    from duly.operations.service import write_service
+    from duly.operations.processes.service import write_service
 
     up.make_context("duly up", list(up_options))  # a wrong option must not wait for the first start
     printed = options["file"] == Path("-")

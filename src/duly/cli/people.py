@@ -81,7 +81,8 @@ def reject(item: str, as_json: bool, **how: Any) -> None:
 @json_option
 def awake(length: float, as_json: bool) -> None:
     """Release held messages, and suspend quiet hours for a while."""
-    from duly.operations import deliveries, status
+    from duly.operations.history import deliveries
+    from duly.operations.processes import status
 
     ledger = deployment().ledger
     done = deliveries.awake(ledger, length)

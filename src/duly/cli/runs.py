@@ -51,13 +51,13 @@ def run(
     as_json: bool,
 ) -> None:
     """Start a job or a flow now."""
-    from duly.operations import runs
+    from duly.operations.history import runs
 
     here = deployment()
     if (sample or shadow) and (slot or key):
         raise UsageError("A trial must not take a real run's id. Leave out --slot and the key.")
     if sample or shadow:
-        from duly.operations import samples
+        from duly.operations.history import samples
 
         trial = samples.start(here, name, given, sample)
         return _report(here, trial, True, as_json, sample=bool(sample))
@@ -66,7 +66,7 @@ def run(
             "A slot has its own id and the job's input. Leave out --slot, or the others."
         )
     if slot:
-        from duly.operations.scheduling import run_slot
+        from duly.operations.schedule.scheduling import run_slot
 
         return _report(here, run_slot(here, name, slot), follow, as_json)
     return _report(here, runs.start(here, name, given, key), follow, as_json)
@@ -75,10 +75,10 @@ def run(
 def _report(
     here: Deployment, run_id: str, follow: bool, as_json: bool, *, sample: bool = False
 ) -> None:
-    from duly.operations import runs, samples
+    from duly.operations.history import runs, samples
 
     if follow:
-        from duly.operations.follow import follow as follow_run
+        from duly.operations.processes.follow import follow as follow_run
 
         click.echo(f"run {run_id}", err=as_json)
         try:
@@ -121,7 +121,7 @@ def list_runs(
     name: str | None, limit: int, state: str | None, since: float | None, as_json: bool
 ) -> None:
     """List runs, newest first."""
-    from duly.operations import runs
+    from duly.operations.history import runs
 
     here = deployment()
     views = runs.recent(here.ledger, runs.Filter(name, state, since), limit, full=as_json)
@@ -153,7 +153,7 @@ def show(run: str, everything: bool, as_json: bool) -> None:
 
     RUN is an id, the start of one, or a name for its latest run.
     """
-    from duly.operations import runs
+    from duly.operations.history import runs
 
     view, rows = runs.show(deployment().ledger, run, most=None if everything or as_json else 12)
     output.print_json(view) if as_json else drawing.draw(view, rows)
@@ -164,8 +164,8 @@ def show(run: str, everything: bool, as_json: bool) -> None:
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
 @json_option
 def logs(run: str | None, follow: bool, as_json: bool) -> None:
-    """Print what a run's steps logged and printed; by default the latest run's."""
-    from duly.operations import runs
+    """Print what a run's steps logged. By default, the latest run's."""
+    from duly.operations.history import runs
 
     ledger = deployment().ledger
     record = runs.find(ledger, run) if run else next(ledger.history.runs(), None)
@@ -196,7 +196,7 @@ def logs(run: str | None, follow: bool, as_json: bool) -> None:
 @json_option
 def cancel(ids: tuple[str, ...], reason: str | None, as_json: bool, **wanted: Any) -> None:
     """Stop runs, with their running steps and their children."""
-    from duly.operations import bulk
+    from duly.operations.history import bulk
 
     ledger = deployment().ledger
     chosen = _chosen(ledger, ids, wanted, lambda record: "ended" not in record)
@@ -218,7 +218,7 @@ def retry(
 
     A filter picks failed runs, unless --state says otherwise.
     """
-    from duly.operations import runs
+    from duly.operations.history import runs
 
     here = deployment()
     chosen = _chosen(
@@ -237,7 +237,7 @@ def retry(
 def _chosen(
     ledger: Ledger, ids: tuple[str, ...], wanted: dict[str, Any], fits: Callable[[Record], bool]
 ) -> list[Record]:
-    from duly.operations import runs
+    from duly.operations.history import runs
 
     if bool(ids) == any(value is not None for value in wanted.values()):
         raise UsageError("Give either runs' ids, or a filter: --name, --state or --since.")
@@ -249,8 +249,8 @@ def _chosen(
 def _in_bulk(
     ledger: Ledger, chosen: list[Record], act: Callable[[Record], None], verb: str, as_json: bool
 ) -> None:
-    from duly.operations import bulk
-    from duly.operations.views import summary
+    from duly.operations.history import bulk
+    from duly.operations.history.views import summary
 
     outcome = bulk.apply(reversed(chosen), act)
     done, status = outcome.done, 0
@@ -273,7 +273,7 @@ def _in_bulk(
 @json_option
 def emit(event: str, payload: Any, given: Any, as_json: bool) -> None:
     """Send an event, with a JSON payload, to runs that wait_for it."""
-    from duly.operations import runs
+    from duly.operations.history import runs
 
     woken = runs.emit(deployment().ledger, event, payload if given is None else given)
     if as_json:

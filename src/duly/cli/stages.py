@@ -15,7 +15,7 @@ def report(run: str, as_json: bool) -> None:
 
     RUN is an id, the start of one, or a name for its latest run.
     """
-    from duly.operations import reports, runs
+    from duly.operations.history import reports, runs
 
     ledger = deployment().ledger
     record = runs.find(ledger, run)
@@ -30,7 +30,7 @@ def report(run: str, as_json: bool) -> None:
 @json_option
 def clean(runs: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
     """Remove the capsules that ended runs have left, with their branches."""
-    from duly.operations import cleaning
+    from duly.operations.upkeep import cleaning
 
     found = cleaning.clean(deployment(), runs, dry_run=dry_run)
     if as_json:
@@ -45,6 +45,3 @@ def clean(runs: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
         about = f"run {each.run}, {each.state}" + f"; {remark}" * bool(remark)
         click.echo(output.plain(f"{verb} {each.path} ({about})"))
     raise click.exceptions.Exit(any(each.error for each in found))
-
-
-COMMANDS = [report, clean]

@@ -6,7 +6,6 @@ from typing import Any
 import click
 
 from duly.cli import output
-from duly.cli.completion import completion
 from duly.cli.options import deployment, json_option
 
 host_option = click.option(
@@ -21,7 +20,7 @@ port_option = click.option(
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
 def init(folder: Path) -> None:
     """Make a folder a workspace, with an example flow."""
-    from duly.operations.init import init
+    from duly.operations.start.init import init
 
     written = init(folder)
     for name in written:
@@ -35,7 +34,7 @@ def init(folder: Path) -> None:
 def demo() -> None:
     """Watch a scheduled run survive kill -9 of a worker."""
     from duly.cli.drawing import narrate
-    from duly.operations.demo import demo
+    from duly.operations.start.demo import demo
 
     demo(click.echo, narrate)
 
@@ -55,7 +54,7 @@ def demo() -> None:
 )
 def up(queues: str | None, **options: Any) -> None:
     """Run the server, workers, beat and web until Ctrl-C."""
-    from duly.operations.up import up
+    from duly.operations.processes.up import up
 
     up(deployment(), click.echo, queues=queues.split(",") if queues else None, **options)
 
@@ -76,7 +75,7 @@ def web(host: str, port: int | None, hooks_only: bool, fd: int | None) -> None:
 @json_option
 def status(as_json: bool) -> None:
     """Say what is running. Exits 1 unless a worker and beat are."""
-    from duly.operations.status import status
+    from duly.operations.processes.status import status
 
     now = status(deployment().ledger)
     workers = [
@@ -99,7 +98,7 @@ def status(as_json: bool) -> None:
 @json_option
 def doctor(as_json: bool) -> None:
     """Check the set-up, and give a fix for each fault. Exits 1 on an error."""
-    from duly.operations.doctor import doctor
+    from duly.operations.upkeep.doctor import doctor
 
     findings = doctor(deployment())
     if as_json:
@@ -112,4 +111,4 @@ def doctor(as_json: bool) -> None:
     raise click.exceptions.Exit(any(finding.level == "error" for finding in findings))
 
 
-COMMANDS = [init, demo, up, web, status, doctor, completion]
+COMMANDS = [init, demo, up, web, status, doctor]

@@ -7,9 +7,10 @@ from typing import Literal
 from duly.errors import UsageError
 from duly.ledger import Ledger, Record
 from duly.ledger.browse import Cursor
-from duly.operations import costs, status
 from duly.operations.deployment import Deployment
-from duly.operations.views import summary
+from duly.operations.history.views import summary
+from duly.operations.processes import status
+from duly.operations.upkeep import costs
 from duly.operations.words import cost_text
 
 _WEEK, _FAILURES, _NAMES, _SHOWN = 7 * 86_400, 200, 30, 5

@@ -15,10 +15,10 @@ from pydantic_core import from_json
 from duly.errors import DulyError, NotFound
 from duly.ledger import Ledger, Record
 from duly.ledger.arrivals import Arrival, Arrivals
-from duly.operations.deliveries import delivery_of
 from duly.operations.deployment import Deployment
+from duly.operations.history.deliveries import delivery_of
+from duly.operations.history.views import moment
 from duly.operations.hooks import HookView, hooks, wiring_of
-from duly.operations.views import moment
 from duly.policies.silence import is_silent
 
 __all__ = ["EventRun", "EventView", "HookView", "hooks", "recent", "replay", "show"]

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from duly.errors import DulyError, NotFound, UsageError
 from duly.ledger import Ledger
 from duly.ledger.arrivals import Arrival, Arrivals
-from duly.operations.address import may_have_hooks
 from duly.operations.deployment import Deployment
+from duly.operations.processes.address import may_have_hooks
 
 if TYPE_CHECKING:
     from duly.jobs.hooks import Wiring
@@ -116,7 +116,7 @@ def compare(deployment: Deployment, name: str, since: float) -> Comparison:
 
 def cutover(deployment: Deployment, name: str) -> Switch:
     """The hook goes live before the poll stops: they share their keys, so only a gap does harm."""
-    from duly.operations import scheduling
+    from duly.operations.schedule import scheduling
 
     wiring, ledger = wiring_of(deployment, name), deployment.ledger
     if reason := why_off(wiring):
@@ -140,7 +140,7 @@ def cutover(deployment: Deployment, name: str) -> Switch:
 
 
 def cut_back(deployment: Deployment, name: str) -> Switch:
-    from duly.operations import scheduling
+    from duly.operations.schedule import scheduling
 
     wiring = wiring_of(deployment, name)
     scheduling.resume(deployment, wiring.pollers)

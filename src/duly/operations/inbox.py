@@ -10,9 +10,9 @@ from duly.graph.contracts import dump
 from duly.ledger import Ledger, notices
 from duly.ledger.previews import Previews
 from duly.ledger.work import split_address
-from duly.operations import runs
 from duly.operations.deployment import Deployment
-from duly.operations.views import error_of, moment
+from duly.operations.history import runs
+from duly.operations.history.views import error_of, moment
 
 UNEDITED: Any = object()
 

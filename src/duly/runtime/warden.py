@@ -16,6 +16,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from celery.platforms import set_pdeathsig  # type: ignore[attr-defined]
 from setproctitle import setproctitle
 
 from duly.errors import Unavailable
@@ -245,15 +246,19 @@ class Warden:
     def _hire(self, board: Board) -> None:
         name = f"{self._crew.worker}#{uuid.uuid4().hex[:8]}"
         board.open()
-        pid = processes.fork(lambda: self._execute(name, board))
+        warden = os.getpid()
+        pid = processes.fork(lambda: self._execute(name, board, warden))
         tripwire = None
         with suppress(OSError):  # it has died already, which _collect will see
             os.setpgid(pid, pid)
             tripwire = processes.start_tripwire(pid, self._lifeline)
         self._children[pid] = _Child(name, pid, board, tripwire)
 
-    def _execute(self, name: str, board: Board) -> None:
+    def _execute(self, name: str, board: Board, warden: int) -> None:
         """Be an executor. This runs in the new process."""
+        set_pdeathsig("SIGKILL")  # the warden may die before it has set the tripwire
+        if os.getppid() != warden:
+            return
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP):

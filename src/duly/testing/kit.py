@@ -23,8 +23,9 @@ from duly.jobs.job import find_flow
 from duly.ledger import Ledger, Link, Record, keys
 from duly.ledger.runs import Runs
 from duly.ledger.work import Commit, Desk
-from duly.operations import inbox, runs
-from duly.operations.views import RunView
+from duly.operations import inbox
+from duly.operations.history import runs
+from duly.operations.history.views import RunView
 from duly.policies.durations import seconds
 from duly.runtime import logs
 from duly.runtime.attempt import Attempt, Shift, current_log

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp
 
 from duly.errors import Unavailable
 from duly.ledger import Ledger, Link
-from duly.operations import status
+from duly.operations.processes import status
 from duly.web.app import Site
 
 

@@ -12,7 +12,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from duly.errors import UsageError
-from duly.operations.metrics import Metrics
+from duly.operations.processes.metrics import Metrics
 from duly.policies.settings import read_settings
 from duly.web.app import Site
 from duly.web.health import impatient

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 
 import uvicorn
 
-from duly.operations import address
 from duly.operations.deployment import Deployment
+from duly.operations.processes import address
 from duly.web.app import App, Site
 
 

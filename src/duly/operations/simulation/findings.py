@@ -10,10 +10,10 @@ from duly.jobs.catalogue import Catalogue
 from duly.ledger import Ledger, Record
 from duly.ledger.spend import Total
 from duly.operations import inbox
+from duly.operations.history.views import summary
 from duly.operations.simulation.parts import Parts
 from duly.operations.simulation.player import Player
 from duly.operations.simulation.understudy import Trip
-from duly.operations.views import summary
 
 
 @dataclass

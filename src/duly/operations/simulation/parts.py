@@ -12,7 +12,7 @@ from duly.jobs.catalogue import Catalogue
 from duly.jobs.job import find_flow
 from duly.ledger import Ledger, Record
 from duly.ledger.work import split_address
-from duly.operations.deliveries import delivery_of
+from duly.operations.history.deliveries import delivery_of
 from duly.policies.estimates import Estimate
 
 _PAST_RUNS, _LOOKED_AT = 20, 100

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp
 
 from duly.errors import NotFound
 from duly.operations.deployment import Deployment
-from duly.operations.sign_in import declared_url
+from duly.operations.processes.sign_in import declared_url
 from duly.operations.watched import Watched
 from duly.web.app import Site
 from duly.web.dashboard import guard

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from duly.operations.views import StepView
+from duly.operations.history.views import StepView
 from duly.operations.words import one_line, short_name
 
 HEIGHT, _ROW, _GAP, _LETTER, _MOST = 44, 54, 28, 7.7, 60

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from duly.errors import InvalidValue
-from duly.operations.parameters import WHOLE, Parameter
+from duly.operations.history.parameters import WHOLE, Parameter
 
 
 def as_json(text: str, subject: str) -> Any:

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from duly.errors import DulyError, NotFound, Unavailable, UsageError
 from duly.operations.deployment import Deployment
-from duly.operations.sign_in import SESSION_SECONDS
+from duly.operations.processes.sign_in import SESSION_SECONDS
 from duly.web.dashboard.visits import Page, Visit
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from duly.operations import costs
+from duly.operations.upkeep import costs
 from duly.web.dashboard import charts
 from duly.web.dashboard.visits import Visit
 

@@ -8,7 +8,8 @@ from starlette.responses import Response
 from duly.errors import UsageError
 from duly.jobs.job import flow_names
 from duly.ledger.spend import midnight
-from duly.operations import attention, jobs, timeline, trends
+from duly.operations import attention
+from duly.operations.schedule import jobs, timeline, trends
 from duly.web.dashboard.visits import Visit
 
 JOBS, SLOTS = 40, 16

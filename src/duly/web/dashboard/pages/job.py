@@ -4,9 +4,11 @@ from starlette.responses import Response
 
 from duly.errors import UsageError
 from duly.jobs.job import flow_names
-from duly.operations import costs, inspection, jobs, runs, scheduling, trends
-from duly.operations.definitions import definition
-from duly.operations.parameters import parameters
+from duly.operations.history import inspection, runs
+from duly.operations.history.parameters import parameters
+from duly.operations.schedule import jobs, scheduling, trends
+from duly.operations.schedule.definitions import definition
+from duly.operations.upkeep import costs
 from duly.web.dashboard import charts, forms
 from duly.web.dashboard.rendering import job_url, run_url
 from duly.web.dashboard.visits import Visit

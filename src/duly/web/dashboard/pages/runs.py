@@ -7,9 +7,9 @@ from starlette.responses import Response
 
 from duly.errors import UsageError
 from duly.ledger import Record
-from duly.operations import bulk, runs
-from duly.operations.jobs import outcome_of
-from duly.operations.views import STATES, summary
+from duly.operations.history import bulk, runs
+from duly.operations.history.views import STATES, summary
+from duly.operations.schedule.jobs import outcome_of
 from duly.policies.durations import seconds
 from duly.web.dashboard.rendering import run_url
 from duly.web.dashboard.visits import Visit

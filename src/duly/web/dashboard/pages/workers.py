@@ -2,7 +2,8 @@
 
 from starlette.responses import Response
 
-from duly.operations import attention, status
+from duly.operations import attention
+from duly.operations.processes import status
 from duly.web.dashboard.visits import Visit
 
 

@@ -1,0 +1,1 @@
+"""Runs: starting them, seeing what they did, and repairing them."""

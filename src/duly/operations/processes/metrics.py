@@ -1,0 +1,100 @@
+"""A deployment's figures for Prometheus. None is counted from runs, so their number costs nothing."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from itertools import accumulate
+from zoneinfo import ZoneInfo
+
+from prometheus_client.core import CounterMetricFamily as Total
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily, Metric
+
+from duly.errors import Unavailable
+from duly.jobs.slots import NEVER
+from duly.ledger import Ledger, keys
+from duly.ledger.spend import WORKSPACE
+from duly.ledger.watchers import DURATION_BOUNDS, Watchers
+from duly.operations.processes import status
+from duly.policies.settings import Settings
+
+_ENDINGS = ("succeeded", "skipped", "failed", "cancelled", "missed")
+
+
+class Metrics:
+    """A collector, in prometheus-client's sense."""
+
+    def __init__(
+        self, ledger: Ledger, settings: Settings | None, on_hooks: Iterable[str] = ()
+    ) -> None:
+        """Without `settings`, which may be unreadable, there are no figures of spend."""
+        self._ledger, self._settings = ledger, settings
+        self._on_hooks = on_hooks  # jobs that the scheduler does not publish
+
+    def collect(self) -> list[Metric]:
+        try:
+            found = [*self._deployment(), *self._runs(), *self._spend()]
+        except Unavailable:
+            found = []
+        return [Gauge("duly_ledger_up", "Whether Redis answers.", bool(found)), *found]
+
+    def _deployment(self) -> Iterator[Metric]:
+        history, now = self._ledger.history, status.status(self._ledger)
+        yield Gauge("duly_scheduler_up", "Whether a scheduler leads.", now.beat)
+        yield Gauge("duly_workers", "Workers that are alive.", len(now.workers))
+        yield Gauge("duly_steps_running", "Steps in hand.", sum(x.steps for x in now.workers))
+        yield Gauge("duly_runs_open", "Runs that have not ended.", now.open)
+        yield Gauge("duly_inbox_items", "What waits for a person.", now.inbox)
+        used = int(history.server()["used_memory"])
+        yield Gauge("duly_ledger_memory_bytes", "The memory that Redis uses.", used)
+        ready, unserved = Counter[str](), Counter[str]()
+        for lane, size in history.lanes().items():
+            ready[keys.split_lane(lane)[1]] += size
+        for work in now.unserved:
+            unserved[work.queue] += work.count
+        yield _gauge("duly_steps_ready", "Steps that wait for a worker.", "queue", ready)
+        yield _gauge("duly_steps_unserved", "Those that no worker can take.", "queue", unserved)
+
+    def _runs(self) -> Iterator[Metric]:
+        watchers, jobs = Watchers(self._ledger.link), list(self._ledger.jobs.published())
+        watchers.keep_on("metrics")
+        # A series that began at one would hide a job's first failure from increase().
+        counters = {job: dict[str, int]() for job in (*jobs, *self._on_hooks)} | watchers.counters()
+        runs = Total("duly_runs", "Runs that have ended.", labels=["name", "state"])
+        steps = Total("duly_step_failures", "Final failures of steps.", labels=["name"])
+        took = HistogramMetricFamily(
+            "duly_run_duration_seconds",
+            "From the first step to the end of the work.",
+            labels=["name"],
+        )
+        for name, counts in counters.items():
+            for state in _ENDINGS:
+                runs.add_metric([name, state], counts.get(f"runs {state}", 0))
+            steps.add_metric([name], counts.get("steps failed", 0))
+            if "took ms" in counts:
+                within = accumulate(counts.get(f"within {x}", 0) for x in DURATION_BOUNDS)
+                buckets = list(zip(DURATION_BOUNDS, within, strict=True))
+                took.add_metric([name], buckets, counts["took ms"] / 1000)
+        yield from (runs, steps, took)
+        for word, state in (("success", "succeeded"), ("failure", "failed")):
+            last = {name: x.get(f"last {state}", 0) / 1000 for name, x in counters.items()}
+            metric = f"duly_last_{word}_timestamp_seconds"
+            yield _gauge(metric, f"When a run last {state}, or 0.", "name", last)
+        slots = {job: at for job, at in self._ledger.jobs.cursors(jobs).items() if 0 < at < NEVER}
+        yield _gauge("duly_next_slot_timestamp_seconds", "A job's next slot.", "name", slots)
+
+    def _spend(self) -> Iterator[Metric]:
+        if not self._settings:
+            return
+        today = datetime.fromtimestamp(self._ledger.history.now(), ZoneInfo(self._settings.tz))
+        spent = {x: y.usd for x, y in self._ledger.spend.so_far(WORKSPACE, today.date()).items()}
+        caps = {x: cap for x, cap in self._settings.budget.caps().items() if x in spent}
+        yield _gauge("duly_spend_dollars", "Spent or reserved in this period.", "period", spent)
+        yield _gauge("duly_budget_dollars", "The workspace's cap.", "period", caps)
+
+
+def _gauge(name: str, words: str, label: str, values: "dict[str, float] | Counter[str]") -> Metric:
+    gauge = Gauge(name, words, labels=[label])
+    for key, value in values.items():
+        gauge.add_metric([key], value)
+    return gauge

@@ -1,0 +1,1 @@
+"""Jobs: what runs when, changing that, and moving it in and out."""

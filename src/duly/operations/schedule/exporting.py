@@ -1,0 +1,142 @@
+"""`duly export`: lines by which cron or OpenClaw keeps the clock, while duly does the work."""
+
+import json
+import re
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Literal
+from zoneinfo import ZoneInfo
+
+import tzlocal
+
+from duly.errors import DefinitionError, UsageError
+from duly.importers import calls, origins
+from duly.importers.entry import Unfit
+from duly.importers.zones import keep_same_time, meets_clock_change
+from duly.jobs.job import Job
+from duly.operations.deployment import Deployment
+from duly.operations.processes.host import Invocation
+from duly.policies.schedules import Schedule
+
+_LONGEST_LINE = 998  # Vixie cron's buffer for a command or a setting
+
+
+@dataclass
+class Exported:
+    name: str
+    schedule: str
+    line: str | None = None
+    reason: str | None = None  # why it has no line
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Export:
+    preamble: list[str]
+    jobs: list[Exported]
+    notes: list[str]
+
+    def text(self) -> str:
+        lines = list(self.preamble)
+        for job in (job for job in self.jobs if job.line):
+            remarks = [f"{job.name}: {job.schedule}", *job.notes]
+            lines += ["", *(f"# {remark}" for remark in remarks), str(job.line)]
+        return "\n".join(lines)
+
+
+def export(
+    deployment: Deployment,
+    names: Sequence[str],
+    format: Literal["crontab", "openclaw"],
+    tz: str | None = None,
+) -> Export:
+    """Export the named jobs, or every scheduled one. `tz` is the zone that cron keeps."""
+    catalogue, duly, now = deployment.catalogue, Invocation.of(deployment), int(time.time())
+    if catalogue.problems and not names:  # a crontab that lacked a job would look complete
+        raise DefinitionError("\n".join(catalogue.problems))
+    host = Schedule.parse({"tz": tz or tzlocal.get_localzone_name()}, "--tz").zone
+    scheduled = [job for job in catalogue.jobs.values() if job.policy.is_scheduled]
+    preamble, exported = _preamble(format, duly, host), []
+    for job in [catalogue.get(name) for name in names] or scheduled:
+        policy, one = job.policy, Exported(job.name, job.policy.in_words())
+        try:
+            if not policy.is_scheduled:
+                raise Unfit("it has no schedule")
+            if origins.was_off(policy) and not names:
+                raise Unfit("it was off when it was imported, and is still paused")
+            if format == "crontab":
+                one.line = _for_cron(job, duly, host, now, one.notes)
+            else:
+                one.line = _for_openclaw(job, duly, now, one.notes)
+            if policy.paused:
+                one.notes.append("It is paused in duly. This runs it all the same.")
+        except Unfit as reason:
+            one.reason = str(reason)
+        exported.append(one)
+    return Export(preamble, exported, duly.notes)
+
+
+def _preamble(format: str, duly: Invocation, host: ZoneInfo) -> list[str]:
+    about = f"# The jobs of {duly.folder}. Each call runs a job's latest slot, unless that has run."
+    if format == "openclaw":
+        return ["#!/bin/sh", about, "set -e"]
+    setting = f"DULY_PATH={duly.path}"
+    if len(setting.encode()) > _LONGEST_LINE:
+        raise UsageError(
+            f"PATH is over {_LONGEST_LINE} bytes, too long for cron. Shorten it first."
+        )
+    return [about, f"# The times are for a cron that keeps the zone {host}.", setting]
+
+
+def _run(job: Job, duly: Invocation) -> list[str]:
+    return [*duly.program, "run", job.name, "--slot", "latest", "--follow"]
+
+
+def _nearest(job: Job, zone: ZoneInfo, now: int, notes: list[str]) -> str:
+    nearest = calls.covering(job.policy, zone, now)
+    if not nearest.exact:
+        notes.append("These are the nearest times that miss no slot. No slot runs twice.")
+    return nearest.cron
+
+
+def _for_cron(job: Job, duly: Invocation, host: ZoneInfo, now: int, notes: list[str]) -> str:
+    policy = job.policy
+    same = calls.is_portable(policy) and keep_same_time(policy.zone, host)
+    times = policy.cron if same else _nearest(job, host, now, notes)
+    call = f'cd {shlex.quote(str(duly.folder))} && PATH="$DULY_PATH" {shlex.join(_run(job, duly))}'
+    # cron mails whatever is printed, so only a failure prints.
+    command = f'out=$({call} 2>&1) || {{ echo "$out"; exit 1; }}'
+    if policy.at:  # cron has no years
+        year = datetime.fromtimestamp(next(policy.slots(now)) + 59, host).year
+        command = f'[ "$(date +%Y)" = {year} ] || exit 0; {command}'
+    if "\\" in command or len(command.encode()) > _LONGEST_LINE:  # crons disagree on a backslash
+        raise Unfit(f"cron cannot take the path {duly.folder} or {duly.program[0]}")
+    return f"{times} " + command.replace("%", r"\%")
+
+
+def _for_openclaw(job: Job, duly: Invocation, now: int, notes: list[str]) -> str:
+    policy, cron = job.policy, job.policy.cron or ""
+    # OpenClaw reads a step in a day field differently, and drops a time that clocks skip.
+    same = calls.is_portable(policy) and not re.search(r"\*[/,]", " ".join(cron.split()[2::2]))
+    if policy.at and (slot := next(policy.slots(now), None)):
+        when = {"--at": datetime.fromtimestamp(slot, UTC).isoformat()}
+    elif same and not meets_clock_change(cron, policy.zone.key):
+        when = {"--cron": cron, "--tz": policy.zone.key}
+    else:
+        when = {"--cron": _nearest(job, ZoneInfo("UTC"), now, notes), "--tz": "UTC"}
+    options = {
+        "--name": job.name,
+        "--declaration-key": f"{duly.name}:{job.name}",  # so that a second export replaces the first
+        **when,
+        "--command-argv": json.dumps(_run(job, duly), ensure_ascii=False),
+        "--command-cwd": str(duly.folder),
+        "--command-env": f"PATH={duly.path}",
+        "--timeout-seconds": "0",  # the job has its own
+    }
+    flags = ["--no-deliver", *(["--exact"] if "--cron" in when else [])]
+    return shlex.join(
+        ["openclaw", "cron", "add", *(x for pair in options.items() for x in pair), *flags]
+    )

@@ -1,0 +1,1 @@
+"""Costs, health, backups and clearing up."""
