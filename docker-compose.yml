@@ -20,6 +20,8 @@ x-duly: &duly
   volumes:
     - state:/workspace/.duly
     - reports:/workspace/reports
+    - memory:/workspace/memory
+    - drafts:/workspace/drafts
   depends_on:
     redis:
       condition: service_healthy
@@ -80,3 +82,5 @@ volumes:
   ledger:
   state:
   reports:
+  memory:
+  drafts:

@@ -17,7 +17,7 @@ COPY beat beat
 COPY policies policies
 COPY workers workers
 # A new volume takes the owner and mode of the folder that it covers.
-RUN install --directory --owner duly --mode 0700 .duly reports && chown duly .
+RUN install --directory --owner duly --mode 0700 .duly reports memory drafts && chown duly .
 
 USER 1000
 ENV PYTHONUNBUFFERED=1

@@ -38,7 +38,7 @@ class Peer:
     tuning: dict[str, str] = field(default_factory=dict)
     has_fsync: bool = False  # one without the option syncs every commit
     skips: tuple[str, ...] = ()
-    repeats: int | None = None  # fewer, for one that takes minutes and is far from the best
+    repeats: int | None = None  # fewer, for one that decides no lead
 
 
 WORKLOADS = {
@@ -51,7 +51,7 @@ WORKLOADS = {
     "fanout-10000": Workload("fanout", 10_000),
     "long": Workload("long", 1, celery_only=True),
     "100kb": Workload("chain", share=0.08, settings="kb=100", celery_only=True),
-    "5mb": Workload("chain", share=0.003, settings="kb=5000", celery_only=True),
+    "5mb": Workload("chain", 16, settings="kb=5000", celery_only=True),
     "crash": Workload("crash", 1, fsyncs=ALWAYS),
 }
 ROWS = (
@@ -77,11 +77,11 @@ PEERS = {
         {
             # On its defaults Celery redelivers after an hour. This is Temporal's timeout for a step.
             "crash": "visibility=10 throttle=1",
-            # While workers wait for a disk or a network, more of them get more done.
+            # While workers wait for a disk, more of them get more done.
             "slow-disk": "workers=8",
-            "far": "workers=8",
         },
         has_fsync=True,
+        skips=("far",),  # slow.c would also hold up the sends for which Celery awaits no reply
     ),
     "dbos": Peer(
         "DBOS",
@@ -104,5 +104,6 @@ PEERS = {
         {"slow-disk": "workers=8", "far": "workers=8"},
         has_fsync=True,
         skips=("crash",),
+        repeats=1,
     ),
 }

@@ -31,6 +31,7 @@ class Evidence:
     keys: list[str]
     strays: list[str]
     unbidden: list[str]
+    calm: float  # when the faults ended
 
 
 def read_records(root):
@@ -91,6 +92,8 @@ def slots(evidence, records):
         )
         if not covered:
             yield f"{job} never fired"
+        elif max(covered) < evidence.calm - 10:
+            yield f"{job} stopped firing at {max(covered)}"
         for slot in range(min(covered, default=0), max(covered, default=-1) + 1, period):
             if covered[slot] != 1:
                 yield f"{job} has {covered[slot]} records of the slot {slot}"
@@ -137,6 +140,8 @@ def budgets(evidence, records):
     days = len({at // 86400 for at, _ in evidence.bills})
     if (billed := math.fsum(usd for _, usd in evidence.bills)) > evidence.budget * days + 1e-9:
         yield f"${billed:.4f} was billed against a cap of ${evidence.budget:.4f}"
+    elif not billed:
+        yield "no model call was ever let through"
 
 
 def leaks(evidence, records):

@@ -120,3 +120,21 @@ def test_up_takes_up_new_code_secrets_and_queues_but_keeps_code_that_works(priva
     until(lambda: "not reloading: flows/new.py did not load" in up.log.read_text())
     site.release("go")
     assert (site.celery("result", old).stdout, len(site.marks("slow"))) == ("old code\n", 1)
+
+
+def test_when_up_is_killed_its_workers_finish_their_steps_and_leave(private_site):
+    site = private_site
+    site.flows(
+        "import threading\n"
+        "if 'survey' in ' '.join(__import__('sys').argv):  # a thread must not hold up the start\n"
+        "    threading.Thread(target=threading.Event().wait).start()\n" + FLOW
+    )
+    up = site.up()
+    run = site.call("main", "finished")
+    until(lambda: site.marks("slow"))
+    children = [each.pid for each in family(up)[1:]]
+    up.kill()
+    up.wait()
+    site.release("go")
+    until(lambda: not any(map(alive, children)))
+    assert site.json("show", run)["output"] == "finished" and len(site.marks("slow")) == 1

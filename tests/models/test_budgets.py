@@ -208,6 +208,8 @@ def test_openrouter_is_held_to_the_price_that_was_reserved_for_an_unlisted_model
         ("beat/jobs.toml", '[job]\nprompt = "Go.'),
         ("beat/jobs.toml", '[job]\nprompt = "Go."\nbudgte = { run = 0.01 }'),
         ("beat/jobs.toml", '[job]\nprompt = "Go."\nbudget = 0.01'),
+        ("beat/jobs.toml", '[job]\nflow = "mistyped"'),
+        ("beat/jobs.toml", '[job]\nprompt = "Go."\ntz = "Nowhere"'),
     ],
 )
 def test_after_a_typo_a_published_job_goes_on_under_its_last_good_caps(home, dear, file, typo):

@@ -5,7 +5,6 @@ While a file has a fault, what it last said holds, as it does for the scheduler.
 """
 
 import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from threading import Lock
 from typing import Any
+from uuid import uuid4
 
 from duly.celery import registry
 from duly.celery.flows import Flow
@@ -20,6 +20,7 @@ from duly.errors import DefinitionError
 from duly.policies.budgets import Budget
 from duly.policies.files import read_toml
 from duly.policies.jobs import JobPolicy
+from duly.policies.schedules import Schedule
 from duly.policies.settings import Settings, policy_texts, settings_of
 from duly.workspace import LAST_GOOD, Workspace
 
@@ -60,16 +61,14 @@ def current_rules() -> Rules:
     engine = registry.current_engine()
     if not (workspace := engine.workspace):
         return Rules(Settings(tz=str(engine.app.timezone)), Path.cwd())
-    paths = [*workspace.files("policies", "*.toml"), *workspace.files("beat", "*.toml")]
-    paths += workspace.root.glob(".env")
-    version = tuple((path, (stat := path.stat()).st_mtime_ns, stat.st_size) for path in paths)
+    version = tuple(workspace.stamps("policies/**/*.toml", "beat/**/*.toml", ".env"))
     with _reading:
         return _read(workspace, version)
 
 
 @lru_cache(maxsize=1)
 def _read(workspace: Workspace, version: object) -> Rules:
-    file = workspace.private() / LAST_GOOD
+    file = workspace.root / ".duly" / LAST_GOOD
     kept: dict[str, Any] = {"jobs": {}}
     with suppress(OSError, ValueError):
         kept = json.loads(file.read_bytes())
@@ -84,8 +83,8 @@ def _read(workspace: Workspace, version: object) -> Rules:
     good = {name: _essentials(table) for name, table in tables.items() if _is_sound(table)}
     good = {name: x for name, x in kept["jobs"].items() if unread or name in tables} | good
     if (now := {"policies": texts, "jobs": good}) != kept:
-        with suppress(OSError):  # a full disk
-            (draft := file.with_suffix(f".{os.getpid()}")).write_text(json.dumps(now))
+        with suppress(OSError):  # a full disk, or one that is only for reading
+            (draft := workspace.private() / f".{uuid4().hex}").write_text(json.dumps(now))
             draft.replace(file)
     return Rules(settings, workspace.root, tables | good, unread)
 
@@ -106,9 +105,11 @@ def _is_sound(table: Mapping[str, Any]) -> bool:
     try:
         if "budget" in table:
             Budget.parse(table["budget"])
+        Schedule.parse({"tz": table.get("tz")})
     except DefinitionError:
         return False
-    return table.keys() <= JobPolicy.model_fields.keys()
+    known = "flow" not in table or str(table["flow"]) in registry.tasks
+    return known and table.keys() <= JobPolicy.model_fields.keys()
 
 
 def _essentials(table: Mapping[str, Any]) -> dict[str, Any]:

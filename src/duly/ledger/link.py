@@ -287,7 +287,8 @@ class Link:
             return Full(
                 self.shortage()
                 or f"Redis at {where} is full, and takes no new work. Nothing is lost. Raise its "
-                "`maxmemory`, or wait for the scheduler to archive the runs that have ended."
+                "`maxmemory`, or wait for the scheduler to archive the runs that have ended. A "
+                "newly upgraded duly can do nothing there until it has room."
             )
         if isinstance(error, redis.ConnectionError | redis.TimeoutError):
             return Unavailable(self.shortage() or f"Redis at {where} does not answer: {text}.")

@@ -103,7 +103,8 @@ class _Stream(io.TextIOBase):
         return True
 
     def flush(self) -> None:
-        self._real.flush()
+        if not self._real.closed:  # this is also called as the object is collected
+            self._real.flush()
 
     def fileno(self) -> int:
         return self._real.fileno()

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def fork(main: Callable[[], object]) -> int:
@@ -49,6 +49,12 @@ def adopt_orphans() -> None:
     """On Linux, keep even daemons among this process's descendants when their parents exit."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_with_parent(number: signal.Signals) -> None:
+    """On Linux, get this signal when the parent dies. Celery's own helper always sends SIGKILL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
 def reap() -> dict[int, int]:

@@ -16,7 +16,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from celery.platforms import set_pdeathsig  # type: ignore[attr-defined]
 from setproctitle import setproctitle
 
 from duly.errors import Unavailable
@@ -256,7 +255,7 @@ class Warden:
 
     def _execute(self, name: str, board: Board, warden: int) -> None:
         """Be an executor. This runs in the new process."""
-        set_pdeathsig("SIGKILL")  # the warden may die before it has set the tripwire
+        processes.end_with_parent(signal.SIGKILL)  # which may die before it has set the tripwire
         if os.getppid() != warden:
             return
         os.setpgid(0, 0)

@@ -15,7 +15,6 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from celery.platforms import set_pdeathsig  # type: ignore[attr-defined]
 from setproctitle import setproctitle
 
 from duly.runtime import processes
@@ -54,7 +53,7 @@ def _become(command: Sequence[str], folder: Path, output: int | None, files: Seq
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
     os.setsid()
-    set_pdeathsig("SIGTERM")
+    processes.end_with_parent(signal.SIGTERM)
     os.chdir(folder)
     _keep_only(output, files)
     setproctitle(" ".join(command))  # first: it finds its room by way of the environment

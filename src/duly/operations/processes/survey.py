@@ -64,4 +64,5 @@ if __name__ == "__main__":
     try:
         _answer(int(sys.argv[1]), Deployment(*sys.argv[3:]))
     except DulyError as error:
-        print(*str(error).splitlines())
+        print(*str(error).splitlines(), flush=True)
+    os._exit(0)  # without waiting for any thread that the code has started
