@@ -1,5 +1,9 @@
 """Async steps share an event loop, and must not suffer for one another."""
 
+import os
+import signal
+from collections import Counter
+
 import pytest
 
 from support import alive, until
@@ -89,6 +93,72 @@ main = flow("main", rogue.s())
     ]
     [(pid, _, _)] = site.marks("rogue")
     assert not alive(pid)
+
+
+def test_a_step_that_crashes_the_loop_leaves_it_at_once_and_costs_the_others_nothing(site):
+    site.flows(
+        BYSTANDER
+        + """
+@step(max_crashes=3)
+async def rogue():
+    await asyncio.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+main = flow("main", rogue.s())
+"""
+    )
+    site.worker()
+    other = site.call("waiting")
+    until(lambda: site.marks("bystander"))
+    assert "3 times" in site.wait(site.call("main"), "failed").error
+    site.release("go")
+    assert site.wait(other).steps[0].attempts == 2
+
+
+CROWD = """
+@step(max_crashes={})
+async def guest(n):
+    mark("guest")
+    while not Path("go").exists():
+        await asyncio.sleep(0.2)
+
+crowd = flow("crowd", each(guest.s()))
+"""
+
+
+@pytest.mark.parametrize("max_crashes", [2, 5])
+def test_a_crash_that_cannot_be_traced_still_fails_only_the_step_at_fault(site, max_crashes):
+    site.flows(
+        CROWD.format(max_crashes)
+        + f"""
+@step(max_crashes={max_crashes})
+async def rogue():
+    await asyncio.to_thread(lambda: (time.sleep(0.3), os.kill(os.getpid(), signal.SIGSEGV)))
+
+main = flow("main", rogue.s())
+"""
+    )
+    site.worker()
+    other = site.call("crowd", [0])
+    until(lambda: site.marks("guest"))
+    assert "SIGSEGV" in site.wait(site.call("main"), "failed").error
+    site.release("go")
+    site.wait(other)
+
+
+def test_steps_whose_loop_is_killed_again_and_again_from_outside_keep_running_together(site):
+    site.flows(CROWD.format(5))
+    site.worker("-c", "2")
+    run = site.call("crowd", list(range(10)))
+    until(lambda: len(site.marks("guest")) == 10)
+    for _ in range(3):
+        starts = site.marks("guest")
+        [(loop, _)] = Counter(pid for pid, *_ in starts[-5:]).most_common(1)
+        os.kill(loop, signal.SIGKILL)
+        # Alone, only two could start. One that a kill catches in its turn does leave the loop.
+        until(lambda starts=starts: len(site.marks("guest")) >= len(starts) + 7)
+    site.release("go")
+    site.wait(run)
 
 
 def test_a_step_is_not_timed_out_for_another_that_blocked_its_loop(site):

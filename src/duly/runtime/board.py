@@ -15,7 +15,7 @@ from duly.ledger.work import Claim
 
 NOBODY, SILENT = -1, -2
 
-_HEADER = struct.Struct("iii")  # the executor's pid, seats ever used, the seat that blocks its loop
+_HEADER = struct.Struct("iiii")  # the executor's pid, seats ever used, `blocker`, `running`
 _SEAT = struct.Struct("dd?H")  # time limit, deadline, guarded, length of the JSON that follows
 _SEAT_BYTES = 4096  # a seat opens with a byte that says it is taken: set last, cleared first
 
@@ -43,7 +43,7 @@ class Board:
     def open(self) -> None:
         for seat in range(self._header[1]):
             self.leave(seat)
-        _HEADER.pack_into(self._memory, 0, 0, 0, SILENT)
+        _HEADER.pack_into(self._memory, 0, 0, 0, SILENT, NOBODY)
 
     @property
     def pid(self) -> int:
@@ -62,6 +62,15 @@ class Board:
     @blocker.setter
     def blocker(self, seat: int) -> None:
         self._header[2] = seat
+
+    @property
+    def running(self) -> int:
+        """The seat whose coroutine has the loop, or NOBODY. Its tasks and threads do not show."""
+        return self._header[3]
+
+    @running.setter
+    def running(self, seat: int) -> None:
+        self._header[3] = seat
 
     def sit(self, seat: int, step: str, claim: Claim, limit: float) -> None:
         start = (seat + 1) * _SEAT_BYTES

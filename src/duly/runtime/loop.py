@@ -83,19 +83,25 @@ def _note(started: tuple[asyncio.SubprocessTransport, Any]) -> Any:
     return started
 
 
-class _Warned:
-    """Awaits a coroutine, turning the cancellation at its soft limit into the soft limit's error."""
+class _Watched:
+    """Awaits a step's coroutine, and shows each of its turns on the board in case it crashes.
 
-    def __init__(self, coroutine: Coroutine[Any, Any, Any], guest: _Guest) -> None:
-        self._coroutine, self._guest = coroutine, guest
+    The cancellation at its soft limit becomes the soft limit's error.
+    """
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any], guest: _Guest, board: Board) -> None:
+        self._coroutine, self._guest, self._board = coroutine, guest, board
 
     def __await__(self) -> Generator[Any, None, Any]:
-        guest, thrown = self._guest, None
+        coroutine, guest, board, thrown = self._coroutine, self._guest, self._board, None
         while True:
+            board.running = guest.seat
             try:
-                awaited = self._coroutine.throw(thrown) if thrown else self._coroutine.send(None)
+                awaited = coroutine.send(None) if thrown is None else coroutine.throw(thrown)
             except StopIteration as end:
                 return end.value
+            finally:
+                board.running = NOBODY
             try:
                 thrown = yield awaited
             except BaseException as error:
@@ -226,8 +232,7 @@ class LoopExecutor:
 
         timers = [self._loop.call_later(at, on_time, final) for final, at in limits.items() if at]
         try:
-            coroutine = attempt.begin()
-            return await (_Warned(coroutine, guest) if limits[False] else coroutine)
+            return await _Watched(attempt.begin(), guest, self._board)
         finally:
             guest.task = None
             for timer in timers:

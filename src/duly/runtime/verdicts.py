@@ -24,18 +24,25 @@ def _report(sitting: Sitting, **report: object) -> Commit:
     return Commit(sitting.claim.run, sitting.claim.address, sitting.claim.attempt, **report)
 
 
-def after_crash(executor: str, board: Board, cause: str) -> Burial:
-    """Any step that was running may be at fault. One that keeps crashing a loop goes on alone."""
-    verdicts = [
-        _report(
-            sitting,
-            outcome="interrupted",
-            reason=cause,
-            charged=True,
-            alone=board.seats > 1 and sitting.claim.crashes > 0,
+def after_crash(
+    executor: str, board: Board, program: Program, cause: str, *, sigkill: bool = False
+) -> Burial:
+    """Charge the step that had the process when it died, or else all that were running.
+
+    Suspects leave the loop to go on alone. That makes hundreds of steps queue for a few processes,
+    so it waits for a second crash, and for the last that they can afford if the signal was
+    SIGKILL, which mostly comes from outside.
+    """
+    sittings, verdicts = list(board.sittings()), []
+    culprit = [sitting for sitting in sittings if sitting.seat == board.running]
+    for sitting in culprit or sittings:
+        crashes = sitting.claim.crashes + 1
+        last_chance = crashes + 1 >= program.routines[sitting.step].policy.max_crashes
+        suspect = bool(culprit) or last_chance or (crashes > 1 and not sigkill)
+        alone = board.seats > 1 and suspect
+        verdicts.append(
+            _report(sitting, outcome="interrupted", reason=cause, charged=True, alone=alone)
         )
-        for sitting in board.sittings()
-    ]
     return Burial(executor, verdicts, cause, charged=not verdicts)
 
 

@@ -157,7 +157,7 @@ class Warden:
             self._burials.append(burial)
         elif child.board.earliest_deadline() is not None and (cause := memory.excess(child.pid)):
             self._kill(child)
-            self._burials.append(after_crash(child.id, child.board, cause))
+            self._burials.append(after_crash(child.id, child.board, self._program, cause))
         elif (
             self._silence.is_too_long
             and not self._ledger.link.is_local  # without a network, nobody else has the ledger
@@ -193,8 +193,9 @@ class Warden:
         for pid, code in processes.reap().items():
             if child := self._children.get(pid):
                 cause = f"its process {processes.describe_exit(code)}"
-                cause += ", as when memory runs out" * (code == -signal.SIGKILL)
-                burial = after_crash(child.id, child.board, cause)
+                sigkill = code == -signal.SIGKILL
+                cause += ", as when memory runs out" * sigkill
+                burial = after_crash(child.id, child.board, self._program, cause, sigkill=sigkill)
                 if code == 0 and not burial.verdicts:
                     burial.cause = None
                 else:
