@@ -43,7 +43,7 @@ class Peer:
 
 WORKLOADS = {
     "chain": Workload("chain"),
-    "slow-disk": Workload("chain", share=0.25, settings="slow=disk", fsyncs=ALWAYS),
+    "slow-disk": Workload("chain", share=0.7, settings="slow=disk", fsyncs=ALWAYS),
     "far": Workload("chain", share=0.2, settings="slow=network", fsyncs=ALWAYS, celery_only=True),
     "single": Workload("single", share=1.5, celery_only=True),
     "latency": Workload("latency", 300),
