@@ -9,7 +9,7 @@ from duly import approval, flow, step
 from duly.errors import DulyError, UsageError
 from duly.operations.processes import sign_in
 from duly.web import dashboard
-from duly.web.dashboard.rendering import markdown
+from duly.web.dashboard.markdown import markdown
 from support import until
 
 PAGES = [re.sub(r"\{.*\}", "x", path) for path in dashboard._READ]

@@ -10,7 +10,7 @@ from duly import Skip, approval, flow, step
 from duly.operations import inbox
 from duly.operations.history import runs
 from duly.operations.watched import Watched
-from duly.web.dashboard.rendering import markdown
+from duly.web.dashboard.markdown import markdown
 from support.provider import Provider, Reply, calls, policies
 
 

@@ -1,7 +1,9 @@
 """Several workers at once: locks, limits, queues and deploys."""
 
+import os
 from itertools import accumulate
 
+from duly.ledger import keys
 from support import until
 
 
@@ -101,6 +103,23 @@ def test_with_one_executor_a_parent_that_waits_for_its_child_finishes(site):
     """)
     site.worker("-c1")
     assert site.wait(site.call("main", 1)).output == 16
+
+
+def test_a_default_worker_rests_with_one_executor_and_takes_on_more_for_a_backlog(site):
+    site.flows("""
+        @step
+        def brief(_):
+            mark("in")
+            time.sleep(0 if Path("go").exists() else 0.01)
+
+        main = flow("main", each(brief.s()))
+    """)
+    site.worker()
+    assert len(site.ledger.link.call("ZRANGE", keys.LEASES, 0, -1)) <= 2  # and the event loop
+    run = site.call("main", [0] * 3000)
+    until(lambda: len({pid for pid, *_ in site.marks("in")}) >= min(2, os.cpu_count()))
+    site.release("go")
+    site.wait(run)
 
 
 def test_slow_steps_do_not_hold_up_the_rest_on_a_default_worker(site):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import billiard
-from celery import signals
+from celery import platforms, signals
 from celery.canvas import Signature
 from celery.concurrency.prefork import process_initializer
 from pydantic_core import to_json
@@ -83,6 +83,8 @@ class CeleryProgram:
         billiard.current_process().name = f"Executor-{os.getpid()}"
         if workspace := self._engine.workspace:
             os.chdir(workspace.root)
+        # The executor has asked for this already, and billiard would load a C parser to do it.
+        platforms.set_pdeathsig = lambda name: None  # type: ignore[attr-defined]
         process_initializer(self._engine.app, self._hostname)
         self.prepare()
 

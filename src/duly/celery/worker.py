@@ -32,8 +32,8 @@ from duly.runtime.warden import Crew, Warden
 
 logger = logging.getLogger("duly")
 
-# Without -c, a worker has an executor a core, and adds more while steps keep all of them busy.
-# Otherwise two slow commands would hold up every other job on a small host.
+# Without -c, a worker has one executor, one a core for a backlog, and more while slow steps keep
+# all of them busy. Otherwise two slow commands would hold up every other job on a small host.
 MOST_EXECUTORS = 16
 _GREEN = (
     "Steps cannot run in a gevent or eventlet worker, whose patches break time limits. "
@@ -86,11 +86,12 @@ class Executors(bootsteps.StartStopStep):
         program = CeleryProgram(
             self.engine, worker.hostname, queues, lambda: self._events[0], limits
         )
-        least = max(1, worker.min_concurrency)
-        most = worker.max_concurrency or (least if self._sized else max(least, MOST_EXECUTORS))
+        brisk = max(1, worker.min_concurrency)
+        least = brisk if self._sized or worker.max_concurrency else 1
+        most = worker.max_concurrency or (brisk if self._sized else max(brisk, MOST_EXECUTORS))
         has_async = any(routine.is_async for routine in program.routines.values())
         loop = Board(SEATS) if has_async else None
-        crew = Crew(worker.hostname, least, [Board(1) for _ in range(most)], loop)
+        crew = Crew(worker.hostname, least, brisk, [Board(1) for _ in range(most)], loop)
         self.boards = [*crew.boards, *filter(None, [loop])]
         link, pid = self.engine.ledger.link, os.getpid()
         link.prepare()

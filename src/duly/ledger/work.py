@@ -92,6 +92,7 @@ class Desk:
     def __init__(self, link: Link, stored: values.Values, executor: str, lanes: Sequence[str]):
         self.executor = executor
         self.cancelling: Collection[str] = ()
+        self.caught_up = True  # whether the last exchange left it room, and nothing waiting
         self.on_timer: Callable[[float], None] = lambda seconds: None
         self._link, self._values, self._lanes = link, stored, lanes
         self._bell: Command = ("BZPOPMIN", *(keys.BELL + x for x in ("", *lanes)), _BELL_SECONDS)
@@ -141,7 +142,7 @@ class Desk:
             raise Dismissed
         self._unsure = False
         self._values.recent = {(c["run"], k): v for c in commits for k, v in c.fields.items()}
-        self.cancelling = reply.get("cancelling", ())
+        self.cancelling, self.caught_up = reply.get("cancelling", ()), reply["caught_up"]
         if "timer" in reply:
             self.on_timer(reply["timer"] / 1000)
         return [Claim(*claim) for claim in reply["claims"]]

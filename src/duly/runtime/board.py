@@ -3,6 +3,7 @@
 The warden reads it to enforce limits, and the worker to answer `celery inspect active`.
 """
 
+import math
 import mmap
 import struct
 import time
@@ -15,7 +16,7 @@ from duly.ledger.work import Claim
 
 NOBODY, SILENT = -1, -2
 
-_HEADER = struct.Struct("iiii")  # the executor's pid, seats ever used, `blocker`, `running`
+_HEADER = struct.Struct("iiiid")  # `pid`, seats ever used, `blocker`, `running`, `behind_since`
 _SEAT = struct.Struct("dd?H")  # time limit, deadline, guarded, length of the JSON that follows
 _SEAT_BYTES = 4096  # a seat opens with a byte that says it is taken: set last, cleared first
 
@@ -39,11 +40,12 @@ class Board:
         self.seats = seats
         self._memory = mmap.mmap(-1, (seats + 1) * _SEAT_BYTES)
         self._header = memoryview(self._memory)[: _HEADER.size].cast("i")
+        self._behind = memoryview(self._memory)[: _HEADER.size].cast("d")
 
     def open(self) -> None:
         for seat in range(self._header[1]):
             self.leave(seat)
-        _HEADER.pack_into(self._memory, 0, 0, 0, SILENT, NOBODY)
+        _HEADER.pack_into(self._memory, 0, 0, 0, SILENT, NOBODY, math.inf)
 
     @property
     def pid(self) -> int:
@@ -71,6 +73,14 @@ class Board:
     @running.setter
     def running(self, seat: int) -> None:
         self._header[3] = seat
+
+    @property
+    def behind_since(self) -> float:
+        """Since when it has had no room to spare, on time.monotonic(); infinity if it has some."""
+        return self._behind[-1]
+
+    def keep_up(self, caught_up: bool) -> None:
+        self._behind[-1] = math.inf if caught_up else min(self._behind[-1], time.monotonic())
 
     def sit(self, seat: int, step: str, claim: Claim, limit: float) -> None:
         start = (seat + 1) * _SEAT_BYTES

@@ -76,6 +76,7 @@ class Executor:
             if dry and claims:
                 streak_began = time.monotonic()
             dry = not claims
+            self._board.keep_up(dry or self._shift.desk.caught_up)
             self._claims.extend(claims)
             if claims and not self._busy.is_set():
                 self._busy.set()

@@ -42,6 +42,7 @@ class Crew:
 
     worker: str
     least: int
+    brisk: int  # as many as are worth having for a backlog of short steps
     boards: list[Board]
     loop_board: Board | None
 
@@ -239,6 +240,9 @@ class Warden:
         wanted = max(0, crew.least - len(plain))
         if free and all(any(s.age > _TICK for s in child.board.sittings()) for child in plain):
             wanted = max(wanted, len(plain))
+        # Until then quick steps are better off in one executor, where their commits share an fsync.
+        if all(now - child.board.behind_since > _TICK for child in plain) and plain:
+            wanted = max(wanted, crew.brisk - len(plain))
         for board in [*free[:wanted], crew.loop_board]:
             if board and board not in used:
                 self._hire(board)

@@ -8,6 +8,7 @@
 --          streak   whether the steps that these commits make ready may go before older ones
 --          woken    whether it has just silenced a bell
 -- reply:   claims, or gone = true if the executor was given up for dead
+--          caught_up  whether it has room left, and nothing is waiting for it
 
 local executor = request.executor
 local epoch = tonumber(call('HGET', 'duly:executor:' .. executor, 'epoch'))
@@ -75,9 +76,11 @@ local function known_lanes()
 end
 
 if request.streak and room > 0 then claim_fresh(1) end
+local caught_up = false
 while room > 0 and budget > 0 do
   shelve()
   local lane = known_lanes()[1]
+  caught_up = not lane
   if not lane or not (#claims == 0 or lane == OWN_LANE or is_quick(lane)) then break end
   drain(lane, is_quick(lane) and room or 1, function(entry)
     local step = room > 0 and load_entry(entry)
@@ -96,4 +99,5 @@ if request.woken and room <= 0 then
   shelve()
   for _, lane in ipairs(known_lanes()) do ring(lane) end
 end
-return conclude({ claims = claims, cancelling = shared and call('SMEMBERS', CANCELLING) or nil })
+local cancelling = shared and call('SMEMBERS', CANCELLING) or nil
+return conclude({ claims = claims, caught_up = caught_up, cancelling = cancelling })

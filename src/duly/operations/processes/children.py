@@ -12,17 +12,20 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from setproctitle import setproctitle
 
 from duly.runtime import processes
 from duly.workspace import environment_as_given
 
+_Modules = dict[str, ModuleType]
 _SHARED = [
     *(f"celery.{part}" for part in ("app.amqp", "apps.beat", "apps.worker", "bin.celery")),
-    *("kombu.transport.redis", "pydantic.main", "redbeat"),
+    *("kombu.transport.redis", "duly.app"),
 ]
 
 
@@ -33,9 +36,9 @@ class Child:
         self, command: Sequence[str], folder: Path, output: int | None, files: Sequence[int] = ()
     ) -> None:
         """`command` is a module and its arguments. Of this process's files, it gets only `files`."""
-        for library in _SHARED:
-            import_module(library)
-        self.pid = processes.fork(lambda: _become(command, folder, output, files))
+        # The user's code may have opened files and started threads, which a fork would not have.
+        unused = None if "duly.celery" in sys.modules else _unused_duly()
+        self.pid = processes.fork(lambda: _become(command, unused, folder, output, files))
         self._status: int | None = None
 
     def poll(self, *, wait: bool = False) -> int | None:
@@ -49,7 +52,32 @@ class Child:
             os.kill(self.pid, number)
 
 
-def _become(command: Sequence[str], folder: Path, output: int | None, files: Sequence[int]) -> None:
+@cache
+def _unused_duly() -> _Modules:
+    """Load a second copy of duly for the children. This one remembers settings and secrets."""
+    own = _swap_duly({})
+    try:
+        for name in _SHARED:
+            import_module(name)
+    finally:
+        unused = _swap_duly(own)
+    return unused
+
+
+def _swap_duly(modules: _Modules) -> _Modules:
+    names = [name for name in sys.modules if name.partition(".")[0] == "duly"]
+    replaced = {name: sys.modules.pop(name) for name in names}
+    sys.modules.update(modules)
+    return replaced
+
+
+def _become(
+    command: Sequence[str],
+    duly: _Modules | None,
+    folder: Path,
+    output: int | None,
+    files: Sequence[int],
+) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
     os.setsid()
@@ -58,13 +86,11 @@ def _become(command: Sequence[str], folder: Path, output: int | None, files: Seq
     _keep_only(output, files)
     setproctitle(" ".join(command))  # first: it finds its room by way of the environment
     environment = environment_as_given() | {"PYTHONUNBUFFERED": "1"}
-    if "duly.celery" in sys.modules:  # and so the user's code, whose files and threads are gone
+    if duly is None:
         os.execve(sys.executable, [sys.executable, "-m", *command], environment)
     os.environ.clear()
     os.environ.update(environment)
-    # duly's own modules remember settings and secrets, which may have changed since.
-    for name in [name for name in sys.modules if name.partition(".")[0] == "duly"]:
-        del sys.modules[name]
+    _swap_duly(duly)
     sys.stdout.reconfigure(write_through=True, line_buffering=True)  # type: ignore[union-attr]
     sys.argv = list(command)
     try:

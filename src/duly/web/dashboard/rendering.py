@@ -2,43 +2,20 @@
 
 import json
 import re
-from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
-import nh3
 from jinja2 import Environment, PackageLoader, select_autoescape
-from markdown_it import MarkdownIt
 from markupsafe import Markup, escape
 from pydantic_core import to_json
 
 from duly.operations import words
 
-_LONGEST_MARKDOWN = 50_000  # characters; more takes too long to parse, and is shown as it is
-# No raw HTML, and no images: fetching one would tell its host what a prompt injection put in its URL.
-_MARKDOWN = (
-    MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("image")
-)
-_CLEANER = nh3.Cleaner(
-    tags=nh3.ALLOWED_TAGS - {"img"},
-    attributes={"a": {"href"}, "ol": {"start"}},
-    url_schemes={"http", "https", "mailto"},
-    url_relative="deny",
-    link_rel="noopener noreferrer nofollow",
-)
 
+def _markdown(text: str) -> Markup:
+    from duly.web.dashboard.markdown import markdown  # 4 MiB, which few pages need
 
-@lru_cache(maxsize=32)
-def markdown(text: str) -> Markup:
-    text = words.plain(text.replace("\r\n", "\n"))
-    text = re.sub(r" <!-- \w+ -->\n$", "", text)  # the mark at the end of a report
-    if len(text) > _LONGEST_MARKDOWN:
-        return Markup("<pre>{}</pre>").format(text)
-    tokens = _MARKDOWN.parse(text)
-    for opening, inner, closing in zip(tokens, tokens[1:], tokens[2:], strict=False):
-        if opening.type == "paragraph_open" and re.search(r"\S {3,}\S", inner.content):
-            opening.tag = closing.tag = "pre"  # columns, as a command prints them
-    return Markup(_CLEANER.clean(_MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})))
+    return markdown(text)
 
 
 def value_text(value: Any, indent: int | None = 2) -> str:
@@ -78,7 +55,7 @@ TEMPLATES = Environment(
     auto_reload=False,
 )
 TEMPLATES.filters |= {
-    "markdown": markdown,
+    "markdown": _markdown,
     "value": value_text,
     "json": lambda value: to_json(value, fallback=str).decode(),
     "tidy": tidy,
