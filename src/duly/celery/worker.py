@@ -9,6 +9,7 @@ import logging
 import mmap
 import os
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -68,11 +69,14 @@ class Executors(bootsteps.StartStopStep):
         if not self.engine.has_ledger:
             logger.warning("This worker runs no flows until DULY_REDIS_URL names a Redis for them.")
             return False
-        with suppress(Unavailable):  # refuses a newer ledger, before the broker is touched
-            self.engine.ledger.link.send([("PING",)])
+        try:
+            with suppress(Unavailable):  # refuses a newer ledger, before the broker is touched
+                self.engine.ledger.link.send([("PING",)])
+        except UsageError as error:
+            sys.exit(f"Error: {error}")
         if worker.pool_cls.is_green:
             if self.engine.workspace:
-                raise UsageError(_GREEN)
+                sys.exit(f"Error: {_GREEN}")
             logger.warning("This worker runs only plain tasks. %s", _GREEN)
             return False
         return True

@@ -280,7 +280,9 @@ class Link:
                 f"No Sentinel at {where} knows a live primary named {self.address.primary!r}."
             )
         if isinstance(error, redis.AuthenticationError):
-            return wrong(f"Redis at {where} refused the password. Check DULY_REDIS_URL.")
+            return wrong(
+                f"Redis at {where} refused the password, or got none. Check DULY_REDIS_URL."
+            )
         if "not allowed in cluster mode" in text:
             return UsageError(f"Redis at {where} is in a cluster. {NO_CLUSTER}")
         if isinstance(error, redis.OutOfMemoryError) or text.startswith("OOM"):

@@ -36,14 +36,18 @@ class Deployment:
     @property
     def has_history(self) -> bool:
         """False where reading the ledger would only start a private server with nothing in it."""
-        return not self._uses_private_server or (self.workspace.root / ".duly" / "data").exists()
+        return not self.uses_private_server or self.has_private_data
+
+    @property
+    def has_private_data(self) -> bool:
+        return (self.workspace.root / ".duly" / "data").exists()
 
     def leave_server(self) -> None:
-        if self._uses_private_server:
+        if self.uses_private_server:
             PrivateServer.of(self.workspace).leave()
 
     @property
-    def _uses_private_server(self) -> bool:
+    def uses_private_server(self) -> bool:
         return self.ledger.link.url == PrivateServer.of(self.workspace).url
 
     @cached_property

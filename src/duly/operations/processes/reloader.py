@@ -15,7 +15,7 @@ _LOOK_SECONDS = 0.5
 class Reloader:
     def __init__(self, deployment: Deployment, say: Callable[[str], None], found: Survey) -> None:
         self._deployment, self._say = deployment, say
-        self._queues, self._broken = found.queues, found.broken
+        self._queues, self._broken, self._ledger = found.queues, found.broken, found.ledger
         self._loaded = self._seen = self._look()
         self._next_look = 0.0
 
@@ -49,6 +49,13 @@ class Reloader:
             found = survey(self._deployment)
         except DefinitionError as error:
             self._say(f"not reloading: {error}")
+            return None
+        if found.ledger != self._ledger:  # its open runs would be left with no worker
+            self._say(
+                f"not reloading: the ledger would change to {found.ledger}. Start `duly up` again "
+                "for that. To bring the runs along, first `duly backup` under the old setting, and "
+                "`duly restore` under the new."
+            )
             return None
         if new := sorted(found.broken.keys() - self._broken.keys()):
             self._say(f"not reloading: {new[0]} did not load: {found.broken[new[0]]}")

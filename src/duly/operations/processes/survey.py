@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from duly.errors import DefinitionError, DulyError
+from duly.ledger.link import without_secrets
 from duly.operations.deployment import Deployment
 from duly.operations.processes.children import Child
 from duly.runtime import unloadable
@@ -19,6 +20,7 @@ class Survey:
     scheduled: int  # jobs
     off: int  # jobs that lack a setting
     broken: dict[str, str]  # flow modules that do not load, and why
+    ledger: str  # its URL, without secrets
 
 
 def survey(deployment: Deployment) -> Survey:
@@ -55,7 +57,8 @@ def _answer(file: int, here: Deployment) -> None:
             schemas.write(here.workspace.private())
     on = [job for job in here.catalogue.jobs.values() if not job.lacks]
     scheduled, off = sum(job.policy.is_scheduled for job in on), len(here.catalogue.jobs) - len(on)
-    found = Survey(queues_in_use(here), scheduled, off, here.engine.broken)
+    ledger = without_secrets(here.ledger.link.url)
+    found = Survey(queues_in_use(here), scheduled, off, here.engine.broken, ledger)
     os.write(file, json.dumps(asdict(found)).encode())
 
 

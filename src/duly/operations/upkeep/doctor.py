@@ -57,6 +57,24 @@ def _configuration(deployment: Deployment) -> Findings:
         yield Finding("configuration", "ok", f"Jobs read: {len(catalogue.jobs):,}.")
 
 
+def _ledger(deployment: Deployment) -> Findings:
+    where = status.status(deployment.ledger).server["url"]
+    if deployment.uses_private_server:
+        message = "DULY_REDIS_URL is not set, so the ledger is private: no other host shares it."
+        yield Finding("ledger", "ok", message)
+    elif deployment.has_private_data:
+        message = (
+            f"The ledger is at {where}, and an earlier, private one lies unused in .duly/data."
+        )
+        fix = (
+            "To bring its runs along, `DULY_REDIS_URL= duly backup` and `duly restore`. "
+            "Then delete .duly/data."
+        )
+        yield Finding("ledger", "warning", message, fix)
+    else:
+        yield Finding("ledger", "ok", f"The ledger is at {where}.")
+
+
 def _hooks(deployment: Deployment) -> Findings:
     from duly.operations import hooks
 
@@ -202,6 +220,7 @@ def _disk(deployment: Deployment) -> Findings:
 
 _CHECKS: dict[str, Callable[[Deployment], Findings]] = {
     "configuration": _configuration,
+    "ledger": _ledger,
     "hooks": _hooks,
     "channels": _channels,
     "models": _models,

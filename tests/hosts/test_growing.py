@@ -1,0 +1,38 @@
+"""A workspace moves from its private server to one that other hosts can share."""
+
+from support import until
+
+
+def ledger_finding(site):
+    [finding] = [x for x in site.json("doctor", status=None) if x["check"] == "ledger"]
+    return finding["level"], finding["message"]
+
+
+def test_a_new_url_never_strands_runs_and_a_backup_brings_them_along(farm, private_site):
+    site, setting = private_site, f"DULY_REDIS_URL=redis://{farm.login}127.0.0.1:{farm.node().port}"
+    site.flows('main = flow("main", step(lambda: (mark("in"), hold("go"), 7)[-1], name="x").s())')
+    up = site.up()
+    run = site.call("main")
+    until(lambda: site.marks("in"))
+    assert "no other host shares it" in ledger_finding(site)[1]
+
+    site.write(".env", setting)
+    until(lambda: "not reloading: the ledger would change" in up.log.read_text())
+    assert ledger_finding(site)[0] == "warning"
+    site.release("go")
+    up.terminate()
+    assert up.wait(30) == 0
+
+    site.env["DULY_REDIS_URL"] = ""  # as doctor advises
+    site.duly("backup", "before.tar")
+    del site.env["DULY_REDIS_URL"]
+    site.duly("restore", "before.tar")
+    assert site.json("show", run)["output"] == 7
+
+
+def test_a_worker_with_a_wrong_password_says_so_in_a_line(farm, private_site):
+    private_site.env["DULY_REDIS_URL"] = f"redis://:wrong@127.0.0.1:{farm.node().port}"
+    said = private_site.celery("worker", status=1).stderr
+    assert "refused the password" in said
+    assert "Traceback" not in said
+    assert ledger_finding(private_site)[0] == "error"
