@@ -41,7 +41,8 @@ class Network:
     def serve(self, socket):
         """Start Redis on the network, and return a URL by which the test can reach it."""
         for command in (
-            "link add hub type bridge",
+            # Or it takes the lowest address among its ports, and a new host cuts off the others.
+            "link add hub address 02:00:00:00:00:01 type bridge",
             f"addr add {SERVER}/24 dev hub",
             "link set hub up",
         ):
