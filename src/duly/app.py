@@ -20,7 +20,6 @@ from duly.celery.engine import Engine
 from duly.celery.program import plain_tasks
 from duly.celery.tasks import DurableTask, on_the_command_line, plainly_on_the_command_line
 from duly.errors import DefinitionError, DulyError, NotFound, UsageError, suggest
-from duly.jobs import scheduler
 from duly.jobs.catalogue import Catalogue
 from duly.ledger import Ledger, Link
 from duly.runtime import unloadable
@@ -46,7 +45,7 @@ class App(Celery):
         workspace = Workspace.find(Path(inside) if inside else None)
         self.engine = Engine(self, lambda: Ledger.of(workspace), workspace)
         url = self.engine.ledger.link.url
-        defaults = urls.settings(url) | scheduler.connect(self, url)
+        defaults = urls.settings(url) | urls.connect_redbeat(self, url)
         self.add_defaults(lambda: _SETTINGS | defaults)
         self.set_default()
         _install(self.engine, all_runs=cache(self._has_only_runs))
@@ -125,6 +124,8 @@ def adopt(app: AnyApp) -> AnyApp:
 
     def on_beat(sender: Any, **_: object) -> None:
         if sender.app is app and engine.has_ledger:
+            from duly.jobs import scheduler
+
             scheduler.run_beside(app)
 
     engine, stock_send_task = Engine(app, open_ledger), app.send_task

@@ -1,11 +1,13 @@
-"""One Redis, in the spellings that redis-py, kombu and Celery's result backend each want."""
+"""One Redis, in the spellings that redis-py, kombu, RedBeat and the result backend each want."""
 
 import ssl
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
+import redis
+
 from duly.errors import UsageError
-from duly.ledger.address import TLS_OPTIONS, Address, parse
+from duly.ledger.address import TLS_OPTIONS, Address, parse, without_secrets
 
 
 def settings(url: str) -> dict[str, Any]:
@@ -19,6 +21,14 @@ def settings(url: str) -> dict[str, Any]:
         "redis_backend_use_ssl": address.tls or None,
         "result_backend_transport_options": _sentinel_options(address),
     }
+
+
+def connect_redbeat(app: Any, url: str) -> dict[str, Any]:
+    """Give an app's RedBeat a client for the ledger at `url`, and return its settings."""
+    pool = parse(url).pool(decode_responses=True, socket_timeout=5, socket_connect_timeout=5)
+    app.redbeat_redis = redis.Redis(connection_pool=pool)  # where its `get_redis` looks first
+    shown = without_secrets(url).split(",")[0]  # in beat's banner
+    return {"redbeat_redis_url": shown, "redbeat_redis_options": {}}
 
 
 def broker_options(url: str, conf: Any) -> dict[str, Any]:

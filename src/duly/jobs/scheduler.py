@@ -13,30 +13,21 @@ from typing import Any
 import redis
 from celery import Celery
 from kombu.exceptions import OperationalError
-from redbeat.schedulers import REDBEAT_REDIS_KEY, RedBeatScheduler, ensure_conf, get_redis
+from redbeat.schedulers import RedBeatScheduler, ensure_conf, get_redis
 
-from duly.celery import registry
+from duly.celery import registry, urls
 from duly.delivery import alerts
 from duly.errors import Full, Unavailable
 from duly.jobs import journal, retention
 from duly.jobs.clock import Clock
 from duly.jobs.publisher import Publisher
 from duly.jobs.watchdog import Watchdog
-from duly.ledger.address import parse, without_secrets
 from duly.ledger.timetable import Due
 
 logger = logging.getLogger("duly")
 
 LOCK_SECONDS, RENEW_SECONDS, TICK_SECONDS = 3, 1, 0.5
 _AT_ONCE, _QUIET_SECONDS = 1000, 0.1
-
-
-def connect(app: Celery, url: str) -> dict[str, Any]:
-    """Give an app's RedBeat a client for the ledger at `url`, and return its settings."""
-    pool = parse(url).pool(decode_responses=True, socket_timeout=5, socket_connect_timeout=5)
-    setattr(app, REDBEAT_REDIS_KEY, redis.Redis(connection_pool=pool))
-    shown = without_secrets(url).split(",")[0]  # in beat's banner
-    return {"redbeat_redis_url": shown, "redbeat_redis_options": {}}
 
 
 class Scheduler(RedBeatScheduler):  # type: ignore[misc]
@@ -134,7 +125,7 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
 def run_beside(app: Celery) -> None:
     """Keep duly's jobs in a thread, beside whichever scheduler an adopted app has chosen."""
     own = Celery(set_as_current=False, fixups=[])
-    own.conf.update(connect(own, registry.current_engine().ledger.link.url))
+    own.conf.update(urls.connect_redbeat(own, registry.current_engine().ledger.link.url))
     own.conf.update(redbeat_key_prefix="duly:redbeat:", result_expires=None)
 
     def keep() -> None:

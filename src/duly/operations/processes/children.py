@@ -25,7 +25,7 @@ from duly.workspace import environment_as_given
 _Modules = dict[str, ModuleType]
 _SHARED = [
     *(f"celery.{part}" for part in ("app.amqp", "apps.beat", "apps.worker", "bin.celery")),
-    *("kombu.transport.redis", "duly.app"),
+    *("kombu.transport.redis", "duly.app", "duly.jobs.scheduler"),
 ]
 
 
