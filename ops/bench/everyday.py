@@ -105,4 +105,19 @@ def importing(site):
     yield "`duly import` of 1,000 and of 10,000 lines", "{:.1f} s, {:.1f} s".format(*times)
 
 
-SCENARIOS = [starting, command_job, run_memory, importing]
+def backing_up(site):
+    site.flows(CHAIN)
+    stored = 0
+    for count in (10_000, 100_000):
+        worker = site.worker()
+        for _ in range((count - stored) // 10_000):
+            client(site, "[run.get() for run in [main.delay({'id': n}) for n in range(10_000)]]")
+        stored = count
+        times = [seconds(site, "duly", "backup", f"{count}.tar", repeats=1)]
+        worker.terminate()
+        worker.wait()
+        times.append(seconds(site, "duly", "restore", f"{count}.tar", "--replace", repeats=1))
+        yield f"`backup` and `restore` of {count:,} runs", "{:.1f} s, {:.1f} s".format(*times)
+
+
+SCENARIOS = [starting, command_job, run_memory, importing, backing_up]
