@@ -1,5 +1,8 @@
 """A workspace moves from its private server to one that other hosts can share."""
 
+import os
+import signal
+
 from support import until
 
 
@@ -20,10 +23,17 @@ def test_a_new_url_never_strands_runs_and_a_backup_brings_them_along(farm, priva
     until(lambda: "not reloading: the ledger would change" in up.log.read_text())
     assert ledger_finding(site)[0] == "warning"
     site.release("go")
+    site.env["DULY_REDIS_URL"] = ""  # as doctor advises, to reach the private server
+    [worker] = site.json("status")["workers"]
+    os.kill(worker["pid"], signal.SIGTERM)
+    until(
+        lambda: [
+            x for x in site.json("status", status=None)["workers"] if x["pid"] != worker["pid"]
+        ]
+    )
     up.terminate()
     assert up.wait(30) == 0
 
-    site.env["DULY_REDIS_URL"] = ""  # as doctor advises
     site.duly("backup", "before.tar")
     del site.env["DULY_REDIS_URL"]
     site.duly("restore", "before.tar")

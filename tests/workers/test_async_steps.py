@@ -2,7 +2,6 @@
 
 import os
 import signal
-from collections import Counter
 
 import pytest
 
@@ -153,10 +152,8 @@ def test_steps_whose_loop_is_killed_again_and_again_from_outside_keep_running_to
     until(lambda: len(site.marks("guest")) == 10)
     for _ in range(3):
         starts = site.marks("guest")
-        [(loop, _)] = Counter(pid for pid, *_ in starts[-5:]).most_common(1)
-        os.kill(loop, signal.SIGKILL)
-        # Alone, only two could start. One that a kill catches in its turn does leave the loop.
-        until(lambda starts=starts: len(site.marks("guest")) >= len(starts) + 7)
+        os.kill(starts[-1][0], signal.SIGKILL)
+        until(lambda starts=starts: len(site.marks("guest")) == len(starts) + 10)
     site.release("go")
     site.wait(run)
 

@@ -122,6 +122,19 @@ def test_a_default_worker_rests_with_one_executor_and_takes_on_more_for_a_backlo
     site.wait(run)
 
 
+def test_one_slow_step_on_a_large_host_brings_one_spare_executor_and_not_one_a_core(site):
+    site.flows("""
+        import celery.worker.worker
+
+        celery.worker.worker.cpu_count = lambda: 12
+        main = flow("main", step(lambda: time.sleep(1), name="slow").s())
+    """)
+    worker = site.worker()
+    site.wait(site.call("main"))
+    assert "concurrency: 12" in worker.log.read_text()
+    assert len(site.ledger.link.call("ZRANGE", keys.LEASES, 0, -1)) <= 3  # with the event loop
+
+
 def test_slow_steps_do_not_hold_up_the_rest_on_a_default_worker(site):
     site.flows(
         'main = flow("main", each(step(lambda _: (mark("in"), hold("go")), name="slow").s()))'

@@ -92,7 +92,7 @@ class Desk:
     def __init__(self, link: Link, stored: values.Values, executor: str, lanes: Sequence[str]):
         self.executor = executor
         self.cancelling: Collection[str] = ()
-        self.caught_up = True  # whether the last exchange left it room, and nothing waiting
+        self.caught_up = True  # whether the last exchange left nothing waiting for it
         self.on_timer: Callable[[float], None] = lambda seconds: None
         self._link, self._values, self._lanes = link, stored, lanes
         self._bell: Command = ("BZPOPMIN", *(keys.BELL + x for x in ("", *lanes)), _BELL_SECONDS)

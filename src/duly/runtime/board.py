@@ -76,7 +76,7 @@ class Board:
 
     @property
     def behind_since(self) -> float:
-        """Since when it has had no room to spare, on time.monotonic(); infinity if it has some."""
+        """Since when it has left work waiting, on time.monotonic(); infinity if it has not."""
         return self._behind[-1]
 
     def keep_up(self, caught_up: bool) -> None:

@@ -31,6 +31,8 @@ def fork(main: Callable[[], object]) -> int:
         status = 0
     except SystemExit as ending:
         status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+        if isinstance(ending.code, str):
+            print(ending.code, file=sys.__stderr__)
     except BaseException:
         traceback.print_exc(file=sys.__stderr__)
     finally:

@@ -3,11 +3,14 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from duly.ledger.work import Commit
 from duly.runtime.board import NOBODY, SILENT, Board, Sitting
 from duly.runtime.failures import timeout
 from duly.runtime.program import Program
+
+Death = Literal["crash", "memory", "sigkill"]
 
 
 @dataclass
@@ -24,21 +27,19 @@ def _report(sitting: Sitting, **report: object) -> Commit:
     return Commit(sitting.claim.run, sitting.claim.address, sitting.claim.attempt, **report)
 
 
-def after_crash(
-    executor: str, board: Board, program: Program, cause: str, *, sigkill: bool = False
-) -> Burial:
-    """Charge the step that had the process when it died, or else all that were running.
+def after_crash(executor: str, board: Board, program: Program, cause: str, how: Death) -> Burial:
+    """Charge the step that had the process when it crashed, or else all that were running.
 
     Suspects leave the loop to go on alone. That makes hundreds of steps queue for a few processes,
-    so it waits for a second crash, and for the last that they can afford if the signal was
-    SIGKILL, which mostly comes from outside.
+    so it waits for a second death, and for the last that they can afford after a kill from outside.
     """
     sittings, verdicts = list(board.sittings()), []
-    culprit = [sitting for sitting in sittings if sitting.seat == board.running]
+    # Whose turn it was at a kill is mere chance.
+    culprit = [sitting for sitting in sittings if sitting.seat == board.running and how == "crash"]
     for sitting in culprit or sittings:
         crashes = sitting.claim.crashes + 1
         last_chance = crashes + 1 >= program.routines[sitting.step].policy.max_crashes
-        suspect = bool(culprit) or last_chance or (crashes > 1 and not sigkill)
+        suspect = bool(culprit) or last_chance or (crashes > 1 and how != "sigkill")
         alone = board.seats > 1 and suspect
         verdicts.append(
             _report(sitting, outcome="interrupted", reason=cause, charged=True, alone=alone)

@@ -28,7 +28,7 @@ from duly.runtime.executor import Executor
 from duly.runtime.loop import GRACE, LoopExecutor
 from duly.runtime.program import Program
 from duly.runtime.silence import Silence
-from duly.runtime.verdicts import Burial, after_crash, after_kill
+from duly.runtime.verdicts import Burial, Death, after_crash, after_kill
 
 logger = logging.getLogger("duly")
 
@@ -158,7 +158,7 @@ class Warden:
             self._burials.append(burial)
         elif child.board.earliest_deadline() is not None and (cause := memory.excess(child.pid)):
             self._kill(child)
-            self._burials.append(after_crash(child.id, child.board, self._program, cause))
+            self._burials.append(after_crash(child.id, child.board, self._program, cause, "memory"))
         elif (
             self._silence.is_too_long
             and not self._ledger.link.is_local  # without a network, nobody else has the ledger
@@ -194,9 +194,9 @@ class Warden:
         for pid, code in processes.reap().items():
             if child := self._children.get(pid):
                 cause = f"its process {processes.describe_exit(code)}"
-                sigkill = code == -signal.SIGKILL
-                cause += ", as when memory runs out" * sigkill
-                burial = after_crash(child.id, child.board, self._program, cause, sigkill=sigkill)
+                how: Death = "sigkill" if code == -signal.SIGKILL else "crash"
+                cause += ", as when memory runs out" * (how == "sigkill")
+                burial = after_crash(child.id, child.board, self._program, cause, how)
                 if code == 0 and not burial.verdicts:
                     burial.cause = None
                 else:

@@ -8,7 +8,7 @@
 --          streak   whether the steps that these commits make ready may go before older ones
 --          woken    whether it has just silenced a bell
 -- reply:   claims, or gone = true if the executor was given up for dead
---          caught_up  whether it has room left, and nothing is waiting for it
+--          caught_up  whether nothing else is waiting for it
 
 local executor = request.executor
 local epoch = tonumber(call('HGET', 'duly:executor:' .. executor, 'epoch'))
@@ -76,11 +76,9 @@ local function known_lanes()
 end
 
 if request.streak and room > 0 then claim_fresh(1) end
-local caught_up = false
 while room > 0 and budget > 0 do
   shelve()
   local lane = known_lanes()[1]
-  caught_up = not lane
   if not lane or not (#claims == 0 or lane == OWN_LANE or is_quick(lane)) then break end
   drain(lane, is_quick(lane) and room or 1, function(entry)
     local step = room > 0 and load_entry(entry)
@@ -94,10 +92,11 @@ while room > 0 and budget > 0 do
 end
 call_with('SADD', 'duly:held:' .. executor, entries)
 
+shelve()
+local waiting = call('EXISTS', LANES) == 1 and known_lanes() or {}
 -- The bell that woke this executor may belong to a lane that it did not get to.
 if request.woken and room <= 0 then
-  shelve()
-  for _, lane in ipairs(known_lanes()) do ring(lane) end
+  for _, lane in ipairs(waiting) do ring(lane) end
 end
 local cancelling = shared and call('SMEMBERS', CANCELLING) or nil
-return conclude({ claims = claims, caught_up = caught_up, cancelling = cancelling })
+return conclude({ claims = claims, caught_up = #waiting == 0, cancelling = cancelling })

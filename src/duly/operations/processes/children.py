@@ -33,12 +33,18 @@ class Child:
     """It has a session of its own, so Ctrl-C is for its parent to pass on, and ends with its parent."""
 
     def __init__(
-        self, command: Sequence[str], folder: Path, output: int | None, files: Sequence[int] = ()
+        self,
+        command: Sequence[str],
+        folder: Path,
+        output: int | None,
+        files: Sequence[int] = (),
+        settings: dict[str, str] | None = None,
     ) -> None:
         """`command` is a module and its arguments. Of this process's files, it gets only `files`."""
         # The user's code may have opened files and started threads, which a fork would not have.
         unused = None if "duly.celery" in sys.modules else _unused_duly()
-        self.pid = processes.fork(lambda: _become(command, unused, folder, output, files))
+        env = environment_as_given() | {"PYTHONUNBUFFERED": "1"} | (settings or {})
+        self.pid = processes.fork(lambda: _become(command, unused, env, folder, output, files))
         self._status: int | None = None
 
     def poll(self, *, wait: bool = False) -> int | None:
@@ -74,6 +80,7 @@ def _swap_duly(modules: _Modules) -> _Modules:
 def _become(
     command: Sequence[str],
     duly: _Modules | None,
+    environment: dict[str, str],
     folder: Path,
     output: int | None,
     files: Sequence[int],
@@ -85,7 +92,6 @@ def _become(
     os.chdir(folder)
     _keep_only(output, files)
     setproctitle(" ".join(command))  # first: it finds its room by way of the environment
-    environment = environment_as_given() | {"PYTHONUNBUFFERED": "1"}
     if duly is None:
         os.execve(sys.executable, [sys.executable, "-m", *command], environment)
     os.environ.clear()

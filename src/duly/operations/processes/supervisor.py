@@ -37,6 +37,7 @@ class Supervisor:
         """The processes print to this one's output, or to `log` under `.duly/logs`."""
         self._log = deployment.workspace.private("logs") / log if log else None
         self.services: list[Service] = []
+        self.settings: dict[str, str] = {}  # for their environment, whatever `.env` says by then
         self._retired: list[Service] = []  # finishing the steps that they had in hand
         self._deployment, self._say = deployment, say
         self._output = open(self._log, "a") if self._log else None  # noqa: SIM115
@@ -126,4 +127,5 @@ class Supervisor:
 
     def _spawn(self, service: Service) -> Child:
         output = self._output.fileno() if self._output else None
-        return Child(service.command, self._deployment.workspace.root, output, service.files)
+        root = self._deployment.workspace.root
+        return Child(service.command, root, output, service.files, self.settings)

@@ -48,6 +48,9 @@ def up(
         reloader = Reloader(deployment, say, found) if reload else None
 
         def staff(in_use: list[str]) -> None:
+            # One that dies after an edit of `.env` must come back to the ledger that the others use.
+            deployment.workspace.reload_env()
+            supervisor.settings["DULY_REDIS_URL"] = deployment.workspace.outside_url() or ""
             for number in range(1, workers + 1):
                 supervisor.add_worker(f"worker{number}", queues or in_use, concurrency)
             supervisor.add_beat()
