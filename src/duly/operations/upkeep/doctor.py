@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from duly.errors import DulyError
+from duly.ledger.link import without_secrets
 from duly.operations.deployment import Deployment
 from duly.operations.processes import status
 from duly.operations.processes.queues import queues_in_use
@@ -58,7 +59,8 @@ def _configuration(deployment: Deployment) -> Findings:
 
 
 def _ledger(deployment: Deployment) -> Findings:
-    where = status.status(deployment.ledger).server["url"]
+    deployment.ledger.history.now()  # so that a server which cannot be reached is reported here
+    where = without_secrets(deployment.ledger.link.url)
     if deployment.uses_private_server:
         message = "DULY_REDIS_URL is not set, so the ledger is private: no other host shares it."
         yield Finding("ledger", "ok", message)
