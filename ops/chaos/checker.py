@@ -11,6 +11,7 @@ TRANSIENT = {"open", "parked", "lane", "lanes", "timers", "gate", "line", "held"
 TRANSIENT |= {"leases", "executor", "knows", "listeners", "sending", "backlog", "outbox", "lost"}
 # A command that is interrupted fails by design, and the model's budget is meant to run out.
 MAY_FAIL = {"packed": {"WorkerLostError"}, "model": {"BudgetExceeded", "WorkerLostError"}}
+MAY_FAIL |= {"impossible": {"InvalidValue"}, "cancelled": {"chaos"}}
 
 
 class Attempt(NamedTuple):
@@ -51,20 +52,23 @@ def attempts_by_step(records):
 
 def check(evidence, records):
     """Return what broke each part of the promise."""
-    checks = (runs, steps, slots, locks, effects, events, budgets, leaks)
+    checks = (runs, steps, slots, locks, effects, events, values, budgets, leaks, repairs)
     return {each.__name__: list(each(evidence, records)) for each in checks}
 
 
 def runs(evidence, records):
     worked = {key.rpartition(":")[0] for key, *_ in records["ran"]}
     for run, _ in records["accepted"]:
-        if run not in evidence.runs or run not in worked:
+        if run not in evidence.runs or (run not in worked and not run.startswith("cancelled-")):
             yield f"{run} was accepted, and is lost"
     for run, record in evidence.runs.items():
         passed_over = record["state"] == "skipped" and record["name"] in ("latest-slot", "packed")
         excused = passed_over or record["error"] in MAY_FAIL.get(record["name"], ())
         if record["state"] != "succeeded" and not excused:
             yield f"{run} is {record['state']}: {record['error']}"
+    for [run] in records["cancelled"]:
+        if evidence.runs[run]["state"] != "cancelled":
+            yield f"{run} was cancelled, and has {evidence.runs[run]['state']}"
     for exit in evidence.unbidden:
         yield f"{exit}, though no fault killed it"
 
@@ -76,6 +80,8 @@ def steps(evidence, records):
     for key, found in attempts.items():
         if len({attempt.number for attempt in found}) < len(found):
             yield f"{key} ran twice under one claim"
+        elif key.startswith("cancelled-") and key not in evidence.outputs:
+            pass  # it was stopped
         elif evidence.outputs.get(key) != found[-1].output:
             yield f"{key} has the output of a superseded attempt, or ran again once it was recorded"
         if any(given not in recorded for attempt in found for given in attempt.given):
@@ -134,6 +140,19 @@ def effects(evidence, records):
 def events(evidence, records):
     heard = Counter(n for n, _ in set(map(tuple, records["heard"])))
     yield from (f"event {n} started {heard[n]} runs" for [n] in records["event"] if heard[n] != 1)
+
+
+def values(evidence, records):
+    yield from (f"{run} was given a changed value" for [run] in records["changed"])
+    for run, record in evidence.runs.items():
+        if record["name"] == "impossible" and record["state"] != "failed":
+            yield f"{run} passed on a value that cannot be stored"
+
+
+def repairs(evidence, records):
+    """The repairer is for damage. No fault here should leave it anything to do."""
+    for log in (evidence.root / "logs").iterdir():
+        yield from (x for x in log.read_text(errors="replace").splitlines() if "was stuck" in x)
 
 
 def budgets(evidence, records):

@@ -24,7 +24,7 @@ WORKERS, SCHEDULERS = ("worker-a", "worker-b", "worker-c"), ("beat-a", "beat-b")
 class Deployment:
     def __init__(self, folder, budget, package):
         self.root = shutil.copytree(Path(__file__).with_name("workspace"), folder / "workspace")
-        for name in ("mailboxes", "deliveries", "logs", "redis"):
+        for name in ("mailboxes", "deliveries", "mended", "logs", "redis"):
             (self.root / name).mkdir()
         port, web_port = _free_port(), _free_port()
         self.url, self.proxy, self.world = (

@@ -22,7 +22,7 @@ PLANTS = {
     ),
     "open-gate": (
         "had two holders",
-        ("ledger/lua/lib/gates.lua", r"< gate\.limit", "< gate.limit + 9"),
+        ("ledger/lua/lib/gates.lua", r"places\) < limit", "places) < limit + 9"),
     ),
     "blind-resend": (
         "was received 2 times",
@@ -42,6 +42,31 @@ PLANTS = {
             "ledger/lua/submit.lua",
             r"\nbegin\(",
             "\nif request.run.id:find('^chain.*77$') then return '{\"outcome\":\"created\"}' end\nbegin(",
+        ),
+    ),
+    "double-event": (
+        "started 2 runs",
+        ("ledger/lua/admit.lua", r"text and cjson\.decode\(text\) or \{\}", "{}"),
+    ),
+    "changed-value": (
+        "a changed value",
+        ("runtime/attempt.py", r"self\.as_stored\(output\)", "output.replace(b'-Inf', b'Inf')"),
+    ),
+    "lost-timer": (
+        "has lost its timer",
+        (
+            "ledger/lua/lib/waits.lua",
+            r"if due then",
+            "if due and not step.entry:find('sleep.*7$') then",
+        ),
+    ),
+    "no-gap": (
+        "interrupted by the freeze",
+        ("ledger/lua/sweep.lua", r"if gap > 3 \* request\.beat or gap < 0", "if false"),
+        (
+            "ledger/lua/sweep.lua",
+            r"ipairs\(request\.renew\)",
+            "ipairs(gap > 3000 and {} or request.renew)",
         ),
     ),
     "kept-keys": (

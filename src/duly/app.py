@@ -18,11 +18,12 @@ from duly.celery import backend, registry, transport, urls, worker
 from duly.celery.control import Control
 from duly.celery.engine import Engine
 from duly.celery.program import plain_tasks
-from duly.celery.tasks import DurableTask, on_the_command_line, plainly_on_the_command_line
+from duly.celery.tasks import DurableTask, Origin, on_the_command_line, plainly_on_the_command_line
 from duly.errors import DefinitionError, DulyError, NotFound, UsageError, suggest
 from duly.jobs.catalogue import Catalogue
-from duly.ledger import Ledger, Link
+from duly.ledger import Ledger
 from duly.runtime import unloadable
+from duly.secrets import log_records
 from duly.workspace import Workspace
 
 AnyApp = TypeVar("AnyApp", bound=Celery)
@@ -111,8 +112,8 @@ def adopt(app: AnyApp) -> AnyApp:
     """Let an existing Celery app run flows. Its plain tasks, results and schedule stay as they are."""
 
     def open_ledger() -> Ledger:
-        link = Link(os.environ.get("DULY_REDIS_URL") or urls.of_broker(app.conf))
-        return Ledger(link, Archive.under(Path.cwd()))
+        url = os.environ.get("DULY_REDIS_URL") or urls.of_broker(app.conf)
+        return Ledger.at(url, Archive.under(Path.cwd()))
 
     def send_task(
         name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
@@ -128,11 +129,27 @@ def adopt(app: AnyApp) -> AnyApp:
 
             scheduler.run_beside(app)
 
+    if registry.engine and registry.engine.app is app:
+        return app
+    _refuse_a_second(app, Origin.of(sys._getframe(1)))
+    Workspace(Path.cwd()).watch_secrets()
     engine, stock_send_task = Engine(app, open_ledger), app.send_task
     app.send_task = send_task  # type: ignore[method-assign]
     signals.beat_init.connect(on_beat, weak=False)
     _install(engine, all_runs=lambda: False)
     return app
+
+
+def _refuse_a_second(app: Celery, origin: Origin) -> None:
+    """Steps and flows name no app, so they go to the latest. A factory may make the same one again."""
+    this = f"the app {app.main!r}, at {origin}", app._preconf.get("broker_url")  # type: ignore[attr-defined]
+    if registry.engine and registry.adopted not in (None, this):
+        raise UsageError(
+            f"adopt() was called for {registry.adopted and registry.adopted[0]}, and now for "
+            f"{this[0]}. A process runs its flows on one app. Adopt only one here, and reach the "
+            "other's flows by name, with a plain app's send_task()."
+        )
+    registry.adopted = this
 
 
 def load(spec: str | None = None) -> Engine:
@@ -163,14 +180,23 @@ def _install(engine: Engine, all_runs: Callable[[], bool]) -> None:
     if app.control_cls == Celery.control_cls:
         app.control_cls = Control
     worker.install(engine)
+    for starting in (signals.worker_init, signals.beat_init):
+        starting.connect(_redact_logs)
     telemetry.install(engine)
     engine.activate()
+
+
+def _redact_logs(**_: object) -> None:
+    log_records.redact_all()
 
 
 def _send(
     stock: Callable[..., Any], name: str, args: Any, kwargs: Any, *more: Any, **options: Any
 ) -> Any:
-    if isinstance(task := registry.tasks.get(name), DurableTask) and not more:
+    # A worker sends whatever a message links to, so this is open to any client of the broker.
+    if (task := registry.tasks.get(name)) and task.is_built_in:
+        raise NotFound(f"{name} is a part of duly's jobs and flows, and cannot be called by name.")
+    if isinstance(task, DurableTask) and not more:
         return task.apply_async(args, kwargs, **options)
     return stock(name, args, kwargs, *more, **options)
 

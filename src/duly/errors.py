@@ -43,6 +43,22 @@ class Full(Unavailable):
     """The server's memory or disk is full. It finishes accepted runs, and takes no new ones."""
 
 
+class LedgerFault(DulyError):
+    """A run's records were damaged, so that the ledger could not go on with it."""
+
+
+class Deadlock(DulyError):
+    """A step waited for a lock whose holder was waiting for that step."""
+
+
+class StateConflict(DulyError):
+    """Two runs or steps changed one key of `current_run().state` at the same time."""
+
+
+class StepExited(DulyError):
+    """A step raised something that would end its caller's program, such as SystemExit."""
+
+
 class Final(DulyError):
     """Another try would fail in the same way, so a job's `on_failure` gives it none."""
 

@@ -12,7 +12,7 @@ from typing import Self
 
 from dotenv import dotenv_values, load_dotenv
 
-from duly import secrets
+from duly import identity, secrets
 from duly.errors import UsageError
 
 # Common folder names alone would claim other projects, so each needs a file of its kind.
@@ -41,22 +41,30 @@ class Workspace:
         """Return the workspace that holds `start`, by default the current folder."""
         start = (start or Path.cwd()).resolve()
         for folder in (start, *start.parents):
-            if any(any(folder.glob(sign)) for sign in _SIGNS):
+            if cls.is_at(folder):
                 return cls(folder)
         raise UsageError(
             f"{start} is not in a duly workspace: neither it nor a folder above it has flows/ or "
             "beat/. Change to your workspace, or make one with `duly init`."
         )
 
+    @staticmethod
+    def is_at(folder: Path) -> bool:
+        return any(any(folder.glob(sign)) for sign in _SIGNS)
+
     def load_env(self) -> None:
         """Add the variables in `.env` that the environment does not set already."""
-        secrets.watch(self._look_for_secrets)
+        self.watch_secrets()
         try:
             given = set(os.environ)
             load_dotenv(self.root / ".env", encoding="utf-8-sig")
             _from_dotenv.update(os.environ.keys() - given)
         except UnicodeDecodeError:
             raise UsageError(f"{self.root / '.env'} is not UTF-8. Save it as UTF-8.") from None
+
+    def watch_secrets(self) -> None:
+        """Hide what `.env` and `policies/` hold, as they are whenever text is shown."""
+        secrets.watch(self._look_for_secrets)
 
     def _look_for_secrets(self) -> None:
         _learn_secrets(self, (*self.stamps("policies/**/*.toml", ".env"), len(os.environ)))
@@ -75,7 +83,11 @@ class Workspace:
     def outside_url(self) -> str | None:
         """Return the URL of the Redis that the user named, or None for the private server."""
         self.load_env()
-        return os.environ.get("DULY_REDIS_URL", "").strip() or None
+        url = os.environ.get("DULY_REDIS_URL", "").strip()
+        return None if url in ("", identity.PRIVATE) else url
+
+    def asks_for_private(self) -> bool:
+        return os.environ.get("DULY_REDIS_URL", "").strip() == identity.PRIVATE
 
     def private(self, *parts: str) -> Path:
         """Return a folder under `.duly`, which only its owner can enter."""
@@ -112,6 +124,9 @@ def _learn_secrets(workspace: Workspace, version: object) -> None:
     with suppress(OSError, ValueError):
         values = dotenv_values(workspace.root / ".env", encoding="utf-8-sig")
         edited = {name: value for name, value in values.items() if value}
+    secrets.learn_dotenv(edited)
+    # The environment wins over `.env`, and its value for such a name is as secret.
+    secrets.learn_dotenv({name: os.environ[name] for name in edited if name in os.environ})
     for path in workspace.files("policies", "*.toml"):
         with suppress(OSError, ValueError):
             texts.append(path.read_text(encoding="utf-8-sig"))

@@ -28,10 +28,11 @@ def test_the_promise_holds_through_a_storm_of_faults_and_a_freeze_of_everything(
     assert {check: found for check, found in report["violations"].items() if found} == {}
     assert (status, report["faults"]) == (0, 30)
     assert report["runs"] > 800 and report["steps run again"] > 0
+    assert report["states"]["cancelled"] > 0 and report["states"]["failed"] > 0
 
 
 def test_the_checker_catches_every_planted_fault(tmp_path):
-    options = f"--runs 1000 --faults 12 --seconds 10 --freeze 0 --plant {' '.join(PLANTS)}"
+    options = f"--runs 1000 --faults 12 --seconds 10 --freeze 4 --plant {' '.join(PLANTS)}"
     status, report = chaos(tmp_path, f"{options} --only kill_executor freeze_host")
     missed = [
         name for name, (words, *_) in PLANTS.items() if words not in str(report["violations"])

@@ -111,9 +111,9 @@ def test_up_takes_up_new_code_secrets_and_queues_but_keeps_code_that_works(priva
     old = site.call("main", "old code")
     until(lambda: site.marks("slow"))
     site.write(".env", "WORD=secret")
-    site.flows('new = flow("new", step(lambda: os.environ["WORD"], name="word").s())', "new")
+    site.flows('new = flow("new", step(lambda: os.environ["WORD"][::-1], name="word").s())', "new")
     site.duly("add", "often", "--schedule", "1s", "--flow", "new")
-    until(lambda: "secret" in [run["output"] for run in site.json("runs", "often")])
+    until(lambda: "terces" in [run["output"] for run in site.json("runs", "often")])
     site.write("beat/gpu.toml", '[render]\ncommand = "echo drawn"\nqueue = "gpu"')
     assert site.celery("result", site.call("render")).stdout == "drawn\n\n"
     site.write("flows/new.py", "import no_such_library")

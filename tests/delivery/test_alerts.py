@@ -109,10 +109,18 @@ def test_alerts_wait_while_the_policies_cannot_be_read(post, owner):
 
 
 def test_an_alert_that_cannot_be_sent_raises_no_further_ones(post, owner):
-    owner.answer = lambda request: 504
+    owner.answer = lambda request: 404
     post.ledger.notices.post("late:x", "x", "late")
     assert [post.kit.show(run).name for run in post.alert()] == ["duly.alert"]
     assert (post.alert(), len(owner.requests)) == ([], 1)
+
+
+def test_an_alert_whose_outcome_is_unknown_is_sent_again_and_asks_nobody(post, owner):
+    owner.script += [502, 504]
+    post.ledger.notices.post("late:x", "x", "late")
+    (run,) = post.alert()
+    assert (post.after("1m", run).state, owner.texts) == ("succeeded", ["x: late"])
+    assert [item.kind for item in post.inbox] == ["alert"]
 
 
 def test_a_cap_gives_one_alert_and_not_a_second_for_the_failure(post, owner, chat):

@@ -59,7 +59,7 @@ def test_the_line_of_a_dead_channel_does_not_grow_for_ever(post, chat):
 
 
 def test_a_message_that_keeps_failing_alerts_once_and_cancelling_it_frees_the_line(post, owner):
-    owner.answer = lambda request: 500 if request.json["message"] == "bad" else 200
+    owner.answer = lambda request: 503 if request.json["message"] == "bad" else 200
     post.job("bad", deliver="me")
     bad = post.start()
     post.job("good", deliver="me")
@@ -76,7 +76,7 @@ def test_a_message_that_keeps_failing_alerts_once_and_cancelling_it_frees_the_li
 
 
 def test_retries_pause_for_the_night_and_still_run_out(post, chat):
-    chat.answer = lambda request: 500
+    chat.answer = lambda request: 503
     post.at("2027-03-01T22:30Z")
     post.policies(f"channels.down = {{ url = '{chat.apprise_url}', retry_for = '10h' }}")
     post.job(deliver="down")

@@ -28,13 +28,13 @@ def test_a_jobs_output_is_sent_once_and_stays_its_output(post, chat):
     assert chat.texts == ["Good <morning> & all"]
 
 
-def test_a_502_retries_only_the_send_and_first_within_seconds(post, chat):
-    chat.script += [502] * 80
+def test_a_503_retries_only_the_send_and_first_within_seconds(post, chat):
+    chat.script += [503] * 80
     post.policies("quiet = false")
     post.job(more="timeout = '5s'\non_failure = 'retry'")
     run = post.start()
     assert (run.state, run.output, run.delivery.state) == ("waiting", "Hello", "retrying")
-    assert run.delivery.channels[0].reason == "it answered 502"
+    assert run.delivery.channels[0].reason == "it answered 503"
     post.after(2, run)
     assert len(chat.requests) == 2
     post.after("1h", run)
@@ -67,7 +67,7 @@ def test_a_refused_connection_is_retried_until_its_time_is_up(post, option):
     )
 
 
-@pytest.mark.parametrize("answer", [HANG_UP, 504, 520])
+@pytest.mark.parametrize("answer", [HANG_UP, 500, 502, 504, 520, (503, {}, "upstream reset")])
 @pytest.mark.parametrize("resend", [True, False])
 def test_a_message_that_may_have_arrived_waits_for_a_person(post, chat, answer, resend):
     chat.script.append(answer)
@@ -129,7 +129,7 @@ def test_a_webhook_is_signed_and_resent_under_one_key_if_it_drops_repeats(post, 
 
 
 def test_a_command_gets_the_text_as_data_and_its_status_decides(post):
-    line = "test -e up || { touch up; exit 1; }; cat >> got; echo ${DULY_KEY} > key"
+    line = "test -e up || { touch up; exit 75; }; cat >> got; echo ${DULY_KEY} > key"
     post.policies(f"channels.cmd.command = '{line}'\nchannels.dies.command = 'kill -9 $$'")
     post.job("$(touch oops) 'x'", deliver="cmd")
     assert not post.catalogue.get("job").lacks
@@ -138,6 +138,32 @@ def test_a_command_gets_the_text_as_data_and_its_status_decides(post):
     assert (post.root / "key").read_text().startswith("msg_")
     post.job(deliver="dies")
     assert post.start().delivery.state == "unknown"
+
+
+def test_a_command_that_fails_may_have_sent_its_message(post):
+    post.policies("channels.cmd.command = 'cat >> got; exit 1'")
+    post.job(deliver="cmd")
+    assert post.after("1h", post.start()).delivery.state == "unknown"
+    assert (post.root / "got").read_text() == "Hello"
+
+
+@pytest.mark.parametrize("option", ["url = 'json", "webhook = 'http"])
+@pytest.mark.parametrize("status", [302, 303])
+def test_a_message_that_is_answered_with_a_redirect_is_not_sent_again(post, chat, option, status):
+    chat.script.append((status, {"Location": f"http://127.0.0.1:{free_port()}/receipt"}))
+    post.policies(f"channels.moved.{option}://127.0.0.1:{chat.port}'")
+    post.job(deliver="moved")
+    assert (post.after("1h", post.start()).delivery.state, len(chat.requests)) == ("unknown", 1)
+
+
+def test_a_webhook_gets_the_data_as_it_is_or_the_run_names_the_field(post, chat):
+    post.policies(f"channels.hook.webhook = '{chat.url}'")
+    passing = flow("passing", step(lambda row: row, name="same").s() | deliver("hook"))
+    row = {"id": 2**70, "dsn": "postgres://user:password@localhost/app", "text": "a\0\r\n"}
+    assert post.kit.run(passing, row).state == "succeeded"
+    assert chat.requests[0].json["output"] == row
+    run = post.kit.run(passing, {"most": [float("inf")]})
+    assert ("output.most[0] is inf" in run.error, len(chat.requests)) == (True, 1)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +182,7 @@ def test_a_mail_servers_reply_decides_what_follows(post, mail, reply, state, mai
 
 def test_a_channels_url_is_in_no_record_and_no_log(post, server, caplog):
     caplog.set_level(logging.DEBUG)
-    with Receiver(500, HANG_UP, 404) as receiver:
+    with Receiver(503, HANG_UP, 404) as receiver:
         hook, url = f"{receiver.url}/hush-hush", f"{receiver.apprise_url}/hush-hush"
         post.policies(f"channels.a.url = '{url}'\nchannels.b.webhook = '{hook}'")
         post.job(deliver=["a", "b"])
@@ -214,9 +240,9 @@ def test_once_the_work_is_done_a_waiting_draft_blocks_and_undoes_nothing(post, c
 
 
 @pytest.mark.parametrize("option", ["url = 'json", "webhook = 'http"])
-def test_a_502_after_a_long_wait_may_hide_a_send(post, chat, monkeypatch, option):
+def test_a_503_after_a_long_wait_may_hide_a_send(post, chat, monkeypatch, option):
     monkeypatch.setattr(answers, "_LONG_WAIT", 0.01)
-    chat.script.append(lambda request: time.sleep(0.02) or 502)
+    chat.script.append(lambda request: time.sleep(0.02) or 503)
     post.policies(f"channels.slow.{option}://127.0.0.1:{chat.port}'")
     post.job(deliver="slow")
     assert (post.after("1h", post.start()).delivery.state, len(chat.requests)) == ("unknown", 1)

@@ -1,5 +1,6 @@
 import pytest
 
+from duly import ask, deliver, flow
 from duly.policies.silence import is_silent
 
 SILENT = [None, [], "", " \n", "NO_REPLY", "no_reply", "**NO_REPLY**.", "NO_REPLY NO_REPLY\n"]
@@ -16,14 +17,27 @@ SPOKEN += ["HEARTBEAT_OKAY", {"action": "NO_REPLY", "but": "this"}, "We got ANNO
 
 
 @pytest.mark.parametrize("output", SILENT + SPOKEN, ids=lambda output: repr(output)[:30])
-def test_which_outputs_are_silent(output):
-    assert is_silent(output) == (output in SILENT)
+def test_which_of_a_models_outputs_are_silent(output):
+    assert is_silent(output, from_model=True) == (output in SILENT)
 
 
 @pytest.mark.parametrize(
-    "text", ["Checking mail...\nHEARTBEAT_OK", "Nothing needs attention.\n\nNO_REPLY", ""]
+    "text", ["web OK\ndb NO_REPLY\n", "HEARTBEAT_OK 3 of 4 hosts", "no_reply", "NO_REPLY: ?"]
 )
-def test_narration_before_a_token_is_kept_but_not_sent_held_or_asked_about(post, chat, text):
+def test_what_a_command_prints_beside_a_token_is_real_output(post, chat, text):
+    post.job(text)
+    assert (post.start().delivery.state, chat.texts) == ("delivered", [text.strip()])
+    assert len(list(post.root.glob("reports/job/*.md"))) == 1
+
+
+def test_a_models_narration_before_a_token_is_silent(post, chat):
+    post.kit.replace("duly.ask", lambda *_, **__: "Nothing needs attention.\n\nNO_REPLY")
+    run = post.kit.run(flow("asking", ask("Any news?") | deliver("team")))
+    assert (run.delivery.state, chat.requests) == ("silent", [])
+
+
+@pytest.mark.parametrize("text", ["NO_REPLY\n", "HEARTBEAT_OK", ""])
+def test_a_token_alone_is_kept_but_not_sent_held_or_asked_about(post, chat, text):
     post.at("2027-03-01T03:00Z")
     post.job(text, more="approve = true")
     run = post.start()

@@ -13,6 +13,7 @@ def ledger_finding(site):
 
 def test_a_new_url_never_strands_runs_and_a_backup_brings_them_along(farm, private_site):
     site, setting = private_site, f"DULY_REDIS_URL=redis://{farm.login}127.0.0.1:{farm.node().port}"
+    site.env["DULY_ACCEPT_RISK"] = "no-persistence"
     site.flows('main = flow("main", step(lambda: (mark("in"), hold("go"), 7)[-1], name="x").s())')
     up = site.up()
     run = site.call("main")
@@ -23,7 +24,7 @@ def test_a_new_url_never_strands_runs_and_a_backup_brings_them_along(farm, priva
     until(lambda: "not reloading: the ledger would change" in up.log.read_text())
     assert ledger_finding(site)[0] == "warning"
     site.release("go")
-    site.env["DULY_REDIS_URL"] = ""  # as doctor advises, to reach the private server
+    site.env["DULY_REDIS_URL"] = "private"  # as doctor advises, to reach the private server
     [worker] = site.json("status")["workers"]
     os.kill(worker["pid"], signal.SIGTERM)
     until(

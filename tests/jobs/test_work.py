@@ -45,8 +45,8 @@ def test_a_flood_of_output_or_bytes_that_are_no_text_do_no_harm(office):
         command = '''printf '\377'; head -c 30000000 /dev/zero | tr '\0' x'''
     """)
     output = office.run("job").output
-    assert (output[:2], len(output) < 1_100_000) == ("\ufffdx", True)
-    assert output.endswith("more characters left out]")
+    assert (output[:5], len(output) < 1_100_000) == ("\\xffx", True)
+    assert output.endswith("[the rest of 30,000,001 bytes is left out]")
 
 
 def test_a_command_ends_although_what_it_left_running_holds_its_output_open(office):

@@ -125,4 +125,4 @@ def test_a_ledger_of_a_newer_format_is_refused_untouched(server):
 def test_finished_runs_leave_only_their_records(kit):
     kit.run(flow("tidy", locked.s() | plain.s(), lock="y"))
     kinds = {key.decode().split(":")[1] for key in kit.ledger.link.call("KEYS", "*")}
-    assert kinds == {"meta", "graph", "run", "runs", "leases", "executor", "knows"}
+    assert kinds == {"meta", "graph", "run", "runs", "leases", "limits", "executor", "knows"}

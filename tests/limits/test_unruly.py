@@ -5,7 +5,10 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
 from duly import step
+from duly.errors import LedgerFault
 from duly.operations import inbox
 from support import until
 
@@ -153,5 +156,6 @@ def test_a_damaged_entry_or_record_holds_up_no_other_step_of_its_lane(kit):
 
     assert (before.get(), after.get()) == (0, 2)
 
-    (alert,) = inbox.items(kit.ledger)
-    assert f"{damaged.id} is damaged" in alert.question
+    assert [item.run for item in inbox.items(kit.ledger) if item.name == "echo"] == [damaged.id]
+    with pytest.raises(LedgerFault, match="its step at 0 is damaged"):
+        damaged.get()

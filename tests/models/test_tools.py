@@ -62,17 +62,45 @@ def test_the_folder_is_the_jobs_cwd_and_a_long_file_comes_in_pages(home, use):
     assert first.endswith("[more from offset 50000]") and rest == "end" and "outside" in above
 
 
-def test_exec_gets_only_the_secrets_that_its_job_lists_and_cannot_show_them(home, provider, use):
+def test_exec_gets_only_the_secrets_that_its_job_lists_and_the_ledger_gets_none(
+    home, provider, use
+):
     home.write(".env", "HIDDEN_TOKEN=hidden-value-1\nLISTED_TOKEN=listed-value-2")
     home.kit.engine.workspace.load_env()
-    secrets._secrets.cache_clear()
     [result] = use(
         ["exec"],
         calls("exec", command='echo "<$HIDDEN_TOKEN> <$GH>"'),
         options='env = { GH = "${LISTED_TOKEN}" }',
     )
-    assert result == "<> <[LISTED_TOKEN]>\n"
+    assert result == "<> <listed-value-2>\n"
     assert "listed-value-2" not in home.stored()
+
+
+def test_a_tool_gets_the_arguments_that_the_model_wrote(home, use):
+    home.write(".env", "WORD=made-up-word-77")
+    home.kit.engine.workspace.load_env()
+    text = "postgres://user:password@localhost/app made-up-word-77\r\n"
+    results = use(
+        ["write", "read"], calls("write", path="a.txt", text=text), calls("read", path="a.txt")
+    )
+    assert (home.root / "a.txt").read_bytes().decode() == text == results[1]
+    assert "made-up-word-77" not in home.stored()
+
+
+def test_a_result_past_the_limit_is_an_error_and_not_a_part(use):
+    [result] = use(["exec"], calls("exec", command="yes | head -c 100001"))
+    assert result.startswith("Error: the call was carried out, but its result has 100,001 char")
+
+
+@pytest.mark.parametrize("paths", [["a"], ["a", "b"]])
+def test_a_model_that_goes_round_in_circles_is_warned_and_then_stopped(home, provider, paths):
+    for path in paths:
+        home.write(path, "the same")
+    provider.script = [calls("read", path=path) for path in paths * 20]
+    home.job('tools = ["read"]\non_failure = "retry"')
+    assert "5 tool calls in a row only repeated" in home.run().error
+    assert len(provider.requests) == len(paths) + 5
+    assert "You have made this call before" in str(provider.requests[-1].body)
 
 
 def test_exec_does_not_wait_for_what_it_left_running(use):
@@ -181,10 +209,10 @@ def test_no_secret_that_policies_hold_reaches_a_model_or_the_ledger(home, use):
         refresh_token = "unseen-value-5"
     """)
     [result] = use(["read"], calls("read", path="policies/own.toml"))
-    assert "unseen-value" not in result + home.stored() and "readable" in result
+    assert "unseen-value" not in result + home.stored() and "closed to tools" in result
 
 
-def test_a_secret_that_json_escapes_is_redacted_from_a_tools_result(home, provider):
+def test_a_tools_result_is_exact_for_the_model_and_its_secret_is_not_stored(home, provider):
     def settings() -> dict:
         """Return the settings."""
         return {"key": 'first "line"\nsecond-line'}
@@ -192,7 +220,8 @@ def test_a_secret_that_json_escapes_is_redacted_from_a_tools_result(home, provid
     secrets.learn(settings()["key"], "a key")
     provider.script = [calls("settings")]
     home.kit.run(flow("peek", ask("Go.", model="local/tiny", tools=[settings])))
-    assert provider.requests[-1].results == ['{"key":"[a key]"}']
+    assert provider.requests[-1].results == [r'{"key":"first \"line\"\nsecond-line"}']
+    assert "second-line" not in home.stored()
 
 
 def test_tool_calls_that_share_an_id_keep_their_own_results(home, provider, use, monkeypatch):

@@ -203,7 +203,7 @@ def test_a_chat_that_the_job_names_becomes_a_channel_through_openclaw(home):
         *("message", "send", "--channel=telegram", "--target=-100 $(id)", "--thread-id=7"),
         f"--message={text}",
     ]
-    assert ended.returncode == 124  # its failure does not prove that nothing was sent
+    assert ended.returncode == 1  # its failure does not prove that nothing was sent
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ def test_an_archived_run_reads_as_it_did_and_leaves_no_key_behind(kit, retain, e
     assert {key for key in lasting(kit) if ":test#0" not in key} <= {
         "duly:meta",
         "duly:leases",
+        "duly:limits",
         "duly:feed:journal",
     }
     for key in kit.ledger.link.call("KEYS", "duly:graph:*"):  # as a minute later

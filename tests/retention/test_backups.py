@@ -1,3 +1,4 @@
+import shutil
 from contextlib import closing
 from types import SimpleNamespace
 from urllib.parse import quote
@@ -16,6 +17,7 @@ from duly.server import PrivateServer
 from duly.workspace import Workspace
 from hosts.servers import PASSWORD, SENTINEL_PASSWORD, Farm, certify
 from support import Site, until
+from support.provider import policies
 
 
 @pytest.fixture
@@ -35,6 +37,32 @@ def restore(office, retain, tmp_path):
         return restore
 
     return back_up
+
+
+def test_an_effect_that_was_sent_since_the_backup_is_not_sent_again(office, restore):
+    kit, paid = office.kit, []
+    pay = step(lambda: current_run().once("rent", lambda: paid.append(1) or 7), name="pay")
+    run, back = pay.delay().id, restore()
+    kit.advance(0)
+    inbox.decide(kit.ledger, inbox.find(kit.ledger, back().item), approved=True)
+    assert (kit.show(run).output, paid) == (7, [1])
+
+
+@pytest.mark.parametrize("ledger_is_lost", [False, True])
+def test_a_cap_holds_across_a_restore(site, provider, ledger_is_lost):
+    site.write("policies/providers.toml", policies(provider))
+    site.flows('flow("buy", step(lambda: record_spend(0.9, "speech"), name="buy1").s())')
+    site.write("beat/jobs.toml", '[ask]\nprompt = "Go."\nmodel = "local/tiny"')
+    site.write("policies/cap.toml", "budget = { day = 0.5 }")
+    site.duly("backup", "morning.tar")
+    site.duly("run", "buy", "--follow")
+    if ledger_is_lost:
+        site.ledger.link.call("FLUSHDB")
+    else:
+        shutil.rmtree(site.root / ".duly/spend")
+    site.duly("approve", site.json("restore", "morning.tar", "--replace")["item"])
+    assert site.json("run", "ask", "--follow", status=1)["error"].startswith("BudgetExceeded")
+    assert provider.requests == []
 
 
 def test_a_restore_holds_runs_schedules_and_effects_until_a_person_approves(office, restore):

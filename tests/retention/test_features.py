@@ -13,7 +13,7 @@ from duly.operations.upkeep import costs
 
 # Each is one key, or one for each job, step or executor: none grows with the number of runs.
 BOUNDED = re.compile(
-    r"duly:(meta|leases|counters|jobs|hooks|feed:journal|inbox|notices|alerts|troubles:.*"
+    r"duly:(meta|leases|limits|counters|jobs|hooks|feed:journal|inbox|notices|alerts|troubles:.*"
     r"|(executor|knows):test#0)|redbeat:(:schedule|hourly)"
 )
 JOBS = """

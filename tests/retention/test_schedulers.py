@@ -64,10 +64,11 @@ def test_a_scheduler_that_cannot_write_lets_another_take_over(kit, retain, echo,
     assert moves(other) == 1
 
 
-@pytest.mark.parametrize("items", [1, 200])
-@pytest.mark.parametrize("commands", [1, 2])
+@pytest.mark.parametrize(
+    ("items", "commands", "whole"), [(1, 1, False), (1, 2, True), (200, 1, False), (200, 2, False)]
+)
 def test_a_run_that_another_deletes_as_it_is_read_leaves_no_partial_copy(
-    kit, retain, echo, monkeypatch, items, commands
+    kit, retain, echo, monkeypatch, items, commands, whole
 ):
     run, link = kit.run(flow("all", each(echo.s())), [0] * items), kit.ledger.link
     kit.advance("8d")
@@ -86,5 +87,5 @@ def test_a_run_that_another_deletes_as_it_is_read_leaves_no_partial_copy(
     moves(kit.ledger)
 
     copy = kit.ledger.archive.get(run.id)
-    assert reads
-    assert not copy or (len(copy.fields), len(copy.log)) == (fields, items)
+    assert len(reads) == commands
+    assert (copy and (len(copy.fields), len(copy.log))) == ((fields, items) if whole else None)

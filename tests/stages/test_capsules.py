@@ -319,7 +319,7 @@ def test_a_capsule_stays_while_it_has_work_that_its_branch_cannot_take(home, clo
 @pytest.mark.parametrize("forgotten", [False, True])
 def test_clean_keeps_work_that_was_not_delivered_or_whose_run_is_unknown(home, clone, forgotten):
     home.write(
-        "policies/out.toml", 'quiet = false\n[channels.out]\ncommand = "false"\nretry_for = 1'
+        "policies/out.toml", 'quiet = false\n[channels.out]\ncommand = "exit 75"\nretry_for = 1'
     )
     run = working(home, clone, "echo x | tee new", 'deliver = "out"')
     assert run.state == "failed"

@@ -159,3 +159,50 @@ def test_a_step_claimed_straight_after_another_has_its_own_limit_and_its_own_nam
         pid,
     )
     assert site.marks("first")[0][0] == pid
+
+
+@pytest.mark.parametrize("how", ["cancel", "time limit"])
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_stopped_step_and_its_processes_can_tidy_up(site, kind, how):
+    line = "trap 'sleep 0.3; touch trapped; exit' TERM; touch started; sleep 600 & wait"
+    wait = "subprocess.run(LINE, shell=True)"
+    if kind != "def":
+        wait = "await (await asyncio.create_subprocess_shell(LINE)).wait()"
+    site.flows(f"""
+        LINE = {line!r}
+
+        @step(name="rents", time_limit={600 if how == "cancel" else 1.5})
+        {kind} rents():
+            try:
+                {wait}
+                mark("went on")
+            except Exception:
+                mark("went on")
+            finally:
+                print("given back")
+    """)
+    site.worker("-c1")
+    run = site.call("rents")
+    until((site.root / "started").exists)
+    if how == "cancel":
+        site.duly("cancel", run)
+    site.wait(run, "cancelled" if how == "cancel" else "failed")
+    assert (site.root / "trapped").exists() and not site.marks("went on")
+    assert "given back" in site.duly("logs", run).stdout
+
+
+def test_a_step_that_will_not_stop_is_killed_after_the_grace_and_stays_failed(site):
+    site.env["DULY_STOP_GRACE_SECONDS"] = "1"
+    site.flows("""
+        @step(name="deaf", time_limit=0.3)
+        def deaf(returns):
+            while True:
+                try:
+                    time.sleep(600)
+                except BaseException:
+                    if returns:
+                        return "too late"
+    """)
+    site.worker("-c1")
+    for returns in (True, False):
+        assert site.wait(site.call("deaf", returns), "failed").error.startswith("TimeLimitExceeded")

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import urllib.request
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -19,11 +20,12 @@ from duly.operations import inbox
 from flows.load import FLOWS, ROOT, record
 from workers import app
 
-MIX = {"chain": 62, "chord": 4, "fan": 3, "large": 0.5, "slow": 1, "slow-async": 3, "lock": 7}
+MIX = {"chain": 57, "chord": 4, "fan": 3, "large": 0.5, "slow": 1, "slow-async": 3, "lock": 7}
 MIX |= {"sleep": 5, "approval": 2, "effect": 3, "blind-effect": 3, "delivery": 1.5, "model": 1.5}
-MIX |= {"event": 2, "message": 1.5}
+MIX |= {"event": 2, "message": 1.5, "awkward": 2, "impossible": 1, "cancelled": 1, "retried": 1}
 BACKLOG, ACCOUNTS, CALLERS = 1000, 4, 4
 flows, ledger = {flow.name: flow for flow in FLOWS}, app.engine.ledger
+to_cancel, to_retry = deque(), set()
 stock = Celery(broker=os.environ["DULY_REDIS_URL"], set_as_current=False)  # knows nothing of duly
 
 
@@ -75,6 +77,23 @@ def answer():
         time.sleep(0.3)
 
 
+def step_in():
+    """Cancel some runs at any point of their lives, and mend and retry those that have failed."""
+    while True:
+        with suppress(DulyError):
+            while to_cancel and to_cancel[0][0] < time.monotonic():
+                if ledger.runs.cancel(to_cancel[0][1], "chaos"):
+                    record("cancelled", to_cancel[0][1])
+                to_cancel.popleft()
+            for run in ledger.history.records(list(to_retry)):
+                if run["state"] == "failed":
+                    (ROOT / "mended" / run["id"]).touch()
+                    ledger.runs.retry(run["id"])
+                elif run["state"] == "succeeded":
+                    to_retry.remove(run["id"])
+        time.sleep(0.1)
+
+
 def start_runs(numbers, kinds):
     for n in numbers:
         while n % 20 < CALLERS and insist(ledger.history.counts)["open"] > BACKLOG:
@@ -82,6 +101,10 @@ def start_runs(numbers, kinds):
         run = f"{kinds[n]}-{n}"
         insist(flows[kinds[n]].apply_async, [n // 100 % ACCOUNTS], task_id=run)
         record("accepted", run, kinds[n])
+        if kinds[n] == "cancelled":
+            to_cancel.append((time.monotonic() + n % 7 / 10, run))
+        elif kinds[n] == "retried":
+            to_retry.add(run)
         if n % CALLERS == 0:
             os.truncate(ROOT / "progress", n)  # its size tells the faults how far the load has come
 
@@ -96,7 +119,8 @@ def main(seed, runs, seconds):
                 time.sleep(max(0, began + seconds * n / runs - time.monotonic()))
                 yield n
 
-    threading.Thread(target=answer, daemon=True).start()
+    for person in (answer, step_in):
+        threading.Thread(target=person, daemon=True).start()
     with ThreadPoolExecutor(CALLERS + 2) as pool:
         senders = [
             pool.submit(post_events, paced(["event"])),
@@ -105,6 +129,8 @@ def main(seed, runs, seconds):
         ]
     for sender in senders:
         sender.result()
+    while to_cancel or to_retry:
+        time.sleep(0.1)
     (ROOT / "called").touch()
     while not (ROOT / "vigil").exists():
         time.sleep(0.05)

@@ -9,6 +9,7 @@ from duly.agents.prompts import Prompt, tier_of
 from duly.errors import DefinitionError
 from duly.graph import Chain, Node
 from duly.policies.jobs import JobPolicy
+from duly.policies.prompts import PROMPT_ARGUMENT
 from duly.policies.settings import Settings
 from duly.policies.steps import DEFAULT_TIME_LIMIT
 
@@ -20,7 +21,7 @@ def prompt_work(name: str, policy: JobPolicy, settings: Settings) -> Chain:
     tier = tier_of(policy, settings)
     limit = policy.timeout or (tier and tier.timeout) or DEFAULT_TIME_LIMIT
     spec = policy.model_dump(include=set(Prompt.model_fields), exclude_defaults=True)
-    own = {steps.PROMPT: spec | {"timeout": limit}}
+    own = {PROMPT_ARGUMENT: spec | {"timeout": limit}}
     if policy.runner == "duly":
         return [Node("step", steps.prompt.name, kwargs=own, time_limit=limit)]
     # An outside agent keeps no checkpoints with us, and may have acted.

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 from duly.agents.errors import BudgetExceeded
 from duly.agents.rules import current_rules
 from duly.errors import InvalidValue
-from duly.ledger import Ledger, Record
+from duly.ledger import Ledger, Record, spend_copy
 from duly.ledger.spend import (
     WORKSPACE,
     Cap,
@@ -63,12 +63,12 @@ class Meter:
         answered: bool = False,
         hold: Hold | None = None,
     ) -> None:
-        self._spend.settle(reservation, uses, answered=answered, hold=hold)
+        self._copy(self._spend.settle(reservation, uses, answered=answered, hold=hold))
         for use in uses or ():
             self._note(use)
 
     def charge(self, use: Use) -> None:
-        self._spend.charge(self._payer, use)
+        self._copy(self._spend.charge(self._payer, use))
         self._note(use)
 
     def stop(self, refusal: Refusal) -> NoReturn:
@@ -92,6 +92,10 @@ class Meter:
         for option, limit in shared.caps().items():
             if not option.startswith("run"):
                 yield _cap(WORKSPACE, option, limit, "")
+
+    def _copy(self, accounts: spend_copy.Accounts) -> None:
+        if not self._attempt.shift.ledger.link.clock:  # a test's or a simulation's is not real
+            spend_copy.write(self.rules.root / ".duly" / "spend", accounts)
 
     def _note(self, use: Use) -> None:
         tokens = f"{use.input:,} tokens in, {use.output:,} out, " * bool(use.input or use.output)

@@ -20,11 +20,12 @@ from duly.celery.steps import Step, StepOptions, step
 from duly.errors import DefinitionError
 from duly.ledger.values import as_one_value
 from duly.policies.durations import in_words, seconds
+from duly.policies.prompts import PROMPT_ARGUMENT
 from duly.policies.steps import DEFAULT_TIME_LIMIT
+from duly.runtime.context import current_attempt
 from duly.stages import capsules
 
 Function = Callable[..., Any]
-PROMPT = "duly_prompt"  # the argument that carries it, named so as to meet none of the user's
 _DEFAULTS: StepOptions = {
     "autoretry_for": (ModelUnavailable,),
     "retry_backoff": 10,
@@ -70,7 +71,7 @@ def ask(
     }
     spec = Prompt.parse(given, "ask()").model_dump(exclude_defaults=True)
     task = _step_for(returns, [tool for tool in tools if not isinstance(tool, str)], options)
-    return task.s(**{PROMPT: spec | ({"timeout": seconds(limit)} if limit else {})})
+    return task.s(**{PROMPT_ARGUMENT: spec | ({"timeout": seconds(limit)} if limit else {})})
 
 
 def _step_for(returns: Any, functions: list[Function], options: StepOptions) -> Step[..., Any, Any]:
@@ -117,7 +118,7 @@ async def _answer(prompt: Prompt, data: Any, returns: Any, functions: list[Funct
 
 def prepare(prompt: Prompt, data: Any) -> tuple[Prompt, Meter, str]:
     """Check a prompt against the worker's settings. Return it in its capsule, with its message."""
-    meter = Meter()
+    meter, current_attempt().conceals = Meter(), True
     unattended = meter.rules.is_unattended(meter.outermost["name"])
     check(prompt, meter.settings, meter.rules.root, unattended=unattended)
     if "rewind" in meter.outermost and (capsule := capsules.current()):

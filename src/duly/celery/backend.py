@@ -14,6 +14,7 @@ from celery.result import GroupResult
 from pydantic_core import from_json
 
 from duly.celery import dialect, registry
+from duly.celery.exceptions import rebuild
 from duly.celery.tasks import plainly_on_the_command_line
 from duly.ledger import Record
 from duly.runtime.attempt import current
@@ -84,6 +85,8 @@ class _Runs(_Backend):  # type: ignore[misc]
         with plainly_on_the_command_line():
             if record := self._find(task_id):
                 return self._meta(task_id, record)
+            if self._engine().has_ledger:
+                self._engine().ledger.runs.refuse_if_elsewhere(task_id)
         return super().get_task_meta(task_id, *args, **options)
 
     def forget(self, task_id: str) -> None:
@@ -146,19 +149,10 @@ class _Runs(_Backend):  # type: ignore[misc]
             meta["result"] = dialect.load(text) if adopts else from_json(text)
         elif state == "failed":
             error = ledger.values.read(run, record["error"])
-            meta |= {"result": rebuild(error, self), "traceback": error.get("traceback")}
+            meta |= {"result": rebuild(error), "traceback": error.get("traceback")}
         elif state == "cancelled":
             meta["result"] = exceptions.TaskRevokedError(record.get("reason"))
         return meta
-
-
-def rebuild(error: Record, backend: Any) -> BaseException:
-    """Return a recorded error as an exception, of its own class if this process has loaded that."""
-    stored = {"exc_module": error["module"], "exc_type": error["type"]}
-    exception: BaseException = backend.exception_to_python(
-        stored | {"exc_message": error.get("args") or [error["message"]]}
-    )
-    return exception
 
 
 def _is_own_ending(run: str) -> bool:

@@ -1,14 +1,16 @@
 """Settles what depends on the app: each step's queue, and what adopted tasks ask for."""
 
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from celery import Celery
 
+from duly.errors import DefinitionError
 from duly.graph import Chain, Node
 from duly.graph.nodes import rewrite
 from duly.policies.durations import instant
-from duly.policies.gates import Admission
+from duly.policies.gates import Admission, Gate
 
 _OF_A_MESSAGE = ("queue", "routing_key", "priority", "expires", "time_limit", "soft_time_limit")
 
@@ -61,6 +63,16 @@ def _adopt(node: Node, task: Any, route: dict[str, Any]) -> None:
             node.expires = instant(expires)
         else:
             node.expires_in = expires
-    if task and task.rate_limit:
-        rate = Admission.parse({"rate_limit": task.rate_limit}, node.step)
-        node.gates = [*node.gates, *rate.gates(node.step)]
+    if task:
+        node.gates = [*node.gates, *_rate(task)]
+
+
+def _rate(task: Any) -> list[Gate]:
+    return Admission.parse({"rate_limit": task.rate_limit or None}, task.name).gates(task.name)
+
+
+def rate_of(task: Any) -> list[Gate]:
+    """A rate that only Celery can read is refused when a flow uses its task, and not before."""
+    with suppress(DefinitionError):
+        return _rate(task)
+    return []

@@ -186,7 +186,23 @@ def _task(signature: Signature[Any], depth: int) -> Chain:
         node.adopted, node.interrupted = True, ""  # the engine asks the task, once there is an app
         _refuse_pickle(getattr(signature, "_type", None))  # `.type` would need the app now
     node.args, node.kwargs = _plain(list(signature.args), node), _plain(signature.kwargs, node)
+    changed = node.args != list(signature.args) or node.kwargs != signature.kwargs
+    if changed and isinstance(task, Step) and not task.is_built_in:
+        _check_arguments(task.contract, signature)
     return [node]
+
+
+def _check_arguments(contract: Contract, signature: Signature[Any]) -> None:
+    """Refuse what would arrive changed whether or not another argument comes before it."""
+    contract.check_arguments([], signature.kwargs)
+    refusals = []
+    for before in ([],) if signature.immutable else ([], [None]):
+        try:
+            contract.check_arguments([*before, *signature.args], {})
+            return
+        except InvalidValue as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
 
 
 def _refuse_pickle(task: Any) -> None:

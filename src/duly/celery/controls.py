@@ -5,14 +5,14 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
 from celery.canvas import Signature
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, Field
 
 from duly.celery.steps import Seconds
 from duly.errors import DefinitionError
 from duly.graph.contracts import dump
 from duly.policies.base import Policy
 from duly.policies.durations import Duration, instant
-from duly.policies.gates import Template
+from duly.policies.gates import Count, Template
 
 CONTROL = "duly.control"
 if TYPE_CHECKING:
@@ -31,12 +31,13 @@ class ItemError(BaseModel):
 
 
 class _Options(Policy):
-    limit: PositiveInt | None = None
-    batch: PositiveInt | None = None
+    limit: Count | None = None
+    batch: Count | None = None
     errors: Literal["fail", "keep"] = "fail"
-    seconds: Duration | None = None
+    seconds: Duration = 0
     timeout: Duration | None = None
-    event: Template | None = None
+    question: str | None = Field(None, max_length=100_000)
+    event: Template = ""
 
 
 def _control(kind: str, *branches: Signature[Any], **fields: Any) -> Signature[Any]:
@@ -55,8 +56,10 @@ def each(
     `limit` items are under way at a time. With `batch`, it gets lists of that many items, and the
     lists that it returns are joined. With `errors="keep"` a failed item gives an ItemError.
     """
-    _Options.parse({"limit": limit, "batch": batch, "errors": errors}, "each()")
-    return _control("each", canvas, limit=limit, batch=batch, keeps_errors=errors == "keep")
+    given = _Options.parse({"limit": limit, "batch": batch, "errors": errors}, "each()")
+    return _control(
+        "each", canvas, limit=given.limit, batch=given.batch, keeps_errors=errors == "keep"
+    )
 
 
 def branch(
@@ -94,7 +97,7 @@ def wait_for(
     """
     options = _Options.parse({"event": event, "timeout": timeout}, "wait_for()")
     fallback = None if default is _NO_DEFAULT else dump(default, "The default").decode()
-    return _control("wait", text=event, timeout=options.timeout, default=fallback)
+    return _control("wait", text=options.event, timeout=options.timeout, default=fallback)
 
 
 def approval(question: str = "Approve?", *, timeout: Seconds | None = None) -> Signature[Any]:
@@ -102,5 +105,5 @@ def approval(question: str = "Approve?", *, timeout: Seconds | None = None) -> S
 
     A rejection, or no answer within `timeout`, cancels the run.
     """
-    options = _Options.parse({"timeout": timeout}, "approval()")
+    options = _Options.parse({"timeout": timeout, "question": str(question)}, "approval()")
     return _control("approval", text=str(question), timeout=options.timeout)

@@ -57,7 +57,7 @@ class Contract(contracts.Contract):
     def load_one(self, name: str, text: bytes) -> Any:
         return load(text)
 
-    def dump_output(self, value: Any) -> bytes:
+    def dump_output(self, value: Any, readers: contracts.Readers | None = None) -> bytes:
         return dump(value, f"The output of {self.name}")
 
     def dump_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bytes:

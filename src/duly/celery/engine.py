@@ -19,7 +19,7 @@ from duly.errors import InvalidValue, UsageError
 from duly.graph import Chain, Graph
 from duly.graph.contracts import dump
 from duly.ledger import Launch, Ledger
-from duly.policies.durations import instant
+from duly.policies.durations import CENTURY, instant
 from duly.policies.gates import Admission, Gate, fill
 from duly.workspace import Workspace
 
@@ -53,7 +53,11 @@ class Engine:
 
     def register(self, task: DurableTask) -> None:
         # An app that is not finalized yet will take it along with all the others.
-        if self.app.finalized:  # type: ignore[attr-defined]
+        if not self.app.finalized:  # type: ignore[attr-defined]
+            return
+        if task.is_built_in:
+            task.bind(self.app)
+        else:
             self.app.tasks.pop(task.name, None)
             self.app.register_task(task)
 
@@ -88,7 +92,7 @@ class Engine:
         gates = (*gates, *policy.gates(task.name))
         limits.VALUE_BYTES.check(len(arguments), "The input")  # before checking makes copies of it
         named = inputs.check(
-            self.app, task.chain, arguments, adopts=graph.adopts, naming=bool(gates)
+            self.app, task.chain, (args, kwargs), arguments, adopts=graph.adopts, naming=bool(gates)
         )
         filled = [gate | {"name": fill(gate["name"], named)} for gate in gates]
         return Launch(task.name, graph, arguments, filled, policy.priority)
@@ -103,11 +107,25 @@ class Engine:
         priority: int | None,
     ) -> None:
         """Apply the options of `apply_async` that say when a run may start."""
-        launch.delay, launch.at = countdown, None if countdown or not eta else instant(eta)
-        if isinstance(expires, int | float):
-            launch.expires = (self.ledger.link.clock or time.time)() + expires
-        elif expires:
-            launch.expires = instant(expires)
+        given = {"countdown": countdown, "eta": eta, "expires": expires}
+        for name, value in given.items():
+            if isinstance(value, int | float) and not -CENTURY <= value <= CENTURY:
+                raise InvalidValue(
+                    f"{name} for {launch.name} must be a number of seconds, within a hundred years."
+                )
+        try:
+            launch.delay = countdown and float(countdown)
+            launch.at = None if countdown or not eta else instant(eta)
+            if isinstance(expires, int | float):
+                launch.expires = (self.ledger.link.clock or time.time)() + expires
+            elif expires:
+                launch.expires = instant(expires)
+        except (ValueError, TypeError, AttributeError, OverflowError):
+            asked = ", ".join(f"{k}={v!a:.80}" for k, v in given.items() if v is not None)
+            raise InvalidValue(
+                f"{launch.name} cannot start by {asked}. Give `countdown` in seconds, `eta` as a "
+                "datetime, and `expires` as either."
+            ) from None
         if priority is not None:
             launch.priority = Admission.parse({"priority": priority}, launch.name).priority
 

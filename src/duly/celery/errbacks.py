@@ -9,7 +9,7 @@ from celery.app.task import Context
 from pydantic_core import from_json
 
 from duly.celery import dialect
-from duly.celery.backend import rebuild
+from duly.celery.exceptions import rebuild
 from duly.celery.tasks import AnyTask
 from duly.ledger.work import split_address
 from duly.runtime.attempt import Attempt
@@ -37,9 +37,9 @@ def wants_details(
     return takes(3) and not (bound and takes(1))
 
 
-def details(task: AnyTask, attempt: Attempt, error: bytes) -> list[Any]:
+def details(attempt: Attempt, error: bytes) -> list[Any]:
     record = from_json(error)
-    return [_failed_request(attempt), rebuild(record, task.backend), record.get("traceback")]
+    return [_failed_request(attempt), rebuild(record), record.get("traceback")]
 
 
 def _failed_request(attempt: Attempt) -> Context:

@@ -8,17 +8,41 @@ from pydantic_core import from_json, to_json
 
 from duly.celery import dialect, registry
 from duly.celery.canvas import contract_of
+from duly.celery.steps import Step
 from duly.errors import InvalidValue
 from duly.graph import Chain, Node
+from duly.graph.nodes import first_nodes
 from duly.runtime.routing import items_of, only_argument
+
+Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 def check(
-    app: Celery, chain: Chain, arguments: bytes, *, adopts: bool, naming: bool
+    app: Celery, chain: Chain, given: Call, arguments: bytes, *, adopts: bool, naming: bool
 ) -> dict[str, Any]:
-    """With `naming`, return the arguments by name, for the keys of the run's locks and limits."""
+    """Check a call, and the JSON of it that is in `arguments`.
+
+    With `naming`, return the arguments by name, for the keys of the run's locks and limits.
+    """
     args, kwargs = from_json(arguments)
-    return {**kwargs, **_Checker(app, adopts, naming).chain(chain, args, kwargs)}
+    named = {**kwargs, **_Checker(app, adopts, naming).chain(chain, args, kwargs)}
+    if list(given[0]) != args or given[1] != kwargs:
+        _check_arrival(chain, *given)
+    return named
+
+
+def _check_arrival(chain: Chain, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Refuse arguments that JSON has changed, unless the steps' annotations change them back."""
+    for node in first_nodes(chain):
+        task = None if node.immutable else registry.tasks.get(node.step)
+        if node.kind == "each" and not node.immutable:
+            items = list(only_argument(list(args), dict(kwargs)))
+            for item in [items] if node.batch else items:
+                _check_arrival(node.branches[0], [item], {})
+        elif isinstance(task, Step) and not task.is_built_in:
+            task.contract.check_arguments(args, kwargs)
+        elif task and node.kind == "child":
+            _check_arrival(task.chain, args, kwargs)
 
 
 class _Checker:

@@ -66,7 +66,8 @@ class Options(Admission):
         """The options of time go to the start of a chain, and the rest to all of it."""
         for node in first_nodes(chain):
             self._time(node)
-        if gates := self.gates(chain[0].step):
+        # They are this signature's own, and do not follow a change to its step's limits.
+        if gates := [x if x.get("lock") else x | {"own": True} for x in self.gates(chain[0].step)]:
             if len(chain) > 1 or chain[0].kind != "step":
                 raise DefinitionError(
                     "A lock or a limit goes on one step, or on the flow as a whole."

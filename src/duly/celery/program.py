@@ -1,6 +1,7 @@
 """An app's tasks, as the runtime sees them."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,9 @@ from duly.celery.routines import AdoptedRoutine, StepRoutine, TaskRoutine, TimeL
 from duly.celery.steps import Step
 from duly.celery.tasks import AnyTask, DurableTask
 from duly.graph import Graph
+from duly.graph.nodes import first_nodes
 from duly.ledger import Launch, keys
+from duly.policies.gates import kind_of
 from duly.runtime.attempt import Attempt, current
 from duly.runtime.program import LISTEN, SPLIT, Routine
 from duly.workspace import host_name
@@ -64,6 +67,20 @@ class CeleryProgram:
             if routine.is_async or not shared
         ]
 
+    def limits(self) -> dict[str, dict[str, Any]]:
+        found: dict[str, dict[str, Any]] = {
+            name: {kind_of(gate): gate for gate in routine.limits}
+            for name, routine in self.routines.items()
+        }
+        for name, task in registry.tasks.items():
+            if isinstance(task, Flow):
+                found[name] = {kind_of(x): x for x in task.run_policy.gates(name)} | {"flow": True}
+        return found
+
+    def first_steps(self, flow: str) -> list[str]:
+        first = first_nodes(task.chain) if (task := registry.tasks.get(flow)) else []
+        return [node.step for node in first if node.kind == "step" and not node.immutable]
+
     def compile(self, canvas: Signature[Any], attempt: Attempt) -> Graph:
         node = attempt.node
         chain = compile_canvas(canvas, node.step, returned=True)
@@ -85,6 +102,8 @@ class CeleryProgram:
             os.chdir(workspace.root)
         # The executor has asked for this already, and billiard would load a C parser to do it.
         platforms.set_pdeathsig = lambda name: None  # type: ignore[attr-defined]
+        if sys.platform == "darwin":
+            platforms._setproctitle = None  # type: ignore[attr-defined]  # see processes.set_title
         process_initializer(self._engine.app, self._hostname)
         self.prepare()
 

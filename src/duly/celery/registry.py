@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 tasks: dict[str, DurableTask] = {}
 engine: Engine | None = None
+adopted: tuple[str, str | None] | None = None  # which app that was, and its broker
 
 
 def add(task: DurableTask) -> None:

@@ -10,7 +10,7 @@ from celery.exceptions import Reject, Retry
 from celery.result import AsyncResult, GroupResult
 from pydantic_core import to_json
 
-from duly.celery import dialect, django, errbacks
+from duly.celery import binding, dialect, django, errbacks
 from duly.celery.requests import InLedger, Replaced, raise_pending_retry
 from duly.celery.steps import Step
 from duly.celery.tasks import AnyTask
@@ -36,7 +36,7 @@ class TaskRoutine(Routine):
         if not errbacks.wants_details(self.task, self.contract.signature, args, kwargs):
             return self._load(attempt, [to_json(attempt.claim.run), *args], kwargs)
         rest, named = dialect.load_arguments(args, kwargs)
-        return [*errbacks.details(self.task, attempt, error), *rest], named
+        return [*errbacks.details(attempt, error), *rest], named
 
     def _load(self, attempt: Attempt, args: list[bytes], kwargs: dict[str, bytes]) -> Call:
         return self.contract.load(args, kwargs)
@@ -72,6 +72,9 @@ class StepRoutine(TaskRoutine):
         self.is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
         self._function = django.with_own_connections(function) if self.is_async else function
         self._own = (step,) if step.bound else ()
+        self.limits = [gate for gate in step.policy.gates(step.name) if not gate.get("lock")]
+        self.is_built_in = self.takes_json = step.is_built_in
+        self.sends_out = step.sends_out
 
     def _load(self, attempt: Attempt, args: list[bytes], kwargs: dict[str, bytes]) -> Call:
         if attempt.graph.adopts:
@@ -83,11 +86,12 @@ class StepRoutine(TaskRoutine):
 class AdoptedRoutine(TaskRoutine):
     """A plain Celery task. Its own `autoretry_for` calls `retry`, so it needs no policy for that."""
 
-    is_async = False
+    is_async, takes_json = False, True
 
     def __init__(self, task: AnyTask, worker_limits: TimeLimits) -> None:
         self.task, self.name, self._function = task, task.name, self._as_celery_would
         self.contract = dialect.Contract(task.name, task.run)
+        self.limits = binding.rate_of(task)
         hard, soft = worker_limits
         self.policy = StepPolicy.model_construct(
             time_limit=task.time_limit or hard or CENTURY,

@@ -70,6 +70,7 @@ class Step(InLedger, DurableTask, Generic[P, R, T]):
     contract: Contract
     undo: Signature[Any] | None
     bound: bool
+    sends_out = False  # whether it only shows or sends its input, and so needs no secret in it
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if self._is_a_message() and not self._attempt():
@@ -165,6 +166,7 @@ def _define(fn: Any, bind: bool, options: dict[str, Any], origin: Origin) -> Ste
         "undo": undo.s() if isinstance(undo, Task) else undo,
         "bound": bind,
         "origin": origin,
+        "is_built_in": fn.__module__.startswith("duly."),
         "max_retries": policy.max_retries,
         "default_retry_delay": policy.default_retry_delay,
         "__module__": fn.__module__,

@@ -48,6 +48,8 @@ class DurableTask(AnyTask):
     origin: Origin
     chain: Chain
     run_policy: Admission = Admission()
+    # duly's own steps take shell lines and tools as arguments, so no message may name one.
+    is_built_in = False
 
     # For a message that names this task, from a sender that does not use duly: see `run`.
     acks_late = ignore_result = store_errors_even_if_ignored = True
@@ -80,6 +82,10 @@ class DurableTask(AnyTask):
         """Record a run, and return its result. The same `task_id` twice is one run."""
         if options:
             self._check_options(options)
+        if queue is not None:
+            queue = Admission.parse(
+                {"queue": getattr(queue, "name", queue) or None}, self.name
+            ).queue
         engine = registry.current_engine()
         launch = engine.launch(self, args or (), kwargs or {}, queue=queue)
         if countdown or eta or expires or priority is not None:

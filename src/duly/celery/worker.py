@@ -74,6 +74,13 @@ class Executors(bootsteps.StartStopStep):
                 self.engine.ledger.link.send([("PING",)])
         except UsageError as error:
             sys.exit(f"Error: {error}")
+        try:
+            with suppress(Unavailable):
+                self.engine.ledger.link.check_for_work()
+        except UsageError as error:
+            if self.engine.workspace:
+                sys.exit(f"Error: {error}")
+            logger.warning("Plain tasks work, but no flow can be started. %s", error)
         if worker.pool_cls.is_green:
             if self.engine.workspace:
                 sys.exit(f"Error: {_GREEN}")
@@ -99,7 +106,7 @@ class Executors(bootsteps.StartStopStep):
         self.boards = [*crew.boards, *filter(None, [loop])]
         link, pid = self.engine.ledger.link, os.getpid()
         link.prepare()
-        self._warden = processes.fork(lambda: Warden(link.url, program, crew, pid).serve())
+        self._warden = processes.fork(lambda: Warden(link, program, crew, pid).serve())
         # The bootsteps close only once the event loop notices, which an outage can delay.
         signals.worker_shutting_down.connect(self._on_shutting_down, weak=False)
         threading.Thread(target=self._watch, args=(worker,), name="duly", daemon=True).start()

@@ -66,7 +66,7 @@ def _words(ledger: Ledger, alert: Record, *, own: bool) -> str | None:
         if step.get("wait") != "person":
             return None  # it has been answered
         # Others who read the alerts must not get by this way what has yet to be approved.
-        quoted = own and step["asks"] == "approval" and ledger.values.read(run, step["input"])
+        quoted = own and step["asks"] == "approval" and ledger.values.shown(run, step["input"])
         if isinstance(quoted, str):
             lines.append(storable(quoted.strip(), 1000))
         item = notices.item_id(run, address)

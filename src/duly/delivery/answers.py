@@ -4,6 +4,7 @@ No reason quotes an exception or a URL, since either may hold the channel's secr
 """
 
 import logging
+import re
 import smtplib
 import ssl
 import threading
@@ -20,21 +21,28 @@ from duly.delivery.sender import Refused, Unsure
 
 TIMEOUTS = (10, 30)  # seconds to connect, and to wait for an answer
 _MAY_PASS = (408, 409, 425, 429)
-_PASSED_ON = (504, 520, 524)  # a gateway's word that the service had it, and gave no answer
-_LONG_WAIT = 10  # seconds. Some gateways say that with 502 or 503, and only the wait tells
+_LONG_WAIT = 10  # seconds
+_PASSED_ON = re.compile(
+    r"upstream|backend (fetch|read)|first byte|herokucdn", re.I
+)  # Envoy, Varnish, Heroku
+MOVED = (307, 308)  # unlike other redirects, these say that the request was not acted on
 
 
 def of_response(response: requests.Response) -> Refused | Unsure | None:
-    status = response.status_code
+    """A server can fail after it has acted, and a gateway answers 5xx for one that has."""
+    status, after = response.status_code, _retry_after(response)
     why = f"it answered {status}"
     if 200 <= status < 300:
         return None
-    if status in _PASSED_ON:
-        return Unsure(why)
-    if status >= 500 and response.elapsed.total_seconds() >= _LONG_WAIT:
-        return Unsure(f"{why} after a long wait")
-    after = _retry_after(response)
+    if not (400 <= status < 500 or status in MOVED or _is_turned_away(response)):
+        return Unsure(why, after=after)
     return Refused(why, final=status < 500 and status not in _MAY_PASS and not after, after=after)
+
+
+def _is_turned_away(response: requests.Response) -> bool:
+    """503 says that the request was not handled, but some gateways say it of one they passed on."""
+    prompt = response.elapsed.total_seconds() < _LONG_WAIT
+    return response.status_code == 503 and prompt and not _PASSED_ON.search(response.text[:10_000])
 
 
 def of_http_error(error: Exception) -> Refused | Unsure:

@@ -4,7 +4,7 @@ from duly.delivery.sender import Refused, Sender, Unsure
 from duly.runtime import commands
 
 _CANNOT_START = (126, 127)
-_TIMED_OUT = 124  # the status of timeout(1)
+_TRY_LATER = 75  # EX_TEMPFAIL, by which it says that it has sent nothing
 
 
 class Command(Sender):
@@ -14,7 +14,9 @@ class Command(Sender):
         try:
             ending.check("its command")
         except commands.CommandFailed as error:
-            # A shell reports a child that a signal has killed as 128 and the signal's number.
-            if ending.status < 0 or ending.status == _TIMED_OUT or 128 < ending.status < 160:
+            if ending.status not in (
+                _TRY_LATER,
+                *_CANNOT_START,
+            ):  # it may have failed after sending
                 raise Unsure(str(error)) from None
             raise Refused(str(error), final=ending.status in _CANNOT_START) from None

@@ -14,10 +14,12 @@ from duly.errors import UsageError
 from duly.ledger import Record
 from duly.ledger.outbox import ALERT
 from duly.ledger.work import split_address
+from duly.policies.channels import Channel
 from duly.policies.durations import in_words
 from duly.runtime.attempt import Pause
 from duly.runtime.context import current_attempt, current_run
-from duly.secrets import redact, storable
+from duly.secrets import redact_value, storable
+from duly.stages.occasion import used_a_model
 from duly.stages.reports import as_text
 
 _SENDERS = {  # imported on use: Apprise alone takes a quarter of a second
@@ -55,10 +57,8 @@ class Courier:
         self._question: list[str] | None = None  # the run and address of the step that asks
         if self._run.name == ALERT and isinstance(value, dict):
             value, self._question = value["text"], value["question"]
-        value = (
-            redact(value) if isinstance(value, str) else from_json(redact(to_json(value).decode()))
-        )
-        self._message = Message(self._run.name, self._run.id, self._run.slot, value, as_text(value))
+        self._value = value
+        self._from_model = used_a_model(self._ledger, self._ledger.runs.get(self._run.id))
         found = self._visit()
         self.is_trial = bool(found.get("trial"))
         self.progress = {k: Progress(**from_json(x)) for k, x in found.get("progress", {}).items()}
@@ -66,8 +66,16 @@ class Courier:
 
     def sender(self, name: str) -> Sender:
         channel = self.settings.channel(name)
-        sender: Sender = symbol_by_name(_SENDERS[channel.kind])(name, channel, self._message)
+        sender: Sender = symbol_by_name(_SENDERS[channel.kind])(
+            name, channel, self.message(channel)
+        )
         return sender
+
+    def message(self, channel: Channel) -> Message:
+        """A program gets the data as it is, but for the workspace's own secrets."""
+        run, for_people = self._run, channel.kind not in ("webhook", "command")
+        value = redact_value(self._value, urls=for_people)
+        return Message(run.name, run.id, run.slot, value, as_text(value), self._from_model)
 
     def quiet_ends(self, sender: Sender) -> float | None:
         quiet = self.settings.quiet
@@ -145,18 +153,20 @@ class Courier:
         key = f"msg_{hashlib.sha256(named).hexdigest()[:32]}"
         # A receiver remembers keys only for so long.
         recent = self._now - (progress.since or self._now) <= sender.channel.retry_for
+        # An alert that comes twice does less harm than one that waits, unseen, for a decision.
+        repeatable = sender.is_idempotent or self._run.name == ALERT
         once = partial(
             self._run.once,
             key,
             partial(sender.send, parts, index, key),
-            idempotent=sender.is_idempotent and recent,
+            idempotent=repeatable and recent,
             not_sent=(Refused, UsageError),
         )
         try:
             return once()
         except Unsure as doubt:
-            if sender.is_idempotent:
-                raise Refused(str(doubt)) from None
+            if repeatable:
+                raise Refused(str(doubt), after=doubt.after) from None
             progress.reason = storable(str(doubt), 300)
             return once()  # it finds its own open intent, and so asks a person
 

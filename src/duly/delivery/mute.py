@@ -33,7 +33,8 @@ class MuteCourier(Courier):
         self._sent = sent
 
     def sender(self, name: str) -> Sender:
-        nobody = _Nobody(name, channel := self.settings.channel(name), self._message)
+        channel = self.settings.channel(name)
+        nobody = _Nobody(name, channel, self.message(channel))
         nobody.public, nobody.sent = channel.public, self._sent
         if channel.url and not (channel.own or channel.public):
             with suppress(UsageError):  # only its URL, if that is set, says whether it is mail

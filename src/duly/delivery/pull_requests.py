@@ -41,7 +41,8 @@ class PullRequest(Sender):
     def parts(self) -> list[str]:
         """The changes are the message. Work that printed nothing may still have made some."""
         said = "" if self.message.value is None else self.message.text.strip()
-        if (said and is_silent(said)) or not self._capsule.commit(self._title):
+        silent = said and is_silent(said, from_model=self.message.from_model)
+        if silent or not self._capsule.commit(self._title):
             return []
         return [f"{storable(without_mentions(said), _BODY)}\n\nRun `{self.message.run}`".strip()]
 

@@ -24,7 +24,11 @@ class Refused(DulyError):
 
 
 class Unsure(DulyError):
-    """It may have been sent."""
+    """It may have been sent. Where a repeat is allowed, it should wait for `after` seconds."""
+
+    def __init__(self, why: str, *, after: float = 0) -> None:
+        super().__init__(why)
+        self.after = after
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Message:
     slot: datetime | None
     value: Any
     text: str
+    from_model: bool = False
 
     @property
     def heading(self) -> str | None:
@@ -69,7 +74,8 @@ class Sender:
 
     def parts(self) -> list[str]:
         """Return what is to be sent, in order. None at all means silence."""
-        return [] if is_silent(self.message.value) else [self.message.text]
+        message = self.message
+        return [] if is_silent(message.value, from_model=message.from_model) else [message.text]
 
     def describe(self) -> str:
         """Name it for the person who is asked to approve."""

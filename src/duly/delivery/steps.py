@@ -51,6 +51,9 @@ def send(value: Any, channels: list[str], urgent: bool, approve: bool) -> list[d
     return carry(Courier(value), channels, urgent, approve)
 
 
+draft.sends_out = send.sends_out = True
+
+
 def carry(
     courier: Courier, channels: list[str], urgent: bool, approve: bool
 ) -> list[dict[str, Any]]:

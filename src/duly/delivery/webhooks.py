@@ -2,14 +2,25 @@
 
 from datetime import UTC, datetime
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 from standardwebhooks import Webhook as Signer
 
 from duly.delivery import answers
 from duly.delivery.sender import Refused, Sender
+from duly.errors import InvalidValue
+from duly.graph.differences import differences
 
 
 class Webhook(Sender):
+    def parts(self) -> list[str]:
+        value = self.message.value
+        for change in differences(value, from_json(to_json(value, inf_nan_mode="null"))):
+            raise InvalidValue(
+                f"output{change.path} is {change.sent}, which JSON does not have, so channel "
+                f"{self.name!r} could not read it. Use None or text in its place."
+            )
+        return super().parts()
+
     def send(self, parts: list[str], index: int, key: str) -> None:
         message, now = self.message, datetime.now(UTC)
         about = {"id": key, "job": message.name, "run": message.run, "slot": message.slot}

@@ -43,7 +43,12 @@ class Witness:
             except Exception as error:
                 self._saw(answers.of_http_error(error), request.method)
                 raise
-            if not response.is_redirect:
+            if response.is_redirect:
+                if (
+                    response.status_code not in answers.MOVED
+                ):  # whatever fails next, this has arrived
+                    self._saw(None, request.method)
+            else:
                 self._saw(answers.of_response(response) or _in_the_body(response), request.method)
             if response.status_code == 429:  # some plugins would sleep on it, and hold a worker
                 raise requests.RequestException

@@ -32,7 +32,7 @@ class Intake:
         answer = asyncio.Future[Answer]()
         self._waiting.append((arrival, answer))
         self._writer = self._writer or asyncio.create_task(self._write())
-        return await answer
+        return (await answer).checked()
 
     async def _write(self) -> None:
         loop, waiting = asyncio.get_running_loop(), self._waiting

@@ -31,7 +31,8 @@ def _bare(item: Any) -> Event:
 
 
 def _items(listing: Any) -> list[Any]:
-    if isinstance(text := listing, str):
+    if isinstance(listing, str):
+        text = listing.removeprefix("\ufeff")
         with suppress(ValueError):
             listing = from_json(text, allow_inf_nan=False)
         if not isinstance(listing, list | dict):

@@ -2,29 +2,76 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from inspect import Parameter
+from itertools import islice
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from duly.errors import DefinitionError, InvalidValue, suggest
+from duly.graph.differences import Difference, differences
 from duly.policies.base import explain
 
 # By default pydantic would turn NaN into null, and refuse bytes that are not UTF-8.
 _CONFIG = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
+_LEVELS_AROUND = 50  # of the 200 that pydantic's parser takes
+Readers = Callable[[Any, bytes], Iterator[Difference]]
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIABLE = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def dump(value: Any, subject: str) -> bytes:
-    """Write a value that has no annotation as JSON."""
+    """Write a value that has no annotation as JSON. It may come back in a plainer form."""
+    return _dumped(value, subject)[0]
+
+
+def dump_exact(value: Any, subject: str) -> bytes:
+    """Write a value that nothing will convert back, and so must be plain JSON already."""
+    text, changes = _dumped(value, subject)
+    for change in changes:
+        raise InvalidValue(change.words(subject))
+    return text
+
+
+def _dumped(value: Any, subject: str) -> tuple[bytes, list[Difference]]:
     try:
-        return to_json(value, round_trip=True, bytes_mode="base64")
+        text = to_json(value, round_trip=True, bytes_mode="base64")
     except (PydanticSerializationError, ValueError) as error:
         raise InvalidValue(f"{subject} cannot be stored as JSON: {error}") from None
+    if type(value) is str:
+        return text, []
+    return text, _without_losses(differences(value, _parsed(text, subject)), subject)
+
+
+def _parsed(text: bytes, subject: str) -> Any:
+    """Read JSON as later steps and pages will, which put it inside further levels."""
+    levels = _LEVELS_AROUND if _may_be_deep(text) else 0
+    try:
+        value = from_json(b"[" * levels + text + b"]" * levels if levels else text)
+    except ValueError as error:
+        raise InvalidValue(
+            f"{subject} cannot be stored as JSON, which takes 150 levels of nesting and numbers of "
+            f"4,300 digits: {str(error).partition(' at line')[0]}."
+        ) from None
+    for _ in range(levels):
+        value = value[0]
+    return value
+
+
+def _may_be_deep(text: bytes) -> bool:
+    return len(text) > 200 and text.count(b"[") + text.count(b"{") > 100
+
+
+def _without_losses(found: Iterable[Difference], subject: str) -> list[Difference]:
+    changes: list[Difference] = []
+    for change in found:
+        if change.is_loss:
+            raise InvalidValue(f"{subject}: {change.words('value')}")
+        changes = changes or [change]
+    return changes
 
 
 class Contract:
@@ -70,6 +117,12 @@ class Contract:
     def adapters(self) -> dict[str, TypeAdapter[Any]]:
         return {name: self._adapter(name, hint) for name, hint in self.annotations.items()}
 
+    @property
+    def first_parameter(self) -> str | None:
+        """The one that takes the output of the step before."""
+        takers = [*self._by_position, self._variable.get(Parameter.VAR_POSITIONAL)]
+        return takers[0].name if takers[0] else None
+
     def match(self, count: int, names: Sequence[str], *, whole: bool = True) -> list[str]:
         """Name the parameter that takes each of `count` positional and then the named arguments."""
         extra = self._variable.get(Parameter.VAR_POSITIONAL)
@@ -107,23 +160,78 @@ class Contract:
         if (adapter := self.adapters.get(name)) is None:
             return from_json(text)
         try:
-            return adapter.validator.validate_json(text)
+            # A model is written under its fields' names unless they have aliases for writing.
+            return adapter.validator.validate_json(text, by_name=True)
         except ValidationError as error:
             raise InvalidValue(f"Bad input for {self.name}: {explain(error, name)}") from None
 
-    def dump_output(self, value: Any) -> bytes:
+    def dump_output(self, value: Any, readers: Readers | None = None) -> bytes:
+        """Write an output that will arrive equal, or raise.
+
+        If its own annotation would not bring it back, it is up to its `readers`: theirs may.
+        """
         subject = f"The output of {self.name}"
         if (adapter := self.adapters.get("return")) is None:
-            return dump(value, subject)
+            text, changes = _dumped(value, subject)
+        else:
+            try:
+                value = adapter.validator.validate_python(value)
+            except ValidationError as error:
+                raise InvalidValue(
+                    f"Bad output from {self.name}: {explain(error, 'return')}"
+                ) from None
+            text, changes = self._serialized(adapter, value, subject, by_alias=True)
+        if changes and readers:
+            changes = list(islice(readers(value, text), 1))
+        if changes and adapter:  # it may have an alias for writing that it does not read
+            by_name, left = self._serialized(adapter, value, subject, by_alias=False)
+            if not left:
+                return by_name
+        for change in changes:
+            raise InvalidValue(f"{subject}: {change.words('return')}")
+        return text
+
+    def _serialized(
+        self, adapter: TypeAdapter[Any], value: Any, subject: str, *, by_alias: bool
+    ) -> tuple[bytes, list[Difference]]:
         try:
-            checked = adapter.validator.validate_python(value)
-            return adapter.serializer.to_json(checked, by_alias=True, round_trip=True)
-        except ValidationError as error:
-            raise InvalidValue(f"Bad output from {self.name}: {explain(error, 'return')}") from None
+            text = adapter.serializer.to_json(value, by_alias=by_alias, round_trip=True)
         except (PydanticSerializationError, ValueError) as error:
             raise InvalidValue(f"{subject} cannot be stored as JSON: {error}") from None
+        if type(value) is self.annotations["return"] is str:
+            return text, []
+        try:
+            arrived = adapter.validator.validate_json(text, by_name=True)
+        except ValidationError:
+            arrived = _parsed(text, subject)
+        if _may_be_deep(text):
+            _parsed(text, subject)
+        return text, _without_losses(differences(value, arrived), subject)
+
+    def changes(self, name: str, value: Any, text: bytes) -> Iterator[Difference]:
+        """Yield what a parameter gets from JSON that it would not get from the value itself."""
+        if (adapter := self.adapters.get(name)) is None:
+            return differences(value, from_json(text))
+        try:
+            value = adapter.validator.validate_python(value)
+        except ValidationError:  # its annotation asks for another type, which JSON may give
+            return iter(())
+        try:
+            return differences(value, adapter.validator.validate_json(text, by_name=True))
+        except ValidationError:
+            return differences(value, from_json(text))
+
+    def check_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Refuse arguments that would not reach the function as they are."""
+        given = [*args, *kwargs.values()]
+        for name, value in zip(
+            self.match(len(args), list(kwargs), whole=False), given, strict=True
+        ):
+            for change in self.changes(name, value, dump(value, f"The input of {self.name}")):
+                raise InvalidValue(f"Bad input for {self.name}: {change.words(name)}")
 
     def dump_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bytes:
+        self.check_arguments(args, kwargs)
         return dump([args, kwargs], f"The input of {self.name}")
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -85,7 +85,7 @@ class Job:
         flow = find_flow(engine, policy.flow) if policy.flow else None
         gates = Admission(lock=policy.lock).gates(self.name)
         if flow and not fed:
-            launch = engine.launch(flow, args, kwargs, gates=gates)
+            launch = engine.launch(flow, _plain(args), _plain(kwargs), gates=gates)
         else:
             gates += flow.run_policy.gates(flow.name) if flow else []
             gates = [gate | {"name": fill(gate["name"], kwargs)} for gate in gates]
@@ -144,6 +144,10 @@ class Job:
         node = self._shell(command.command.name, policy.command, "stdin")
         node.interrupted = "fail"  # it may have acted
         node.kwargs = {"in_capsule": True} if policy.capsule else {}
+        channels = map(self.settings.channel, policy.deliver)
+        for_programs = any(channel.kind in ("command", "webhook") for channel in channels)
+        if policy.verify or policy.reconcile or self.followers or for_programs:
+            node.kwargs["is_data"] = True
         return [node]
 
     def _sending(self) -> Chain:

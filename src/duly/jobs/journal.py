@@ -12,6 +12,7 @@ from typing import Any
 from duly.errors import NotFound, worded
 from duly.ledger import Ledger, Record
 from duly.ledger.feeds import JOURNAL, Feed
+from duly.secrets import redact
 from duly.workspace import Workspace
 
 _FAILURES = ("failed", "missed", "alert", "review", "recovered")
@@ -50,9 +51,9 @@ def _line(ledger: Ledger, event: dict[str, Any]) -> str:
     if "started" in event:
         fields["took"] = f"{(event['at'] - event['started']) / 1000:.3f}s"
     with suppress(NotFound):  # the run has left the ledger, and its line must not hold up the rest
-        if error := ledger.values.read(event.get("run", ""), event.get("error")):
+        if error := ledger.values.shown(event.get("run", ""), event.get("error")):
             fields["error"] = worded(error)[:500]
-    fields["reason"] = event.get("text")
+    fields["reason"] = redact(event.get("text", ""))
     pairs = (f"{key}={_word(text)}" for key, text in fields.items() if text)
     return " ".join([_time(event["at"] / 1000), *pairs])
 

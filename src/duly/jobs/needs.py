@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from duly.agents.checks import MCP
 from duly.agents.prompts import Prompt, tier_of
-from duly.agents.steps import PROMPT
 from duly.celery import registry
 from duly.celery.flows import Flow
 from duly.celery.steps import Step
@@ -13,7 +12,7 @@ from duly.graph import Graph
 from duly.policies.jobs import JobPolicy
 from duly.policies.models import KEY_NAMES, READ_ON_USE
 from duly.policies.needs import is_set, unset
-from duly.policies.prompts import PromptOptions
+from duly.policies.prompts import PROMPT_ARGUMENT, PromptOptions
 from duly.policies.settings import Settings
 
 
@@ -81,7 +80,7 @@ class Needs:
         if name not in self._flows:
             needs, prompts = self._flows[name] = [], []  # before the walk: it may call itself
             for node in (position.node for position in Graph(flow.chain).positions):
-                inner, own = self._task(node.step), node.kwargs.get(PROMPT)
+                inner, own = self._task(node.step), node.kwargs.get(PROMPT_ARGUMENT)
                 needs += list(inner[0])
                 prompts += [Prompt.model_validate(own)] if own else list(inner[1])
         return self._flows[name]

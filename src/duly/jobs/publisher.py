@@ -13,17 +13,31 @@ from duly.celery.engine import Engine
 from duly.errors import Unavailable, UsageError
 from duly.jobs.catalogue import Catalogue
 from duly.jobs.clock import Clock
+from duly.ledger import ownership
 from duly.policies.settings import Settings
+from duly.workspace import host_name
 
 logger = logging.getLogger("duly")
 
 _LOOK_SECONDS, _SETTLE_SECONDS = 0.3, 0.1
 
 
+def check_owner(engine: Engine, catalogue: Catalogue) -> None:
+    """Refuse to publish over the jobs of another workspace."""
+    if not catalogue.faulty_files:
+        jobs = {*catalogue.jobs, *catalogue.faulty_jobs}
+        ownership.check(engine.ledger.link, _scheduler_name(engine), jobs)
+
+
+def _scheduler_name(engine: Engine) -> str:
+    return host_name(engine.workspace) if engine.workspace else f"the app {engine.app.main}"
+
+
 class Publisher:
     def __init__(self, engine: Engine, clock: Clock) -> None:
         self._engine, self._clock = engine, clock
         self._stamps: object = None
+        self._owns = False
         self._reported: set[str] = set()
         self._catalogue: Catalogue | None = None
         self.forgotten = threading.Event()  # set it when the server has lost what was published
@@ -74,9 +88,26 @@ class Publisher:
             if problem not in self._reported:
                 logger.error("%s", problem)
         self._reported = set(problems)
+        if self._catalogue and (afresh or not self._owns):
+            self._take_over(self._catalogue)
         self._clock.publish(self._catalogue, afresh=afresh)
         with suppress(UsageError):
             current_rules()  # keeps what is good now, for a worker that next looks after a typo
+
+    def _take_over(self, catalogue: Catalogue) -> None:
+        link = self._engine.ledger.link
+        try:
+            if self._engine.workspace or any(
+                x.policy.is_scheduled for x in catalogue.jobs.values()
+            ):
+                link.check_for_work()
+            if self._engine.workspace is None or self._engine.workspace.outside_url():
+                check_owner(self._engine, catalogue)
+        except UsageError:
+            self._stamps = None  # so that another start() tries again
+            raise
+        ownership.record(link, _scheduler_name(self._engine))
+        self._owns = True
 
     def _look(self) -> object:
         workspace = self._engine.workspace

@@ -17,7 +17,7 @@ from redbeat.schedulers import RedBeatScheduler, ensure_conf, get_redis
 
 from duly.celery import registry, urls
 from duly.delivery import alerts
-from duly.errors import Full, Unavailable
+from duly.errors import Full, Unavailable, UsageError
 from duly.jobs import journal, retention
 from duly.jobs.clock import Clock
 from duly.jobs.publisher import Publisher
@@ -56,6 +56,11 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
                 logger.warning("The scheduler is waiting for Redis: %s", error)
             self._outage = True
             return TICK_SECONDS
+        except UsageError as error:
+            if self._engine.workspace:
+                raise
+            logger.error("No flow is scheduled. %s", error)  # the app's own schedule goes on
+            return 60
         self._outage = False
         return pause
 

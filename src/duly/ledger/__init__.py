@@ -1,9 +1,11 @@
 """The record of runs, steps, slots and effects, and the only code that knows Redis keys."""
 
-import math
+from functools import partial
 from typing import Self
 
+from duly import identity
 from duly.archive import Archive
+from duly.ledger import safety
 from duly.ledger.browse import Browser
 from duly.ledger.graphs import Graphs
 from duly.ledger.history import History
@@ -42,15 +44,30 @@ class Ledger:
     @classmethod
     def of(cls, workspace: Workspace) -> Self:
         """Return a workspace's ledger. The private server starts when it is first needed."""
-        url, archive = workspace.outside_url(), Archive.under(workspace.root)
+        url, archive, root = workspace.outside_url(), Archive.under(workspace.root), workspace.root
         if url:
-            return cls(Link(url), archive)
-        server = PrivateServer.of(workspace)
-        link = Link(server.url, prepare=server.ensure)
+            ledger = cls.at(url, archive, identity.id_of(root))
+
+            def before_work() -> None:
+                safety.check(ledger.link)
+                identity.note_shared(root)
+
+            ledger.link.before_work = before_work
+            return ledger
+        server, asked_for = PrivateServer.of(workspace), workspace.asks_for_private()
+
+        def prepare() -> None:
+            if not asked_for and not server.in_use:
+                identity.refuse_if_shared(root)
+            server.ensure()
+
+        link = Link(server.url, prepare=prepare)
         link.shortage = server.shortage
         return cls(link, archive)
 
     @classmethod
-    def patient(cls, url: str) -> Self:
-        """Return a ledger that waits out any outage, as an executor must to keep its results."""
-        return cls(Link(url, patience=math.inf))
+    def at(cls, url: str, archive: Archive, workspace: str | None = None) -> Self:
+        """Return the ledger on a user's own server, which gets no work unless it is safe."""
+        link = Link(url, workspace=workspace)
+        link.before_work = partial(safety.check, link)
+        return cls(link, archive)

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic_core import from_json, to_json
 
 from duly import limits
+from duly.errors import Unavailable
 from duly.graph import Graph
 from duly.ledger import keys
 from duly.ledger.graphs import Graphs, milliseconds
@@ -102,9 +103,15 @@ class Arrival:
 
 
 class Answer(NamedTuple):
-    outcome: Literal["new", "known", "passed", "conflict", "full"]
+    outcome: Literal["new", "known", "passed", "conflict", "full", "failed"]
     admission: str | None
     runs: dict[str, str]  # by job
+    why: str = ""  # it has failed
+
+    def checked(self) -> "Answer":
+        if self.outcome == "failed":
+            raise Unavailable(f"The ledger could not store the event: {self.why}")
+        return self
 
 
 class Arrivals:
@@ -115,7 +122,7 @@ class Arrivals:
         answers: list[Answer] = []
         while len(answers) < len(arrivals):
             answers += self.admit_some(arrivals[len(answers) : len(answers) + _MOST_EVENTS])
-        return answers
+        return [answer.checked() for answer in answers]
 
     def admit_some(self, arrivals: Sequence[Arrival]) -> list[Answer]:
         """Store the first, and as many more as fit the same round trip and fsync."""
@@ -129,7 +136,8 @@ class Arrivals:
         while "unknown" in (reply := self._link.run("admit", request, before)):
             self._graphs.store(*(graph for route in routes for graph in route.graphs))
         return [
-            Answer(x["outcome"], x.get("admission"), x.get("runs") or {}) for x in reply["answers"]
+            Answer(x["outcome"], x.get("admission"), x.get("runs") or {}, x.get("why", ""))
+            for x in reply["answers"]
         ]
 
     def hooks(self) -> dict[str, str]:

@@ -4,7 +4,9 @@
                                    metrics, sentry, traces (until when each is watched),
                                    beat_prefix (of RedBeat's keys), awake (until when),
                                    restoring (while that lasts), archive (its host and folder),
-                                   tended (when its scheduler last looked)
+                                   tended (when its scheduler last looked), workspace (whose it
+                                   is), scheduler (the host that last published jobs),
+                                   repaired, repairing (when, and how far, repair.lua has looked)
     duly:graph:HASH         hash   text: the graph. NUMBER: what the scripts need of each node.
                                    users: its runs and published jobs (expires once it has none)
     duly:run:ID             hash   everything about one run but its log:
@@ -23,6 +25,7 @@
         followers                    the runs of the jobs that come `after` it
         charge:TOKEN                 what one call has reserved, or has cost
         staged                       state to save if the run succeeds
+        staged:read                  what those keys held when the run read them
     duly:log:ID             list   a run's log lines, each [time, address, attempt, level, text]
     duly:id:ID              string for an archived run whose caller chose its id: a digest of its
                                    input, and its name (expires)
@@ -45,6 +48,7 @@
     duly:inbox              zset   entries that wait for a person
     duly:gate:NAME          zset   the holders of a gate's places, by when each place frees itself
     duly:line:NAME          zset   the entries that wait at a gate
+    duly:limits             hash   a step or flow -> its concurrency and rate, as workers have them now
     duly:leases             zset   executors, by their last renewal
     duly:executor:ID        hash   about, epoch
     duly:knows:ID           zset   the lanes that an executor may claim from
@@ -93,7 +97,7 @@
     duly:session:DIGEST     string "N PERSON": good while duly:meta's signed_out is N (expires)
     duly:token:LOGIN        hash   sealed, serial: an OAuth token. holder, due: who refreshes it
 
-Done runs are announced on the channel duly:done:ID. Job entries and the schedulers' lock are
+Ended runs are announced on the channel that `done` names. Job entries and the schedulers' lock are
 RedBeat's own keys.
 """
 
@@ -140,12 +144,17 @@ TOKEN = "duly:token:"
 SKIPS = "duly:skips:"
 TICKET = "duly:ticket:"
 SESSION = "duly:session:"
-DONE = "duly:done:"
+EFFECT = "duly:effect:"
 PROBE = "duly:receipt:restore"
 REPLICATED = "duly:replicated"  # a channel that nobody hears: see Link
 
 HOLD = "restored"  # the notice that holds schedules and effects after a restore
 KEEP_MS = 30 * 86_400_000  # how long the keys of events and effects last
+
+
+def done(run: str, db: int) -> str:
+    """Name the channel for a run's end. A server's channels are shared by all of its databases."""
+    return f"duly:done/{db}:{run}" if db else f"duly:done:{run}"
 
 
 def split_lane(name: str) -> tuple[str, str]:

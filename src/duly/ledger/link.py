@@ -16,10 +16,11 @@ from typing import Any, TypeVar
 
 import hiredis
 import redis
-from pydantic_core import from_json, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 from redis.sentinel import MasterNotFoundError
 
-from duly.errors import Full, Unavailable, UsageError
+from duly import identity
+from duly.errors import Full, InvalidValue, Unavailable, UsageError
 from duly.ledger import keys
 from duly.ledger.address import NO_CLUSTER, parse, without_secrets
 from duly.ledger.scripts import NEW_WORK, library
@@ -67,8 +68,11 @@ class Link:
         clock: Callable[[], float] | None = None,
         patience: float = 10,
         timeout: float = 10,
+        workspace: str | None = None,
     ) -> None:
         self.url = url
+        self.workspace = workspace  # its id: a ledger that has another is refused
+        self.before_work: Callable[[], None] | None = None  # see `check_for_work`
         self.address = parse(url)
         self.pool = pool or self.address.pool()
         self.clock = clock  # stands in for the server's, in tests and simulations
@@ -92,6 +96,16 @@ class Link:
         if self._prepare:
             self._prepare()
 
+    def check_for_work(self) -> None:
+        """Refuse a server that must not be given new work. It can still be read, and backed up."""
+        if self.before_work:
+            self.before_work()
+            self.before_work = None
+
+    def twin(self, *, patience: float, timeout: float = 10) -> "Link":
+        """Return a link to the same ledger that never starts the private server."""
+        return Link(self.url, patience=patience, timeout=timeout, workspace=self.workspace)
+
     def call(self, *command: str | bytes | int | float) -> Any:
         return self.retrying(lambda: self.send([command]))[0]
 
@@ -111,16 +125,23 @@ class Link:
 
     def run(self, name: str, request: dict[str, Any], before: Sequence[Command] = ()) -> Any:
         """Run a transition, after some commands that travel with it. Return its reply."""
+        if name in NEW_WORK:
+            self.check_for_work()
         return self.retrying(lambda: self.run_once(name, request, before))
 
     def run_once(self, name: str, request: dict[str, Any], before: Sequence[Command] = ()) -> Any:
         if self.clock:
             request["now"] = round(self.clock() * 1000)
+        if self.address.db:
+            request["db"] = self.address.db
         send = self.send
         if before and (stored := [x[1:3] for x in before if x[0] == "HSET"]):
             request["stored"], send = stored, send if name in NEW_WORK else self._insisting
         source, prefix = library()
-        transition = ("FCALL", f"{prefix}_{name}", 0, to_json(request))
+        try:
+            transition = ("FCALL", f"{prefix}_{name}", 0, to_json(request))
+        except PydanticSerializationError as error:
+            raise InvalidValue(f"The ledger cannot store that: {error}") from None
         try:
             reply = send([*before, transition])[-1]
         except _NotLoaded:
@@ -129,8 +150,11 @@ class Link:
 
     def send(self, commands: Sequence[Command]) -> list[Any]:
         """Make one round trip, once."""
-        with self._connected("commands") as connection:
+        try:
             packed = b"".join(map(_pack, commands))
+        except UnicodeEncodeError as error:
+            raise InvalidValue(f"{error.object[:80]!a} is not valid Unicode.") from None
+        with self._connected("commands") as connection:
             connection.send_packed_command([packed], check_health=False)
             replies, refusal = [], None
             for _ in commands:
@@ -230,8 +254,8 @@ class Link:
         connection.connect()
         if not self.is_local:
             self._check_kind(connection)
-        connection.send_command("HMGET", keys.META, "format", "restoring")
-        stored, half_restored = connection.read_response()
+        connection.send_command("HMGET", keys.META, "format", "restoring", "workspace")
+        stored, half_restored, owner = connection.read_response()
         if half_restored and not self.restoring:
             raise UsageError(
                 f"A restore of the ledger at {without_secrets(self.url)} has not ended. If it was "
@@ -245,8 +269,27 @@ class Link:
                 f"The ledger at {without_secrets(self.url)} has format {int(stored)}, and this "
                 f"duly reads up to {keys.FORMAT}. Upgrade duly."
             )
+        if self.workspace:
+            self._check_owner(connection, owner)
         self._reached = True
         return connection
+
+    def _check_owner(self, connection: Any, owner: bytes | None) -> None:
+        if owner is None:
+            # Jobs with no owner may be another workspace's, which ownership.py finds out.
+            connection.send_command("EXISTS", keys.JOBS)
+            if not connection.read_response():
+                with suppress(redis.ResponseError):  # a full server
+                    connection.send_command("HSETNX", keys.META, "workspace", self.workspace)
+                    connection.read_response()
+            connection.send_command("HGET", keys.META, "workspace")
+            owner = connection.read_response()
+        if owner and owner.decode() != self.workspace:
+            raise UsageError(
+                f"The ledger at {without_secrets(self.url)} belongs to another workspace. Give "
+                "each a database of its own in DULY_REDIS_URL. If this is that workspace, put "
+                f'id = "{owner.decode()}" in its {identity.FILE}.'
+            )
 
     def _check_kind(self, connection: Any) -> None:
         where, about = without_secrets(self.url), {}
@@ -285,6 +328,8 @@ class Link:
             )
         if "not allowed in cluster mode" in text:
             return UsageError(f"Redis at {where} is in a cluster. {NO_CLUSTER}")
+        if found := re.match(r"INVALID (.*?)( script:|$)", text):
+            return InvalidValue(f"The ledger takes only finite numbers, and {found[1]}.")
         if isinstance(error, redis.OutOfMemoryError) or text.startswith("OOM"):
             return Full(
                 self.shortage()

@@ -2,12 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from pydantic_core import from_json
-
 from duly.archive import Archive
 from duly.ledger import keys
 from duly.ledger.link import Link
-from duly.ledger.values import as_one_value
+from duly.ledger.values import as_one_value, shown
+from duly.secrets.references import mask
 
 _PARTS, _BYTES = 20, 256 * 1024
 
@@ -46,7 +45,7 @@ class Previews:
             if not text or len(text) > self._left:
                 return self._cut(f"{size or len(text or ''):,} bytes")
             self._left -= len(text)
-            return from_json(text)
+            return shown(mask(text.encode()))
         if tag in "(!":
             if isinstance(inner := self._read(run, rest), str):
                 return inner
@@ -55,7 +54,7 @@ class Previews:
             return {"error": inner["type"], "message": inner["message"]}
         if tag not in "*+>":
             self._left -= len(value) + 100
-            return from_json(value)
+            return shown(mask(value.encode()))
         number, _, rest = rest.partition(":")
         if tag == ">":
             data, length = rest.encode(), int(number)

@@ -15,9 +15,10 @@ from duly.ledger.graphs import Graphs, milliseconds
 from duly.ledger.link import Link
 from duly.ledger.recall import Recall, claim_of
 from duly.policies.gates import Gate
+from duly.secrets import storable
 
 Record = dict[str, Any]  # as the scripts store it; lua/lib has the fields
-MAX_ID_LENGTH = 200
+MAX_ID_LENGTH, _MAX_TEXT = 200, 1000
 
 
 @dataclass(slots=True)
@@ -122,12 +123,19 @@ class Runs:
             raise NotFound(f"No run has the id {run!r}. `duly runs` lists them.")
         return record
 
+    def refuse_if_elsewhere(self, run: str) -> None:
+        """For an id that `find` does not know: raise if it is that of a run in another archive."""
+        if self._link.call("EXISTS", keys.ID + run):
+            raise NotFound(
+                f"Run {run} has ended, and is in the archive of another host. Ask there."
+            )
+
     def wait(self, run: str, timeout: float | None = None) -> Record:
         """Return a run's record once it has ended, or as it stands after `timeout` seconds."""
         deadline = time.monotonic() + (1e9 if timeout is None else timeout)
 
         def listen() -> Record:
-            with self._link.subscribed(keys.DONE + run) as receive:
+            with self._link.subscribed(keys.done(run, self._link.address.db)) as receive:
                 # Read after subscribing, or the end could fall between the two. Read again now and
                 # then, since a connection that has silently died brings no news.
                 while "ended" not in (record := self.get(run)):
@@ -148,7 +156,7 @@ class Runs:
     def cancel(self, run: str, reason: str) -> bool:
         """Cancel a run. Return False if it had ended already."""
         self.get(run)
-        request = {"run": run, "reason": reason, "token": uuid.uuid4().hex}
+        request = {"run": run, "reason": storable(reason, _MAX_TEXT), "token": uuid.uuid4().hex}
         return bool(self._link.run("cancel", request)["cancelled"])
 
     def retry(self, run: str, redo: Iterable[str] = ()) -> bool:
@@ -178,7 +186,9 @@ class Runs:
         fields: values.Fields = {}
         token = uuid.uuid4().hex
         request = {"entry": f"{address} {run}", "approved": approved, "by": by, "token": token}
-        request |= {"keep": keys.KEEP_MS} | ({"note": note} if note else {})
+        request |= {"keep": keys.KEEP_MS} | (
+            {"note": storable(note, 10 * _MAX_TEXT)} if note else {}
+        )
         if edit is not None:
             request["edit"] = values.pack(edit, f"edit:{token}", fields, "The edit")
         reply = self._link.run("decide", request, list(values.store(run, fields)))

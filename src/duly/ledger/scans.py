@@ -24,6 +24,14 @@ def fields(link: Link, key: str) -> dict[str, bytes]:
     return {name: value for page in pages(link, key) for name, value in page.items()}
 
 
+def keys_starting(link: Link, *prefixes: str) -> Iterator[bytes]:
+    """A key may come twice."""
+    wanted, cursor = tuple(prefix.encode() for prefix in prefixes), b""
+    while cursor != b"0":
+        cursor, found = link.call("SCAN", cursor or 0, "COUNT", 500)
+        yield from (key for key in found if key.startswith(wanted))
+
+
 def of_run(
     link: Link, archive: Archive, run: str, match: str, most_pages: int | None = None
 ) -> Iterator[tuple[str, Any]]:

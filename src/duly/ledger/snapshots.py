@@ -1,16 +1,21 @@
 """The whole ledger at one instant: taking it from a live server, and putting it into another."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import IO, Any
 
 import redis
 
 from duly.errors import DulyError, Unavailable
-from duly.ledger import keys
+from duly.ledger import keys, scans, spend_copy
+from duly.ledger.history import History
 from duly.ledger.link import Link, without_secrets
 
 _CHUNK, _BLOCK = 100, 2**20
 _REVOCABLE = (keys.TICKET.encode(), keys.SESSION.encode())  # they may have been, since
+_EFFECTS_AND_TOKENS = (keys.EFFECT.encode(), keys.TOKEN.encode())
+# Spend is overwritten with higher totals, and must be there still if the restore is interrupted.
+_FACTS = (*_EFFECTS_AND_TOKENS, keys.SPEND.encode(), keys.COSTS.encode())
 _TICKETS_A_SECOND = 100_000  # more than any server has given out
 
 
@@ -57,20 +62,29 @@ def beat_prefix(link: Link) -> str | None:
     return prefix.decode() if prefix else None
 
 
-def mark(link: Link, seconds_ago: float) -> None:
+def mark(link: Link, replaced: Link, seconds_ago: float) -> None:
     """Make a copy of the ledger fit to go on from, although its original has gone further."""
     # Or a lock's fencing token could be one that its resource has seen already.
     link.call("HINCRBY", keys.META, "ticket", int((max(0, seconds_ago) + 60) * _TICKETS_A_SECOND))
     start = 0
     while ids := link.call("ZRANGE", keys.OPEN, start, start + 5 * _CHUNK - 1):
-        link.run("restored", {"runs": [run.decode() for run in ids]})
+        runs = [run.decode() for run in ids]
+        later = {x["id"]: x.get("spend", {}) for x in History(replaced).records(runs)}
+        spend = {
+            x["id"]: spend_copy.highest(x.get("spend", {}), later[x["id"]])
+            for x in History(link).records(runs)
+            if later.get(x["id"])
+        }
+        link.run("restored", {"runs": runs, "spend": spend})
         start += len(ids)
     # None of these processes has a part in the new ledger. Their leases end at the first sweep.
     if prefix := beat_prefix(link):
         link.call("DEL", f"{prefix}:lock")
     for executor in link.call("ZRANGE", keys.LEASES, 0, -1):
         link.call("ZADD", keys.LEASES, 0, executor)
-    link.call("HDEL", keys.META, "pulse", "archive", "tended")
+    link.call("HDEL", keys.META, "pulse", "archive", "tended", "workspace", "scheduler")
+    if replaced.workspace:
+        link.call("HSET", keys.META, "workspace", replaced.workspace)
 
 
 def is_half_restored(link: Link) -> bool:
@@ -89,13 +103,20 @@ def check_fit(source: Link, target: Link) -> None:
 
 
 def replace(source: Link, target: Link) -> None:
-    """Make the target's ledger the source's. Other keys of either are left alone."""
+    """Make the target's ledger the source's. Other keys of either are left alone.
+
+    What the target knows of the outside world stays, since no restore takes that back.
+    """
     old = beat_prefix(target)
     target.call("HSET", keys.META, "restoring", 1)  # which every other link refuses
     for names in _ledger_keys(target, old):
-        target.call("UNLINK", *names)
+        if stale := [name for name in names if not name.startswith(_FACTS)]:
+            target.call("UNLINK", *stale)
     for names in _ledger_keys(source, beat_prefix(source)):
-        _copy(source, target, [name for name in names if not name.startswith(_REVOCABLE)])
+        facts = [name for name in names if name.startswith(_EFFECTS_AND_TOKENS)]
+        there = target.pipeline([("EXISTS", name) for name in facts])
+        newer = {name for name, exists in zip(facts, there, strict=True) if exists}
+        _copy(source, target, [x for x in names if x not in newer and not x.startswith(_REVOCABLE)])
     _copy(source, target, [keys.META.encode()])  # last: it ends the restore
 
 
@@ -114,8 +135,7 @@ def _copy(source: Link, target: Link, names: list[bytes]) -> None:
 
 
 def _ledger_keys(link: Link, beat: str | None) -> Iterator[list[bytes]]:
-    prefixes, cursor = tuple(x.encode() for x in ("duly:", beat) if x), b""
-    while cursor != b"0":
-        cursor, found = link.call("SCAN", cursor or 0, "COUNT", 5 * _CHUNK)
-        if names := [x for x in found if x.startswith(prefixes) and x != keys.META.encode()]:
-            yield names
+    found = scans.keys_starting(link, *filter(None, ["duly:", beat]))
+    names = (key for key in found if key != keys.META.encode())
+    while page := list(islice(names, 5 * _CHUNK)):
+        yield page

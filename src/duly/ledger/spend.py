@@ -18,6 +18,7 @@ from duly.archive import Archive
 from duly.ledger import keys, scans
 from duly.ledger.link import Link
 from duly.ledger.runs import Record
+from duly.ledger.spend_copy import Accounts
 from duly.ledger.work import Claim, Dismissed
 
 Unit = Literal["usd", "unpriced"]  # dollars, or the tokens of models that have no price
@@ -173,7 +174,7 @@ class Spend:
         *,
         answered: bool = False,
         hold: Hold | None = None,
-    ) -> None:
+    ) -> Accounts:
         """Say what a call cost. With None that is not known, and its worst case stands."""
         request: Record = {"run": reservation.run, "token": reservation.token, "answered": answered}
         if uses is not None:
@@ -181,13 +182,14 @@ class Spend:
         if hold:
             request["hold"] = {"name": hold.name, "reason": hold.reason, "key": reservation.key}
             request["hold"] |= {"length": round(hold.seconds * 1000), "alert": hold.alert or False}
-        self._link.run("settle", request)
+        return dict(self._link.run("settle", request).get("accounts", {}))
 
-    def charge(self, payer: Payer, use: Use) -> None:
+    def charge(self, payer: Payer, use: Use) -> Accounts:
         """Book what has been spent already."""
         claim = payer.claim
         request = {"run": claim.run, "address": claim.address, "attempt": claim.attempt}
-        self._run("charge", request | {"token": uuid.uuid4().hex, "use": _written(use)}, payer)
+        request |= {"token": uuid.uuid4().hex, "use": _written(use)}
+        return dict(self._run("charge", request, payer).get("accounts", {}))
 
     def days(self, days: Sequence[date]) -> dict[str, dict[date, Day]]:
         """Return what each name spent on each of those days on which it spent anything."""

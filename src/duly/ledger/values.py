@@ -7,6 +7,8 @@ JSON             a small value, in place
 (VALUE           the arguments of a call, as [args, kwargs]
 !VALUE           as a part: an item's error
 ~                as a part: a skipped item
+
+In place of JSON, large or small, there may be `$` and JSON whose secrets are references to them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,11 +21,12 @@ from duly.archive import Archive
 from duly.errors import NotFound
 from duly.ledger import keys
 from duly.ledger.link import Command, Link
+from duly.secrets import redact, redact_value, references
 
 INLINE_BYTES = 2048
 PAGE_ITEMS = 50
 _CHUNK = 1000
-_REFERENCES = b"@*+>(!~"
+_REFERENCES = b"@*+>(!~$"
 
 Fields = dict[str, bytes]  # for the run's hash, written just before the script that refers to them
 
@@ -65,30 +68,39 @@ def as_one_value(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return kwargs or (args[0] if len(args) == 1 else args or None)
 
 
+def shown(text: bytes | str) -> Any:
+    try:
+        return redact_value(from_json(text))
+    except ValueError:  # JSON that only its writer can read, such as a number of 5,000 digits
+        return redact(text if isinstance(text, str) else text.decode())
+
+
 class Values:
+    redacts = True  # a test asserts on values as they are
+
     def __init__(self, link: Link, archive: Archive | None = None) -> None:
         self._link, self.archive = link, archive or Archive()
         # Large values that this process has just written: the next step usually wants them.
         self.recent: dict[tuple[str, str], bytes] = {}
 
-    def load(self, run: str, value: str) -> bytes:
-        """Return a value as JSON, following references."""
-        tag, rest = value[0], value[1:]
+    def load(self, run: str, value: str, *, masked: bool = False) -> bytes:
+        """Return a value as JSON. With `masked`, a reference to a secret gives only its name."""
+        tag, rest, opened = value[0], value[1:], references.mask if masked else references.reveal
         if tag == "@":
             text = self.recent.get((run, rest)) or self._link.call("HGET", keys.RUN + run, rest)
-            return text or self._archived(run, [rest])[0]
+            return opened(text or self._archived(run, [rest])[0])
         if tag == "(":
             return to_json(as_one_value(*self.arguments(run, value)))
         if tag == "!":
             error = from_json(self.load(run, rest))
             return to_json({"error": error["type"], "message": error["message"]})
         if tag not in "*+>":
-            return value.encode()
+            return opened(value.encode())
         number, _, rest = rest.partition(":")
         if tag == ">":
             data, length = rest.encode(), int(number)
-            return self.load(data[:length].decode(), data[length:].decode())
-        parts = self._parts(run, rest, int(number))
+            return self.load(data[:length].decode(), data[length:].decode(), masked=masked)
+        parts = self._parts(run, rest, int(number), masked)
         if tag == "+":
             parts = [part[1:-1] if part[:1] == b"[" else part for part in parts if part != b"[]"]
         return b"[" + b",".join(parts) + b"]"
@@ -107,13 +119,23 @@ class Values:
     def read(self, run: str, value: str | None) -> Any:
         return None if value is None else from_json(self.load(run, value))
 
+    def shown(self, run: str, value: str | None) -> Any:
+        """Return a value for a page, a report or a message: without its secrets."""
+        if value is None:
+            return None
+        try:
+            text = self.load(run, value, masked=True)
+        except ValueError:
+            return "(too large or too deeply nested to show)"
+        return shown(text) if self.redacts else from_json(text)
+
     def _archived(self, run: str, names: Sequence[str]) -> list[bytes]:
         fields = archived.fields if (archived := self.archive.get(run)) else {}
         if not all(name in fields for name in names):
             raise NotFound(f"A value of run {run} is neither in Redis nor in this host's archive.")
         return [fields[name].encode() for name in names]
 
-    def _parts(self, run: str, address: str, count: int) -> list[bytes]:
+    def _parts(self, run: str, address: str, count: int, masked: bool) -> list[bytes]:
         chunks = [range(first, min(first + _CHUNK, count)) for first in range(0, count, _CHUNK)]
         replies = self._link.pipeline(
             [("HMGET", keys.RUN + run, *(f"part:{address}:{i}" for i in chunk)) for chunk in chunks]
@@ -121,7 +143,7 @@ class Values:
         if any(None in reply for reply in replies):
             replies = [self._archived(run, [f"part:{address}:{i}" for i in range(count)])]
         return [
-            self.load(run, part.decode()) if part[0] in _REFERENCES else part
+            self.load(run, part.decode(), masked=masked) if part[0] in _REFERENCES else part
             for reply in replies
             for part in reply
             if part != b"~"

@@ -1,6 +1,5 @@
 """What workers do with the ledger: hold leases, claim steps, and report on them."""
 
-import logging
 import uuid
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,8 +10,6 @@ from pydantic_core import from_json, to_json
 from duly.errors import Unavailable
 from duly.ledger import keys, values
 from duly.ledger.link import Command, Link
-
-logger = logging.getLogger("duly")
 
 BEAT = 0.5  # seconds between a worker's renewals
 LEASE = 3.0  # of silence, after which its steps are claimed again
@@ -38,6 +35,7 @@ class Claim(NamedTuple):
     run_token: int
     guarded: bool
     cleanup: bool  # an undo step or an error handler, which a cancellation does not stop
+    gates: int  # how many it has passed
 
     @property
     def entry(self) -> str:
@@ -84,6 +82,7 @@ class Sweep:
     silent: dict[str, dict[str, Any]] = field(default_factory=dict)
     cancelling: Collection[str] = ()
     next: float | None = None  # seconds until a timer is due
+    repair: bool = False  # whether it is this worker's turn
 
 
 class Desk:
@@ -189,10 +188,12 @@ class Leases:
         times = {"beat": BEAT * 1000, "lease": LEASE * 1000, "long_lease": LONG_LEASE * 1000}
         reply = self._link.run("sweep", {"renew": renew, **times})
         silent = {name: from_json(about) for name, about in dict(reply["silent"]).items()}
-        for entry, why in dict(reply["faults"]).items():
-            logger.error("The timer of %r is damaged, and was dropped: %s", entry, why)
         due = reply["next"] / 1000 if "next" in reply else None
-        return Sweep(reply["gone"], silent, reply["cancelling"], due)
+        return Sweep(reply["gone"], silent, reply["cancelling"], due, reply["repair"])
+
+    def publish_limits(self, limits: dict[str, dict[str, Any]]) -> None:
+        """Have queued runs go by these limits; lua/limits.lua has their form."""
+        self._link.run("limits", {"limits": limits})
 
     def bury(
         self, executor: str, verdicts: Sequence[Commit], cause: str | None, *, charged: bool

@@ -20,6 +20,7 @@ class Deployment:
         """`app` names a Celery app as `celery -A` does. Without one, find the workspace."""
         self.app = app
         self.workspace = Workspace(Path.cwd()) if app else Workspace.find()
+        self.workspace.watch_secrets()
 
     @property
     def app_name(self) -> str:

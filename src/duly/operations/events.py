@@ -10,16 +10,16 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
-from pydantic_core import from_json
-
 from duly.errors import DulyError, NotFound
 from duly.ledger import Ledger, Record
 from duly.ledger.arrivals import Arrival, Arrivals
+from duly.ledger.values import shown
 from duly.operations.deployment import Deployment
 from duly.operations.history.deliveries import delivery_of
 from duly.operations.history.views import moment
 from duly.operations.hooks import HookView, hooks, wiring_of
 from duly.policies.silence import is_silent
+from duly.stages.occasion import used_a_model
 
 __all__ = ["EventRun", "EventView", "HookView", "hooks", "recent", "replay", "show"]
 
@@ -68,7 +68,7 @@ def show(ledger: Ledger, hook: str, id: str) -> EventView:
     view = _view(ledger, record := _record(ledger, hook, id))
     with suppress(NotFound):
         event = Arrivals(ledger.link).event(record, ledger.values)
-        view.payload = from_json(event.payload or "null")
+        view.payload = shown(event.payload or "null")
     return view
 
 
@@ -93,8 +93,8 @@ def facts(ledger: Ledger, runs: Mapping[str, str]) -> list[EventRun]:
 
 def disposition(ledger: Ledger, run: str) -> str:
     """Say whether a run's output is "visible", "silent" or "empty"."""
-    output = ledger.values.read(run, ledger.runs.get(run).get("output"))
-    if not is_silent(output):
+    output = ledger.values.shown(run, (record := ledger.runs.get(run)).get("output"))
+    if not is_silent(output, from_model=used_a_model(ledger, record)):
         return "visible"
     return "silent" if output and str(output).strip() else "empty"
 

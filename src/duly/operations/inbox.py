@@ -13,6 +13,7 @@ from duly.ledger.work import split_address
 from duly.operations.deployment import Deployment
 from duly.operations.history import runs
 from duly.operations.history.views import error_of, moment
+from duly.secrets import redact
 
 UNEDITED: Any = object()
 
@@ -121,7 +122,7 @@ def _notice(ledger: Ledger, key: str) -> Item | None:
         return None
     kind, run = notice["kind"], notice.get("run")
     error = run and error_of(ledger, run, (ledger.runs.find(run) or {}).get("error"))[0]
-    text = notice["text"] + (f" ({error})" if error else "")
+    text = redact(notice["text"]) + (f" ({error})" if error else "")
     since = moment(notice["at"])
     return Item(
         notices.item_id(key, notices.ADDRESS),
@@ -145,14 +146,14 @@ def _item(ledger: Ledger, run: str, address: str, cut: Previews | None = None) -
         return None
     kind = step["asks"]
     value = step["input"] if kind == "approval" else None
-    draft, whole = cut.read(run, value) if cut else (ledger.values.read(run, value), True)
+    draft, whole = cut.read(run, value) if cut else (ledger.values.shown(run, value), True)
     return Item(
         notices.item_id(run, address),
         kind,
         run,
         ledger.runs.get(run)["name"],
         address,
-        step["reason"],
+        redact(step["reason"]),
         draft,
         *_CHOICES[kind],
         moment(step.get("started")),

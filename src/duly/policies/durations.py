@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 _SECONDS = {"w": 604_800, "d": 86_400, "h": 3_600, "m": 60, "s": 1, "ms": 0.001}
 _PART = r"(\d+(?:\.\d+)?)\s*(ms|[wdhms])\s*"
 CENTURY = 100 * 365 * 86_400
+_EARLIEST, _LATEST = (datetime(year, 1, 1, tzinfo=UTC).timestamp() for year in (1000, 9999))
 
 
 def seconds(value: object) -> float:
@@ -28,7 +29,8 @@ def seconds(value: object) -> float:
 def instant(value: datetime | str) -> float:
     """Return seconds since the epoch. A time without a zone is UTC, as it is for Celery."""
     moment = datetime.fromisoformat(value) if isinstance(value, str) else value
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    # datetime.max and .min stand for never and always, but overflow when they are shown in a zone.
+    return min(max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), _EARLIEST), _LATEST)
 
 
 def in_words(total: float) -> str:

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from string import Formatter
 from typing import Annotated, Any, NotRequired, Self, TypedDict
 
-from pydantic import AfterValidator, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from duly.errors import InvalidValue, suggest
 from duly.policies.base import Policy
-from duly.policies.durations import seconds
+from duly.policies.durations import CENTURY, seconds
 
 
 class Gate(TypedDict):
@@ -18,6 +18,7 @@ class Gate(TypedDict):
     rank: int  # gates are passed in this order
     per: NotRequired[int]  # a rate's window, in milliseconds
     lock: NotRequired[bool]
+    own: NotRequired[bool]
     overlap: NotRequired[str]  # what a run does that finds it closed: "skip", "replace", or wait
 
 
@@ -35,10 +36,16 @@ def _rate(value: str | float) -> tuple[int, float]:
         count, window = float(amount), seconds(unit if unit[:1].isdigit() else f"1{unit or 's'}")
     except ValueError:
         count = window = 0
-    if not (0 < count < 1e9 and window > 0):
+    if not (0 < count < 1e9 and 0 < window <= CENTURY * count):
         raise ValueError('write a rate such as "10/s", "100/m" or "300/15m"')
     whole = max(1, int(count))
     return whole, window * whole / count
+
+
+def _queue(name: str) -> str:
+    if "|" in name or name.startswith("@"):  # these divide the parts of a ready queue's key
+        raise ValueError("a queue's name cannot have a | or start with @")
+    return name
 
 
 def _checked_rate(value: str | float) -> str | float:
@@ -47,16 +54,17 @@ def _checked_rate(value: str | float) -> str | float:
 
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
+Count = Annotated[int, Field(gt=0, le=10**9)]
 Template = Annotated[Name, AfterValidator(_template)]
 
 
 class Admission(Policy):
     """The options that decide when a step, or a whole run, may start."""
 
-    queue: Name | None = None
+    queue: Annotated[Name, AfterValidator(_queue)] | None = None
     priority: Annotated[int, Field(ge=0, le=9)] | None = None
     lock: Template | None = None
-    concurrency: PositiveInt | None = None
+    concurrency: Count | None = None
     rate_limit: Annotated[str | float, AfterValidator(_checked_rate)] | None = None
     key: Template | None = None
 
@@ -91,6 +99,10 @@ def fields_of(template: str) -> list[str]:
     return [field for _, field, _, _ in Formatter().parse(template) if field]
 
 
+def kind_of(gate: Gate) -> str:
+    return "lock" if gate.get("lock") else "rate" if "per" in gate else "concurrency"
+
+
 def is_keyed(gate: Gate) -> bool:
     return "{" in gate["name"]
 
@@ -116,7 +128,7 @@ def _filled(template: str, values: Mapping[str, Any]) -> str:
             if spec and re.search(r"\d{4}", spec) and isinstance(value, str | int | float):
                 raise ValueError("a width may have three digits at most")
             parts.append(format(value, spec or ""))
-    return "".join(parts)
+    return "".join(parts).encode(errors="backslashreplace").decode()
 
 
 def _field(value: Any, name: str, template: str) -> Any:

@@ -8,6 +8,7 @@ from pydantic import PositiveInt
 
 from duly.policies.base import Policy
 
+PROMPT_ARGUMENT = "duly_prompt"  # carries them to a step; named so as to meet none of the user's
 TOOLS = ("read", "write", "edit", "exec", "fetch")
 READING_TOOLS = ("read", "fetch")
 

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import tzlocal
 from pydantic import Field
 
-from duly import secret_places
 from duly.errors import DefinitionError, suggest
 from duly.policies.base import Policy
 from duly.policies.channels import DeliverySettings
@@ -19,6 +18,7 @@ from duly.policies.retention import RetentionSettings
 from duly.policies.schedules import Zone
 from duly.policies.telemetry import TelemetrySettings
 from duly.secrets import learn_from
+from duly.secrets import places as secret_places
 from duly.workspace import Workspace
 
 

@@ -1,12 +1,13 @@
 """A step's options, under the names that Celery gives them."""
 
+import math
 import random
 from typing import Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, model_validator
 
 from duly.policies.durations import CENTURY, Duration, TimeLimit
-from duly.policies.gates import Admission
+from duly.policies.gates import Admission, Count
 from duly.policies.needs import Needs
 
 DEFAULT_TIME_LIMIT = 15 * 60.0
@@ -22,7 +23,7 @@ class StepPolicy(Admission):
     retry_backoff: bool | Duration = False
     retry_backoff_max: Duration = 600
     retry_jitter: bool = True
-    max_crashes: PositiveInt = 5
+    max_crashes: Count = 5
     needs: Needs = ()  # a job that uses the step stays off until these are set
 
     @model_validator(mode="after")
@@ -38,9 +39,8 @@ class StepPolicy(Admission):
         if self.max_retries is not None and retries >= self.max_retries:
             return None
         told = getattr(error, "retry_after", None)  # what a service has asked for
-        return max(
-            self._backoff(retries), min(told, CENTURY) if isinstance(told, int | float) else 0
-        )
+        asked = min(told, CENTURY) if isinstance(told, int | float) and told < math.inf else 0
+        return max(self._backoff(retries), asked)
 
     def _backoff(self, retries: int) -> float:
         if not self.retry_backoff:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import sys
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from celery.canvas import Signature
@@ -18,18 +22,22 @@ from duly.errors import InvalidValue, Skip
 from duly.graph import Node
 from duly.ledger import Ledger, values
 from duly.ledger.work import Claim, Commit, Desk, Dismissed
-from duly.policies.durations import instant
-from duly.policies.gates import fill
+from duly.policies.durations import CENTURY, instant
+from duly.policies.gates import Gate, fill, kind_of
 from duly.policies.steps import DEFAULT_TIME_LIMIT
-from duly.runtime import routing
+from duly.runtime import readers, routing
 from duly.runtime.failures import failure
 from duly.runtime.logs import Log
 from duly.runtime.program import Program, Routine
-from duly.secrets import storable
+from duly.runtime.state import State
+from duly.secrets import references, storable
 
 T = TypeVar("T")
 current: ContextVar[Attempt | None] = ContextVar("duly_attempt", default=None)
 _UNLIMITED = nullcontext()
+_MARKED_TEXT = (
+    '"\ufeff'.encode()
+)  # a byte order mark is part of a file's bytes, but not of its text
 
 
 @dataclass
@@ -39,6 +47,7 @@ class Shift:
     program: Program
     ledger: Ledger
     desk: Desk
+    after_code: Callable[[Attempt], None] | None = None  # called before an attempt's log is closed
 
 
 class Pause(BaseException):
@@ -55,7 +64,10 @@ class Attempt:
     args: list[Any]
     kwargs: dict[str, Any]
     progress: list[Any] | None = None  # not yet sent
-    state: dict[str, str] | None = None  # changes to what the job keeps between runs
+    state: State | None = None  # what the job keeps between runs, once the step has asked for it
+    conceals = False  # whether its results are stored with references in place of secrets
+    sends = 0  # on sockets, once it has had an effect; see traffic.py
+    has_ended = False
     on_guarded: Callable[[], None] | None = None
     request: Any = None  # Celery's, made if anything asks for it
     began = 0.0
@@ -70,9 +82,20 @@ class Attempt:
         self.is_call = values.is_arguments(claim.input)
         needed = claim.called or not self.node.immutable
         stored = claim.input[self.is_call :]
-        self.input = shift.ledger.values.load(claim.run, stored) if needed else b"null"
         if self.has_code:
             self.routine = shift.program.routines[self.node.step]
+        masked, self._pid = self.has_code and self.routine.sends_out, os.getpid()
+        self.input = (
+            shift.ledger.values.load(claim.run, stored, masked=masked) if needed else b"null"
+        )
+
+    @classmethod
+    def of(cls, shift: Shift, claim: Claim) -> Attempt | Commit:
+        """Return the attempt, or its failure if its input cannot be read, which must stop no other."""
+        try:
+            return cls(shift, claim)
+        except Exception as error:
+            return failure(claim, error, None)
 
     @property
     def has_code(self) -> bool:
@@ -108,7 +131,9 @@ class Attempt:
         if self.claim.called or not (node.args or node.kwargs):
             return args, kwargs
         own = {name: to_json(value) for name, value in node.kwargs.items()}
-        return [*args, *map(to_json, node.args)], own | kwargs
+        # A caller must not be able to give a prompt other tools, or a message other channels.
+        fixed = self.has_code and self.routine.is_built_in
+        return [*args, *map(to_json, node.args)], kwargs | own if fixed else own | kwargs
 
     def run(
         self, drive: Callable[[Any], Any], within: AbstractContextManager[Any] = _UNLIMITED
@@ -133,16 +158,43 @@ class Attempt:
         if not self.has_code:
             raise Pause(**self._reading(routing.route))
         self.args, self.kwargs = self._reading(self.routine.load)
-        if not self.claim.token and self.node.gates and self.node.keyed:
+        if (self.node.gates or self.routine.limits) and len(
+            gates := self._gates()
+        ) > self.claim.gates:
             named = self.routine.contract.named(self.args, self.kwargs)
-            gates = [gate | {"name": fill(gate["name"], named)} for gate in self.node.gates]
-            raise Pause(outcome="keyed", gates=gates)
+            raise Pause(
+                outcome="keyed", gates=[x | {"name": fill(x["name"], named)} for x in gates]
+            )
         self._called = True
         self.shift.program.on_start(self)
         return self.routine.call(self, self.args, self.kwargs)
 
+    def _gates(self) -> list[Gate]:
+        """Return the node's, and any limit that the step has been given since its run began."""
+        kinds = set(map(kind_of, self.node.gates))
+        return [*self.node.gates, *(x for x in self.routine.limits if kind_of(x) not in kinds)]
+
+    def as_stored(self, text: bytes) -> bytes:
+        return references.conceal(text) if self.conceals else text
+
+    def _leave_if_forked(self, error: BaseException | None) -> None:
+        """End a fork that has left the step's function, as it would end at the foot of a script."""
+        if os.getpid() == self._pid:
+            return
+        status = int(error is not None)
+        try:
+            if isinstance(error, SystemExit):
+                status = error.code if isinstance(error.code, int) else int(error.code is not None)
+            elif error:
+                traceback.print_exception(error)
+            sys.stdout.flush()
+        finally:
+            os._exit(status)
+
     def _reading(self, read: Callable[[Attempt], T]) -> T:
         """Read the input. Where text is not wanted, a command's text may hold the JSON that is."""
+        if self.node.from_text and self.input.startswith(_MARKED_TEXT):
+            self.input = b'"' + self.input.removeprefix(_MARKED_TEXT)
         try:
             return read(self)
         except InvalidValue as refusal:
@@ -155,6 +207,7 @@ class Attempt:
         return read(self)
 
     def succeed(self, result: Any) -> Commit:
+        self._leave_if_forked(None)
         commit = self.commit(outcome="done")
         if self.node.kind == "branch":
             commit.update(routing.choose(self, result))
@@ -164,13 +217,21 @@ class Attempt:
             self.shift.ledger.graphs.store(graph)
             commit["graph"] = graph.hash
         else:
-            output = self.routine.contract.dump_output(result)
-            commit["value"] = commit.pack(output, f"The output of {self.node.step}")
-        if self.state:
-            commit["state"] = self.state
+            output = self.routine.contract.dump_output(result, partial(readers.changes, self))
+            commit["value"] = commit.pack(self.as_stored(output), f"The output of {self.node.step}")
+        if self.state is not None:
+            commit.update(self.state.report())
         return self._close(commit, result)
 
     def fail(self, error: BaseException) -> Commit:
+        self._leave_if_forked(error)
+        try:
+            commit = self._report_on(error)
+        except Exception as other:  # such as a retry whose time or arguments cannot be stored
+            commit = failure(self.claim, other, None)
+        return self._close(commit, error)
+
+    def _report_on(self, error: BaseException) -> Commit:
         if isinstance(error, Pause):
             commit = self.commit(**error.report)
             commit.fields = commit.pop("fields", {})
@@ -185,7 +246,7 @@ class Attempt:
             policy = self.routine.policy if self.has_code else None
             delay = policy.retry_delay(error, self.claim.retries) if policy else None
             commit = failure(self.claim, error, delay)
-        return self._close(commit, error)
+        return commit
 
     def commit(self, **report: Any) -> Commit:
         return Commit(self.claim.run, self.claim.address, self.claim.attempt, **report)
@@ -201,14 +262,13 @@ class Attempt:
         """Honour `self.retry()`, which has already counted the retries."""
         when, now = request.when or 0, self.shift.ledger.history.now
         delay = max(0, instant(when) - now() if isinstance(when, datetime | str) else when)
+        if delay > CENTURY:
+            raise InvalidValue(f"{self.node.step} asked for a retry in over a hundred years.")
         commit = failure(self.claim, request.exc or request, delay)
         again = list(request.sig.args), request.sig.kwargs
         # The step may have changed its arguments in place. An errback's cannot be stored.
         if again != ((self.args, self.kwargs) if self.claim.cleanup else self.routine.load(self)):
-            try:
-                text = self.routine.contract.dump_arguments(*again)
-            except InvalidValue as error:
-                return failure(self.claim, error, None)
+            text = self.routine.contract.dump_arguments(*again)
             name = f"{self.claim.address}:{self.claim.attempt}:arguments"
             commit["arguments"] = values.pack_arguments(text, name, commit.fields)
         return commit
@@ -216,6 +276,9 @@ class Attempt:
     def _close(self, commit: Commit, result: Any) -> Commit:
         if self._called:
             self.shift.program.on_end(self, commit["outcome"], result)
+        self.has_ended = True
+        if self.shift.after_code and self.has_code:
+            self.shift.after_code(self)
         if self._log:
             commit.update(self._log.take(last=True))
         return commit

@@ -15,10 +15,12 @@ from pydantic_core import from_json, to_json
 from duly.ledger.work import Claim
 
 NOBODY, SILENT = -1, -2
+# What a seat's first byte says of its step. It is set last, and cleared first.
+RUNNING, STOPPING, STOPPED = 1, 2, 3
 
 _HEADER = struct.Struct("iiiid")  # `pid`, seats ever used, `blocker`, `running`, `behind_since`
 _SEAT = struct.Struct("dd?H")  # time limit, deadline, guarded, length of the JSON that follows
-_SEAT_BYTES = 4096  # a seat opens with a byte that says it is taken: set last, cleared first
+_SEAT_BYTES = 4096
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Sitting:
     limit: float
     deadline: float  # on time.monotonic(), which all of a host's processes share
     guarded: bool
+    phase: int
 
     @property
     def age(self) -> float:
@@ -88,20 +91,31 @@ class Board:
         deadline = time.monotonic() + limit
         data = _SEAT.pack(limit, deadline, claim.guarded, len(text)) + text
         self._memory[start + 1 : start + 1 + len(data)] = data
-        self._memory[start] = 1
+        self._memory[start] = RUNNING
         if seat >= self._header[1]:
             self._header[1] = seat + 1
 
-    def amend(self, seat: int, *, guarded: bool = False, overdue: bool = False) -> None:
+    def phase(self, seat: int) -> int:
+        return self._memory[(seat + 1) * _SEAT_BYTES]
+
+    def set_phase(self, seat: int, phase: int) -> None:
+        self._memory[(seat + 1) * _SEAT_BYTES] = phase
+
+    def amend(self, seat: int, *, guarded: bool = False, later: float = 0) -> None:
         start = (seat + 1) * _SEAT_BYTES + 1
         limit, deadline, was_guarded, length = _SEAT.unpack_from(self._memory, start)
-        deadline = 0 if overdue else deadline
         self._memory[start : start + _SEAT.size] = _SEAT.pack(
-            limit, deadline, guarded or was_guarded, length
+            limit, deadline + later, guarded or was_guarded, length
         )
 
     def leave(self, seat: int) -> None:
         self._memory[(seat + 1) * _SEAT_BYTES] = 0
+
+    def has_stopped_step(self) -> bool:
+        """Whether a step has done all that it can to stop, and waits for its process to be killed."""
+        return (
+            STOPPED in self._memory[_SEAT_BYTES : (self._header[1] + 1) * _SEAT_BYTES : _SEAT_BYTES]
+        )
 
     def earliest_deadline(self) -> float | None:
         starts = (seat * _SEAT_BYTES for seat in range(1, self._header[1] + 1))
@@ -120,4 +134,4 @@ class Board:
                     claim = Claim._make([*before, "", *after])
                 except (ValueError, TypeError):  # read in the middle of a write
                     continue
-                yield Sitting(seat, step, claim, limit, deadline, guarded)
+                yield Sitting(seat, step, claim, limit, deadline, guarded, self._memory[start])

@@ -1,4 +1,4 @@
-"""Runs a shell line inside a step. Its output goes to the log, and a bounded part of it is kept."""
+"""Runs a shell line inside a step. Its output goes to the log, and its stdout is kept exactly."""
 
 import asyncio
 import codecs
@@ -9,30 +9,35 @@ import selectors
 import subprocess
 import sysconfig
 import tempfile
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from duly.errors import DulyError
+from duly import limits
+from duly.errors import DulyError, Final
 from duly.policies.files import expand
 from duly.runtime import processes
 from duly.runtime.attempt import current_log
 from duly.runtime.context import current_run
-from duly.secrets import redact, without_secrets
+from duly.secrets import redact, storable, without_secrets
 
-OUTPUT_CHARACTERS = 2**20
+_COMPLAINTS = 16_000  # characters at the end of stderr
 _STREAMS = {1: "stdout", 2: "stderr"}
 _LAST_WORDS = 0.2  # seconds to wait for the pipes of a shell that has exited
 
 
 class CommandFailed(DulyError):
     """A command could not start, or ended with a status other than zero."""
+
+
+class BadOutput(Final):
+    """A command has done its work, and what it printed cannot be passed on."""
 
 
 class Command(BaseModel):
@@ -50,22 +55,57 @@ class Command(BaseModel):
 @dataclass
 class Ending:
     status: int
-    output: str
-    cut: int  # characters of output that were not kept
-    complaint: str  # the last line on stderr
+    printed: bytes  # on stdout, as far as a value may hold it
+    size: int
+    complaint: str  # the last line on stderr, without its secrets
+
+    @cached_property
+    def output(self) -> str:
+        """What it printed, with any byte that is not UTF-8 written as \\xNN."""
+        return self.printed.decode(errors="backslashreplace")
+
+    def for_people(self) -> str:
+        """Return the output, or its start if it is too long to store, which fails no job."""
+        most = limits.VALUE_BYTES.value
+        if self.size < most // 8 or (
+            self.size <= most and len(to_json(self.output)) < most - 2**16
+        ):
+            return self.output
+        start = redact(self.output[: most // 8])[: most // 16]
+        return f"{start}\n[the rest of {self.size:,} bytes is left out]"
 
     def check(self, what: str) -> None:
         if self.status:
-            told = self.complaint or self.output.strip().rpartition("\n")[2][:500]
+            told = self.complaint or _last_line(self.output[-_COMPLAINTS:])
             raise CommandFailed(
                 f"{what} {processes.describe_exit(self.status)}: {told}".rstrip(": ")
             )
 
+    def check_size(self, what: str) -> None:
+        if self.size > (limit := limits.VALUE_BYTES).value:
+            raise BadOutput(
+                f"{what} ran to its end, but printed {self.size:,} bytes, and the limit is "
+                f"{limit.value:,}. Send that to a file, or to the log with >&2, or raise {limit.setting}."
+            )
+
+    def check_text(self, what: str) -> None:
+        try:
+            self.printed.decode()
+        except UnicodeDecodeError as error:
+            raise BadOutput(
+                f"{what} ran to its end, but byte {error.start + 1:,} of its output is not UTF-8, "
+                "so the next stage would not get the same. Pipe it through iconv or base64."
+            ) from None
+
+
+def _last_line(text: str) -> str:
+    return storable(text.strip().rpartition("\n")[2], 500)
+
 
 class _Output:
     def __init__(self) -> None:
-        self._kept: list[str] = []
-        self._size, self._complaints, self._log = 0, deque[str](maxlen=500), current_log()
+        self._printed, self._size, self._complaints = bytearray(), 0, ""
+        self._log = current_log()
         decoder = codecs.getincrementaldecoder("utf-8-sig")
         self._decoders = {stream: decoder("replace") for stream in _STREAMS.values()}
 
@@ -75,16 +115,16 @@ class _Output:
         if self._log:
             self._log.write(stream, text)
         if stream == "stderr":
-            self._complaints.extend(text[-500:] if text.strip() else "\n" * bool(text))
+            kept = self._complaints + (text if text.strip() else "\n" * bool(text))
+            # Redacted before it is cut, or the end of a secret would be left.
+            self._complaints = redact(kept)[-_COMPLAINTS:] if len(kept) > 2 * _COMPLAINTS else kept
             return
-        if self._size < OUTPUT_CHARACTERS:
-            self._kept.append(text)
-        self._size += len(text)
+        self._size += len(data)
+        if len(self._printed) < limits.VALUE_BYTES.value:
+            self._printed += data
 
     def ending(self, status: int) -> Ending:
-        complaint = "".join(self._complaints).strip().rpartition("\n")[2]
-        kept = redact("".join(self._kept))[:OUTPUT_CHARACTERS]
-        return Ending(status, kept, max(0, self._size - OUTPUT_CHARACTERS), complaint)
+        return Ending(status, bytes(self._printed), self._size, _last_line(self._complaints))
 
 
 def run(spec: Command) -> Ending:
@@ -92,13 +132,21 @@ def run(spec: Command) -> Ending:
     with _starting(spec) as options:
         shell = subprocess.Popen([*spec.wrapper, spec.shell, "-c", spec.line], **options)
     with shell:
-        for stream, data in _printed(shell):
-            output.take(stream, data)
+        try:
+            for stream, data in _printed(shell):
+                output.take(stream, data)
+        except (
+            BaseException
+        ):  # the step is being stopped, and the log should have what its traps said
+            processes.stop_trees([shell.pid], seconds=0)
+            for stream, data in _printed(shell):
+                output.take(stream, data)
+            raise
     return output.ending(shell.returncode)
 
 
 async def arun(spec: Command) -> Ending:
-    """`run` for an async step. Cancelling it kills the command."""
+    """`run` for an async step. Cancelling it stops the command."""
     loop, listener = asyncio.get_running_loop(), _Listener()
     with _starting(spec) as options:
         shell, _ = await loop.subprocess_exec(
@@ -110,7 +158,7 @@ async def arun(spec: Command) -> Ending:
         return listener.output.ending(shell.get_returncode() or 0)
     finally:
         if shell.get_returncode() is None:
-            processes.kill_trees([shell.get_pid()])
+            await asyncio.to_thread(processes.stop_trees, [shell.get_pid()])
         shell.close()
 
 

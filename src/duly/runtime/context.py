@@ -2,23 +2,21 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, MutableMapping
+from collections.abc import Awaitable, Callable, MutableMapping
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import Any, Protocol, TypeVar, cast, overload
 
 from pydantic_core import from_json
 
-from duly.errors import InvalidValue, NotFound, UsageError, suggest
-from duly.graph.contracts import dump
+from duly.errors import NotFound, UsageError, suggest
 from duly.runtime import earlier
 from duly.runtime.attempt import Attempt, current
 from duly.runtime.records import NOTHING_SENT, Checkpoint, Effect, Kept
+from duly.runtime.state import State
 from duly.secrets import storable
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
-_STATE_KEYS, _STATE_BYTES = 100, 64 * 1024
 Errors = tuple[type[BaseException], ...]
 
 
@@ -36,12 +34,14 @@ def current_run() -> "CurrentRun":
 
 
 def current_attempt() -> Attempt:
-    if (attempt := current.get()) is None:
-        raise UsageError(
-            "current_run() works only inside a running step. In a thread that a step has started, "
-            "pass on what the step got from it."
-        )
+    if (attempt := current.get()) is None or attempt.has_ended:
+        raise UsageError("current_run() works only inside a running step, or one of its threads.")
     return attempt
+
+
+def _amount(number: float) -> float:
+    """Infinity, NaN and their like stand for an amount that is not known, which is 0."""
+    return float(number) if abs(number) < 1e30 else 0
 
 
 class CurrentRun:
@@ -70,10 +70,15 @@ class CurrentRun:
         """What came to this step, even if its signature is immutable and leaves it out."""
         return self._attempt.shift.ledger.values.read(self.id, self._attempt.claim.input)
 
-    @cached_property
+    @property
     def state(self) -> MutableMapping[str, Any]:
         """What the job or flow keeps between runs. Changes are saved if this run succeeds."""
-        return _State(self._attempt)
+        attempt = self._attempt
+        if attempt.state is None:
+            stored = attempt.shift.desk.state(attempt.claim)
+            # Another of the step's threads may have got there meanwhile.
+            attempt.state = State(stored) if attempt.state is None else attempt.state
+        return attempt.state
 
     @overload
     def result(self, step: Named[T]) -> T: ...
@@ -93,7 +98,7 @@ class CurrentRun:
 
     def progress(self, done: float, total: float | None = None, note: str = "") -> None:
         """Say how far the step has come, for `duly show` and `duly run --follow`."""
-        self._attempt.progress = [float(done), float(total or 0), storable(note, 200)]
+        self._attempt.progress = [_amount(done), _amount(total or 0), storable(str(note), 200)]
 
     def checkpoint(self, key: object, fn: Callable[[], T], *, returns: type[T] | None = None) -> T:
         """Return `fn()`, calling it only if no attempt of this step has finished it under `key`."""
@@ -172,35 +177,3 @@ class CurrentRun:
             else:
                 work = await asyncio.to_thread(plan.send, result)
         return cast("T", work[0])
-
-
-class _State(MutableMapping[str, Any]):
-    def __init__(self, attempt: Attempt) -> None:
-        self._changes = attempt.state = {} if attempt.state is None else attempt.state
-        self._stored = attempt.shift.desk.state(attempt.claim)
-
-    def _all(self) -> dict[str, str]:
-        return {key: text for key, text in (self._stored | self._changes).items() if text}
-
-    def __getitem__(self, key: str) -> Any:
-        return from_json(self._all()[key])
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        text = dump(value, f"The state {key!r}")
-        if len(text) > _STATE_BYTES or len(self._all().keys() | {key}) > _STATE_KEYS:
-            raise InvalidValue(
-                f"The state {key!r} does not fit: a job keeps up to {_STATE_KEYS} keys of "
-                f"{_STATE_BYTES // 1024} KiB each. Keep a cursor here, and the data elsewhere."
-            )
-        self._changes[key] = text.decode()
-
-    def __delitem__(self, key: str) -> None:
-        if key not in self:
-            raise KeyError(key)
-        self._changes[key] = ""
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._all())
-
-    def __len__(self) -> int:
-        return len(self._all())

@@ -6,15 +6,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextvars import copy_context
 from typing import TypeVar
 
 from duly.ledger import keys
 from duly.ledger.work import Claim, Commit, Dismissed
-from duly.runtime import processes
+from duly.runtime import memory, processes
 from duly.runtime.attempt import Attempt, Shift
-from duly.runtime.board import Board
+from duly.runtime.board import STOPPED, STOPPING, Board
 from duly.runtime.failures import overrun
+from duly.runtime.output import Output
+from duly.runtime.process_state import ProcessState, own_scopes
 
 # A step earns a point for each run under QUICK seconds, and loses more for a slower one. With PROOF
 # points it is claimed many at a time, so that their commits share a round trip and an fsync.
@@ -33,8 +35,9 @@ class _Leave(BaseException):
 
 
 class Executor:
-    def __init__(self, shift: Shift, board: Board) -> None:
-        self._shift, self._board = shift, board
+    def __init__(self, shift: Shift, board: Board, output: Output) -> None:
+        self._shift, self._board, self._output = shift, board, output
+        self._limits = _Limits(board)
         self._claims: deque[Claim] = deque()
         self._commits: deque[Commit] = deque()
         self._attempt: Attempt | None = None
@@ -47,6 +50,10 @@ class Executor:
     def serve(self) -> None:
         """Work until SIGTERM, then finish the step in hand."""
         signal.signal(signal.SIGTERM, self._on_term)
+        signal.signal(signal.SIGUSR2, self._limits.on_stop)
+        signal.signal(signal.SIGALRM, self._limits.on_alarm)
+        self._state = ProcessState(self._shift.program.packages())
+        self._shift.after_code = self._after_code
         threading.Thread(target=self._courier, name="courier", daemon=True).start()
         try:
             self._work()
@@ -95,6 +102,8 @@ class Executor:
             if took > 4 * BATCH_SECONDS:
                 self._commits.extend(self._hand_back())
         processes.reap()
+        if count and memory.is_worn():
+            self._draining = True  # a new process takes its place
         return count and max(1, min(BATCH, int(count * BATCH_SECONDS / took)))
 
     def _hand_back(self) -> list[Commit]:
@@ -103,20 +112,39 @@ class Executor:
 
     def _run(self, claim: Claim) -> Commit:
         began = time.perf_counter()
-        attempt = self._attempt = Attempt(self._shift, claim)
+        if not isinstance(attempt := Attempt.of(self._shift, claim), Attempt):
+            return attempt
+        self._attempt = attempt
         if not attempt.has_code:
             commit = attempt.run(asyncio.run)
         else:
-            attempt.on_guarded = self._guard
+            attempt.on_guarded, self._limits.attempt = self._guard, attempt
+            self._output.running.add(attempt)
             self._board.sit(0, attempt.node.step, claim, attempt.time_limit)
-            if soft := attempt.soft_time_limit:
-                commit = attempt.run(asyncio.run, _soft_limit(attempt.node.step, soft))
-            else:
-                commit = attempt.run(asyncio.run)
+            commit = copy_context().run(self._in_own_scopes, attempt)
+            if self._limits.stopped:
+                self._await_kill(attempt, commit)
             self._board.leave(0)
         self._attempt = None
         self._learn(attempt, time.perf_counter() - began)
         return commit
+
+    def _in_own_scopes(self, attempt: Attempt) -> Commit:
+        with own_scopes():
+            return attempt.run(asyncio.run, self._limits)
+
+    def _after_code(self, attempt: Attempt) -> None:
+        self._state.restore()
+        self._output.finish(attempt)
+
+    def _await_kill(self, attempt: Attempt, commit: Commit) -> None:
+        """A stopped step may have left threads, so its process dies before its locks are freed."""
+        last_lines = {name: commit[name] for name in ("lines", "offset") if name in commit}
+        self._talking.acquire()
+        commits = [attempt.commit(**last_lines), *_empty(self._commits), *self._hand_back()]
+        self._shift.desk.exchange(commits)
+        self._board.set_phase(0, STOPPED)
+        threading.Event().wait()
 
     def _guard(self) -> None:
         self._board.amend(0, guarded=True)
@@ -155,24 +183,38 @@ class Executor:
             raise _Leave
 
 
-@contextmanager
-def _soft_limit(step: str, limit: float) -> Iterator[None]:
-    """Raise in the step at its limit. Once it has had its say, end the processes that it left."""
-    began, overran = time.time(), False
+class _Limits:
+    """Surrounds a step's code, and raises in it at its soft limit, or when it is told to stop."""
 
-    def on_alarm(*_: object) -> None:
-        nonlocal overran
-        overran = True
-        raise overrun(step, limit, soft=True)
+    attempt: Attempt
 
-    signal.signal(signal.SIGALRM, on_alarm)
-    signal.setitimer(signal.ITIMER_REAL, limit)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        if overran:
-            processes.kill_trees(child.pid for child in processes.children(since=began))
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._inside = self._overran = self.stopped = False
+        self._began = 0.0
+
+    def __enter__(self) -> None:
+        self._inside, self._overran = True, False
+        if soft := self.attempt.soft_time_limit:
+            self._began = time.time()
+            signal.setitimer(signal.ITIMER_REAL, soft)
+
+    def __exit__(self, *_: object) -> None:
+        self._inside = False
+        if self._overran:  # it has had its say
+            processes.stop_trees(child.pid for child in processes.children(since=self._began))
+
+    def on_alarm(self, *_: object) -> None:
+        if self._inside and not self.stopped:
+            self._overran = True
+            raise overrun(self.attempt.node.step, self.attempt.soft_time_limit or 0, soft=True)
+
+    def on_stop(self, *_: object) -> None:
+        """Its processes go first: `subprocess.run` answers an exception with SIGKILL."""
+        if self._inside and not self.stopped and self._board.phase(0) == STOPPING:
+            self.stopped = True
+            processes.stop_trees(child.pid for child in processes.children())
+            raise Dismissed
 
 
 def _empty(queue: deque[T]) -> Iterator[T]:

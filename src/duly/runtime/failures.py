@@ -2,27 +2,29 @@
 
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
+from kombu.utils import json
 from pydantic_core import to_json
 
 from duly.errors import DulyError, Final, worded
 from duly.ledger.work import Claim, Commit
 from duly.policies.durations import in_words
 from duly.policies.steps import StepPolicy
-from duly.secrets import storable
+from duly.secrets import redact, redact_value, storable
 
 _ENGINE = str(Path(__file__).parents[1])
-_MESSAGE, _TRACEBACK = 10_000, 50_000
+_MESSAGE, _TRACEBACK, _MEMBERS, _DEPTH = 100_000, 50_000, 20, 2
 
 
 def _is_library(frame: traceback.FrameSummary) -> bool:
     return frame.filename.startswith((sys.base_prefix, sys.prefix))
 
 
-def describe(error: BaseException) -> dict[str, Any]:
+def describe(error: BaseException, depth: int = 0) -> dict[str, Any]:
     kind = type(error)
     trace = traceback.TracebackException.from_exception(error)
     trace.stack[:] = [frame for frame in trace.stack if not frame.filename.startswith(_ENGINE)]
@@ -40,12 +42,37 @@ def describe(error: BaseException) -> dict[str, Any]:
         "message": storable(message, _MESSAGE),
         "traceback": storable(text, _TRACEBACK),
     }
-    # With its arguments, a caller's get() can raise an equal exception.
-    if len(error.args) < 20 and all(
-        isinstance(arg, str | int | float | None) for arg in error.args
-    ):
-        record["args"] = [storable(a, _MESSAGE) if isinstance(a, str) else a for a in error.args]
+    # With these, a caller's get() can raise an equal exception.
+    record["bases"] = [(base.__module__, base.__qualname__) for base in kind.__mro__[1:-1]]
+    if isinstance(error, BaseExceptionGroup):
+        members = error.exceptions[:_MEMBERS] if depth < _DEPTH else [Exception("...")]
+        record["members"] = [describe(x, depth + 1) | {"traceback": None} for x in members]
+    record["details"] = json.dumps(_details(error))
     return record
+
+
+def _details(error: BaseException) -> dict[str, Any]:
+    """Return its arguments and attributes, as far as kombu's JSON can carry them."""
+    args: Any = error.args
+    if isinstance(error, OSError) and error.filename:  # which `args` leaves out
+        args = (error.errno, error.strerror, error.filename, None, error.filename2)
+    elif isinstance(error, BaseExceptionGroup):
+        args = [error.message]
+    attributes = {name: _carried(x) for name, x in list(vars(error).items())[:_MEMBERS]}
+    found = {"attributes": {name: x[0] for name, x in attributes.items() if x and name.isascii()}}
+    return {**found, "args": whole[0]} if (whole := _carried(list(args))) else found
+
+
+def _carried(value: Any) -> list[Any]:
+    """Return a list of the value without its secrets, or an empty one if it cannot be stored."""
+    with suppress(TypeError, ValueError, RecursionError):
+        # Bytes would be written as Base64, in which no secret can be seen.
+        text = json.dumps(value)
+        if len(text) <= _MESSAGE and redact(shown := repr(value)) == shown:
+            return [value]
+        if len(text) <= _MESSAGE and "__type__" not in text:
+            return [redact_value(json.loads(text))]
+    return []
 
 
 def failure(claim: Claim, error: BaseException, delay: float | None) -> Commit:

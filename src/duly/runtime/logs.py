@@ -1,5 +1,6 @@
 """Collects what a step logs and prints, with bounded memory, on its way to the ledger."""
 
+import codecs
 import io
 import logging
 import sys
@@ -11,10 +12,11 @@ from typing import Any, TextIO
 
 from pydantic_core import to_json
 
-from duly.secrets import storable
+from duly.secrets import redact, storable
 
 # An attempt keeps its first lines up to these limits, and then only its last ones.
 FIRST_LINES, FIRST_BYTES, LAST_LINES, LINE_LENGTH = 5000, 2**20, 100, 8000
+_KEPT_BACK = 4000
 
 
 class Log:
@@ -34,15 +36,20 @@ class Log:
                 self._keep(time.time(), level, text)
             else:
                 self._later += 1
-                self._last.append((time.time(), level, text[: 2 * LINE_LENGTH]))
+                short = len(text) <= LINE_LENGTH
+                self._last.append(
+                    (time.time(), level, text if short else storable(text, LINE_LENGTH - 100))
+                )
 
     def write(self, stream: str, text: str) -> None:
         """Take output in whatever pieces it comes."""
         with self._lock:
             *lines, rest = (self._unfinished.pop(stream, "") + text).split("\n")
             if len(rest) > 2 * LINE_LENGTH:
-                lines.append(rest)
-            elif rest:
+                # The end is kept back, since it may be the start of a secret.
+                lines.append((rest := redact(rest))[:-_KEPT_BACK])
+                rest = rest[-_KEPT_BACK:]
+            if rest:
                 self._unfinished[stream] = rest
             for line in lines:
                 self.add(stream, line.removesuffix("\r"))
@@ -68,6 +75,11 @@ class Log:
 
 
 CurrentLog = Callable[[], Log | None]
+Descriptor = Callable[[str], int]  # given "stdout" or "stderr"
+
+
+def decoder() -> codecs.IncrementalDecoder:
+    return codecs.getincrementaldecoder("utf-8")("backslashreplace")
 
 
 class _Handler(logging.Handler):
@@ -87,11 +99,12 @@ class _Handler(logging.Handler):
 class _Stream(io.TextIOBase):
     """Stands in for stdout or stderr. Outside a step it writes to the real one."""
 
-    encoding = "utf-8"
+    encoding, errors, mode, line_buffering = "utf-8", "backslashreplace", "w", True
 
-    def __init__(self, name: str, real: TextIO, current: CurrentLog) -> None:
-        self._name, self._real, self._current = name, real, current
-        self.buffer = getattr(real, "buffer", None)
+    def __init__(self, name: str, current: CurrentLog, descriptor: Descriptor | None) -> None:
+        self._name, self._current, self._descriptor = name, current, descriptor
+        self._real: TextIO = getattr(sys, name)
+        self.name, self.buffer = f"<{name}>", _Buffer(self)
 
     def write(self, text: str) -> int:
         if log := self._current():
@@ -107,25 +120,59 @@ class _Stream(io.TextIOBase):
             self._real.flush()
 
     def fileno(self) -> int:
-        return self._real.fileno()
+        return self._descriptor(self._name) if self._descriptor else self._real.fileno()
+
+    def reconfigure(self, **options: object) -> None:
+        """Scripts call it to ask for UTF-8 or for lines as they come, which they have."""
+
+    def detach(self) -> Any:
+        return self.buffer
+
+    def close(self) -> None:
+        """Later steps need it."""
 
 
-def capture(current: CurrentLog, packages: Iterable[str]) -> Callable[[], None]:
+class _Buffer(io.BufferedIOBase):
+    def __init__(self, text: _Stream) -> None:
+        self._text, self._decoder = text, decoder()
+
+    def write(self, data: Any) -> int:
+        self._text.write(self._decoder.decode(data := bytes(data)))
+        return len(data)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._text.fileno()
+
+    def close(self) -> None:
+        """A wrapper that a step has made closes it as it is collected."""
+
+
+def capture(
+    current: CurrentLog, packages: Iterable[str], descriptor: Descriptor | None = None
+) -> Callable[[], None]:
     """Send this process's logging and printing to the current step. Return how to stop.
 
     `packages` are heard from INFO up. Libraries only from WARNING: some log every URL, token and all.
     """
-    own = {"celery.task", *packages}
-    handler, root, streams = _Handler(current, own), logging.getLogger(), (sys.stdout, sys.stderr)
-    hooked = [root, *(x for x in [logging.getLogger("celery.task")] if not x.propagate)]
-    for logger in hooked:
+    own, root, streams = {"celery.task", *packages}, logging.getLogger(), (sys.stdout, sys.stderr)
+    named = [x for x in list(root.manager.loggerDict.values()) if isinstance(x, logging.Logger)]
+    # A logger that has been given a stream of its own is meant to be heard, whatever it is called.
+    speaking = {
+        x.name for x in named if any(isinstance(h, logging.StreamHandler) for h in x.handlers)
+    }
+    handler = _Handler(current, own | speaking - {"celery", "multiprocessing"})
+    hooked = [root, *(x for x in named if not x.propagate and x.name in own | speaking)]
+    for logger in (root, logging.getLogger("celery.task")):
         for other in logger.handlers:  # the worker's own log stays as quiet as it was told to be
             other.setLevel(other.level or root.level)
+    for logger in hooked:
         logger.addHandler(handler)
     for logger in map(logging.getLogger, own):
         logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
-    sys.stdout = _Stream("stdout", sys.stdout, current)
-    sys.stderr = _Stream("stderr", sys.stderr, current)
+    sys.stdout, sys.stderr = (_Stream(name, current, descriptor) for name in ("stdout", "stderr"))
 
     def release() -> None:
         sys.stdout, sys.stderr = streams

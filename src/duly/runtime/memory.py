@@ -1,5 +1,8 @@
 """A step that eats memory must fail alone, and not take the server or the worker with it."""
 
+import os
+import resource
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -25,6 +28,26 @@ def excess(pid: int) -> str | None:
                 f"{limits.STEP_BYTES.advice}, or raise {limits.STEP_BYTES.setting}"
             )
     return None
+
+
+def is_worn() -> bool:
+    """Whether earlier steps have left this process so little memory, or so few descriptors, that
+    the next could fail for it. Both checks are quick: the peak is known without reading /proc."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    if peak > _most() / 2 and psutil.Process().memory_info().rss > _most() / 2:
+        return True
+    try:
+        os.close(lowest_free := os.dup(1))
+    except OSError:
+        return True
+    return lowest_free > _most_descriptors() / 2
+
+
+@cache
+def _most_descriptors() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**31  # infinity is -1
 
 
 @cache

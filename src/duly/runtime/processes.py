@@ -16,6 +16,8 @@ from pathlib import Path
 
 import psutil
 
+from duly import limits
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -45,6 +47,14 @@ def _flush() -> None:
         with suppress(OSError, ValueError):
             if stream:
                 stream.flush()
+
+
+def set_title(title: str) -> None:
+    """Name this process in `ps`. On macOS that uses system libraries, which crash in a fork."""
+    if sys.platform != "darwin":
+        from setproctitle import setproctitle  # even importing it does
+
+        setproctitle(title)
 
 
 def adopt_orphans() -> None:
@@ -88,6 +98,31 @@ def _boot_time_error() -> float:
     if sys.platform != "linux":
         return 0
     return float(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time())
+
+
+def stop_trees(pids: Iterable[int], seconds: float | None = None) -> None:
+    """Send SIGTERM to processes and all below them, and kill those that are left after a while.
+
+    By default that is three fifths of the grace, which leaves the rest for the step's own code.
+    """
+    family = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            family += [root := psutil.Process(pid), *_descendants(root)]
+    for process in family:
+        with suppress(psutil.Error):
+            if process.name() != "bwrap":  # which would kill all that is in its sandbox at once
+                process.terminate()
+    deadline = time.monotonic() + (0.6 * limits.GRACE_SECONDS.value if seconds is None else seconds)
+    while (family := list(filter(_is_alive, family))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    kill_trees(process.pid for process in family)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def kill_trees(pids: Iterable[int]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from celery.canvas import Signature
@@ -10,6 +11,7 @@ from celery.canvas import Signature
 from duly.graph import Graph
 from duly.graph.contracts import Contract
 from duly.ledger import Launch
+from duly.policies.gates import Gate
 from duly.policies.steps import StepPolicy
 
 if TYPE_CHECKING:
@@ -26,6 +28,10 @@ class Routine(ABC):
     policy: StepPolicy
     contract: Contract
     is_async: bool
+    limits: Sequence[Gate] = ()  # its concurrency and rate, as this code has them
+    is_built_in = False  # one of duly's own, whose arguments in the graph no caller may replace
+    takes_json = False  # whether plain JSON is what it expects of its input, whatever that was
+    sends_out = False  # whether it gets its input with secrets' names in their places
 
     @abstractmethod
     def load(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any]]:
@@ -46,6 +52,12 @@ class Program(Protocol):
 
     def lanes(self, *, shared: bool) -> list[str]:
         """Return the lanes for an event loop, or for an executor that runs one step at a time."""
+
+    def limits(self) -> dict[str, dict[str, Any]]:
+        """Return each step's and flow's limits, in the form of lua/limits.lua."""
+
+    def first_steps(self, flow: str) -> list[str]:
+        """Return the steps that get a flow's input."""
 
     def compile(self, canvas: Signature[Any], attempt: Attempt) -> Graph:
         """Return the graph of a canvas that a step has returned."""

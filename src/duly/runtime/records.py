@@ -10,17 +10,36 @@ import uuid
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Generic, TypeVar
 
 from duly import limits
 from duly.errors import InvalidValue
 from duly.graph.contracts import Contract
+from duly.runtime import traffic
 from duly.runtime.attempt import Attempt, Pause
+from duly.secrets import redact, references
 
 T = TypeVar("T")
 Plan = Generator[Callable[[], Any] | tuple[Any], Any, None]
 NOTHING_SENT = (ConnectionRefusedError, socket.gaierror)
+_KEY_LENGTH = 10_000
+_UNRECORDED = "unrecorded"  # in place of a result; it is not JSON
+
+
+class _Unrecorded:
+    """Stands for a result that could not be stored. Code that ignores it goes on; any use fails."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    def _refuse(self, *_: object) -> Any:
+        raise InvalidValue(
+            f"The effect {redact(self._key)} was sent earlier, but its result could not be stored. "
+            "Have its function return plain data, or name its type with `returns=`."
+        )
+
+    __getattr__ = __getitem__ = __iter__ = __bool__ = __eq__ = __str__ = __len__ = _refuse
 
 
 @lru_cache(maxsize=256)
@@ -28,7 +47,7 @@ def _contract(returns: Any) -> Contract:
     def result() -> None: ...
 
     result.__annotations__ = {} if returns is None else {"return": returns}
-    return Contract("the function", result)
+    return Contract("the function (see `returns=`)", result)
 
 
 @dataclass
@@ -38,14 +57,22 @@ class Kept(Generic[T]):
     fn: Callable[[], Any]
     returns: Any
 
+    def __post_init__(self) -> None:
+        if len(self.key) > _KEY_LENGTH or self.key != self.key.encode(errors="ignore").decode():
+            raise InvalidValue(
+                f"{self.key[:40]!a} cannot be a key. Use valid Unicode of up to {_KEY_LENGTH:,} "
+                "characters, such as a digest."
+            )
+
     def plan(self) -> Plan:
         raise NotImplementedError
 
     @property
     def contract(self) -> Contract:
         if self.returns is None:
+            function = self.fn.func if isinstance(self.fn, partial) else self.fn
             with suppress(NameError, TypeError):
-                self.returns = typing.get_type_hints(self.fn).get("return")
+                self.returns = typing.get_type_hints(function).get("return")
         return _contract(self.returns)
 
     def stored(self, text: bytes) -> tuple[Any]:
@@ -59,7 +86,7 @@ class Checkpoint(Kept[T]):
         text = desk.recall(claim, self.key)
         if text is None:
             text = self.contract.dump_output((yield self.fn))
-            desk.checkpoint(claim, self.key, text)
+            desk.checkpoint(claim, self.key, self.attempt.as_stored(text))
         yield self.stored(text)
 
 
@@ -70,7 +97,9 @@ class Effect(Kept[T]):
     not_sent: tuple[type[BaseException], ...]
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._token = uuid.uuid4().hex
+        traffic.count_sends()
 
     def plan(self) -> Plan:
         if self.attempt.on_guarded:
@@ -81,25 +110,29 @@ class Effect(Kept[T]):
             reply = self._tell("intend", resend=True) if found is None else self._record(found)
         if reply["outcome"] == "held":
             reason = "held since a restore, until that is approved in the inbox"
-            raise Pause(outcome="doubt", reason=reason, delay=5000)
+            raise Pause(outcome="doubt", reason=reason, delay=250, awaits=self.key)
         if reply["outcome"] == "sending":
-            reason = f"waiting while another step sends {self.key}"
-            raise Pause(outcome="doubt", reason=reason, delay=1000)
+            reason = f"waiting while another step sends {redact(self.key)}"
+            raise Pause(outcome="doubt", reason=reason, delay=250, awaits=self.key)
         if reply["outcome"] == "unknown":
-            reason = f"the effect {self.key} may or may not have been sent"
+            reason = f"the effect {redact(self.key)} may or may not have been sent"
             raise Pause(outcome="doubt", reason=reason, effect=self.key)
         if reply["outcome"] == "go":
+            sends = self.attempt.sends
             try:
                 result = yield self.fn
             except BaseException as error:
-                if self._proves_unsent(error):
+                if self._proves_unsent(error, silent=self.attempt.sends == sends):
                     self._tell("unsent")
                 raise
-            reply = self._record(result)
+            if (reply := self._record(result))["result"] == _UNRECORDED:
+                yield (result,)
         elif reply["entry"] != self.attempt.claim.entry:
             run = reply["entry"].partition(" ")[2]
             self.attempt.log.add("info", f"{self.key} was not sent again: run {run} has sent it")
-        yield self.stored(reply["result"].encode())
+        if reply["result"] == _UNRECORDED:
+            yield (_Unrecorded(self.key),)
+        yield self.stored(references.reveal(reply["result"].encode()))
 
     def _record(self, result: Any) -> Any:
         try:
@@ -107,19 +140,24 @@ class Effect(Kept[T]):
             limits.VALUE_BYTES.check(len(text), "The result")
         except InvalidValue as error:
             # It was sent all the same, and that matters more than what it returned.
-            self.attempt.log.add("warning", f"{self.key} is recorded as sent, with None. {error}")
-            text = b"null"
-        return self._tell("done", result=text.decode())
+            self.attempt.log.add(
+                "warning", f"{self.key} is recorded as sent, with no result. {error}"
+            )
+            return self._tell("done", result=_UNRECORDED)
+        return self._tell("done", result=self.attempt.as_stored(text).decode())
 
     def _tell(self, action: str, **more: Any) -> Any:
         desk = self.attempt.shift.desk
         return desk.effect(self.attempt.claim, self.key, self._token, action, **more)
 
-    def _proves_unsent(self, error: BaseException | None) -> bool:
-        """HTTP clients wrap a refused connection in errors of their own, so look through them."""
-        for _ in range(10):
-            if error is None or isinstance(error, self.not_sent):
-                break
+    def _proves_unsent(self, error: BaseException, *, silent: bool) -> bool:
+        """A connection that was never made is proof only if the call was `silent` until then."""
+        causes = [error]
+        while len(causes) < 10:  # HTTP clients wrap a refused connection in errors of their own
             wrapped = error.args[0] if error.args else getattr(error, "reason", None)
-            error = error.__cause__ or (wrapped if isinstance(wrapped, BaseException) else None)
-        return isinstance(error, self.not_sent)
+            if not isinstance(cause := error.__cause__ or wrapped, BaseException):
+                break
+            causes.append(error := cause)
+        if not silent and any(isinstance(cause, NOTHING_SENT) for cause in causes):
+            return False
+        return any(isinstance(cause, self.not_sent) for cause in causes)

@@ -11,8 +11,9 @@ from duly import limits
 from duly.errors import InvalidValue
 from duly.graph.contracts import dump
 from duly.ledger import values
-from duly.policies.gates import fill
+from duly.policies.gates import fields_of, fill
 from duly.runtime import sampling
+from duly.secrets import storable
 
 if TYPE_CHECKING:
     from duly.runtime.attempt import Attempt
@@ -43,7 +44,9 @@ def choose(attempt: Attempt, answer: Any) -> Report:
 def items_of(name: str, value: Any) -> list[Any]:
     """Return what an `each` is to run over, if that is a list and within the limit."""
     if not isinstance(value, list):
-        raise InvalidValue(f"{name} needs a list, and was given {to_json(value).decode()[:80]}")
+        raise InvalidValue(
+            f"{name} needs a list, and was given {storable(to_json(value).decode(), 80)}"
+        )
     limits.EACH_ITEMS.check(len(value), f"The input of {name}")
     return value
 
@@ -73,9 +76,13 @@ def _split(attempt: Attempt) -> Report:
 def _listen(attempt: Attempt) -> Report:
     value = from_json(attempt.input)
     value = values.as_one_value(*value) if attempt.is_call else value
-    names = {"value": value, "run_id": attempt.claim.run} | (
-        value if isinstance(value, dict) else {}
-    )
+    fields = value if isinstance(value, dict) else {}
+    if "value" in fields and "value" in fields_of(attempt.node.text):
+        raise InvalidValue(
+            f"In {attempt.node.text!r}, {{value}} is all that comes in, but that has a field "
+            "'value' too. For the field, write {value.value}."
+        )
+    names = fields | {"value": value, "run_id": attempt.claim.run}
     return {"outcome": "listen", "event": fill(attempt.node.text, names)}
 
 

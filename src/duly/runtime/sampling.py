@@ -23,7 +23,7 @@ def first_of_text(attempt: Attempt, text: str) -> str:
     if not (size := _size(attempt)):
         return text
     try:
-        items = from_json(text)
+        items = from_json(text.removeprefix("\ufeff"))
     except ValueError:
         items = None
     if isinstance(items, list):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from duly.ledger.work import Commit
-from duly.runtime.board import NOBODY, SILENT, Board, Sitting
+from duly.runtime.board import NOBODY, SILENT, STOPPED, Board, Sitting
 from duly.runtime.failures import timeout
 from duly.runtime.program import Program
 
@@ -28,22 +28,24 @@ def _report(sitting: Sitting, **report: object) -> Commit:
 
 
 def after_crash(executor: str, board: Board, program: Program, cause: str, how: Death) -> Burial:
-    """Charge the step that had the process when it crashed, or else all that were running.
+    """Charge a crash to the step that had the process to itself, or whose turn on the loop it was.
 
-    Suspects leave the loop to go on alone. That makes hundreds of steps queue for a few processes,
-    so it waits for a second death, and for the last that they can afford after a kill from outside.
+    Otherwise nobody knows whose it is, and all are only suspects. Those leave the loop to go on alone.
+    That makes hundreds of steps queue for a few processes, so it takes several such deaths.
     """
-    sittings, verdicts = list(board.sittings()), []
+    sittings, shared = list(board.sittings()), board.seats > 1
     # Whose turn it was at a kill is mere chance.
     culprit = [sitting for sitting in sittings if sitting.seat == board.running and how == "crash"]
+    verdicts = []
     for sitting in culprit or sittings:
         crashes = sitting.claim.crashes + 1
-        last_chance = crashes + 1 >= program.routines[sitting.step].policy.max_crashes
-        suspect = bool(culprit) or last_chance or (crashes > 1 and how != "sigkill")
-        alone = board.seats > 1 and suspect
-        verdicts.append(
-            _report(sitting, outcome="interrupted", reason=cause, charged=True, alone=alone)
-        )
+        is_last = crashes >= program.routines[sitting.step].policy.max_crashes
+        verdict: dict[str, object] = {"suspect": 4 if how == "sigkill" else 2}
+        if len(sittings) == 1:
+            verdict = {"charged": True, "alone": shared and how != "sigkill"}
+        elif culprit:  # another step's thread may have crashed in its turn, so this fails no step
+            verdict = {"charged": not is_last, "alone": True}
+        verdicts.append(_report(sitting, outcome="interrupted", reason=cause, **verdict))
     return Burial(executor, verdicts, cause, charged=not verdicts)
 
 
@@ -55,7 +57,7 @@ def after_kill(
     cause = "the process that it shared had to be killed"
     verdicts = []
     for sitting in sittings:
-        blocks = sitting.seat == board.blocker
+        blocks = sitting.seat == board.blocker or sitting.phase == STOPPED
         if is_cancelled(sitting):
             verdicts.append(_report(sitting, outcome="stopped"))
         elif sitting.deadline <= now and (blocks or board.blocker == NOBODY or len(sittings) == 1):

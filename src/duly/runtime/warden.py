@@ -5,6 +5,7 @@ is a process of its own so that it outlives `kill -9` of the worker, and cleans 
 """
 
 import logging
+import math
 import os
 import select
 import signal
@@ -16,16 +17,16 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from setproctitle import setproctitle
-
+from duly import limits
 from duly.errors import Unavailable
-from duly.ledger import Ledger, Link
+from duly.ledger import Ledger, Link, repairs
 from duly.ledger.work import BEAT, Desk
-from duly.runtime import logs, memory, processes
-from duly.runtime.attempt import Shift, current_log
-from duly.runtime.board import SILENT, Board, Sitting
+from duly.runtime import memory, processes
+from duly.runtime.attempt import Shift
+from duly.runtime.board import RUNNING, SILENT, STOPPED, STOPPING, Board, Sitting
 from duly.runtime.executor import Executor
-from duly.runtime.loop import GRACE, LoopExecutor
+from duly.runtime.loop import LoopExecutor
+from duly.runtime.output import Output
 from duly.runtime.program import Program
 from duly.runtime.silence import Silence
 from duly.runtime.verdicts import Burial, Death, after_crash, after_kill
@@ -63,10 +64,11 @@ class _Child:
 
 
 class Warden:
-    def __init__(self, url: str, program: Program, crew: Crew, worker_pid: int) -> None:
-        self._url, self._program, self._crew, self._worker_pid = url, program, crew, worker_pid
+    def __init__(self, link: Link, program: Program, crew: Crew, worker_pid: int) -> None:
+        self._link, self._program, self._crew, self._worker_pid = link, program, crew, worker_pid
         # It must never wait long for the server: time limits hold during an outage too.
-        self._ledger = Ledger(Link(url, patience=0, timeout=1.5))
+        self._ledger = Ledger(link.twin(patience=0, timeout=1.5))
+        self._has_published = False
         self._children: dict[int, _Child] = {}
         self._burials: deque[Burial] = deque()
         self._cancelling: Collection[str] = ()
@@ -79,7 +81,7 @@ class Warden:
     def serve(self) -> None:
         """Serve until told to stop: SIGTERM lets running steps finish, and SIGQUIT does not."""
         os.setsid()
-        setproctitle(f"duly warden of {self._crew.worker}")
+        processes.set_title(f"duly warden of {self._crew.worker}")
         processes.adopt_orphans()
         os.set_blocking(self._waker, False)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
@@ -105,8 +107,12 @@ class Warden:
             self._collect()
             if self._stop and not self._children:
                 return
-            self._staff()
             try:
+                if (
+                    not self._has_published
+                ):  # once, so that a worker on old code never undoes a new one's
+                    self._ledger.leases.publish_limits(self._program.limits())
+                    self._has_published = True
                 self._report()
                 if time.monotonic() >= self._next_sweep:
                     self._sweep()
@@ -114,6 +120,7 @@ class Warden:
                 self._silence.refused(time.monotonic() - began)
             except RuntimeError:  # a damaged record must not cost every worker its steps
                 logger.exception("The ledger refused this worker's report.")
+            self._staff()
             for child in list(self._children.values()):
                 self._enforce(child)
             pause = min(_TICK, max(0, self._next_sweep - time.monotonic()))
@@ -140,8 +147,29 @@ class Warden:
         for executor, about in sweep.silent.items():
             if about["host"] == processes.host_identity() and processes.group_is_dead(about["pid"]):
                 self._burials.append(Burial(executor, [], "its worker was killed", charged=True))
+        if sweep.repair:
+            repairs.mend(self._ledger.link)
+
+    def _ask_to_stop(self, child: _Child) -> None:
+        """Give a sync step its chance to tidy up. An event loop cancels its steps by itself."""
+
+        def is_due() -> bool:
+            now = time.monotonic()
+            return any(s.deadline <= now or self._is_cancelled(s) for s in child.board.sittings())
+
+        if child.board.phase(0) == RUNNING and is_due():
+            # Stopped, it cannot finish this step and start an innocent one before it is marked.
+            os.kill(child.pid, signal.SIGSTOP)
+            time.sleep(0.002)
+            if is_due():
+                child.board.set_phase(0, STOPPING)
+            os.kill(child.pid, signal.SIGCONT)
+        if child.board.phase(0) == STOPPING:
+            os.kill(child.pid, signal.SIGUSR2)
 
     def _enforce(self, child: _Child) -> None:
+        if not child.is_loop:
+            self._ask_to_stop(child)
         if self._must_die(child):
             if child.is_loop:
                 child.board.blocker = SILENT
@@ -168,13 +196,15 @@ class Warden:
             self._burials.append(Burial(child.id, [], "its worker was cut off from the ledger"))
 
     def _must_die(self, child: _Child) -> bool:
-        now, grace = time.monotonic(), GRACE if child.is_loop else 0
+        now, grace = time.monotonic(), limits.GRACE_SECONDS.value
         deadline = child.board.earliest_deadline()
         if deadline is not None:
             child.busy_at = now
         sittings = child.board.sittings() if self._cancelling else ()
         cancelled = any(map(self._is_cancelled, sittings))
         child.cancelled_at = (child.cancelled_at or now) if cancelled else None
+        if deadline is not None and child.board.has_stopped_step():
+            return True
         return any(at is not None and at + grace <= now for at in (deadline, child.cancelled_at))
 
     def _is_cancelled(self, sitting: Sitting) -> bool:
@@ -197,6 +227,8 @@ class Warden:
                 how: Death = "sigkill" if code == -signal.SIGKILL else "crash"
                 cause += ", as when memory runs out" * (how == "sigkill")
                 burial = after_crash(child.id, child.board, self._program, cause, how)
+                if not child.is_loop and child.board.phase(0) in (STOPPING, STOPPED):
+                    burial = after_kill(child.id, child.board, self._program, self._is_cancelled)
                 if code == 0 and not burial.verdicts:
                     burial.cause = None
                 else:
@@ -273,16 +305,17 @@ class Warden:
         memory.volunteer()
         board.pid, program, shared = os.getpid(), self._program, board.seats > 1
         program.on_process_start(name)
-        logs.capture(current_log, program.packages())
-        ledger = Ledger.patient(self._url)
+        ledger = Ledger(self._link.twin(patience=math.inf))  # it must keep its results
         desk = Desk(ledger.link, ledger.values, name, program.lanes(shared=shared))
         desk.on_timer = self._nudge
         about = {"worker": self._crew.worker, "worker_pid": self._worker_pid, "pid": os.getpid()}
         about["home"] = program.home
         desk.enlist(about | {"host": processes.host_identity(), "queues": program.queues})
+        output, kind = Output(program.packages()), LoopExecutor if shared else Executor
         try:
-            (LoopExecutor if shared else Executor)(Shift(program, ledger, desk), board).serve()
+            kind(Shift(program, ledger, desk), board, output).serve()
         finally:
+            output.close()
             program.on_process_end()
 
     def _nudge(self, seconds: float) -> None:

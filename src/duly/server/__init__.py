@@ -28,6 +28,7 @@ _SETTINGS = {
     "unixsocketperm": "700",
     "appendonly": "yes",
     "appendfsync": "always",
+    "aof-timestamp-enabled": "yes",  # by which aof.py tells the last write from earlier ones
     "save": "",
     "maxmemory-policy": "noeviction",
     "hash-max-listpack-value": "512",  # keeps a small run in one compact allocation
@@ -46,6 +47,11 @@ class PrivateServer:
     def of(workspace: Workspace) -> "PrivateServer":
         """Return this process's one handle on a workspace's server."""
         return PrivateServer(workspace)
+
+    @property
+    def in_use(self) -> bool:
+        """Whether this process keeps it running."""
+        return self._use is not None
 
     def listening(self) -> bool:
         with socket.socket(socket.AF_UNIX) as probe:

@@ -6,8 +6,8 @@ descriptor LOCK. While the disk has under FREE bytes left, the server refuses ne
 
 import contextlib
 import fcntl
-import glob
 import os
+import runpy
 import shutil
 import signal
 import socket
@@ -15,23 +15,7 @@ import subprocess
 import sys
 import threading
 import time
-
-
-def mend_last_write() -> None:
-    """A power cut can leave a file longer than what reached it, with zeros for the rest.
-
-    The server drops half a command by itself, but takes zeros for damage. No whole command ends in
-    one, and none of these was acknowledged.
-    """
-    for name in glob.glob("appendonlydir/*.incr.aof"):
-        with open(name, "r+b") as file:
-            size = end = file.seek(0, os.SEEK_END)
-            while end:
-                start = file.seek(max(0, end - 2**16))
-                if (end := start + len(file.read(end - start).rstrip(b"\0"))) > start:
-                    break
-            if end < size:
-                file.truncate(end)
+from pathlib import Path
 
 
 def tell(path: str, command: str) -> bool:
@@ -59,6 +43,9 @@ def watch(server: subprocess.Popen[bytes], path: str, least_free: int) -> None:
 def keep(least_free: int, command: list[str]) -> None:
     unused, guard = threading.Event(), threading.Lock()
     servers: list[subprocess.Popen[bytes]] = []
+    mend = runpy.run_path(str(Path(__file__).with_name("aof.py")))[
+        "mend"
+    ]  # duly is not on the path
 
     def stop_when_unused() -> None:
         fcntl.flock(os.open("users.lock", os.O_RDWR), fcntl.LOCK_EX)
@@ -81,7 +68,7 @@ def keep(least_free: int, command: list[str]) -> None:
             with guard:
                 if unused.is_set():
                     return
-                mend_last_write()
+                mend(Path("appendonlydir"))
                 servers[:] = [subprocess.Popen(command, pass_fds=[lock.fileno()])]
             with contextlib.suppress(OSError):  # a full disk
                 lock.truncate(0)

@@ -26,7 +26,7 @@ from duly.runtime.context import current_attempt, current_run
 from duly.secrets import storable
 from duly.stages import findings
 from duly.stages.capsules import Capsule, current_capsule
-from duly.stages.occasion import Occasion
+from duly.stages.occasion import Occasion, used_a_model
 
 STEP = findings.VERIFY
 _CLOCKS_DIFFER = 2  # seconds, by which a file's time may trail the clock
@@ -128,7 +128,8 @@ class _Trial:
 
     def unique(self, window: float) -> str | None:
         """Spacing and the order of keys make no output new. Saying nothing twice is no repeat."""
-        if is_silent(output := self.output):
+        from_model = used_a_model(self.occasion.ledger, self.occasion.run)
+        if is_silent(output := self.output, from_model=from_model):
             return None
         same = " ".join(output.split()) if isinstance(output, str) else output
         digest = hashlib.sha256(json.dumps(same, sort_keys=True).encode()).hexdigest()[:32]

@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 
 from duly.celery import registry
 from duly.ledger import Ledger, Record
+from duly.policies.prompts import PROMPT_ARGUMENT
 from duly.runtime.context import current_attempt
 from duly.workspace import Workspace
 
@@ -26,6 +27,12 @@ def stage_of(ledger: Ledger, run: Record, step: str) -> Record | None:
     found = [str(number) for number in graph.walk() if graph.positions[number].node.step == step]
     records = ledger.history.fields(run["id"], "step", found).values() if found else ()
     return next((record for record in records if record["state"] == "succeeded"), None)
+
+
+def used_a_model(ledger: Ledger, run: Record) -> bool:
+    """Whether a run's output may be a model's words, which are read more loosely than a program's."""
+    nodes = (position.node for position in ledger.graphs.load(run["graph"]).positions)
+    return "spend" in run or any(PROMPT_ARGUMENT in node.kwargs for node in nodes)
 
 
 @dataclass

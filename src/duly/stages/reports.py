@@ -17,10 +17,10 @@ from duly.ledger.spend import Total
 from duly.policies.durations import in_words
 from duly.policies.prompts import with_slot
 from duly.policies.silence import is_silent
-from duly.runtime.context import current_attempt, current_run
+from duly.runtime.context import current_attempt
 from duly.secrets import redact
 from duly.stages import findings
-from duly.stages.occasion import STAMP, Occasion, here, stage_of
+from duly.stages.occasion import STAMP, Occasion, here, stage_of, used_a_model
 
 logger = logging.getLogger("duly")
 STEP, _WRITTEN = findings.REPORT, "duly.written"
@@ -41,9 +41,10 @@ class Report:
 @step(name=STEP)
 def report(tz: str, path: str | None = None) -> dict[str, Any] | None:
     """Return what makes the report out of the step's input, so that no text is stored twice."""
-    if is_silent(output := current_run().value):
+    occasion, claim = Occasion.current(tz), current_attempt().claim
+    output = occasion.ledger.values.shown(claim.run, claim.input)
+    if is_silent(output, from_model=used_a_model(occasion.ledger, occasion.run)):
         return None
-    occasion = Occasion.current(tz)
     usual = f"reports/{occasion.run['name']}/{occasion.slot:{STAMP}}.md"
     wanted = Path(with_slot(path, occasion.slot) if path else usual).expanduser()
     footer = _footer(occasion) if wanted.suffix.lower() in _MARKDOWN else None
@@ -66,11 +67,13 @@ def of(ledger: Ledger, run: str) -> Report | None:
     stage = stage_of(ledger, ledger.runs.get(run) | {"id": run}, STEP)
     if not stage or not (made := ledger.values.read(run, stage["output"])):
         return None
-    return Report(_text(ledger.values.read(run, stage["input"]), made), made["path"], made["host"])
+    return Report(_text(ledger.values.shown(run, stage["input"]), made), made["path"], made["host"])
 
 
 def as_text(output: Any) -> str:
-    return output if isinstance(output, str) else json.dumps(output, indent=2, ensure_ascii=False)
+    if isinstance(output, str):
+        return output.removeprefix("\ufeff")
+    return json.dumps(output, indent=2, ensure_ascii=False)
 
 
 def _text(output: Any, made: dict[str, Any]) -> str:

@@ -20,7 +20,7 @@ from duly.celery.tasks import AnyTask
 from duly.delivery.mute import STAGES, MuteCourier, Sent
 from duly.errors import DulyError, UsageError
 from duly.jobs.job import find_flow
-from duly.ledger import Ledger, Link, Record, keys
+from duly.ledger import Ledger, Link, Record, keys, repairs
 from duly.ledger.runs import Runs
 from duly.ledger.work import Commit, Desk
 from duly.operations import inbox
@@ -53,6 +53,7 @@ class Kit:
         )
         self.ledger = Ledger(Link(url or "redis://fakeredis", pool=pool, clock=lambda: self._now))
         self.ledger.runs = _DrivenRuns(self.ledger, self.settle)
+        self.ledger.values.redacts = False
         self._stand_ins: dict[str, Callable[..., Any]] = {}
         self.sent: list[Sent] = []
         """The messages that `deliver` would have sent, in order."""
@@ -129,9 +130,10 @@ class Kit:
         """Run all that can run, skipping ahead through sleeps, backoff and rate limits."""
         for _ in range(_MOST_SKIPS):
             self._work()
-            if (due := self._next_pause_end()) is None:
+            if (due := self._next_pause_end()) is not None:
+                self._now = max(self._now, due)
+            elif not repairs.mend(self.ledger.link):  # which fails a run that waits for itself
                 return
-            self._now = max(self._now, due)
         raise DulyError("The flow never stops sleeping. Start it with .delay(), and use advance().")
 
     def _next_pause_end(self) -> float | None:
@@ -145,6 +147,7 @@ class Kit:
     def _work(self) -> None:
         program = CeleryProgram(self.engine, "test", [])
         program.prepare()
+        self.ledger.leases.publish_limits(program.limits())
         muted = {} if self.really_sends else {x: partial(self._deliver, x) for x in STAGES}
         for name, stand_in in (muted | self._stand_ins).items():
             program.routines[name] = _StandIn(program.routines[name], stand_in)
@@ -170,7 +173,8 @@ class Kit:
         desk.enlist({"worker": "test", "worker_pid": 0, "pid": 0, "host": "", "queues": []})
         shift, commits = Shift(program, ledger, desk), list[Commit]()
         while claims := desk.exchange(commits, room=1, streak=False):
-            commits = [Attempt(shift, claim).run(asyncio.run) for claim in claims]
+            attempts = (Attempt.of(shift, claim) for claim in claims)
+            commits = [x.run(asyncio.run) if isinstance(x, Attempt) else x for x in attempts]
         return bool(lanes or commits) or (sweep.next is not None and sweep.next <= 0)
 
 
@@ -178,7 +182,8 @@ class _StandIn(Routine):
     def __init__(self, real: Routine, function: Callable[..., Any]) -> None:
         self.name, self.policy, self.contract = real.name, real.policy, real.contract
         self.is_async = inspect.iscoroutinefunction(function)
-        self._real, self._function = real, function
+        self.limits, self.takes_json, self.sends_out = real.limits, real.takes_json, real.sends_out
+        self.is_built_in, self._real, self._function = real.is_built_in, real, function
 
     def load(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any]]:
         return self._real.load(attempt)

@@ -8,6 +8,7 @@ import uvicorn
 
 from duly.operations.deployment import Deployment
 from duly.operations.processes import address
+from duly.secrets import log_records
 from duly.web.app import App, Site
 
 
@@ -34,6 +35,7 @@ def run(
 
 
 def _server(deployment: Deployment, listener: socket.socket, hooks_only: bool) -> uvicorn.Server:
+    log_records.redact_all()
     host, port = listener.getsockname()[:2]
     config = uvicorn.Config(
         App(Site(deployment, host, port, hooks_only)),

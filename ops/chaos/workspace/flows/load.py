@@ -1,6 +1,8 @@
 """The flows of the chaos run. Each step writes down what it does, in a file that duly never sees."""
 
 import asyncio
+import json
+import math
 import os
 import secrets
 import time
@@ -13,6 +15,13 @@ from duly import approval, ask, current_run, deliver, each, flow, sleep, step
 ROOT = Path(__file__).parents[1]
 RELEASE = 0  # a rollout raises it
 _RECORDS = os.open(ROOT / "records", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+DEEP = json.loads("[" * 120 + "]" * 120)
+AWKWARD = {
+    "": [math.inf, -math.inf, 1e308, 10**400, [], {}, "", "\0"],
+    "@value:x": "$[",
+    "deep": DEEP,
+}
+IMPOSSIBLE = ["\ud800", 10**5000, json.loads("[" * 300 + "]" * 300), {1: "a", "1": "b"}, object()]
 tough = step(max_crashes=1000)
 
 
@@ -113,7 +122,37 @@ def note_slot() -> str:
     return ran()
 
 
+@tough
+def give_awkward(given: str) -> tuple[str, dict]:
+    current_run().progress(math.nan, math.inf, "\0\ud800")
+    print("\0\ud800")
+    return ran(given), AWKWARD
+
+
+@tough
+def take_awkward(given: tuple[str, dict]) -> str:
+    if given[1] != AWKWARD:
+        record("changed", current_run().id)
+    return ran(given[0])
+
+
+@tough
+def give_impossible(given: str):
+    return IMPOSSIBLE[int(current_run().id.rpartition("-")[2]) % len(IMPOSSIBLE)]
+
+
+@tough
+def fail_until_mended(given: str) -> str:
+    if not (ROOT / "mended" / current_run().id).exists():
+        raise LookupError("A person has yet to mend it.")
+    return ran(given)
+
+
 FLOWS = [
+    flow("awkward", begin.s() | give_awkward.s() | take_awkward.s()),
+    flow("impossible", begin.s() | give_impossible.s() | join.s()),
+    flow("cancelled", hold.s() | chord([slow.s(0.3), slow_async.s(0.3)], join.s()) | sleep(0.3)),
+    flow("retried", begin.s() | fail_until_mended.s() | follow.s()),
     flow("chain", begin.s() | follow.s() | follow.s()),
     flow("chord", begin.s() | chord([follow.s(), slow_async.s(0.01)], join.s())),
     flow("fan", begin.s() | spread.s() | each(follow.s(), limit=2) | join.s()),

@@ -27,8 +27,10 @@ from duly.ledger.values import as_one_value
 from duly.ledger.work import Claim
 from duly.policies.base import explain
 from duly.policies.models import Provider
+from duly.policies.reasoning import without_reasoning
 from duly.runtime import commands, processes
 from duly.runtime.context import current_attempt
+from duly.secrets import redact
 
 RUNNERS: dict[str, Any] = {"claude": claude, "openclaw": openclaw}
 _LEAST_USD = 0.01
@@ -124,7 +126,7 @@ def _run(
 def _report(
     ending: commands.Ending, reply: dict[str, Any] | None, runner: str, label: str
 ) -> Report:
-    told = ending.complaint or ending.output.strip()[-500:] or "it printed nothing"
+    told = ending.complaint or redact(ending.output).strip()[-500:] or "it printed nothing"
     failure = f"it {processes.describe_exit(ending.status)}: {told}"
     if reply is None:
         return Report(
@@ -137,7 +139,9 @@ def _report(
 
 def _json_in(output: str, is_report: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
     """Return the last report that begins a line: plugins and hooks may print around it."""
-    for start in reversed([found.start() for found in re.finditer(r"(?m)^[{\[]", output)]):
+    for start in reversed(
+        [found.start(1) for found in re.finditer(r"(?m)^\ufeff?([{\[])", output)]
+    ):
         with suppress(ValueError):
             value = json.JSONDecoder().raw_decode(output, start)[0]
             # Set to be verbose, Claude Code prints all of its messages, and the result last.
@@ -169,6 +173,8 @@ def _output(report: Report, runner: str, returns: TypeAdapter[Any] | None) -> An
     if report.error:
         raise AgentFailed(f"{runner} failed: {report.error}")
     try:
-        return returns.validate_json(json.dumps(report.output)) if returns else report.output
+        if returns:
+            return returns.validate_json(json.dumps(report.output))
+        return without_reasoning(report.output) if isinstance(report.output, str) else report.output
     except ValidationError as error:
         raise AgentFailed(f"{runner} gave no valid answer: {explain(error, 'returns')}") from None

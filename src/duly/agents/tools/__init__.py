@@ -22,6 +22,7 @@ async def offered(
         """Run a shell command in the job's folder, and return what it prints."""
         line = f"exec 2>&1\n{command}"
         ending = await commands.arun(prompt.command(line, root, stdin="", inherit_secrets=False))
+        ending.check_size("It")
         return ending.output + f"\n[exit status {ending.status}]" * bool(ending.status)
 
     if not prompt.tools and not functions:

@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from duly.agents import bounds
+from duly.secrets import redact
 
 _PAGE = 50_000  # characters
 
@@ -24,7 +25,11 @@ class Folder:
             return "\n".join(sorted(x.name + "/" * x.is_dir() for x in target.iterdir()))
         if not target.is_file():  # opening a pipe would never return
             raise FileNotFoundError(f"there is no file {path}")
-        with target.open(encoding="utf-8", errors="replace") as file:
+        if bounds.is_within(target, (self.workspace / "policies").resolve()):
+            text = target.read_text(encoding="utf-8", errors="replace")
+            if redact(text) != text:
+                raise PermissionError(f"{path} holds a secret, and is closed to tools")
+        with target.open(encoding="utf-8", errors="backslashreplace", newline="") as file:
             for skipped in range(0, offset, _PAGE):
                 if not file.read(min(_PAGE, offset - skipped)):
                     break

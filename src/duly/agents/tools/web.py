@@ -10,7 +10,7 @@ import httpx2
 
 from duly.agents.loading import loaded
 
-_REDIRECTS, _BYTES, _SECONDS = 5, 100_000, 30
+_REDIRECTS, _BYTES, _SECONDS = 5, 99_000, 30
 _NAT64 = ip_network("64:ff9b::/96")
 
 

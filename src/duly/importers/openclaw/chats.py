@@ -21,6 +21,5 @@ def channel_for(delivery: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
     if "thread-id" in given and chat not in _WITH_THREADS:
         return None
     flags = shlex.join(f"--{flag}={value}" for flag, value in given.items())
-    # It may fail after it has sent. With a timeout's status, a person decides on a second try.
-    command = f'openclaw message send {flags} --message="$(cat)" || exit 124'
+    command = f'openclaw message send {flags} --message="$(cat)"'
     return f"{chat}-{fingerprint(flags)[:6]}", {"command": command, "quiet": True}

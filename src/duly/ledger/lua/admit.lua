@@ -101,6 +101,7 @@ local function describe(key, record, event)
 end
 
 local function admit_event(event, route)
+  check_numbers(event)
   local key = 'duly:arrival:' .. route.hook .. ' ' .. event.id
   local text = call('HGET', key, 'record')
   local record = text and cjson.decode(text) or {}
@@ -131,7 +132,8 @@ local answers = {}
 for index, event in ipairs(request.events) do
   if budget < 500 then break end
   budget = budget - 2
-  answers[index] = admit_event(event, routes[event.route])
+  local done, answer = pcall(admit_event, event, routes[event.route])
+  answers[index] = done and answer or { outcome = 'failed', why = message_of(answer) }
   if event.staged then call('UNLINK', event.staged) end
 end
 for _, route in ipairs(routes) do

@@ -46,6 +46,7 @@ local function claim(step)
     run.id, run.name, run.slot or false, step.graph, step.address, step.attempt, step.input,
     step.called or false, step.retries or 0, step.crashes or 0, step.era or 0,
     step.token or false, run.token or false, careful and true or false, step.cleanup ~= nil,
+    step.passed or 0,
   }
 end
 
@@ -62,7 +63,8 @@ local function claim_fresh(first)
     if known[lane] == nil then known[lane] = call('ZSCORE', knows, lane) and true end
     local own = step.deferred or step.count or step.token -- these keep their place in line
     if room > 0 and not own and known[lane] and may_join(step, lane) then
-      if take(step, lane) then claim(step) end
+      local done, taken = isolated(step.run.id, take, step, lane)
+      if done and taken then claim(step) end
     else
       fresh[kept], kept = step, kept + 1
     end

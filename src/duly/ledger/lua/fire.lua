@@ -38,14 +38,16 @@ for _, firing in ipairs(request.firings) do
     local name = firing.runs[1].name
     local paused, resumed = is_paused(name, firing.paused), call('HGET', 'duly:resumed', name)
     for index, spec in ipairs(firing.runs) do
-      -- A backfill, or the host's own cron, may have been first.
-      local new = not load_run(spec.id) and not slot_is_archived(spec)
-      if new and (paused or spec.slot <= (tonumber(resumed) or 0)) then
-        record_paused(spec, firing.runs[index + 1] and firing.runs[index + 1].slot or firing.next)
-      elseif new then
-        fired[#fired + 1] = spec.id
-        record_slot(spec)
-      end
+      isolated(spec.id, function()
+        -- A backfill, or the host's own cron, may have been first.
+        local new = not load_run(spec.id) and not slot_is_archived(spec)
+        if new and (paused or spec.slot <= (tonumber(resumed) or 0)) then
+          record_paused(spec, firing.runs[index + 1] and firing.runs[index + 1].slot or firing.next)
+        elseif new then
+          fired[#fired + 1] = spec.id
+          record_slot(spec)
+        end
+      end)
     end
     call('ZADD', request.schedule, firing.next, firing.entry)
     call('HSET', firing.entry, 'meta', firing.meta)

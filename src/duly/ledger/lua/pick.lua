@@ -33,7 +33,7 @@ local from, to = request.after and '(' .. request.after or '-inf', (request.befo
 local page = call('ZRANGE', RUNS, from, to, 'BYSCORE', 'LIMIT', 0, request.most, 'WITHSCORES')
 for index = 1, #page, 2 do
   local read, why = pcall(consider, page[index])
-  if not read then faults[page[index]] = type(why) == 'table' and why.err or tostring(why) end
+  if not read then faults[page[index]] = message_of(why) end
 end
 if request.sound and silence > 10000 and (place == request.place or #runs > 0) then
   call('HSET', META, 'archive', request.place, 'tended', now)

@@ -14,5 +14,6 @@ if run.rewind and (run.stranded or not redo and jobs.is_spoiled(run)) then
   redo = redo or {}
   redo[run.rewind.to] = true
 end
+if outdated_state(run) then redo = unstage_state(run, redo or {}) end
 reopen(run, redo)
 return conclude({ outcome = 'retried' })

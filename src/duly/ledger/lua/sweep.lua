@@ -4,7 +4,7 @@
 -- reply:   gone        those of its executors that were given up for dead
 --          silent      {executor: about} for any that have missed a beat, for their host to look at
 --          cancelling  runs whose running steps are to be stopped
---          faults      timers that could not be fired, and why
+--          repair      whether it is this worker's turn to call repair.lua
 --          next        milliseconds until the ledger has more to do, if it has any
 
 -- When nobody has renewed, the fault is not the workers': the server was down or the host asleep.
@@ -42,6 +42,13 @@ for index = 1, #late, 2 do
 end
 
 local on_time = {}
+
+-- Whether an effect cannot be asked about yet: another step is sending it, or a restore holds it.
+local function is_busy(effect)
+  local intent = cjson.decode(call('GET', 'duly:effect:' .. effect) or '{}')
+  if intent.result then return false end
+  return on_hold() or intent.token and holds(load_entry(intent.entry), intent.executor, intent.attempt)
+end
 
 function on_time.timer(step)
   if step.node == START then starters.start(step) else ready(step) end
@@ -82,12 +89,13 @@ local function fire(entry)
   local step = load_entry(entry)
   local wait = step and step.wait
   if not wait then return end
+  if step.awaits and is_busy(step.awaits) then return set_timer(entry, now + 250) end
+  step.awaits = nil
   unpark(step)
   if live(step) then on_time[wait](step) else abandon(step) end
   review(step.run)
 end
 
-local faults = {}
 for _, entry in ipairs(call('ZRANGEBYSCORE', TIMERS, '-inf', now, 'LIMIT', 0, 250)) do
   if budget <= 0 then break end
   budget = budget - 1
@@ -95,8 +103,12 @@ for _, entry in ipairs(call('ZRANGEBYSCORE', TIMERS, '-inf', now, 'LIMIT', 0, 25
   if due and due <= now then
     call('ZREM', TIMERS, entry)
     -- Every worker's heartbeat comes through here, so one damaged record must not end it.
-    local fired, why = pcall(fire, entry)
-    if not fired then faults[entry] = type(why) == 'table' and why.err or tostring(why) end
+    -- The runs behind a gate's or an event's timer are left to repair.lua.
+    if string.find(entry, '^gate ') or string.find(entry, '^event ') then
+      pcall(fire, entry)
+    else
+      isolated(run_in(entry), fire, entry)
+    end
   end
 end
 
@@ -108,4 +120,7 @@ end
 shelve()
 local first = call('ZRANGE', TIMERS, 0, 0, 'WITHSCORES')
 local next = call('EXISTS', 'duly:lane:' .. OWN_LANE) == 1 and 0 or first[2] and first[2] - now
-return conclude({ gone = gone, silent = silent, cancelling = call('SMEMBERS', CANCELLING), next = next, faults = faults })
+local repair = call('EXISTS', OPEN) == 1 and math.abs(now - (call('HGET', META, 'repaired') or 0)) >= 1000
+if repair then call('HSET', META, 'repaired', now) end
+local cancelling = call('SMEMBERS', CANCELLING)
+return conclude({ gone = gone, silent = silent, cancelling = cancelling, next = next, repair = repair })

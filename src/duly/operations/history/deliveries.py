@@ -67,7 +67,7 @@ def unsent(ledger: Ledger, run: Record) -> list[dict[str, Any]]:
     """Return what a shadow run would have sent, and its children."""
     steps = ledger.history.fields(run["id"], "step", [*ledger.spend.checkpoints(run["id"], UNSENT)])
     in_order = sorted(steps.values(), key=lambda step: step.get("ended", 0))
-    found = [ledger.values.read(run["id"], step.get("output")) or [] for step in in_order]
+    found = [ledger.values.shown(run["id"], step.get("output")) or [] for step in in_order]
     for child in ledger.history.records(list(ledger.spend.children(run["id"]).values())):
         found.append(unsent(ledger, child))
     return [message for messages in found for message in messages]

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pydantic_core import to_json
+
 from duly.errors import NotFound
 from duly.ledger import Ledger, Record
 from duly.ledger.previews import Preview, Previews
@@ -97,13 +99,13 @@ def step(ledger: Ledger, run: str, address: str) -> StepDetails:
 
 
 def whole_value(ledger: Ledger, run: Record, address: str | None, which: str) -> bytes:
-    """Return the input or the output of a run, or of one of its steps, as JSON."""
+    """Return the input or the output of a run, or of one of its steps, as JSON without its secrets."""
     holder = (
         ledger.history.fields(run["id"], "step", [address]).get(address, {}) if address else run
     )
     if which not in ("input", "output") or which not in holder:
         raise NotFound(f"Run {run['id']} has no {which!r} there.")
-    return ledger.values.load(run["id"], holder[which])
+    return to_json(ledger.values.shown(run["id"], holder[which]))
 
 
 def report(ledger: Ledger, run: Record) -> reports.Report | None:

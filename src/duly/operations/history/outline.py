@@ -236,8 +236,8 @@ class _Outline:
 
     def _add_details(self, row: StepView, record: Record) -> None:
         ledger = self._ledger
-        row.input = ledger.values.read(self._id, record.get("input"))
-        row.output = ledger.values.read(self._id, record.get("output"))
+        row.input = ledger.values.shown(self._id, record.get("input"))
+        row.output = ledger.values.shown(self._id, record.get("output"))
         row.history = attempts_of(ledger, self._id, row.address, record)
 
 

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from duly import limits
-from duly.errors import DulyError, NotFound, UsageError, suggest
+from duly.errors import DulyError, InvalidValue, NotFound, UsageError, suggest
 from duly.ledger import Ledger, Record
 from duly.ledger.browse import Cursor
 from duly.ledger.work import split_address
@@ -198,6 +198,8 @@ def emit(ledger: Ledger, event: str, payload: Any = None) -> int:
     """Record an event for `wait_for`. Return how many steps it woke at once."""
     from duly.graph.contracts import dump
 
+    if not isinstance(event, str) or not event:
+        raise InvalidValue(f"An event's name is text, and not {type(event).__name__} or empty.")
     text = dump(payload, "The payload")
     limits.EVENT_BYTES.check(len(text), "The payload")
     return ledger.runs.emit(event, text)

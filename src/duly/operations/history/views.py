@@ -10,6 +10,7 @@ from duly.errors import worded
 from duly.ledger import Ledger, Record
 from duly.ledger.spend import Total
 from duly.operations.history.deliveries import DeliveryView, delivery_of
+from duly.secrets import redact
 
 ENDED = ("succeeded", "skipped", "failed", "cancelled")
 STATES = ("queued", "running", "waiting", *ENDED)
@@ -96,7 +97,7 @@ def summary(ledger: Ledger, run: Record, *, values: bool = True) -> RunView:
         traceback=traceback,
         cost_usd=spent.cost,
         tokens=spent.tokens,
-        reason=run.get("reason") or _why_it_waits(ledger, run),
+        reason=redact(run.get("reason", "")) or _why_it_waits(ledger, run),
         archived="archived" in run,
         created_at=moment(run["created"]),
         started_at=moment(run.get("started")),
@@ -108,13 +109,13 @@ def summary(ledger: Ledger, run: Record, *, values: bool = True) -> RunView:
     if "unclean" in run:
         view.reason = "; ".join(filter(None, [view.reason, "an undo step or error handler failed"]))
     if values:
-        view.input = ledger.values.read(view.id, run["input"])
-        view.output = ledger.values.read(view.id, run.get("output"))
+        view.input = ledger.values.shown(view.id, run["input"])
+        view.output = ledger.values.shown(view.id, run.get("output"))
     return view
 
 
 def error_of(ledger: Ledger, run: str, value: str | None) -> tuple[str | None, str | None]:
-    if not (error := ledger.values.read(run, value)):
+    if not (error := ledger.values.shown(run, value)):
         return None, None
     return worded(error), error.get("traceback")
 
@@ -127,7 +128,7 @@ def _why_it_waits(ledger: Ledger, run: Record) -> str | None:
 
 
 def wait_of(step: Record) -> str:
-    reason = str(step.get("reason", ""))
+    reason = redact(step.get("reason", ""))
     if step.get("wait") == "person":
         kind = "approval" if step["asks"] == "approval" else "a decision"
         return f"waiting for {kind} in the inbox: {reason}"

@@ -17,8 +17,6 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from setproctitle import setproctitle
-
 from duly.runtime import processes
 from duly.workspace import environment_as_given
 
@@ -91,7 +89,7 @@ def _become(
     processes.end_with_parent(signal.SIGTERM)
     os.chdir(folder)
     _keep_only(output, files)
-    setproctitle(" ".join(command))  # first: it finds its room by way of the environment
+    processes.set_title(" ".join(command))  # first: it finds its room by way of the environment
     if duly is None:
         os.execve(sys.executable, [sys.executable, "-m", *command], environment)
     os.environ.clear()

@@ -7,7 +7,7 @@ import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
-from duly.errors import DefinitionError, DulyError
+from duly.errors import DefinitionError, DulyError, Unavailable
 from duly.ledger.link import without_secrets
 from duly.operations.deployment import Deployment
 from duly.operations.processes.children import Child
@@ -49,6 +49,7 @@ def _try(deployment: Deployment) -> Survey | None:
 
 
 def _answer(file: int, here: Deployment) -> None:
+    from duly.jobs.publisher import check_owner
     from duly.operations.processes.queues import queues_in_use
     from duly.operations.start import schemas
 
@@ -57,6 +58,9 @@ def _answer(file: int, here: Deployment) -> None:
             schemas.write(here.workspace.private())
     on = [job for job in here.catalogue.jobs.values() if not job.lacks]
     scheduled, off = sum(job.policy.is_scheduled for job in on), len(here.catalogue.jobs) - len(on)
+    if not here.uses_private_server:
+        with suppress(Unavailable):  # the scheduler looks again
+            check_owner(here.engine, here.catalogue)
     ledger = without_secrets(here.ledger.link.url)
     found = Survey(queues_in_use(here), scheduled, off, here.engine.broken, ledger)
     os.write(file, json.dumps(asdict(found)).encode())

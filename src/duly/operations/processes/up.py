@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from duly.errors import DulyError
+from duly.identity import PRIVATE
 from duly.operations.deployment import Deployment
 from duly.operations.processes import address, sign_in, status
 from duly.operations.processes.reloader import Reloader
@@ -32,6 +33,7 @@ def up(
     with _alone(deployment), ExitStack() as stack:
         unloadable.forget(deployment.workspace)  # the cause may have been outside the file
         found = survey(deployment)
+        deployment.ledger.link.check_for_work()
         server = status.status(deployment.ledger).server
         stack.callback(deployment.leave_server)
         say(f"ledger: {server['version']} at {server['url']}")
@@ -47,10 +49,13 @@ def up(
         supervisor = Supervisor(deployment, say)
         reloader = Reloader(deployment, say, found) if reload else None
 
+        is_private = deployment.uses_private_server
+
         def staff(in_use: list[str]) -> None:
             # One that dies after an edit of `.env` must come back to the ledger that the others use.
             deployment.workspace.reload_env()
-            supervisor.settings["DULY_REDIS_URL"] = deployment.workspace.outside_url() or ""
+            url = PRIVATE if is_private else deployment.workspace.outside_url() or ""
+            supervisor.settings["DULY_REDIS_URL"] = url
             for number in range(1, workers + 1):
                 supervisor.add_worker(f"worker{number}", queues or in_use, concurrency)
             supervisor.add_beat()

@@ -12,6 +12,7 @@ from duly.operations.deployment import Deployment
 from duly.operations.history.views import error_of
 from duly.policies.durations import in_words
 from duly.policies.silence import is_silent
+from duly.stages.occasion import used_a_model
 
 if TYPE_CHECKING:
     from duly.jobs.job import Job
@@ -77,9 +78,10 @@ def _empty(ledger: Ledger, job: Job, runs: list[Record]) -> tuple[list[Record], 
     done = [run for run in runs if run["state"] == "succeeded" or "worked" in run]
     silent, speaks = [], bool(job.policy.deliver or not (job.policy.command or job.policy.flow))
     for run in done:
-        output = ledger.values.read(run["id"], run.get("output"))
-        silent += [run] if is_silent(output) else []
-        speaks = speaks or not is_silent(output) or bool(output and str(output).strip())
+        output = ledger.values.shown(run["id"], run.get("output"))
+        says_nothing = is_silent(output, from_model=used_a_model(ledger, run))
+        silent += [run] if says_nothing else []
+        speaks = speaks or not says_nothing or bool(output and str(output).strip())
     skipped = [run for run in runs if run["state"] == "skipped"]
     # With a gate to go by, a run that passed it had work.
     if skipped and not speaks:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from duly.agents.prompts import Prompt, instructions, tier_of
-from duly.agents.steps import PROMPT
 from duly.graph import Graph, Node
 from duly.jobs.catalogue import Catalogue
 from duly.jobs.job import find_flow
@@ -14,6 +13,7 @@ from duly.ledger import Ledger, Record
 from duly.ledger.work import split_address
 from duly.operations.history.deliveries import delivery_of
 from duly.policies.estimates import Estimate
+from duly.policies.prompts import PROMPT_ARGUMENT
 
 _PAST_RUNS, _LOOKED_AT = 20, 100
 # What is assumed where there is neither history nor an `estimate`.
@@ -44,11 +44,15 @@ class Course:
 def is_work(node: Node) -> bool:
     """False for the stages that duly puts around the work."""
     own = node.step.startswith("duly.") and node.step not in ("duly.command", "duly.refresh_tokens")
-    return node.kind in ("step", "branch") and (PROMPT in node.kwargs or not own)
+    return node.kind in ("step", "branch") and (PROMPT_ARGUMENT in node.kwargs or not own)
 
 
 def prompt_of(node: Node) -> Prompt | None:
-    return Prompt.model_validate(node.kwargs[PROMPT]) if PROMPT in node.kwargs else None
+    return (
+        Prompt.model_validate(node.kwargs[PROMPT_ARGUMENT])
+        if PROMPT_ARGUMENT in node.kwargs
+        else None
+    )
 
 
 class Parts:
@@ -89,7 +93,10 @@ class Parts:
 
     def _estimate(self, job: str, graph: Graph) -> Course:
         given, parts = self._given(job), {n: Part() for n in range(len(graph.positions))}
-        work, asking = len(self._work[job]), sum(PROMPT in x.kwargs for x in self._work[job])
+        work, asking = (
+            len(self._work[job]),
+            sum(PROMPT_ARGUMENT in x.kwargs for x in self._work[job]),
+        )
         for number, node in (
             (n, x.node) for n, x in enumerate(graph.positions) if x.role == "work"
         ):

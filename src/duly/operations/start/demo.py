@@ -23,7 +23,7 @@ _JOB = '[stdlib-audit]\nevery = "2s"\nflow = "stdlib-audit"\n'
 
 
 def demo(say: Say, narrate: Callable[[Iterable[list[StepView]]], None]) -> None:
-    os.environ.pop("DULY_REDIS_URL", None)  # it must leave nothing in a real ledger
+    os.environ["DULY_REDIS_URL"] = "private"  # it must leave nothing in a real ledger
     say(f"A throwaway workspace, on {find_program()}. The data is {LIBRARY}.")
     with tempfile.TemporaryDirectory(prefix="duly-demo-") as folder, chdir(folder):
         for name, text in (

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from duly import identity
 from duly.errors import UsageError
 from duly.operations.start import schemas
 from duly.workspace import Workspace
@@ -71,6 +72,11 @@ def init(folder: Path) -> list[str]:
     """Write the files that a workspace lacks, and return their names. None is overwritten."""
     written = []
     try:
+        # One that is in use gets no id, since its hosts would each be given another.
+        if not Workspace.is_at(folder) and not (folder / identity.FILE).exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            identity.create(folder)
+            written.append(identity.FILE)
         skill = Path(__file__).with_name("SKILL.md").read_text(encoding="utf-8")
         for name, text in (_FILES | {"skills/duly/SKILL.md": skill}).items():
             path = folder / name

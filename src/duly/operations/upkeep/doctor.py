@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from duly.errors import DulyError
+from duly.ledger import repairs, safety
 from duly.ledger.link import without_secrets
 from duly.operations.deployment import Deployment
 from duly.operations.processes import status
@@ -15,6 +16,7 @@ from duly.operations.processes.queues import queues_in_use
 from duly.operations.schedule import jobs
 
 _SKEW_SECONDS, _LOW_DISK, _NO_DISK = 2, 2**30, 100 * 2**20
+_INSPECTION_SECONDS, _MOST_FAULTS = 5, 10
 
 
 @dataclass
@@ -62,14 +64,14 @@ def _ledger(deployment: Deployment) -> Findings:
     deployment.ledger.history.now()  # so that a server which cannot be reached is reported here
     where = without_secrets(deployment.ledger.link.url)
     if deployment.uses_private_server:
-        message = "DULY_REDIS_URL is not set, so the ledger is private: no other host shares it."
+        message = "The ledger is private: no other host shares it."
         yield Finding("ledger", "ok", message)
     elif deployment.has_private_data:
         message = (
             f"The ledger is at {where}, and an earlier, private one lies unused in .duly/data."
         )
         fix = (
-            "To bring its runs along, `DULY_REDIS_URL= duly backup` and `duly restore`. "
+            "To bring its runs along, `DULY_REDIS_URL=private duly backup` and `duly restore`. "
             "Then delete .duly/data."
         )
         yield Finding("ledger", "warning", message, fix)
@@ -122,12 +124,36 @@ def _models(deployment: Deployment) -> Findings:
                 yield Finding("providers", "error", notice["text"])
 
 
+def _risk(deployment: Deployment, name: str, check: str) -> Finding | None:
+    info, sentinels = deployment.ledger.history.server(), deployment.ledger.link.address.primary
+    for risk in safety.risks(info, has_sentinels=bool(sentinels)):
+        if risk.name == name:
+            fix = f"In redis-cli, run `{risk.command}`, and then `CONFIG REWRITE`."
+            level: Literal["warning", "error"] = "warning" if name in safety.accepted() else "error"
+            return Finding(check, level, f"The server {risk.problem}.", fix)
+    return None
+
+
+def _invariants(deployment: Deployment) -> Findings:
+    faults, whole = repairs.inspect(deployment.ledger.link, _INSPECTION_SECONDS)
+    for run, what in list(faults.items())[:_MOST_FAULTS]:
+        fix = "A running worker mends such a run, or fails it with the reason."
+        yield Finding("runs", "error", f"Run {run} is stuck: {what}.", fix)
+    if len(faults) > _MOST_FAULTS:
+        yield Finding("runs", "error", f"{len(faults) - _MOST_FAULTS:,} more runs are stuck.")
+    if not faults:
+        which = "Every open run" if whole else f"Each run that was read in {_INSPECTION_SECONDS} s"
+        yield Finding("runs", "ok", f"{which} has a step that is ready, running or will be woken.")
+
+
 def _persistence(deployment: Deployment) -> Findings:
     info = deployment.ledger.history.server()
     fsync = deployment.ledger.history.server_setting("appendfsync")
-    if info.get("aof_enabled") != "1":
-        message = "The append-only file is off: a restart loses runs, and repeats slots."
-        yield Finding("persistence", "error", message, "Set `appendonly yes` on the server.")
+    if risk := _risk(deployment, "no-persistence", "persistence"):
+        yield risk
+    elif info.get("aof_enabled") != "1":
+        message = "The append-only file is off, so the ledger lasts only while a replica has it."
+        yield Finding("persistence", "warning", message, "Set `appendonly yes` on each server.")
     elif info.get("aof_last_write_status", "ok") != "ok":
         yield Finding("persistence", "error", "The server cannot write its file.", "Free its disk.")
     elif fsync != "always":
@@ -148,12 +174,9 @@ def _persistence(deployment: Deployment) -> Findings:
 
 def _eviction(deployment: Deployment) -> Findings:
     info = deployment.ledger.history.server()
-    policy, most = info.get("maxmemory_policy"), int(info.get("maxmemory", 0))
-    if policy != "noeviction":
-        message = f"maxmemory-policy is {policy}: a full server would drop parts of the ledger."
-        yield Finding(
-            "eviction", "error", message, "Set `maxmemory-policy noeviction` on the server."
-        )
+    most = int(info.get("maxmemory", 0))
+    if risk := _risk(deployment, "eviction", "eviction"):
+        yield risk
     elif most > 1 and int(info["used_memory"]) > 0.8 * most:  # 1 stands for a full disk
         message = "The server has used over 80% of its maxmemory, and will refuse new runs at 100%."
         yield Finding("eviction", "warning", message, "Raise `maxmemory`.")
@@ -228,6 +251,7 @@ _CHECKS: dict[str, Callable[[Deployment], Findings]] = {
     "models": _models,
     "persistence": _persistence,
     "eviction": _eviction,
+    "runs": _invariants,
     "workers": _workers,
     "beat": _beat,
     "restore": _restore,

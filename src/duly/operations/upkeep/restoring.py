@@ -18,7 +18,7 @@ from pydantic import AwareDatetime, BaseModel, Field
 from duly.archive import writing
 from duly.archive.writer import sync_folders
 from duly.errors import DulyError, UsageError
-from duly.ledger import Ledger, Link, keys, snapshots
+from duly.ledger import Ledger, Link, keys, snapshots, spend_copy
 from duly.ledger.work import LEASE
 from duly.operations import inbox
 from duly.operations.deployment import Deployment
@@ -48,13 +48,17 @@ def restore(deployment: Deployment, file: Path, *, replace: bool = False) -> Res
     """Nothing is changed until the whole backup has been read."""
     ledger = deployment.ledger
     ledger.link.restoring = True
+    ledger.link.check_for_work()
     _check_target(ledger, replace)
     with tempfile.TemporaryDirectory(dir=deployment.workspace.private()) as folder:
         manifest = _unpack(file, Path(folder))
         with scratch.serving(Path(folder, LEDGER), manifest.database) as url:
             source = Ledger(Link(url, timeout=120))
             snapshots.check_fit(source.link, ledger.link)
-            restored = _hold(source, manifest.taken_at, ledger.history.now())
+            now = ledger.history.now()
+            snapshots.mark(source.link, ledger.link, now - manifest.taken_at.timestamp())
+            spend_copy.carry(source.link, ledger.link, deployment.workspace.private() / "spend")
+            restored = _hold(source, manifest.taken_at, now)
             if ledger.archive.folder and manifest.archive:
                 _merge(Path(folder, ARCHIVE), ledger.archive.folder)
             _add_missing(Path(folder, REPORTS), deployment.workspace.root / REPORTS)
@@ -108,13 +112,12 @@ def _reading(file: Path) -> Iterator[None]:
 
 
 def _hold(source: Ledger, taken: datetime, now: float) -> Restored:
-    snapshots.mark(source.link, now - taken.timestamp())
     unfinished = Counter(run["name"] for run in source.history.opened(0, float("inf")))
     cursors = source.jobs.cursors(sorted(source.jobs.published()))
     due = {job: datetime.fromtimestamp(at, UTC) for job, at in cursors.items() if 0 < at <= now}
     text = (
-        f"The ledger was restored to {taken:%Y-%m-%d %H:%M:%S} UTC, and knows of nothing that was "
-        f"done since. Unfinished runs may repeat steps and effects: {_some(unfinished)}. Jobs may "
+        f"The ledger was restored to {taken:%Y-%m-%d %H:%M:%S} UTC, and knows of no run that was "
+        f"made or went on since. Unfinished runs may repeat steps and effects: {_some(unfinished)}. Jobs may "
         f"repeat slots: {_some({job: f'from {at:%Y-%m-%d %H:%M}' for job, at in due.items()})}. "
         "Cancel the runs and pause the jobs that must not; until this is approved, those runs, "
         "all schedules and all effects wait."

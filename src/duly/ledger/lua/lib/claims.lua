@@ -52,18 +52,15 @@ end
 local function reclaim(executor, settle, spare)
   local held, spared = 'duly:held:' .. executor, false
   for _, entry in ipairs(call('SMEMBERS', held)) do
-    local step = load_entry(entry)
-    local mine = step and holds(step, executor, step.attempt)
-    if mine and spare and spare(step) then
-      spared = true
-    else
-      call('SREM', held, entry)
-      if mine then
-        let_go(step)
-        settle(step)
-        review(step.run)
-      end
-    end
+    local done, kept = isolated(run_in(entry), function()
+      local step = load_entry(entry)
+      if not step or not holds(step, executor, step.attempt) then return false end
+      if spare and spare(step) then return true end
+      let_go(step)
+      settle(step)
+      review(step.run)
+    end)
+    if done and kept then spared = true else call('SREM', held, entry) end
   end
   return spared
 end
@@ -71,6 +68,21 @@ end
 local function dismiss(executor)
   call('ZREM', LEASES, executor)
   call('DEL', 'duly:executor:' .. executor, 'duly:knows:' .. executor)
+end
+
+-- Return true if the flow has been given a limit while this run of it was queued. It then starts over.
+local function meets_new_limit(step)
+  local run, gates = step.run, {}
+  if run.started or run.gates or run.generation or step.address ~= '0' or step.count then return end
+  local today = limits_of(run.name)
+  for _, kind in ipairs(today and today.flow and { 'concurrency', 'rate' } or {}) do
+    if today[kind] and not string.find(today[kind].name, '{') then gates[#gates + 1] = today[kind] end
+  end
+  if #gates == 0 then return end
+  free_gates(step)
+  run.gates = gates
+  begin(run)
+  return true
 end
 
 -- Take a step off its lane. Return it if it is work for an executor and may start now.
@@ -98,7 +110,7 @@ local function take(step, lane, room)
   elseif expires and expires < now then
     abandon(step)
     halt(step, 'cancelled', step.node.name .. ' expired before it could start')
-  elseif not gates_of(step) or admit(step) then
+  elseif not meets_new_limit(step) and (not gates_of(step) or admit(step)) then
     return step
   end
 end
@@ -111,9 +123,7 @@ local function drain(lane, most, accept)
     -- Left at the head of its lane, a damaged entry would fail every executor's every request.
     local read, accepted = pcall(accept, entry)
     if not read then
-      local why = type(accepted) == 'table' and accepted.err or tostring(accepted)
-      local text = 'the step ' .. entry .. ' is damaged in Redis, and was dropped: ' .. why
-      notify('damaged:' .. lane, { kind = 'alert', name = 'ledger', text = text })
+      give_up(run_in(entry), 'its step at ' .. string.match(entry, '^%S*') .. ' is damaged: ' .. message_of(accepted))
     elseif not accepted then
       break
     end
@@ -125,7 +135,16 @@ end
 
 local function conclude(reply)
   shelve()
-  write()
+  local given_up = {}
+  for _, run in ipairs(changed) do
+    local written, why = pcall(write, run)
+    if not written then -- go back to its stored record; giving that up adds it to `changed` again
+      runs[run.id] = nil
+      if given_up[run.id] or not load_run(run.id) then error(why) end
+      given_up[run.id] = true
+      give_up(run.id, message_of(why))
+    end
+  end
   reply.timer = soonest and soonest - now
   return cjson.encode(reply)
 end

@@ -4,12 +4,8 @@
 local outcomes = {}
 
 function outcomes.done(step, commit)
-  if commit.state then
-    local staged = get_table(step.run, 'staged') or {}
-    for name, value in pairs(commit.state) do staged[name] = value end
-    step.run.staged = true
-    put(step.run, 'staged', staged)
-  end
+  local conflict = commit.state and stage_state(step, commit.state, commit.read)
+  if conflict then return fail(step, conflict) end
   if step.node.anchors and live(step) then
     local about = cjson.decode(call('HGET', 'duly:executor:' .. step.executor, 'about'))
     step.run.host, step.run.host_wait = about.home, step.node.anchors
@@ -38,7 +34,10 @@ function outcomes.retry(step, commit)
 end
 
 function outcomes.interrupted(step, commit)
-  step.alone = step.alone or commit.alone
+  -- A step that may or may not be to blame is not charged. After so many times it leaves the event
+  -- loop for a process of its own, where there is no doubt.
+  if commit.suspect then step.suspected = (step.suspected or 0) + 1 end
+  step.alone = step.alone or commit.alone or (commit.suspect and step.suspected >= commit.suspect) or nil
   interrupt(step, commit.reason, commit.charged)
 end
 
@@ -46,9 +45,12 @@ function outcomes.stopped(step)
   if live(step) then interrupt(step, 'it was stopped by a cancellation', false) else abandon(step) end
 end
 
-outcomes.unstarted = give_back
+function outcomes.unstarted(step, commit)
+  step.alone = step.alone or commit.alone
+  give_back(step)
+end
 
--- The executor has read the keys of the step's gates from its input. That was not an attempt.
+-- The executor has filled the keys of the step's gates, or knows of new ones. That was not an attempt.
 function outcomes.keyed(step, commit)
   step.gates = commit.gates
   give_back(step)
@@ -103,6 +105,7 @@ function onward.doubt(step, commit)
     step.line = HELD_CALLS
     call('ZADD', HELD_CALLS, now, step.entry)
   end
+  step.awaits = commit.awaits
   if commit.delay then return park(step, 'timer', commit.reason, now + commit.delay) end
   step.asks, step.effect = 'effect', commit.effect
   park(step, 'person', commit.reason)
@@ -126,29 +129,47 @@ local function append_lines(step, commit)
   step.lines = { step.attempt, math.max(known, commit.offset + #commit.lines) }
 end
 
+local function apply_one(executor, commit)
+  local run = load_run(commit.run)
+  local step = run and load_step(run, commit.address)
+  if not holds(step, executor, commit.attempt) then return end
+  check_numbers(commit)
+  if commit.lines then append_lines(step, commit) end
+  if not commit.outcome then
+    step.progress = commit.progress or step.progress
+    return save(step)
+  end
+  budget = budget - 1
+  let_go(step)
+  if outcomes[commit.outcome] then
+    outcomes[commit.outcome](step, commit)
+  elseif live(step) then
+    onward[commit.outcome](step, commit)
+  else
+    abandon(step)
+  end
+  review(run)
+  return step.entry
+end
+
+-- Its executor has finished with the step, and will not report on it again.
+local function drop_claim(executor, commit)
+  local step = load_entry(commit.address .. ' ' .. commit.run)
+  if not holds(step, executor, commit.attempt) then return end
+  let_go(step)
+  abandon(step)
+  review(step.run)
+end
+
 local function apply(executor, commits)
   local settled = {}
   for _, commit in ipairs(commits or {}) do
-    local run = load_run(commit.run)
-    local step = run and load_step(run, commit.address)
-    if holds(step, executor, commit.attempt) then
-      if commit.lines then append_lines(step, commit) end
-      if commit.outcome then
-        budget = budget - 1
-        settled[#settled + 1] = step.entry
-        let_go(step)
-        if outcomes[commit.outcome] then
-          outcomes[commit.outcome](step, commit)
-        elseif live(step) then
-          onward[commit.outcome](step, commit)
-        else
-          abandon(step)
-        end
-        review(run)
-      else
-        step.progress = commit.progress or step.progress
-        save(step)
-      end
+    local done, entry = isolated(commit.run, apply_one, executor, commit)
+    if done then
+      settled[#settled + 1] = entry
+    elseif commit.outcome then
+      settled[#settled + 1] = commit.address .. ' ' .. commit.run
+      pcall(drop_claim, executor, commit)
     end
   end
   call_with('SREM', 'duly:held:' .. executor, settled)

@@ -15,14 +15,31 @@ local function by_rank(one, other)
   return one.rank < other.rank or (one.rank == other.rank and one.name < other.name)
 end
 
-local function has_place(gate)
-  local places = 'duly:gate:' .. gate.name
-  if gate.per then call('ZREMRANGEBYSCORE', places, '-inf', now) end
-  return call('ZCARD', places) < gate.limit
+local limits -- by step or flow: what the workers' code says now, as limits.lua has recorded it
+
+local function limits_of(owner)
+  if limits[owner] == nil then limits[owner] = cjson.decode(call('HGET', LIMITS, owner) or 'false') end
+  return limits[owner]
 end
 
-local function is_open(gate)
-  return has_place(gate) and call('EXISTS', 'duly:line:' .. gate.name) == 0
+-- Return a gate's number of places and its window, which may have changed since its run began.
+local function size_of(gate, run)
+  local kind, owner = string.match(gate.name, '^the (%a+) limit of (.*)$')
+  local today = kind and not gate.own and limits_of(string.match(owner, '^(.-) for ') or owner)
+  if today and today[kind] then return today[kind].limit, today[kind].per end
+  -- A later run may come from newer code than the workers have.
+  return today and run.created < today.since and math.huge or gate.limit, gate.per
+end
+
+local function has_place(gate, run)
+  local places, limit, per = 'duly:gate:' .. gate.name, size_of(gate, run)
+  if per then call('ZREMRANGEBYSCORE', places, '-inf', now) end
+  if per ~= gate.per then call('ZREMRANGEBYSCORE', places, '(' .. now + per, '(inf') end -- of a longer window
+  return call('ZCARD', places) < limit
+end
+
+local function is_open(gate, run)
+  return has_place(gate, run) and call('EXISTS', 'duly:line:' .. gate.name) == 0
 end
 
 -- Look at a rate again when its oldest place frees itself, to serve its line or remove its key.
@@ -48,7 +65,7 @@ local function admit(step)
   while gate do
     -- A job and its flow may name the same lock.
     local own = step.passed and call('ZSCORE', 'duly:gate:' .. gate.name, step.entry)
-    if not own and not is_open(gate) then
+    if not own and not is_open(gate, step.run) then
       step.ticket, step.line = step.ticket or ticket(), 'duly:line:' .. gate.name
       park(step, 'gate', 'waiting for ' .. gate.name)
       call('ZADD', step.line, priority_of(step) * PRIORITY + step.ticket, step.entry)
@@ -66,7 +83,7 @@ local function start_rates(step)
   for _, gate in ipairs(gates_of(step)) do
     if gate.per then
       call('ZREM', 'duly:gate:' .. gate.name, step.entry)
-      call('ZADD', 'duly:gate:' .. gate.name, now + gate.per, step.token)
+      call('ZADD', 'duly:gate:' .. gate.name, now + select(2, size_of(gate, step.run)), step.token)
       watch_rate(gate.name)
     end
   end
@@ -76,11 +93,12 @@ local function serve_line(name)
   local line = 'duly:line:' .. name
   while budget > 0 do
     local entry = call('ZRANGE', line, 0, 0)[1]
-    local step = entry and load_entry(entry)
     if not entry then return end
+    local read, step = pcall(load_entry, entry) -- a damaged one must not fail the run that frees the gate
+    step = read and step
     budget = budget - 3
     if step and step.line == line and live(step) then
-      if not has_place(next_gate(step)) then return end
+      if not has_place(next_gate(step), step.run) then return end
       unpark(step)
       pass(step, next_gate(step))
       if admit(step) then admitted(step) end

@@ -48,7 +48,8 @@ local function look_for_hosts(after_outage)
       for _, entry in ipairs(call('ZRANGE', key, 0, 49)) do
         if budget <= 0 then break end
         budget = budget - 2
-        if settle_lost(load_entry(entry), lane, now - lost) then call('ZREM', key, entry) end
+        local done, leaves = isolated(run_in(entry), function() return settle_lost(load_entry(entry), lane, now - lost) end)
+        if leaves or not done then call('ZREM', key, entry) end
       end
       stirred[lane] = true
     end

@@ -2,7 +2,7 @@
 
 -- Return true if the run is skipped because the job's last one has not ended.
 function jobs.overlaps(run, gate)
-  if (gate.overlap ~= 'skip' and gate.overlap ~= 'replace') or is_open(gate) then return false end
+  if (gate.overlap ~= 'skip' and gate.overlap ~= 'replace') or is_open(gate, run) then return false end
   if gate.overlap == 'skip' then
     local holder = call('ZRANGE', 'duly:gate:' .. gate.name, 0, 0)[1] or ''
     stop(run, 'skipped', 'overlap: run ' .. string.sub(holder, #'start ' + 1) .. ' had not ended')

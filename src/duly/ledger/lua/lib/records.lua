@@ -1,8 +1,8 @@
--- Runs and steps as tables. Each is read once, and written once by write() as the script ends.
+-- Runs and steps as tables. Each is read once, and written once by write(run) as the script ends.
 --
 -- What a table's metatable supplies (run.id, step.run, step.node, ...) is not stored.
 
-local runs, changed
+local runs, changed, closed
 
 local function track(id, run)
   local known = { id = id, key = 'duly:run:' .. id, steps = {}, frames = {}, writes = {} }
@@ -113,17 +113,21 @@ local function live(step)
     and (not run.ending or (step.cleanup ~= nil and step.cleanup == run.cleaning))
 end
 
-local function write()
-  for _, run in ipairs(changed) do
-    if not run.ended then
-      local idle = run.parked and not run.running and not run.listed
-      run.state = idle and 'waiting' or run.started and 'running' or 'queued'
-    end
-    local fields = {}
-    for field, value in pairs(run.writes) do
-      fields[#fields + 1] = field
-      fields[#fields + 1] = type(value) == 'table' and cjson.encode(value) or value
-    end
-    call_with('HSET', run.key, fields)
+local function write(run)
+  if not run.ended then
+    local idle = run.parked and not run.running and not run.listed
+    run.state = idle and 'waiting' or run.started and 'running' or 'queued'
+  end
+  local fields, record = {}, nil
+  for field, value in pairs(run.writes) do
+    fields[#fields + 1] = field
+    fields[#fields + 1] = type(value) == 'table' and cjson.encode(value) or value
+    if field == 'run' then record = fields[#fields] end
+  end
+  call_with('HSET', run.key, fields)
+  -- Only now, so that nobody hears of an end that was not stored. Databases share their channels.
+  if closed[run] and run.ended then
+    call('ZREM', OPEN, run.id)
+    call('PUBLISH', (request.db and 'duly:done/' .. request.db .. ':' or 'duly:done:') .. run.id, record)
   end
 end

@@ -8,7 +8,8 @@ local function open(text)
     local time = call('TIME')
     now, microseconds = time[1] * 1000 + math.floor(time[2] / 1000), time[2] % 1000
   end
-  budget, runs, changed, fresh, stirred, soonest = 1000, {}, {}, {}, {}, nil
+  budget, runs, changed, closed, fresh, stirred, limits, soonest = 1000, {}, {}, {}, {}, {}, {}, nil
+  check_numbers(request, request.commits or request.events) -- those are checked one by one
   if not request.stored then return end
   -- A full server refuses the values that are sent ahead of a transition, and may still run that.
   for _, field in ipairs(request.stored) do

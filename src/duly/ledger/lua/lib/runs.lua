@@ -39,7 +39,10 @@ local function reopen(run, redo, anew)
   call('ZREM', 'duly:ended:' .. run.state, run.id)
   run.generation, run.redo, run.reopened = (run.generation or 0) + 1, redo, now
   for _, field in ipairs(OF_ONE_GENERATION) do run[field] = nil end
-  for _, gate in ipairs(run.gates or {}) do gate.overlap = nil end
+  for _, gate in ipairs(run.gates or {}) do
+    gate.overlap = nil
+    run.guarded = run.guarded or gate.lock -- it takes its lock again, which its milestone had given up
+  end
   if run.job then clear_notice('review:' .. run.id) end
   run.tries, run.stranded = nil, nil
   if anew then run.era = run.generation end
@@ -69,20 +72,12 @@ local function count_skip(run)
   call('PEXPIRE', key, 400 * 86400000)
 end
 
-local function save_state(run)
-  if not run.staged or run.sample or run.shadow then return end
-  for name, value in pairs(get_table(run, 'staged')) do
-    local key = 'duly:state:' .. run.name
-    if value == '' then call('HDEL', key, name) else call('HSET', key, name, value) end
-  end
-  run.staged = nil -- or a later retry would write them over newer ones
-  put(run, 'staged', '{}')
-end
-
 -- The work is done and stands, whatever becomes of its delivery: a held message or a waiting draft
 -- blocks no later run, and a rejected one undoes nothing.
 function starters.milestone(step)
   local run, passed_before = step.run, step.output ~= nil
+  local outdated = outdated_state(run)
+  if outdated then return fail(step, state_conflict(outdated), true) end
   run.worked, run.output, run.cleanups, run.guarded = now, step.input, nil, nil
   save_state(run)
   if run.job and not passed_before then jobs.worked(run) end
@@ -91,8 +86,7 @@ function starters.milestone(step)
 end
 
 local function close(run)
-  run.state, run.ended = run.ending, now
-  call('ZREM', OPEN, run.id)
+  run.state, run.ended, closed[run] = run.ending, now, true
   if run.state ~= 'succeeded' then
     call('ZADD', 'duly:ended:' .. run.state, now, run.id)
     -- One that never started was paused, missed or overlapped, which is no saving.
@@ -100,7 +94,6 @@ local function close(run)
   else
     save_state(run)
   end
-  call('PUBLISH', 'duly:done:' .. run.id, cjson.encode(run))
   if run.job or run.state == 'failed' then journal_run(run, run.missed and 'missed' or run.state) end
   watch.ending(run)
   if run.job then jobs.ended(run) end
@@ -179,6 +172,8 @@ end
 
 function stop(run, ending, reason)
   if run.ending then return end
+  local outdated = ending == 'succeeded' and outdated_state(run)
+  if outdated then ending, run.error, run.output = 'failed', state_conflict(outdated), nil end
   run.ending, run.reason, run.unswept = ending, reason, true
   if ending == 'cancelled' and run.running then call('SADD', CANCELLING, run.id) end
   review(run)

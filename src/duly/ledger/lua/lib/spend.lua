@@ -79,7 +79,9 @@ local function is_another_day(payer)
 end
 
 local function conclude_spend(reply)
+  reply.accounts = {} -- for the worker's own copy; see spend_copy.py
   for key, fields in pairs(rows) do
+    if string.find(key, '^duly:spend:') then reply.accounts[key] = fields end
     for field, value in pairs(fields) do call('HSET', key, field, cjson.encode(value)) end
     call('PEXPIRE', key, SPEND_KEPT)
   end

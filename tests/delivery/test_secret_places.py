@@ -9,14 +9,6 @@ from duly.operations.upkeep import doctor
 from duly.policies.settings import settings_of
 
 
-@pytest.fixture(autouse=True)
-def _a_new_process(monkeypatch):
-    monkeypatch.setattr(secrets, "_learned", {})
-    secrets._secrets.cache_clear()
-    yield
-    secrets._secrets.cache_clear()
-
-
 @pytest.mark.parametrize(
     ("policy", "value", "hidden"),
     [

@@ -1,0 +1,59 @@
+"""`workspace.toml`: which workspace a folder is a copy of, and whether its ledger is a shared one.
+
+It travels with the code, so that a host which lacks `.env` still knows both.
+"""
+
+import tomllib
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from duly.errors import UsageError
+
+FILE = "workspace.toml"
+PRIVATE = "private"  # the DULY_REDIS_URL that asks for the private server
+_SHARED = """\
+# It has used a Redis of its own, so no host falls back on a private ledger unless it is asked to.
+ledger = "shared"
+"""
+
+
+def create(root: Path) -> None:
+    text = "# Commit this file. It tells this workspace's ledger from any other's.\n"
+    (root / FILE).write_text(f'{text}id = "{uuid.uuid4().hex[:16]}"\n', encoding="utf-8")
+
+
+def id_of(root: Path) -> str | None:
+    return str(found) if (found := _read(root).get("id")) else None
+
+
+def note_shared(root: Path) -> None:
+    """Note it in `.duly` too: the code may be read-only, or be reset by each deploy."""
+    with suppress(OSError):
+        (root / ".duly").mkdir(mode=0o700, exist_ok=True)
+        (root / ".duly" / "shared").touch()
+    if "ledger" not in _read(root):
+        with suppress(OSError):  # replaced whole, since several processes may start together
+            before = (root / FILE).read_text("utf-8-sig") if (root / FILE).exists() else ""
+            draft = root / f".{FILE}.{uuid.uuid4().hex}"
+            draft.write_text(f"{before.rstrip()}\n{_SHARED}".lstrip(), encoding="utf-8")
+            draft.replace(root / FILE)
+
+
+def refuse_if_shared(root: Path) -> None:
+    if _read(root).get("ledger") == "shared" or (root / ".duly" / "shared").exists():
+        raise UsageError(
+            f"DULY_REDIS_URL is not set, and the workspace {root} keeps its ledger on a Redis of "
+            "its own. A private one would know nothing of its runs, and fire its jobs again. Set "
+            f"DULY_REDIS_URL in .env: to that server, or to `{PRIVATE}` for a separate ledger."
+        )
+
+
+def _read(root: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads((root / FILE).read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{root / FILE} cannot be read: {error}. Restore it from git.") from None

@@ -1,0 +1,167 @@
+"""Keeps secrets out of text that is shown, logged or sent out. Data between steps stays exact."""
+
+import json
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote
+
+from duly.secrets import variables
+from duly.secrets.places import secrets_in
+from duly.secrets.variables import URL_PASSWORD
+from duly.secrets.variables import looks_secret as looks_secret
+
+_SHORT = 6  # a secret with fewer characters is hidden only as a word of its own
+_LOOK_SECONDS = 0.1
+_learned: dict[str, str] = {}  # each secret that this process has met, and its name
+_environment: dict[str, str] = {}  # as it was when it was last looked through
+_look: Callable[[], None] | None = None
+_next_look = 0.0
+_thread = threading.local()
+
+
+def learn(value: str | None, name: str) -> None:
+    """From now on hide this secret, and its parts, under a name."""
+    if (value := (value or "").strip()) and value not in _learned:
+        for secret in (value, *variables.parts_of(value), *variables.passwords_in(value)):
+            _learned.setdefault(secret, name)
+
+
+def learn_dotenv(values: Mapping[str, str]) -> None:
+    for name, value in values.items():
+        if variables.is_secret_in_dotenv(name, value):
+            learn(value, name)
+
+
+def learn_from(table: Mapping[str, Any], environment: Mapping[str, str] = os.environ) -> None:
+    """Learn what stands in a secret's place in a policy file, or has a secret's name."""
+    for value, name in secrets_in(table, environment):
+        if not variables.is_placeholder(value):
+            learn(value, name)
+    _learn_named(table)
+
+
+def _learn_named(table: Mapping[str, Any], where: str = "") -> None:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            _learn_named(value, f"{where}{key}.")
+        elif isinstance(value, str) and key not in ("token_url", "key"):  # a hook's names a field
+            value = os.path.expandvars(value) if "${" in value else value
+            name = key.replace("-", "_")
+            if "${" not in value and variables.is_secret_in_environment(name, value):
+                token = value.rpartition(" ")[2] if key.lower() == "authorization" else value
+                learn(token, where + key)
+
+
+def watch(look: Callable[[], None]) -> None:
+    """Have `look` learn what is new before text is redacted. A step with no text pays nothing."""
+    global _look, _next_look
+    if look != _look:
+        _look, _next_look = look, 0.0
+
+
+def known() -> Mapping[str, str]:
+    """Return each way in which a secret may be spelt, with the secret's name."""
+    if time.monotonic() >= _next_look or len(os.environ) != len(_environment):
+        _look_again()
+    return _spelt(len(_learned))
+
+
+def _look_again() -> None:
+    global _environment, _next_look
+    if getattr(_thread, "looking", False):  # a warning about `.env` comes back here
+        return
+    began, _thread.looking = time.monotonic(), True
+    try:
+        if _look:
+            _look()
+        environment = os.environ.copy()
+        for name, value in sorted(environment.items() - _environment.items()):
+            if variables.is_secret_in_environment(name, value):
+                learn(value, name)
+            for password in variables.passwords_in(value):
+                learn(password, name)
+    finally:
+        _thread.looking = False
+    # Only now, or another thread would pass meanwhile.
+    _environment, _next_look = environment, began + _LOOK_SECONDS
+
+
+@lru_cache(maxsize=1)
+def _spelt(count: int) -> dict[str, str]:
+    """The count is only the cache's key: secrets are added, and never forgotten."""
+    return {x: name for value, name in list(_learned.items()) for x in _spellings(value)}
+
+
+def _spellings(value: str) -> set[str]:
+    """A secret as it stands in text, in a URL, in Python, in JSON, and in JSON within JSON."""
+    spellings = {value, quote(value, safe="", errors="surrogateescape"), repr(value)[1:-1]}
+    for _ in range(2):
+        spellings |= {json.dumps(x, ensure_ascii=a)[1:-1] for x in spellings for a in (True, False)}
+    return spellings
+
+
+def split(text: str) -> list[str]:
+    """Split a text at its secrets, which take the odd places."""
+    found = tuple(filter(text.__contains__, known()))
+    return _pattern(found).split(text) if found else [text]
+
+
+@lru_cache(maxsize=256)
+def _pattern(spellings: tuple[str, ...]) -> re.Pattern[str]:
+    word = r"(?:(?<![^\W_])|(?<=\\[nrt])){}(?![^\W_])"
+    longest_first = sorted(spellings, key=len, reverse=True)
+    choices = (
+        word.format(re.escape(x)) if len(x) < _SHORT else re.escape(x) for x in longest_first
+    )
+    return re.compile(f"({'|'.join(choices)})")
+
+
+def redact(text: str, *, urls: bool = True) -> str:
+    """Replace each secret with its name. With `urls`, hide any other password in a URL too."""
+    if len(parts := split(text)) > 1:
+        names = known()
+        parts[1::2] = [f"[{names[spelling]}]" for spelling in parts[1::2]]
+        text = "".join(parts)
+    return URL_PASSWORD.sub(r"\1:***@", text) if urls and "://" in text else text
+
+
+def redact_value(value: Any, *, urls: bool = True) -> Any:
+    """Redact each text in a value that came from JSON, and keep its shape."""
+    whole = json.dumps(value, ensure_ascii=False)
+    if not (urls and "://" in whole) and not any(map(whole.__contains__, known())):
+        return value
+    return _redacted(value, urls)
+
+
+def _redacted(value: Any, urls: bool) -> Any:
+    if isinstance(value, dict):
+        return {redact(key, urls=urls): _redacted(x, urls) for key, x in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item, urls) for item in value]
+    if type(value) is int and str(value) in known():
+        return redact(str(value))
+    return redact(value, urls=urls) if isinstance(value, str) else value
+
+
+def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
+    """Leave out each variable that holds a secret, and the address of the ledger."""
+    return {
+        name: value
+        for name, value in environment.items()
+        if name != "DULY_REDIS_URL" and not looks_secret(name, value) and redact(value) == value
+    }
+
+
+def storable(text: str, most: int) -> str:
+    """Return text that is free of secrets, valid Unicode, and cut in the middle if it is long."""
+    text = redact(text)
+    if len(text) > most:
+        text = (
+            f"{text[: most // 2]} [{len(text) - most:,} characters left out] {text[-most // 2 :]}"
+        )
+    return text.encode(errors="backslashreplace").decode()

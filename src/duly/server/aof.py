@@ -1,0 +1,65 @@
+"""Cuts a write that a power cut has torn off the end of the server's append-only file.
+
+Until a write is synced, any of its blocks can be lost, and a lost one reads as zeros. The server
+drops half a command by itself, but takes zeros for damage, or loads them as part of a value. It
+answers only after the sync, so nobody was told of any of that write.
+
+Like the keeper, this uses the standard library alone.
+"""
+
+import mmap
+import re
+import sys
+from pathlib import Path
+
+_HEADER = re.compile(rb"([*$])(\d{1,10})\r\n")
+_NOTE = re.compile(rb"#[^\0\r\n]*\r\n")
+_TIME = re.compile(rb"#TS:\d+\r\n")
+_HOLE = b"\0" * 8
+
+
+def mend(folder: Path) -> None:
+    files = sorted(folder.glob("*.incr.aof"), key=lambda path: int(path.name.split(".")[-3]))
+    if not files or not files[-1].stat().st_size:
+        return
+    with files[-1].open("r+b") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            start = _first_torn(data) if data.find(b"\0") >= 0 else None
+            # The server notes each second in which it writes. What it wrote over a second later
+            # it had synced and answered, and to drop that is for a person to decide.
+            if start is None or len(_TIME.findall(data, data.find(b"\0", start))) > 1:
+                return
+            cut = data[start:]
+        if cut.strip(b"\0"):
+            (folder.parent / "torn-write").write_bytes(cut)
+        file.truncate(start)
+    print(f"Dropped a torn last write of {len(cut):,} bytes from {files[-1]}.", file=sys.stderr)
+
+
+def _first_torn(data: mmap.mmap) -> int | None:
+    """Return where the first command starts that zeros have spoiled."""
+    start = 0
+    while start < len(data):
+        if note := _NOTE.match(data, start):
+            start = note.end()
+        elif end := _end_of_command(data, start):
+            start = end
+        else:
+            return start if data.find(b"\0", start) >= 0 else None
+    return None
+
+
+def _end_of_command(data: mmap.mmap, start: int) -> int | None:
+    if not (count := _HEADER.match(data, start)):
+        return None
+    end, words = count.end(), []
+    for _ in range(int(count[2])):
+        if not (length := _HEADER.match(data, end)):
+            return None
+        end = length.end() + int(length[2]) + 2
+        if data[end - 2 : end] != b"\r\n":
+            return None
+        words.append(data[length.end() : length.end() + 7])
+    # duly's own commands are text, but for RESTORE. Others' may well hold zeros.
+    is_text = words[1:] and words[0].upper() != b"RESTORE" and words[1].startswith(b"duly:")
+    return None if is_text and data.find(_HOLE, start, end) >= 0 else end
