@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from inspect import Parameter
 from itertools import islice
@@ -12,7 +12,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from duly.errors import DefinitionError, InvalidValue, suggest
-from duly.graph.differences import Difference, differences
+from duly.graph.differences import Difference, differences, is_equal
 from duly.policies.base import explain
 
 # By default pydantic would turn NaN into null, and refuse bytes that are not UTF-8.
@@ -41,9 +41,7 @@ def _dumped(value: Any, subject: str) -> tuple[bytes, list[Difference]]:
         text = to_json(value, round_trip=True, bytes_mode="base64")
     except (PydanticSerializationError, ValueError) as error:
         raise InvalidValue(f"{subject} cannot be stored as JSON: {error}") from None
-    if type(value) is str:
-        return text, []
-    return text, _without_losses(differences(value, _parsed(text, subject)), subject)
+    return text, [] if _is_simple(value) else _changes(value, _parsed(text, subject), subject)
 
 
 def _parsed(text: bytes, subject: str) -> Any:
@@ -65,9 +63,16 @@ def _may_be_deep(text: bytes) -> bool:
     return len(text) > 200 and text.count(b"[") + text.count(b"{") > 100
 
 
-def _without_losses(found: Iterable[Difference], subject: str) -> list[Difference]:
+def _is_simple(value: Any) -> bool:
+    return (
+        value is None or type(value) in (str, bool) or (type(value) is int and abs(value) < 2**64)
+    )
+
+
+def _changes(sent: Any, arrived: Any, subject: str) -> list[Difference]:
+    """Return the first difference, if there is one. Raise for any that is a loss."""
     changes: list[Difference] = []
-    for change in found:
+    for change in () if is_equal(sent, arrived) else differences(sent, arrived):
         if change.is_loss:
             raise InvalidValue(f"{subject}: {change.words('value')}")
         changes = changes or [change]
@@ -96,6 +101,7 @@ class Contract:
         }
         self._variable = {p.kind: p for p in parameters if p.kind in _VARIABLE}
         self._required = [p for p in parameters if p.default is p.empty and p.kind not in _VARIABLE]
+        self._takes_one = bool(self._by_position) and self._required in ([], self._by_position[:1])
         self._own = {p.name for p in parameters} | {"return"}
 
     @cached_property
@@ -151,6 +157,8 @@ class Contract:
         self, args: Sequence[bytes], kwargs: Mapping[str, bytes]
     ) -> tuple[list[Any], dict[str, Any]]:
         """Turn arguments, each of them JSON, into what the function expects."""
+        if len(args) == 1 and not kwargs and self._takes_one:  # as in most chains
+            return [self.load_one(self._by_position[0].name, args[0])], {}
         takers = self.match(len(args), list(kwargs))
         values = list(map(self.load_one, takers, [*args, *kwargs.values()]))
         return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
@@ -198,7 +206,7 @@ class Contract:
             text = adapter.serializer.to_json(value, by_alias=by_alias, round_trip=True)
         except (PydanticSerializationError, ValueError) as error:
             raise InvalidValue(f"{subject} cannot be stored as JSON: {error}") from None
-        if type(value) is self.annotations["return"] is str:
+        if type(value) is self.annotations["return"] and _is_simple(value):
             return text, []
         try:
             arrived = adapter.validator.validate_json(text, by_name=True)
@@ -206,7 +214,7 @@ class Contract:
             arrived = _parsed(text, subject)
         if _may_be_deep(text):
             _parsed(text, subject)
-        return text, _without_losses(differences(value, arrived), subject)
+        return text, _changes(value, arrived, subject)
 
     def changes(self, name: str, value: Any, text: bytes) -> Iterator[Difference]:
         """Yield what a parameter gets from JSON that it would not get from the value itself."""

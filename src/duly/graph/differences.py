@@ -42,7 +42,7 @@ def differences(sent: Any, arrived: Any, path: str = "") -> Iterator[Difference]
 
     NaN is equal to itself here, a tuple to the list of its items, and an iterator to anything.
     """
-    if _equal(sent, arrived) or isinstance(sent, Iterator):
+    if is_equal(sent, arrived) or isinstance(sent, Iterator):
         return
     ours, theirs = _members(sent), _members(arrived)
     if ours is None or theirs is None:
@@ -59,7 +59,7 @@ def differences(sent: Any, arrived: Any, path: str = "") -> Iterator[Difference]
             yield from differences(ours[key], theirs[other], path + redact(step))
 
 
-def _equal(one: Any, other: Any) -> bool:
+def is_equal(one: Any, other: Any) -> bool:
     try:
         if one == other:
             return True

@@ -85,7 +85,9 @@ class Values:
 
     def load(self, run: str, value: str, *, masked: bool = False) -> bytes:
         """Return a value as JSON. With `masked`, a reference to a secret gives only its name."""
-        tag, rest, opened = value[0], value[1:], references.mask if masked else references.reveal
+        if (tag := value[0]) not in "@*+>(!$":
+            return value.encode()
+        rest, opened = value[1:], references.mask if masked else references.reveal
         if tag == "@":
             text = self.recent.get((run, rest)) or self._link.call("HGET", keys.RUN + run, rest)
             return opened(text or self._archived(run, [rest])[0])
@@ -94,7 +96,7 @@ class Values:
         if tag == "!":
             error = from_json(self.load(run, rest))
             return to_json({"error": error["type"], "message": error["message"]})
-        if tag not in "*+>":
+        if tag == "$":
             return opened(value.encode())
         number, _, rest = rest.partition(":")
         if tag == ">":

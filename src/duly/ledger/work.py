@@ -49,7 +49,7 @@ class Claim(NamedTuple):
     @property
     def number(self) -> int:
         """Its node's number in its graph."""
-        return split_address(self.address)[1]
+        return int(self.address.rpartition("/")[2].partition(".")[0])
 
 
 def split_address(address: str) -> tuple[str, int, list[str]]:

@@ -79,6 +79,8 @@ class Attempt:
         self.graph = shift.ledger.graphs.load(claim.graph)
         self.position = self.graph.positions[claim.number]
         self.node: Node = self.position.node
+        # Whether it runs a user's function, as against only reading a value for the ledger.
+        self.has_code = self.node.kind in ("step", "branch")
         self.is_call = values.is_arguments(claim.input)
         needed = claim.called or not self.node.immutable
         stored = claim.input[self.is_call :]
@@ -96,11 +98,6 @@ class Attempt:
             return cls(shift, claim)
         except Exception as error:
             return failure(claim, error, None)
-
-    @property
-    def has_code(self) -> bool:
-        """Whether it runs a user's function, as against only reading a value for the ledger."""
-        return self.node.kind in ("step", "branch")
 
     @property
     def time_limit(self) -> float:

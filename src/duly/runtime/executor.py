@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextvars import copy_context
+from functools import cache
 from typing import TypeVar
 
 from duly.ledger import keys
@@ -28,6 +29,7 @@ STREAK, STREAK_SECONDS = 16, 1.0
 COURIER_SECONDS = 0.05
 
 T = TypeVar("T")
+_lane = cache(keys.lane)
 
 
 class _Leave(BaseException):
@@ -46,6 +48,7 @@ class Executor:
         self._points: dict[str, float] = {}
         self._quick: dict[str, bool] = {}
         self._draining = self._idle = False
+        self._unchecked = 0.0  # seconds of steps since the last look at what they have used up
 
     def serve(self) -> None:
         """Work until SIGTERM, then finish the step in hand."""
@@ -102,8 +105,11 @@ class Executor:
             if took > 4 * BATCH_SECONDS:
                 self._commits.extend(self._hand_back())
         processes.reap()
-        if count and memory.is_worn():
-            self._draining = True  # a new process takes its place
+        self._unchecked += took
+        if self._unchecked > BATCH_SECONDS:
+            self._unchecked = 0.0
+            if memory.is_worn():
+                self._draining = True  # a new process takes its place
         return count and max(1, min(BATCH, int(count * BATCH_SECONDS / took)))
 
     def _hand_back(self) -> list[Commit]:
@@ -130,7 +136,9 @@ class Executor:
         return commit
 
     def _in_own_scopes(self, attempt: Attempt) -> Commit:
-        with own_scopes():
+        if (scope := own_scopes()) is None:
+            return attempt.run(asyncio.run, self._limits)
+        with scope:
             return attempt.run(asyncio.run, self._limits)
 
     def _after_code(self, attempt: Attempt) -> None:
@@ -150,7 +158,9 @@ class Executor:
         self._board.amend(0, guarded=True)
 
     def _learn(self, attempt: Attempt, seconds: float) -> None:
-        lane = keys.lane(attempt.node.queue, attempt.node.step)
+        lane = _lane(attempt.node.queue, attempt.node.step)
+        if seconds <= QUICK and lane in self._quick and self._points[lane] == 2 * PROOF:
+            return  # a claim that must not be in a batch never is, whatever its lane
         change = 1 if seconds <= QUICK else -2 * seconds / QUICK
         points = self._points[lane] = max(0, min(2 * PROOF, self._points.get(lane, 0) + change))
         if points >= PROOF and not attempt.claim.guarded:

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -247,7 +248,7 @@ class LoopExecutor:
         self._board.sit(guest.seat, attempt.node.step, attempt.claim, attempt.time_limit)
         self._output.running.add(attempt)
         guest.stalls = self._stalls
-        with own_scopes():
+        with own_scopes() or nullcontext():
             try:
                 commit = attempt.succeed(await self._limited(guest))
             except BaseException as error:

@@ -80,7 +80,7 @@ class Output:
         with self._lock:
             for read, _ in self._shared.poll(0):
                 self._drain(read)
-            for read, write in self._own.pop(attempt, {}).values():
+            for read, write in self._own.pop(attempt).values() if attempt in self._own else ():
                 os.close(write)
                 self._drain(read)
             self.running.discard(attempt)

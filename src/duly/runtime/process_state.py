@@ -3,6 +3,7 @@
 The checks run after every step, so they use the quickest calls there are, some of them private.
 """
 
+import _locale
 import _signal  # type: ignore[import-not-found]
 import decimal
 import locale
@@ -12,19 +13,22 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-_SIGNALS = [x for x in range(1, 32) if x not in (_signal.SIGKILL, _signal.SIGSTOP)]
+_NAMES = ("HUP", "INT", "QUIT", "USR1", "USR2", "PIPE", "ALRM", "TERM", "CHLD", "VTALRM", "PROF")
+_SIGNALS = [getattr(_signal, f"SIG{name}") for name in _NAMES]
 _Logging = tuple[list[logging.Handler], bool]  # a logger's handlers, and whether it propagates
-_NO_SCOPE = nullcontext()
 
 
-def own_scopes() -> AbstractContextManager[Any]:
-    """Give a step its own copies of what lives in context variables. It needs a context of its own."""
+def own_scopes() -> AbstractContextManager[Any] | None:
+    """Give a step its own copies of what lives in context variables. It needs a context of its own.
+
+    Return Sentry's scope for the step to run in, if Sentry is loaded.
+    """
     decimal.setcontext(decimal.getcontext().copy())
     scope = getattr(sys.modules.get("sentry_sdk"), "isolation_scope", None)
-    return scope() if scope else _NO_SCOPE
+    return scope() if scope else None
 
 
 class ProcessState:
@@ -37,7 +41,7 @@ class ProcessState:
         self._umask, self._mask = umask, _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
         self._handlers = list(map(_signal.getsignal, _SIGNALS))
         self._streams = sys.stdin, sys.stdout, sys.stderr
-        self._settings = locale.setlocale(locale.LC_ALL), socket.getdefaulttimeout()
+        self._settings = _locale.setlocale(locale.LC_ALL), socket.getdefaulttimeout()
         self._loggers = {logger: _logging_of(logger) for logger in _all_loggers()}
         self._levels = logging.root.level, logging.root.manager.disable
         self._modules, self._handler_count = set(sys.modules), _handler_count()
@@ -75,7 +79,7 @@ class ProcessState:
                 with suppress(Exception):
                     stream.flush()
             sys.stdin, sys.stdout, sys.stderr = self._streams
-        if (locale.setlocale(locale.LC_ALL), socket.getdefaulttimeout()) != self._settings:
+        if (_locale.setlocale(locale.LC_ALL), socket.getdefaulttimeout()) != self._settings:
             changed = "its locale or socket timeout"
             locale.setlocale(locale.LC_ALL, self._settings[0])
             socket.setdefaulttimeout(self._settings[1])

@@ -133,7 +133,7 @@ local function apply_one(executor, commit)
   local run = load_run(commit.run)
   local step = run and load_step(run, commit.address)
   if not holds(step, executor, commit.attempt) then return end
-  check_numbers(commit)
+  if commit.outcome ~= 'done' or commit.progress then check_numbers(commit) end -- the usual one has none
   if commit.lines then append_lines(step, commit) end
   if not commit.outcome then
     step.progress = commit.progress or step.progress
