@@ -15,6 +15,7 @@ check: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python ops/lint_lua.py
 
 bench: ready
 	$(BIN)/python ops/bench/compare.py $(ARGS)

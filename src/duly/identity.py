@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from duly import atomic
 from duly.errors import UsageError
 
 FILE = "workspace.toml"
@@ -36,9 +37,7 @@ def note_shared(root: Path) -> None:
     if "ledger" not in _read(root):
         with suppress(OSError):  # replaced whole, since several processes may start together
             before = (root / FILE).read_text("utf-8-sig") if (root / FILE).exists() else ""
-            draft = root / f".{FILE}.{uuid.uuid4().hex}"
-            draft.write_text(f"{before.rstrip()}\n{_SHARED}".lstrip(), encoding="utf-8")
-            draft.replace(root / FILE)
+            atomic.write(root / FILE, f"{before.rstrip()}\n{_SHARED}".lstrip().encode())
 
 
 def refuse_if_shared(root: Path) -> None:

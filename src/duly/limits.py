@@ -40,6 +40,7 @@ MESSAGE_PARTS = Limit("DULY_MAX_MESSAGE_PARTS", 100, "parts", "Send a summary or
 JOBS = Limit("DULY_MAX_JOBS", 100_000, "jobs", "Let one job fan out with each()")
 SIMULATED_SLOTS = Limit("DULY_MAX_SIMULATED_SLOTS", 100_000, "slots", "Simulate fewer days")
 IMPORT_SECONDS = Limit("DULY_MAX_IMPORT_SECONDS", 60, "seconds", "Do the work in a step")
+LEASE_SECONDS = Limit("DULY_LEASE_SECONDS", 3, "seconds", "Renew it sooner")
 GRACE_SECONDS = Limit("DULY_STOP_GRACE_SECONDS", 5, "seconds", "Tidy up sooner")  # before SIGKILL
 FREE_BYTES = Limit("DULY_MIN_FREE_BYTES", 64 * 2**20, "bytes", "Free some space")  # of a disk
 # Of an executor. Zero stands for four fifths of the host's.

@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from duly import step
-from duly.ledger.work import LEASE, LONG_LEASE, Commit, Desk
+from duly import limits, step
+from duly.ledger.work import Commit, Desk, lease, long_lease
 from duly.runtime.silence import Silence
 
 
@@ -20,10 +20,22 @@ def test_a_jump_of_the_servers_clock_ends_the_dead_workers_lease_and_no_other(ki
     ledger.leases.sweep(["dead", "live"])
     kit.now += timedelta(seconds=jump)
     ledger.leases.sweep([])
-    for _ in range(int(2 * LEASE)):
+    for _ in range(int(2 * lease())):
         kit.now += timedelta(seconds=0.5)
         ledger.leases.sweep(["live"])
     assert [(x["id"], x["holds"]) for x in ledger.history.executors()] == [("live", 1)]
+
+
+def test_each_worker_is_held_to_the_lease_that_it_has_asked_for(kit, monkeypatch):
+    for name, seconds in {"usual": 3, "patient": 10}.items():
+        monkeypatch.setitem(vars(limits.LEASE_SECONDS), "value", seconds)
+        Desk(kit.ledger.link, kit.ledger.values, name, []).enlist({})
+    left = []
+    for _ in range(12):
+        kit.ledger.leases.sweep([])
+        left += [x["id"] for x in kit.ledger.history.executors()]
+        kit.now += timedelta(seconds=1)
+    assert (left.count("usual"), left.count("patient")) == (3, 10)
 
 
 @pytest.mark.parametrize("each_try", [0.01, 1.5, 5, 10, 20])
@@ -36,7 +48,7 @@ def test_a_worker_stops_its_lock_holders_in_time_however_long_its_tries_hang(eac
             break
         silence.passed(took)
         took = each_try
-    assert LONG_LEASE / 2 < now < LONG_LEASE
+    assert long_lease() / 2 < now < long_lease()
 
 
 def test_a_sleep_in_the_middle_of_a_renewal_stops_nothing():

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from duly.ledger import Ledger, Link
-from duly.ledger.work import LONG_LEASE
+from duly.ledger.work import long_lease
 from duly.operations.history import reports
 from duly.operations.processes import status
 from hosts.network import Network, what_is_lacking
@@ -100,7 +100,7 @@ def test_hosts_come_and_go_and_one_that_is_cut_off_stops_its_lock_holder(network
     until(lambda: not alive(holder.pid) or network.marks("behind", "locked"), 60)
     assert not alive(holder.pid) and not network.marks("behind", "locked")
     assert site.wait("locked").output == "behind"
-    assert ledger.history.now() - cut > LONG_LEASE - 1
+    assert ledger.history.now() - cut > long_lease() - 1
     network.heal("ahead")
     until(lambda: workers() == {"ahead", "behind"})
 

@@ -5,7 +5,7 @@ import pytest
 from duly import flow, step
 from duly.errors import Unavailable, UsageError
 from duly.ledger import Ledger, Link, keys
-from duly.ledger.work import LEASE, LONG_LEASE, Commit, Desk, Dismissed
+from duly.ledger.work import Commit, Desk, Dismissed, lease, long_lease
 
 
 @step(name="fenced.plain")
@@ -76,7 +76,7 @@ def test_a_silent_executor_loses_its_step_and_its_late_result_is_refused(scene):
     run = plain.delay().id
     frozen, healthy = scene.desk("frozen"), scene.desk("healthy")
     [stale] = frozen.exchange([], room=1)
-    scene.pass_time(LEASE - 0.5, ["healthy"])
+    scene.pass_time(lease() - 0.5, ["healthy"])
     assert healthy.exchange([], room=1) == []
     scene.pass_time(0.5, ["healthy"])
     [claim] = healthy.exchange([], room=1)
@@ -90,7 +90,7 @@ def test_a_lock_holder_has_the_long_lease_unless_its_death_is_confirmed(scene):
     locked.delay()
     first, second, third = map(scene.desk, ("first", "second", "third"))
     [held] = first.exchange([], room=1)
-    scene.pass_time(LONG_LEASE - 0.5, ["second", "third"])
+    scene.pass_time(long_lease() - 0.5, ["second", "third"])
     assert second.exchange([], room=1) == []
     scene.pass_time(0.5, ["second", "third"])
     [taken] = second.exchange([], room=1)

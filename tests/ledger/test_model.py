@@ -14,7 +14,7 @@ from hypothesis.stateful import (
 )
 
 from duly import flow, step
-from duly.ledger.work import LEASE, LONG_LEASE, Commit, Desk, Dismissed
+from duly.ledger.work import Commit, Desk, Dismissed, lease, long_lease
 
 STEPS, MAX_CRASHES = ("first", "locked", "last"), 2
 executors, any_one = st.sampled_from("abc"), st.integers(0, 1000)
@@ -152,12 +152,12 @@ class Machine(RuleBasedStateMachine):
             self.claim(name)
         others = [x.executor for x in self.desks.values() if x is not desk]
         self.ledger.leases.sweep([desk.executor])
-        for seconds in (LEASE, LONG_LEASE - LEASE):
+        for seconds in (lease(), long_lease() - lease()):
             for _ in range(int(seconds / 1.5)):
                 self.kit.now += timedelta(seconds=1.5)
                 self.ledger.leases.sweep(others)
             for run in self.runs.values():
-                if run.holder is desk and (run.at != 1 or seconds > LEASE):
+                if run.holder is desk and (run.at != 1 or seconds > lease()):
                     self.interrupt(run)
             self.agrees()
         self.lose(name)

@@ -95,6 +95,9 @@ daily = flow("daily", scores, cron="0 6 * * *", tz="UTC", overlap="queue", prior
 sums = flow("sums", chord([add.s(1, 2), daily.s()], page.s()) | group(page.s(), page.si(1)))
 flow("cases", branch(page.s(), {1: sums.s(), 2: sleep("1h")}, otherwise=add.s(1)), rerun=True)
 
+flow("fan", page.s() | group(page.s(), page.si(1)) | daily.s())
+flow("late", sleep(1) | page.s() | chord([page.s()], page.s()) | group(page.s()) | page.s())
+
 assert_type(daily, Flow)
 assert_type(daily.delay(channel="news"), AsyncResult[Any])
 assert_type(fetch.apply_async(["news"], task_id="once", countdown=5).id, str)

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from duly.ledger.work import LEASE
+from duly.ledger.work import lease
 from support import alive, family, kill_family, signal_all, until
 
 THREE_STEPS = """
@@ -80,7 +80,7 @@ def test_a_step_that_outlasts_many_leases_and_holds_the_gil_is_started_once(site
         @step
         def long():
             mark("long")
-            ctypes.PyDLL(None).sleep({int(2 * LEASE) + 1})
+            ctypes.PyDLL(None).sleep({int(2 * lease()) + 1})
 
         main = flow("main", long.s())
     """)
@@ -130,11 +130,11 @@ def test_a_delay_fires_once_and_survives_a_restart_of_every_worker(site):
     three_steps(site)
     site.release("go")
     first = site.worker()
-    run = site.celery("call", "main", "--countdown", 2 * LEASE).stdout.strip()
+    run = site.celery("call", "main", "--countdown", 2 * lease()).stdout.strip()
     kill_family(first)
     site.worker(), site.worker()
     view = site.wait(run)
-    assert (view.started_at - view.created_at).total_seconds() >= 2 * LEASE
+    assert (view.started_at - view.created_at).total_seconds() >= 2 * lease()
     assert counts(site) == [1, 1, 1]
 
 
@@ -149,7 +149,7 @@ def test_busy_and_idle_workers_and_beat_outlive_a_redis_restart(site, server):
     until(lambda: site.marks("analyze") and site.runs("tick"))
     server.kill()
     site.release("go")  # the step ends while there is nowhere to record it
-    time.sleep(LEASE + 1)
+    time.sleep(lease() + 1)
     server.start()
     restarted = time.time()
     assert (site.wait(run).output, counts(site)) == (3, [1, 1, 1])
@@ -253,7 +253,7 @@ def test_term_lets_the_step_in_hand_finish_and_takes_no_other(site):
     until(lambda: site.marks("analyze"))
     members = family(worker)
     worker.terminate()
-    time.sleep(LEASE + 1)  # its lease must hold while it drains
+    time.sleep(lease() + 1)  # its lease must hold while it drains
     site.release("go")
     assert worker.wait(30) == 0
     assert [each.state for each in site.show(run).steps] == ["succeeded", "succeeded", "queued"]

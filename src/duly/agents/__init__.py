@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from duly import extras
 from duly.agents import outside, steps
 from duly.agents.checks import check
 from duly.agents.prompts import Prompt, tier_of
@@ -55,11 +56,17 @@ def unpriced(jobs: Mapping[str, JobPolicy], settings: Settings) -> dict[str, str
         own = (policy.prompt or policy.prompt_file) and policy.runner == "duly"
         if own and (tier := tier_of(policy, settings)):
             found |= dict.fromkeys(tier.models, name)
-    if not found:
+    if not found or not extras.is_installed("ai"):
         return {}
     from duly.agents.prices import is_priced
 
     return {model: job for model, job in found.items() if not is_priced(model, settings)}
+
+
+def lacks_libraries(policy: JobPolicy) -> bool:
+    """Whether it is a prompt job that this host could not run for want of the `ai` extra."""
+    own = (policy.prompt or policy.prompt_file) and policy.runner == "duly"
+    return bool(own) and not extras.is_installed("ai")
 
 
 def remarks(policy: JobPolicy, settings: Settings, root: Path) -> list[str]:
@@ -67,6 +74,8 @@ def remarks(policy: JobPolicy, settings: Settings, root: Path) -> list[str]:
     found = []
     if policy.runner != "duly" and not outside.RUNNERS[policy.runner].HAS_CAP:
         found.append("its budget is checked between runs, not during one")
+    if lacks_libraries(policy):
+        found.append(f"it needs `{extras.install_command('ai')}`")
     if policy.paused and (fault := fault_of(policy, settings, root)):
         found.append(f"it cannot run yet: {fault}")
     return found

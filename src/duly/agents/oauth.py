@@ -7,7 +7,6 @@ refresh token, which only the workers' environment holds.
 
 import base64
 import hashlib
-import os
 import time
 import uuid
 from contextlib import suppress
@@ -15,6 +14,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from duly import atomic, extras
 from duly.agents.rules import Rules, current_rules
 from duly.celery import registry
 from duly.celery.steps import step
@@ -64,6 +64,7 @@ def refresh_tokens() -> list[str]:
 
 class _Login:
     def __init__(self, name: str, rules: Rules) -> None:
+        extras.require("oauth", "An OAuth login")
         from cryptography.fernet import Fernet
 
         if name not in (clients := rules.settings.oauth):
@@ -121,7 +122,7 @@ class _Login:
         )
         sealed = self._seal.encrypt(self._learned(token).model_dump_json().encode())
         try:
-            self._write(sealed)
+            atomic.write(self._file, sealed)
         finally:  # a full disk must not lose it either
             self._ledger.tokens.store(self._id, sealed, token.serial)
         self._ledger.notices.clear(f"oauth:{self._name}")
@@ -154,14 +155,6 @@ class _Login:
         if "access_token" not in reply:
             raise TokenRefused(f"[oauth.{self._name}] got no token. Check its token_url.")
         return reply
-
-    def _write(self, sealed: bytes) -> None:
-        draft = self._file.with_suffix(f".{os.getpid()}")
-        with draft.open("wb") as file:
-            file.write(sealed)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._file)
 
     def _learned(self, token: _Token) -> _Token:
         learn(token.access, f"the access token of {self._name}")

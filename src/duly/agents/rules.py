@@ -12,8 +12,8 @@ from functools import lru_cache
 from pathlib import Path
 from threading import Lock
 from typing import Any
-from uuid import uuid4
 
+from duly import atomic
 from duly.celery import registry
 from duly.celery.flows import Flow
 from duly.errors import DefinitionError
@@ -84,8 +84,7 @@ def _read(workspace: Workspace, version: object) -> Rules:
     good = {name: x for name, x in kept["jobs"].items() if unread or name in tables} | good
     if (now := {"policies": texts, "jobs": good}) != kept:
         with suppress(OSError):  # a full disk, or one that is only for reading
-            (draft := workspace.private() / f".{uuid4().hex}").write_text(json.dumps(now))
-            draft.replace(file)
+            atomic.write(workspace.private() / LAST_GOOD, json.dumps(now).encode())
     return Rules(settings, workspace.root, tables | good, unread)
 
 

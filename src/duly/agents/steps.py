@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, Unpack
 
-from celery.canvas import Signature
 from celery.exceptions import TimeLimitExceeded
 
+from duly import extras
 from duly.agents.checks import check, imported
 from duly.agents.errors import ModelUnavailable
 from duly.agents.loading import loaded
@@ -17,6 +17,7 @@ from duly.agents.prompts import Prompt, message, tier_of
 from duly.agents.shapes import Shape, shape_of
 from duly.celery import registry
 from duly.celery.steps import Step, StepOptions, step
+from duly.celery.tasks import Chainable
 from duly.errors import DefinitionError
 from duly.ledger.values import as_one_value
 from duly.policies.durations import in_words, seconds
@@ -47,7 +48,7 @@ def ask(
     max_turns: int | None = None,
     harmless: bool = False,
     **options: Unpack[StepOptions],
-) -> Signature[Any]:
+) -> Chainable:
     """Put a prompt to a model, with the value that comes in as its data, and give the answer.
 
     `model` is a tier or provider/model. The answer is validated as `returns`. docs/models.md has
@@ -99,6 +100,7 @@ def _define(returns: Any, functions: list[Function], options: StepOptions) -> St
 
 
 async def _answer(prompt: Prompt, data: Any, returns: Any, functions: list[Function]) -> Any:
+    extras.require("ai", "Asking a model")
     prompt, meter, text = await asyncio.to_thread(prepare, prompt, data)
     tier = tier_of(prompt, meter.settings)
     assert tier is not None

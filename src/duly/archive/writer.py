@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from duly import limits
 from duly.archive import files, index
 from duly.archive.files import Line
+from duly.atomic import sync_folders
 from duly.errors import DulyError
 
 if TYPE_CHECKING:
@@ -146,13 +147,3 @@ class Writer:
         self._index.execute("INSERT OR IGNORE INTO files VALUES (NULL, ?, 0, 0)", (name,))
         found = self._index.execute("SELECT file FROM files WHERE name = ?", (name,))
         return int(found.fetchone()[0])
-
-
-def sync_folders(*folders: Path) -> None:
-    """Make the names of new files last."""
-    for folder in folders:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

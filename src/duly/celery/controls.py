@@ -8,6 +8,7 @@ from celery.canvas import Signature
 from pydantic import BaseModel, Field
 
 from duly.celery.steps import Seconds
+from duly.celery.tasks import Chainable
 from duly.errors import DefinitionError
 from duly.graph.contracts import dump
 from duly.policies.base import Policy
@@ -40,8 +41,8 @@ class _Options(Policy):
     event: Template = ""
 
 
-def _control(kind: str, *branches: Signature[Any], **fields: Any) -> Signature[Any]:
-    return Signature(CONTROL, kwargs={"kind": kind, "branches": list(branches), **fields})
+def _control(kind: str, *branches: Signature[Any], **fields: Any) -> Chainable:
+    return Chainable(CONTROL, kwargs={"kind": kind, "branches": list(branches), **fields})
 
 
 def each(
@@ -50,7 +51,7 @@ def each(
     limit: int | None = None,
     batch: int | None = None,
     errors: Literal["fail", "keep"] = "fail",
-) -> Signature[Any]:
+) -> Chainable:
     """Run `canvas` for every item of the list that comes in, and give the outputs in order.
 
     `limit` items are under way at a time. With `batch`, it gets lists of that many items, and the
@@ -66,7 +67,7 @@ def branch(
     chooser: Signature[Any],
     cases: Signature[Any] | Mapping[Any, Signature[Any]],
     otherwise: Signature[Any] | None = None,
-) -> Signature[Any]:
+) -> Chainable:
     """Let the step `chooser` pick a canvas. Both get the value that comes in.
 
     `cases` maps the step's answers to canvases, or is the one canvas for a true answer. A false
@@ -80,7 +81,7 @@ def branch(
     return _control("branch", *named.values(), *rest, chooser=chooser, cases=list(named))
 
 
-def sleep(seconds: Seconds | datetime) -> Signature[Any]:
+def sleep(seconds: Seconds | datetime) -> Chainable:
     """Wait for a length of time, or until an instant, then pass the value on. It holds no worker."""
     if isinstance(seconds, datetime):
         return _control("sleep", at=instant(seconds))
@@ -89,7 +90,7 @@ def sleep(seconds: Seconds | datetime) -> Signature[Any]:
 
 def wait_for(
     event: str, *, timeout: Seconds | None = None, default: Any = _NO_DEFAULT
-) -> Signature[Any]:
+) -> Chainable:
     """Wait for an event, and give its payload. After `timeout` give `default`, or else fail.
 
     In the event's name, {value} is the value that comes in, {field} a field of it, and {run_id}
@@ -100,7 +101,7 @@ def wait_for(
     return _control("wait", text=options.event, timeout=options.timeout, default=fallback)
 
 
-def approval(question: str = "Approve?", *, timeout: Seconds | None = None) -> Signature[Any]:
+def approval(question: str = "Approve?", *, timeout: Seconds | None = None) -> Chainable:
     """Put the value that comes in before a person, and pass it on as they approve or edit it.
 
     A rejection, or no answer within `timeout`, cancels the run.

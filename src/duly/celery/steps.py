@@ -23,7 +23,7 @@ from celery.result import AsyncResult
 
 from duly.celery import registry
 from duly.celery.requests import InLedger
-from duly.celery.tasks import DurableTask, Origin
+from duly.celery.tasks import Chainable, DurableTask, Origin
 from duly.errors import DefinitionError, suggest
 from duly.graph import Chain
 from duly.graph.contracts import Contract
@@ -85,7 +85,7 @@ class Step(InLedger, DurableTask, Generic[P, R, T]):
         """In Django, start a run of this one step when the current transaction commits."""
         self.apply_async_on_commit(args, kwargs)
 
-    def si(self, *args: P.args, **kwargs: P.kwargs) -> Signature[Any]:
+    def si(self, *args: P.args, **kwargs: P.kwargs) -> Chainable:
         """Return a signature with these arguments alone, whatever comes before it."""
         return self.signature(args, kwargs, immutable=True)
 

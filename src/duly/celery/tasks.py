@@ -40,8 +40,14 @@ class Origin:
 
 if TYPE_CHECKING:
     AnyTask = Task[..., Any]
+
+    class Chainable(Signature[Any]):
+        """A signature, to type checkers. They take `Signature | group` for a union of two dicts."""
+
+        def __or__(self, other: Signature[Any]) -> "Chainable": ...  # type: ignore[override]
+
 else:
-    AnyTask = Task
+    AnyTask, Chainable = Task, Signature
 
 
 class DurableTask(AnyTask):
@@ -55,13 +61,18 @@ class DurableTask(AnyTask):
     acks_late = ignore_result = store_errors_even_if_ignored = True
     typing = False
 
-    def signature(self, args: Any = None, *more: Any, **options: Any) -> Signature[Any]:
+    def signature(self, args: Any = None, *more: Any, **options: Any) -> Chainable:
         """Return a signature, without needing an app yet."""
-        return Signature(self, args, *more, **options)
+        return Chainable(self, args, *more, **options)
 
     subtask = signature
 
-    if not TYPE_CHECKING:  # mypy goes on refusing it
+    if TYPE_CHECKING:
+
+        def s(self, *args: Any, **kwargs: Any) -> Chainable: ...
+        def si(self, *args: Any, **kwargs: Any) -> Chainable: ...
+
+    else:  # mypy goes on refusing it
 
         def __or__(self, other):
             raise DefinitionError(f"A canvas is made of signatures: write {self.name}.s() | ...")

@@ -26,6 +26,7 @@ from celery.worker.control import inspect_command
 from duly.celery.engine import Engine
 from duly.celery.program import CeleryProgram, plain_tasks
 from duly.errors import DulyError, Unavailable, UsageError
+from duly.ledger.work import lease
 from duly.runtime import processes
 from duly.runtime.board import Board
 from duly.runtime.loop import SEATS
@@ -70,6 +71,7 @@ class Executors(bootsteps.StartStopStep):
             logger.warning("This worker runs no flows until DULY_REDIS_URL names a Redis for them.")
             return False
         try:
+            lease()
             with suppress(Unavailable):  # refuses a newer ledger, before the broker is touched
                 self.engine.ledger.link.send([("PING",)])
         except UsageError as error:

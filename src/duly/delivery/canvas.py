@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from celery.canvas import Signature
-
 from duly.celery.canvas import compile_canvas
 from duly.celery.controls import CONTROL, approval, branch
 from duly.celery.steps import Seconds
+from duly.celery.tasks import Chainable
 from duly.delivery import steps
 from duly.errors import DefinitionError
 from duly.graph import Chain, Node
@@ -16,9 +15,7 @@ from duly.policies.steps import DEFAULT_TIME_LIMIT
 _OWN_LIMIT: dict[str, Any] = {"time_limit": DEFAULT_TIME_LIMIT}  # a job's timeout is for its work
 
 
-def deliver(
-    *channels: str, urgent: bool = False, approve: bool | Seconds = False
-) -> Signature[Any]:
+def deliver(*channels: str, urgent: bool = False, approve: bool | Seconds = False) -> Chainable:
     """Send the value that comes in to channels of `policies/`, once, and pass it on.
 
     `urgent` passes quiet hours. With `approve` a person sees it first, within three days or the
@@ -45,9 +42,9 @@ def job_nodes(name: str, options: DeliveryOptions, settings: DeliverySettings) -
     return [Node("milestone"), sending]
 
 
-def _canvas(options: DeliveryOptions) -> Signature[Any]:
+def _canvas(options: DeliveryOptions) -> Chainable:
     names, approve = options.deliver, bool(options.approve)
     asking = approval(f"Send this to {', '.join(names)}?", timeout=options.approve or DRAFT_SECONDS)
     draft = branch(steps.draft.s(names, approve).set(**_OWN_LIMIT), asking)
     send = steps.send.s(names, options.urgent, approve).set(**_OWN_LIMIT)
-    return Signature(CONTROL, kwargs={"kind": "group", "branches": [draft | send], "through": True})
+    return Chainable(CONTROL, kwargs={"kind": "group", "branches": [draft | send], "through": True})

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
+from duly import extras
 from duly.agents.checks import imported
 from duly.errors import DefinitionError, InvalidValue
 from duly.policies.base import explain
@@ -46,6 +47,8 @@ def _model(name: str) -> Schema:
 
 
 def _json_schema(schema: Any) -> Schema:
+    if not extras.is_installed("jsonschema"):
+        raise DefinitionError(f"A JSON Schema needs `{extras.install_command('jsonschema')}`.")
     from jsonschema import Draft202012Validator, SchemaError, validators
     from referencing import Registry
 

@@ -5,7 +5,6 @@ The files are edited as text, a statement at a time, so that the work grows only
 
 import fcntl
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 import tomlkit
 
+from duly import atomic
 from duly.errors import UsageError
 from duly.jobs.toml_text import Statement, statements, table_text
 from duly.policies.files import parse_toml, read_text
@@ -102,8 +102,4 @@ def _write(path: Path, text: str) -> None:
     path = path.resolve()
     windows = path.exists() and b"\r\n" in path.read_bytes()
     data = (text.replace("\n", "\r\n") if windows else text).encode()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_bytes(data)
-    if path.exists():
-        shutil.copymode(path, draft)
-    draft.replace(path)
+    atomic.write(path, data)

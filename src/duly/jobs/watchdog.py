@@ -5,7 +5,7 @@ import threading
 import urllib.request
 
 from duly.ledger import Ledger
-from duly.ledger.work import LEASE
+from duly.ledger.work import lease
 from duly.policies.durations import in_words
 from duly.policies.settings import Watchdog as Options
 
@@ -27,7 +27,7 @@ class Watchdog:
         if options.ping and now >= self._next_ping:
             self._next_ping = now + options.every
             # Silence is the signal: it must also fall silent when only the workers are gone.
-            if not self._late and self._ledger.history.executors(silent_for=LEASE):
+            if not self._late and self._ledger.history.executors(silent_for=lease()):
                 threading.Thread(target=_ping, args=(options.ping,), daemon=True).start()
 
     def _look(self, late_after: float, now: float) -> None:

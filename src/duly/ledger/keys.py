@@ -50,7 +50,7 @@
     duly:line:NAME          zset   the entries that wait at a gate
     duly:limits             hash   a step or flow -> its concurrency and rate, as workers have them now
     duly:leases             zset   executors, by their last renewal
-    duly:executor:ID        hash   about, epoch
+    duly:executor:ID        hash   about, epoch, lease (its length)
     duly:knows:ID           zset   the lanes that an executor may claim from
     duly:held:ID            set    the entries that it has claimed
     duly:cancelling         set    cancelled runs that still have steps running

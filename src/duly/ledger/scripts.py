@@ -51,7 +51,7 @@ def library() -> tuple[str, str]:
     body = [_read(f"lib/{part}") for part in _LIBRARY] + ["local transitions = {}"]
     for name in names:
         parts = [*(_read(f"lib/{part}") for part in _ALSO.get(name, ())), _read(name)]
-        body += [f"transitions['{name}'] = function(text)\nopen(text)", *parts, "end"]
+        body += [f"transitions['{name}'] = function(json)\nopen(json)", *parts, "end"]
     # While a library loads, Redis hides all that a transition needs. The first call defines them.
     lines = ["local function define()", *body, "return transitions\nend\nlocal defined"]
     for name in names:

@@ -7,14 +7,26 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from duly.errors import Unavailable
+from duly import limits
+from duly.errors import Unavailable, UsageError
 from duly.ledger import keys, values
 from duly.ledger.link import Command, Link
 
 BEAT = 0.5  # seconds between a worker's renewals
-LEASE = 3.0  # of silence, after which its steps are claimed again
-LONG_LEASE = 30.0  # the same for steps that must never run twice at once
+_LONGER, _USUAL_LEASE = 27, limits.LEASE_SECONDS.default
 _BELL_SECONDS = 2  # a bell can be lost with the executor that took it, so idle ones look anyway
+
+
+def lease() -> float:
+    """Return the seconds of a worker's silence after which its steps are claimed again."""
+    if (seconds := limits.LEASE_SECONDS.value) < 4 * BEAT:
+        raise UsageError(f"{limits.LEASE_SECONDS.setting} is {seconds}. Set it to 2 or more.")
+    return seconds
+
+
+def long_lease() -> float:
+    """Return the same for steps that must never run twice at once."""
+    return lease() + _LONGER
 
 
 class Claim(NamedTuple):
@@ -102,6 +114,7 @@ class Desk:
         request = {
             "executor": self.executor,
             "lanes": self._lanes,
+            "lease": lease() * 1000,
             "about": to_json(about).decode(),
         }
         self._link.run("enlist", request)
@@ -185,7 +198,7 @@ class Leases:
         self._link = link
 
     def sweep(self, renew: Sequence[str]) -> Sweep:
-        times = {"beat": BEAT * 1000, "lease": LEASE * 1000, "long_lease": LONG_LEASE * 1000}
+        times = {"beat": BEAT * 1000, "lease": _USUAL_LEASE * 1000, "longer": _LONGER * 1000}
         reply = self._link.run("sweep", {"renew": renew, **times})
         silent = {name: from_json(about) for name, about in dict(reply["silent"]).items()}
         due = reply["next"] / 1000 if "next" in reply else None

@@ -1,8 +1,8 @@
 """How long a worker has gone without renewing its leases, by its own clock."""
 
-from duly.ledger.work import LONG_LEASE
+from duly.ledger.work import long_lease
 
-_SELF_STOP = LONG_LEASE - 5
+_MARGIN = 5  # seconds
 
 
 class Silence:
@@ -26,4 +26,7 @@ class Silence:
     @property
     def is_too_long(self) -> bool:
         """A try can outlast its timeout, as a name look-up does in a partition. So leave time for one."""
-        return self._tries > 1 and self._seconds + self._latest + self._slowest > _SELF_STOP
+        return (
+            self._tries > 1
+            and self._seconds + self._latest + self._slowest > long_lease() - _MARGIN
+        )

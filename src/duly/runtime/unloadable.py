@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from duly import limits
+from duly import atomic, limits
 from duly.runtime import processes
 from duly.workspace import Workspace
 
@@ -45,9 +45,8 @@ def add(workspace: Workspace, module: str, status: int) -> None:
     if status == -signal.SIGALRM:
         why = f"it took over {limits.IMPORT_SECONDS.value} s ({limits.IMPORT_SECONDS.setting})"
     why += ". It is left out until it changes, or `duly up` starts again."
-    draft = workspace.private() / "unloadable.draft"
-    draft.write_text(json.dumps(_read(workspace) | {module: (why, _stamp(workspace, module))}))
-    draft.rename(_file(workspace))
+    known = _read(workspace) | {module: (why, _stamp(workspace, module))}
+    atomic.write(workspace.private() / _file(workspace).name, json.dumps(known).encode())
 
 
 def forget(workspace: Workspace) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from duly import atomic
 from duly.celery import registry
 from duly.celery.steps import step
 from duly.errors import DulyError
@@ -120,21 +121,13 @@ def _write(occasion: Occasion, wanted: Path, data: bytes) -> Path:
         if not first.parent.resolve().is_relative_to(top):
             raise PermissionError(f"a link leads out of {wanted.parts[0]}/")
     first.parent.mkdir(parents=True, exist_ok=True)
-    draft = first.with_name(f".{occasion.mark}.draft")
-    draft.unlink(missing_ok=True)
-    try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        is_own = _recognise(occasion, first, data)
-        if not is_own and not os.path.lexists(second):
-            with suppress(FileExistsError):
-                os.link(draft, first)  # unlike a rename, it fails if the name is taken
-                return wanted
-        return wanted.with_name(draft.replace(first if is_own else second).name)
-    finally:
-        draft.unlink(missing_ok=True)
+    is_own = _recognise(occasion, first, data)
+    if not is_own and not os.path.lexists(second):
+        with suppress(FileExistsError):
+            atomic.write(first, data, replace=False)
+            return wanted
+    atomic.write(chosen := first if is_own else second, data)
+    return wanted.with_name(chosen.name)
 
 
 def _recognise(occasion: Occasion, path: Path, data: bytes) -> bool:

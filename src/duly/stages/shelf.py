@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from duly import atomic
 from duly.celery.steps import step
 from duly.errors import DulyError
 from duly.ledger import Ledger
@@ -139,12 +140,7 @@ def _label_of(capsule: Capsule) -> Path:
 
 
 def _label(capsule: Capsule) -> None:
-    draft = capsule.path.with_suffix(".draft")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(capsule.model_dump_json())
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(_label_of(capsule))
+    atomic.write(_label_of(capsule), capsule.model_dump_json().encode())
 
 
 def _clear(capsule: Capsule) -> None:

@@ -39,7 +39,7 @@ def _server(deployment: Deployment, listener: socket.socket, hooks_only: bool) -
     host, port = listener.getsockname()[:2]
     config = uvicorn.Config(
         App(Site(deployment, host, port, hooks_only)),
-        loop="uvloop",
+        loop="auto",  # uvloop, if it is installed
         http="httptools",
         ws="none",
         lifespan="off",

@@ -1,12 +1,10 @@
 """The tools `read`, `write` and `edit`, which reach only into the job's folder."""
 
-import os
-import shutil
-import uuid
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
+from duly import atomic
 from duly.agents import bounds
 from duly.secrets import redact
 
@@ -40,14 +38,7 @@ class Folder:
         """Create a text file, or replace all that it holds."""
         target = self._writable(path)
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{uuid.uuid4().hex}.draft")
-        try:
-            draft.write_bytes(text.encode())
-            if target.exists():
-                shutil.copymode(target, draft)
-            os.replace(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
+        atomic.write(target, text.encode())
         return f"Wrote {path}."
 
     def edit(self, path: str, old: str, new: str) -> str:

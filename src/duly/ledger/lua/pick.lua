@@ -11,12 +11,12 @@
 --          after   for the next page, if there may be one
 --          faults  runs that cannot be read, and why
 
-local runs, faults = {}, {}
+local picked, faults = {}, {}
 local place, tended = unpack(call('HMGET', META, 'archive', 'tended'))
 local silence = now - (tonumber(tended) or 0)
 -- The shorter the runs' stay, the sooner another takes over. A scheduler asks once a minute at least.
 if place ~= request.place and silence < math.max(120000, math.min(now - request.before, 86400000)) then
-  return cjson.encode({ runs = runs, faults = faults })
+  return cjson.encode({ runs = picked, faults = faults })
 end
 
 local function consider(id)
@@ -26,7 +26,7 @@ local function consider(id)
   if not run or not run.ended or run.ended > request.before or not may_leave(run) then return end
   local fields = call('HLEN', key)
   local bytes = call('MEMORY', 'USAGE', key, 'SAMPLES', fields > 8 and 100 or 8)
-  runs[#runs + 1] = { id, bytes, fields, call('LLEN', 'duly:log:' .. id), redis.sha1hex(text) }
+  picked[#picked + 1] = { id, bytes, fields, call('LLEN', 'duly:log:' .. id), redis.sha1hex(text) }
 end
 
 local from, to = request.after and '(' .. request.after or '-inf', (request.before + 2) * 1000
@@ -35,8 +35,8 @@ for index = 1, #page, 2 do
   local read, why = pcall(consider, page[index])
   if not read then faults[page[index]] = message_of(why) end
 end
-if request.sound and silence > 10000 and (place == request.place or #runs > 0) then
+if request.sound and silence > 10000 and (place == request.place or #picked > 0) then
   call('HSET', META, 'archive', request.place, 'tended', now)
 end
 -- Runs that share the last one's score and are not on this page wait for the next pass.
-return cjson.encode({ runs = runs, after = #page == 2 * request.most and page[#page] or nil, faults = faults })
+return cjson.encode({ runs = picked, after = #page == 2 * request.most and page[#page] or nil, faults = faults })

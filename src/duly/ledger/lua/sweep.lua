@@ -1,6 +1,7 @@
 -- Every worker's heartbeat: renew its leases, end those that have run out, and fire due timers.
 --
--- request: renew (executors); beat, lease and long_lease in milliseconds
+-- request: renew (executors); in milliseconds: beat, lease (of executors that name none), and how
+--          much longer that is for steps that must never run twice at once
 -- reply:   gone        those of its executors that were given up for dead
 --          silent      {executor: about} for any that have missed a beat, for their host to look at
 --          cancelling  runs whose running steps are to be stopped
@@ -31,12 +32,14 @@ end
 local late = call('ZRANGEBYSCORE', LEASES, '-inf', now - 2 * request.beat, 'WITHSCORES')
 for index = 1, #late, 2 do
   local executor, silence = late[index], now - late[index + 1]
-  silent[executor] = call('HGET', 'duly:executor:' .. executor, 'about') or nil
-  if silence >= request.lease and budget > 0 then
+  local about, own = unpack(call('HMGET', 'duly:executor:' .. executor, 'about', 'lease'))
+  local lease = tonumber(own) or request.lease
+  silent[executor] = about or nil
+  if silence >= lease and budget > 0 then
     local spared = reclaim(executor, function(step)
       budget = budget - 1
       interrupt(step, 'its worker stopped answering', true)
-    end, silence < request.long_lease and guarded)
+    end, silence < lease + request.longer and guarded)
     if not spared then dismiss(executor) end
   end
 end

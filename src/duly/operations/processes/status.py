@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from duly.ledger import Ledger, keys, notices
 from duly.ledger.link import without_secrets
-from duly.ledger.work import LEASE
+from duly.ledger.work import lease
 
 
 @dataclass
@@ -76,7 +76,7 @@ def hold(ledger: Ledger) -> str | None:
 
 def workers(ledger: Ledger) -> list[Worker]:
     found: dict[tuple[str, int], Worker] = {}
-    for executor in ledger.history.executors(silent_for=LEASE):
+    for executor in ledger.history.executors(silent_for=lease()):
         name, pid = executor["worker"], executor["worker_pid"]
         worker = found.setdefault((name, pid), Worker(name, pid, executor["queues"], 0, 0))
         worker.executors += 1
@@ -97,6 +97,6 @@ def queues(ledger: Ledger, now: Status) -> list[Queue]:
 
 
 def unserved(ledger: Ledger) -> list[Unserved]:
-    executors = [executor["id"] for executor in ledger.history.executors(silent_for=LEASE)]
+    executors = [executor["id"] for executor in ledger.history.executors(silent_for=lease())]
     lanes, served = ledger.history.lanes(), ledger.history.lanes_served(executors)
     return [Unserved(*keys.split_lane(lane), n) for lane, n in lanes.items() if lane not in served]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import islice
 
+from duly import extras
 from duly.agents.prompts import Prompt, instructions, tier_of
 from duly.graph import Graph, Node
 from duly.jobs.catalogue import Catalogue
@@ -113,6 +114,8 @@ class Parts:
         return Course(parts)
 
     def _price(self, prompt: Prompt) -> float | None:
+        if not extras.is_installed("ai"):
+            return None
         from genai_prices import Usage
 
         from duly.agents.prices import cost

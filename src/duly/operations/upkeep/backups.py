@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import tarfile
 import tempfile
 from contextlib import suppress
@@ -11,8 +10,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
+from duly import atomic
 from duly.archive import files, writing
-from duly.archive.writer import sync_folders
 from duly.errors import DulyError, UsageError
 from duly.ledger import Ledger, archiving, keys, snapshots
 from duly.operations.deployment import Deployment
@@ -45,17 +44,13 @@ def backup(deployment: Deployment, to: Path | str) -> Backup:
     try:
         if is_folder:
             path.mkdir(0o700, parents=True, exist_ok=True)
-        # Only its owner can read it, and it has its name only once it is whole.
-        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".duly-") as folder:
-            draft = Path(folder, "backup")
-            draft.touch(0o600)
-            with draft.open("wb") as out, Path(folder, LEDGER).open("w+b") as snapshot:
-                snapshots.take(ledger.link, snapshot)
-                count = _pack(ledger, deployment.workspace.root, out, snapshot, taken)
-                out.flush()
-                os.fsync(out.fileno())
-            draft.rename(file)
-        sync_folders(file.parent)
+        # Only its owner can read it.
+        with (
+            atomic.writing(file, mode=0o600) as out,
+            tempfile.TemporaryFile(dir=file.parent) as snapshot,
+        ):
+            snapshots.take(ledger.link, snapshot)
+            count = _pack(ledger, deployment.workspace.root, out, snapshot, taken)
     except OSError as error:
         raise DulyError(f"{file} cannot be written: {error.strerror or error}.") from None
     return Backup(str(file), taken, file.stat().st_size, count)

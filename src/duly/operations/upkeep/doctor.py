@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from duly import extras
 from duly.errors import DulyError
 from duly.ledger import repairs, safety
 from duly.ledger.link import without_secrets
@@ -106,7 +107,7 @@ def _channels(deployment: Deployment) -> Findings:
 
 
 def _models(deployment: Deployment) -> Findings:
-    from duly.agents import LONG_PROMPT, unpriced
+    from duly.agents import LONG_PROMPT, lacks_libraries, unpriced
 
     for job in deployment.catalogue.jobs.values():
         if (length := len(job.policy.prompt or "")) > LONG_PROMPT:
@@ -114,6 +115,9 @@ def _models(deployment: Deployment) -> Findings:
             fix = f'Move it to a file, and write prompt_file = "flows/{job.name}.md".'
             yield Finding("prompts", "warning", message, fix)
     policies = {x.name: x.policy for x in deployment.catalogue.jobs.values() if not x.lacks}
+    if asking := [name for name, policy in policies.items() if lacks_libraries(policy)]:
+        message = f"Job {asking[0]!r} asks a model, and the libraries for that are not installed."
+        yield Finding("models", "error", message, f"Run `{extras.install_command('ai')}`.")
     for model, name in unpriced(policies, deployment.catalogue.settings).items():
         message = f"{model}, which {name!r} uses, has no price, so only token caps hold it."
         fix = f'Give it `input` and `output` under [prices."{model}"] in policies/.'

@@ -15,11 +15,11 @@ from typing import Annotated
 
 from pydantic import AwareDatetime, BaseModel, Field
 
+from duly import atomic
 from duly.archive import writing
-from duly.archive.writer import sync_folders
 from duly.errors import DulyError, UsageError
 from duly.ledger import Ledger, Link, keys, snapshots, spend_copy
-from duly.ledger.work import LEASE
+from duly.ledger.work import lease
 from duly.operations import inbox
 from duly.operations.deployment import Deployment
 from duly.operations.upkeep.backups import ARCHIVE, LEDGER, MANIFEST, REPORTS
@@ -69,7 +69,7 @@ def restore(deployment: Deployment, file: Path, *, replace: bool = False) -> Res
 def _check_target(ledger: Ledger, replace: bool) -> None:
     if snapshots.is_half_restored(ledger.link):
         return
-    if ledger.history.executors(silent_for=LEASE) or ledger.history.beat_is_running():
+    if ledger.history.executors(silent_for=lease()) or ledger.history.beat_is_running():
         raise DulyError("Workers or a scheduler are using this ledger. Stop them, and try again.")
     if not replace and (count := ledger.history.counts()["runs"]):
         raise UsageError(
@@ -142,11 +142,8 @@ def _merge(unpacked: Path, folder: Path) -> None:
             own = folder / path.name
             if other.exists() or (own.exists() and _digest(own, size) == digest):
                 continue
-            draft = Path(shutil.move(path, folder / "draft"))
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.rename(other if own.exists() else own)
-        sync_folders(folder)
+            with path.open("rb") as source, atomic.writing(other if own.exists() else own) as copy:
+                shutil.copyfileobj(source, copy)
     with writing(folder):  # which indexes them
         pass
 

@@ -166,8 +166,8 @@ function review(run)
   if run.again then return jobs.rewind(run) end
   if not run.ended then close(run) end
   -- A failed run closes at once, but keeps its lock until its last step or child has stopped.
-  local start = run.gates and not busy and load_step(run, 'start')
-  if start then free_gates(start) end
+  local holder = run.gates and not busy and load_step(run, 'start')
+  if holder then free_gates(holder) end
 end
 
 function stop(run, ending, reason)

@@ -3,6 +3,8 @@
 -- A reservation is booked as spent from the start, and corrected when it is settled, so one that a
 -- crash leaves open needs nobody to count it. `held_*` is the part that may yet come back.
 
+-- luacheck: push ignore 211
+-- Each script that includes this file uses only a part of it.
 local RESERVED, HOLDS = 'duly:reserved', 'duly:holds'
 local SPEND_KEPT = 400 * 86400000
 local UNITS = { 'usd', 'unpriced' }
@@ -87,3 +89,4 @@ local function conclude_spend(reply)
   end
   return conclude(reply)
 end
+-- luacheck: pop

@@ -43,18 +43,18 @@ do -- a Lua function has room for 200 locals, and the whole library is one funct
     }
   end
 
-  local function is_slot(run)
+  local function is_own_slot(run)
     return run.job and run.slot and not (run.reopened or run.missed or run.slots)
   end
 
   function watch.start(run)
-    if is_slot(run) and select(2, watchers()) then watch.feed('sentry', sighting(run, 'started')) end
+    if is_own_slot(run) and select(2, watchers()) then watch.feed('sentry', sighting(run, 'started')) end
   end
 
   function watch.ending(run)
     local metrics, sentry, traces = watchers()
     if metrics then count_ending(run) end
-    if sentry and is_slot(run) then watch.feed('sentry', sighting(run, run.state)) end
+    if sentry and is_own_slot(run) then watch.feed('sentry', sighting(run, run.state)) end
     if traces and not (run.missed or run.slots) then watch.feed('traces', sighting(run, run.state)) end
   end
 

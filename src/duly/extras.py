@@ -1,0 +1,40 @@
+"""Parts of duly whose libraries a plain install leaves out."""
+
+import shlex
+import sys
+from functools import cache
+from importlib.metadata import distribution
+from importlib.util import find_spec
+
+from duly.errors import Final
+
+_MODULES = {
+    "ai": ("pydantic_ai", "genai_prices"),
+    "oauth": ("authlib", "httpx2"),
+    "jsonschema": ("jsonschema",),
+}
+
+
+class MissingExtra(Final):
+    """The work needs libraries that are not installed."""
+
+
+@cache
+def is_installed(extra: str) -> bool:
+    return all(map(find_spec, _MODULES[extra]))
+
+
+def install_command(extra: str) -> str:
+    """The installed duly satisfies the name, so only the extra's libraries are fetched."""
+    python, wanted = shlex.quote(sys.executable), shlex.quote(f"duly[{extra}]")
+    if (distribution("duly").read_text("INSTALLER") or "").strip() == "uv":
+        return f"uv pip install --python {python} {wanted}"
+    return f"{python} -m pip install {wanted}"
+
+
+def require(extra: str, what: str) -> None:
+    if not is_installed(extra):
+        raise MissingExtra(
+            f"{what} needs libraries that are not installed. Run `{install_command(extra)}`, "
+            "and restart the workers."
+        )
