@@ -153,10 +153,10 @@ class Faults:
         return frozen
 
     def drop_bells(self):
-        """A bell is there only while no executor is idle, so this tries for a moment."""
+        """A wake-up is there only while no executor is idle, so this tries for a moment."""
         client = self._site.redis
         for _ in range(20):
-            bells = [f"duly:bell:{lane}" for lane in client.zrange("duly:lanes", 0, -1)]
+            bells = [f"duly:wakeup:{lane}" for lane in client.zrange("duly:lanes", 0, -1)]
             if bells and client.delete(*bells):
                 return True
         return False
@@ -167,7 +167,7 @@ class Faults:
         lanes = {lane for x in executors[:4] for lane in client.zrange(f"duly:knows:{x}", 0, -1)}
         with client.pipeline(transaction=False) as pipeline:
             for lane in lanes:
-                pipeline.zadd(f"duly:bell:{lane}", {"ready": 0})
+                pipeline.zadd(f"duly:wakeup:{lane}", {"ready": 0})
             return pipeline.execute()
 
     def _intercept(self):

@@ -18,7 +18,7 @@ PLANTS = {
             r"call\('DEL', 'duly:executor:' \.\. executor, ",
             "call('DEL', ",
         ),
-        ("runtime/warden.py", r"if running:", "if False:"),
+        ("runtime/supervisor.py", r"if running:", "if False:"),
     ),
     "open-gate": (
         "had two holders",

@@ -13,7 +13,7 @@ from duly.web import doors
 from duly.web.app import App, Site
 
 
-class Desk(Office):
+class ExecutorClient(Office):
     """An office with the web process's own app in front of it."""
 
     app = None
@@ -59,7 +59,7 @@ def desk(kit, tmp_path, monkeypatch):
     monkeypatch.setattr(doors, "_LOOK_SECONDS", 0)
     monkeypatch.setattr(doors, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(workspace, "_from_dotenv", set())
-    desk = Desk(kit, root)
+    desk = ExecutorClient(kit, root)
     desk.loop = asyncio.new_event_loop()
     yield desk
     desk.loop.close()

@@ -6,7 +6,7 @@ import pytest
 
 from duly import flow, sleep, step
 from duly.graph import Graph, Node
-from duly.ledger.work import Desk
+from duly.ledger.work import ExecutorClient
 
 
 def starts(kit, define, before, after):
@@ -64,6 +64,6 @@ def test_a_retried_run_has_the_long_lease_of_its_lock(kit):
     launch.graph = Graph([*launch.graph.chain, Node("milestone")])
     run = kit.ledger.runs.submit(launch)
     assert kit.show(run).state == "succeeded" and kit.ledger.runs.retry(run, ["work"])
-    desk = Desk(kit.ledger.link, kit.ledger.values, "other#1", ["celery|work"])
-    desk.enlist({})
-    assert [claim.guarded for claim in desk.exchange([], room=1)] == [True]
+    client = ExecutorClient(kit.ledger.link, kit.ledger.values, "other#1", ["celery|work"])
+    client.register({})
+    assert [claim.guarded for claim in client.exchange([], room=1)] == [True]

@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 
 from duly import limits, step
-from duly.ledger.work import Commit, Desk, lease, long_lease
-from duly.runtime.silence import Silence
+from duly.ledger.work import Commit, ExecutorClient, lease, long_lease
+from duly.runtime.lease_watch import LeaseWatch
 
 
 @pytest.mark.parametrize("jump", [-3600, 3600])
@@ -14,9 +14,9 @@ def test_a_jump_of_the_servers_clock_ends_the_dead_workers_lease_and_no_other(ki
     task, ledger = step(lambda: 1, name="held"), kit.ledger
     for name in ("dead", "live"):
         task.delay()
-        desk = Desk(ledger.link, ledger.values, name, ["celery|held"])
-        desk.enlist({})
-        assert desk.exchange([], room=1)
+        client = ExecutorClient(ledger.link, ledger.values, name, ["celery|held"])
+        client.register({})
+        assert client.exchange([], room=1)
     ledger.leases.sweep(["dead", "live"])
     kit.now += timedelta(seconds=jump)
     ledger.leases.sweep([])
@@ -29,7 +29,7 @@ def test_a_jump_of_the_servers_clock_ends_the_dead_workers_lease_and_no_other(ki
 def test_each_worker_is_held_to_the_lease_that_it_has_asked_for(kit, monkeypatch):
     for name, seconds in {"usual": 3, "patient": 10}.items():
         monkeypatch.setitem(vars(limits.LEASE_SECONDS), "value", seconds)
-        Desk(kit.ledger.link, kit.ledger.values, name, []).enlist({})
+        ExecutorClient(kit.ledger.link, kit.ledger.values, name, []).register({})
     left = []
     for _ in range(12):
         kit.ledger.leases.sweep([])
@@ -40,7 +40,7 @@ def test_each_worker_is_held_to_the_lease_that_it_has_asked_for(kit, monkeypatch
 
 @pytest.mark.parametrize("each_try", [0.01, 1.5, 5, 10, 20])
 def test_a_worker_stops_its_lock_holders_in_time_however_long_its_tries_hang(each_try):
-    silence, now, took = Silence(), 0, 1.5  # the first try is on the connection that it had
+    silence, now, took = LeaseWatch(), 0, 1.5  # the first try is on the connection that it had
     while now < 100:
         now += took
         silence.refused(took)
@@ -52,7 +52,7 @@ def test_a_worker_stops_its_lock_holders_in_time_however_long_its_tries_hang(eac
 
 
 def test_a_sleep_in_the_middle_of_a_renewal_stops_nothing():
-    silence = Silence()
+    silence = LeaseWatch()
     silence.refused(60)
     silence.passed(60)
     assert not silence.is_too_long
@@ -60,11 +60,13 @@ def test_a_sleep_in_the_middle_of_a_renewal_stops_nothing():
 
 def test_an_interrupted_step_goes_ahead_of_the_backlog_but_its_later_retry_does_not(kit):
     task, ledger = step(lambda: 1, name="held"), kit.ledger
-    dead, live = (Desk(ledger.link, ledger.values, name, ["celery|held"]) for name in "ab")
-    dead.enlist({}), live.enlist({})
+    dead, live = (
+        ExecutorClient(ledger.link, ledger.values, name, ["celery|held"]) for name in "ab"
+    )
+    dead.register({}), live.register({})
     runs = [task.delay().id for _ in range(3)]
     dead.exchange([], room=1)
-    ledger.leases.bury("a", [], "it died", charged=True)
+    ledger.leases.report_death("a", [], "it died", charged=True)
     [again] = live.exchange([], room=1)
     assert (again.run, again.attempt) == (runs[0], 2)
     retry = Commit(again.run, again.address, 2, outcome="retry", delay=0, value="{}")

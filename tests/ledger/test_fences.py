@@ -5,7 +5,7 @@ import pytest
 from duly import flow, step
 from duly.errors import Unavailable, UsageError
 from duly.ledger import Ledger, Link, keys
-from duly.ledger.work import Commit, Desk, Dismissed, lease, long_lease
+from duly.ledger.work import ClaimLost, Commit, ExecutorClient, lease, long_lease
 
 
 @step(name="fenced.plain")
@@ -21,11 +21,11 @@ class Scene:
         self.now = 1_800_000_000.0
         self.ledger = Ledger(Link(url, clock=lambda: self.now))
 
-    def desk(self, name):
+    def client(self, name):
         lanes = [keys.lane("celery", task.name) for task in (plain, locked)]
-        desk = Desk(self.ledger.link, self.ledger.values, name, lanes)
-        desk.enlist({})
-        return desk
+        client = ExecutorClient(self.ledger.link, self.ledger.values, name, lanes)
+        client.register({})
+        return client
 
     def pass_time(self, seconds, renewing):
         for _ in range(int(seconds * 2)):
@@ -54,12 +54,12 @@ def done(claim, value="1", **more):
 
 def test_a_commit_whose_reply_is_lost_counts_once_and_strands_no_claim(scene, monkeypatch):
     run = flow("two", plain.s() | plain.s()).delay().id
-    desk = scene.desk("a")
-    [first] = desk.exchange([], room=1)
+    client = scene.client("a")
+    [first] = client.exchange([], room=1)
     scene.lose_next_reply(monkeypatch)
-    [second] = desk.exchange([done(first, lines=['[0,"0",1,"info","hello"]'], offset=0)], room=1)
+    [second] = client.exchange([done(first, lines=['[0,"0",1,"info","hello"]'], offset=0)], room=1)
     assert (second.address, second.attempt) == ("1", 1)
-    assert desk.exchange([done(second)], room=1) == []
+    assert client.exchange([done(second)], room=1) == []
     assert scene.ledger.runs.get(run)["state"] == "succeeded"
     assert len(list(scene.ledger.history.log(run))) == 1
 
@@ -74,13 +74,13 @@ def test_a_submission_whose_reply_is_lost_is_one_run(kit, scene, monkeypatch):
 
 def test_a_silent_executor_loses_its_step_and_its_late_result_is_refused(scene):
     run = plain.delay().id
-    frozen, healthy = scene.desk("frozen"), scene.desk("healthy")
+    frozen, healthy = scene.client("frozen"), scene.client("healthy")
     [stale] = frozen.exchange([], room=1)
     scene.pass_time(lease() - 0.5, ["healthy"])
     assert healthy.exchange([], room=1) == []
     scene.pass_time(0.5, ["healthy"])
     [claim] = healthy.exchange([], room=1)
-    with pytest.raises(Dismissed):
+    with pytest.raises(ClaimLost):
         frozen.exchange([done(stale, '"stale"')])
     healthy.exchange([done(stale, '"old fence"'), done(claim, '"right"'), done(claim, '"twice"')])
     assert scene.ledger.runs.get(run)["output"] == '"right"'
@@ -88,20 +88,20 @@ def test_a_silent_executor_loses_its_step_and_its_late_result_is_refused(scene):
 
 def test_a_lock_holder_has_the_long_lease_unless_its_death_is_confirmed(scene):
     locked.delay()
-    first, second, third = map(scene.desk, ("first", "second", "third"))
+    first, second, third = map(scene.client, ("first", "second", "third"))
     [held] = first.exchange([], room=1)
     scene.pass_time(long_lease() - 0.5, ["second", "third"])
     assert second.exchange([], room=1) == []
     scene.pass_time(0.5, ["second", "third"])
     [taken] = second.exchange([], room=1)
-    scene.ledger.leases.bury("second", [], "killed", charged=True)
+    scene.ledger.leases.report_death("second", [], "killed", charged=True)
     [again] = third.exchange([], room=1)
     assert held.token < taken.token < again.token
 
 
 def test_a_gap_in_everyones_renewals_costs_nobody_a_step(scene):
     plain.delay()
-    slow, quick = scene.desk("slow"), scene.desk("quick")
+    slow, quick = scene.client("slow"), scene.client("quick")
     [claim] = slow.exchange([], room=1)
     scene.pass_time(1, ["slow", "quick"])
     scene.now += 3600
@@ -113,7 +113,7 @@ def test_a_gap_in_everyones_renewals_costs_nobody_a_step(scene):
 
 def test_an_executor_claims_only_the_steps_that_it_knows(scene):
     step(lambda: None, name="newer").delay()
-    assert scene.desk("old").exchange([], room=1) == []
+    assert scene.client("old").exchange([], room=1) == []
 
 
 def test_a_ledger_of_a_newer_format_is_refused_untouched(server):

@@ -9,8 +9,8 @@ from celery import chain, group
 
 from duly import Skip, approval, branch, current_run, each, flow, sleep, step, wait_for
 from duly.celery.program import CeleryProgram
-from duly.ledger.work import Desk
-from duly.runtime.attempt import Attempt, Shift
+from duly.ledger.work import ExecutorClient
+from duly.runtime.attempt import Attempt, ExecutorContext
 
 
 class Hand:
@@ -19,14 +19,16 @@ class Hand:
     def __init__(self, kit, name, queues=("celery",)):
         program = CeleryProgram(kit.engine, "test", list(queues))
         self.name, self.held = name, []
-        self.desk = Desk(kit.ledger.link, kit.ledger.values, name, program.lanes(shared=False))
-        self.desk.enlist({"worker": name, "worker_pid": 0, "queues": queues})
-        self._shift = Shift(program, kit.ledger, self.desk)
+        self.client = ExecutorClient(
+            kit.ledger.link, kit.ledger.values, name, program.lanes(shared=False)
+        )
+        self.client.register({"worker": name, "worker_pid": 0, "queues": queues})
+        self._shift = ExecutorContext(program, kit.ledger, self.client)
 
     def turn(self, room=1, **how):
         """Run and commit what it holds, then claim. Return whether it did either."""
         commits = [Attempt(self._shift, claim).run(asyncio.run) for claim in self.held]
-        self.held = self.desk.exchange(commits, room=room, **how)
+        self.held = self.client.exchange(commits, room=room, **how)
         return bool(commits or self.held)
 
 
@@ -147,7 +149,7 @@ def test_every_run_ends_and_leaves_nothing_held_whatever_befalls_it(kit, seed):
         ledger.leases.sweep([hand.name for hand in hands])
 
     def lose_an_executor(number):
-        ledger.leases.bury(hands.pop(0).name, [], "it was lost", charged=True)
+        ledger.leases.report_death(hands.pop(0).name, [], "it was lost", charged=True)
         hands.append(Hand(kit, f"later{number}", ["celery", "other"]))
 
     def answer():

@@ -14,7 +14,7 @@ from hypothesis.stateful import (
 )
 
 from duly import flow, step
-from duly.ledger.work import Commit, Desk, Dismissed, lease, long_lease
+from duly.ledger.work import ClaimLost, Commit, ExecutorClient, lease, long_lease
 
 STEPS, MAX_CRASHES = ("first", "locked", "last"), 2
 executors, any_one = st.sampled_from("abc"), st.integers(0, 1000)
@@ -27,7 +27,7 @@ class Run:
 
     at: int = 0  # how many of its steps have a result
     value: str | None = None  # the latest of those
-    holder: Desk | None = None
+    holder: ExecutorClient | None = None
     attempt: int = 0
     crashes: int = 0
     ending: str | None = None
@@ -44,18 +44,20 @@ class Machine(RuleBasedStateMachine):
         self.kit, self.ledger, self.chain = kit, kit.ledger, chain
         self.ledger.link.call("CONFIG", "SET", "appendonly", "no")  # thousands of fsyncs take long
         self.ledger.link.call("FLUSHDB")
-        self.runs, self.desks, self.gone = {}, {}, set()
+        self.runs, self.clients, self.gone = {}, {}, set()
         self.claims, self.token, self.serial = [], 0, 0  # every claim so far, stale ones too
         for name in "abc":
-            self.hire(name)
+            self.spawn(name)
         self.ledger.leases.sweep([])
         self.submit(0), self.submit(1)
 
-    def hire(self, name):
+    def spawn(self, name):
         self.serial += 1
         lanes = [f"celery|{x}" for x in STEPS]
-        self.desks[name] = Desk(self.ledger.link, self.ledger.values, f"{name}{self.serial}", lanes)
-        self.desks[name].enlist({})
+        self.clients[name] = ExecutorClient(
+            self.ledger.link, self.ledger.values, f"{name}{self.serial}", lanes
+        )
+        self.clients[name].register({})
 
     def pick(self, number):
         return sorted(self.runs)[number % len(self.runs)]
@@ -67,10 +69,10 @@ class Machine(RuleBasedStateMachine):
 
     def lose(self, name):
         for run in self.runs.values():
-            if run.holder is self.desks[name]:
+            if run.holder is self.clients[name]:
                 self.interrupt(run)
-        self.gone.add(self.desks[name])
-        self.hire(name)
+        self.gone.add(self.clients[name])
+        self.spawn(name)
 
     @rule(number=st.integers(0, 3))
     def submit(self, number):
@@ -89,11 +91,11 @@ class Machine(RuleBasedStateMachine):
         self.claim(name)
 
     def claim(self, name):
-        desk, runs = self.desks[name], self.runs
+        client, runs = self.clients[name], self.runs
         locked = any(run.at == 1 and run.holder for run in runs.values())
         ready = {x for x, run in runs.items() if not run.ending and not run.holder}
         ready -= {x for x in ready if runs[x].at == 1 and locked}
-        claims = desk.exchange([], room=1)
+        claims = client.exchange([], room=1)
         assert bool(claims) == bool(ready)
         for claim in claims:
             run = runs[claim.run]
@@ -103,10 +105,10 @@ class Machine(RuleBasedStateMachine):
             if run.at == 1:
                 assert claim.token > self.token
                 self.token = claim.token
-            run.holder, run.attempt = desk, claim.attempt
+            run.holder, run.attempt = client, claim.attempt
             for earlier in [x for x in self.claims if x[1].entry == claim.entry]:
                 self.report(*earlier, "done")  # at the worst moment for the fence
-            self.claims.append((desk, claim))
+            self.claims.append((client, claim))
         return claims
 
     @precondition(lambda self: self.claims)
@@ -114,7 +116,7 @@ class Machine(RuleBasedStateMachine):
     def commit(self, back, outcome):
         self.report(*self.claims[-1 - back % len(self.claims)], outcome)
 
-    def report(self, desk, claim, outcome):
+    def report(self, client, claim, outcome):
         """Report on a claim, which may have been reported on or superseded long ago."""
         self.serial += 1
         value, run = f"value {self.serial}", self.runs[claim.run]
@@ -122,11 +124,11 @@ class Machine(RuleBasedStateMachine):
         text = f'"{value}"' if outcome == "done" else '{"type": "E", "module": "m", "message": ""}'
         commit.update(value=commit.pack(text.encode()), reason="it died", charged=True)
         try:
-            desk.exchange([commit])
-            assert desk not in self.gone
-        except Dismissed:
-            assert desk in self.gone
-        if (run.holder, run.at, run.attempt) != (desk, claim.number, claim.attempt):
+            client.exchange([commit])
+            assert client not in self.gone
+        except ClaimLost:
+            assert client in self.gone
+        if (run.holder, run.at, run.attempt) != (client, claim.number, claim.attempt):
             return
         run.holder = None
         if outcome == "interrupted":
@@ -140,24 +142,24 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.claims)
     @rule(name=executors)
     def die(self, name):
-        self.ledger.leases.bury(self.desks[name].executor, [], "it died", charged=True)
+        self.ledger.leases.report_death(self.clients[name].executor, [], "it died", charged=True)
         self.lose(name)
 
     @precondition(lambda self: self.claims)
     @rule(name=executors, claims=st.integers(0, 2))
     def fall_silent(self, name, claims):
         """Plain steps move on after the lease, and the lock's holder only after the long one."""
-        desk = self.desks[name]
+        client = self.clients[name]
         for _ in range(claims):
             self.claim(name)
-        others = [x.executor for x in self.desks.values() if x is not desk]
-        self.ledger.leases.sweep([desk.executor])
+        others = [x.executor for x in self.clients.values() if x is not client]
+        self.ledger.leases.sweep([client.executor])
         for seconds in (lease(), long_lease() - lease()):
             for _ in range(int(seconds / 1.5)):
                 self.kit.now += timedelta(seconds=1.5)
                 self.ledger.leases.sweep(others)
             for run in self.runs.values():
-                if run.holder is desk and (run.at != 1 or seconds > lease()):
+                if run.holder is client and (run.at != 1 or seconds > lease()):
                     self.interrupt(run)
             self.agrees()
         self.lose(name)
@@ -165,10 +167,10 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.claims)
     @rule()
     def sleep_everything(self):
-        self.ledger.leases.sweep([x.executor for x in self.desks.values()])
+        self.ledger.leases.sweep([x.executor for x in self.clients.values()])
         self.kit.now += timedelta(hours=1)
         self.ledger.leases.sweep([])
-        assert not self.ledger.leases.sweep([x.executor for x in self.desks.values()]).gone
+        assert not self.ledger.leases.sweep([x.executor for x in self.clients.values()]).gone
 
     @precondition(lambda self: self.claims)
     @rule(number=any_one)
@@ -191,8 +193,10 @@ class Machine(RuleBasedStateMachine):
             if run.state == "succeeded":
                 assert self.ledger.values.read(name, record["output"]) == run.value
         held = {x["id"]: x["holds"] for x in self.ledger.history.executors()}
-        for desk in self.desks.values():
-            assert held.get(desk.executor, 0) == sum(x.holder is desk for x in self.runs.values())
+        for client in self.clients.values():
+            assert held.get(client.executor, 0) == sum(
+                x.holder is client for x in self.runs.values()
+            )
 
 
 def test_any_order_of_transitions_agrees_with_the_model(kit):

@@ -8,7 +8,7 @@ from celery import group
 from duly import approval, each, flow, sleep, step, wait_for
 from duly.errors import InvalidValue
 from duly.ledger import repairs
-from duly.ledger.work import Commit, Desk
+from duly.ledger.work import Commit, ExecutorClient
 from support import until
 
 pytestmark = pytest.mark.damages
@@ -19,10 +19,10 @@ def echo():
     return step(lambda value=1: value, name="echo")
 
 
-def desk_for(kit, *lanes):
-    desk = Desk(kit.ledger.link, kit.ledger.values, "other#1", lanes)
-    desk.enlist({"worker": "other", "pid": 0, "host": ""})
-    return desk
+def client_for(kit, *lanes):
+    client = ExecutorClient(kit.ledger.link, kit.ledger.values, "other#1", lanes)
+    client.register({"worker": "other", "pid": 0, "host": ""})
+    return client
 
 
 def drop(kit, pattern):
@@ -40,11 +40,11 @@ def drop(kit, pattern):
 )
 def test_a_commit_that_raises_fails_its_own_run_and_no_other_of_its_batch(kit, echo, bad):
     started = [flow("two", echo.s() | echo.s()).delay(n).id for n in range(5)]
-    desk = desk_for(kit, "celery|echo")
-    claims = desk.exchange([], room=5, quick="all")
+    client = client_for(kit, "celery|echo")
+    claims = client.exchange([], room=5, quick="all")
     commits = [Commit(x.run, x.address, x.attempt, outcome="done", value="7") for x in claims]
     commits[2] = Commit(claims[2].run, claims[2].address, claims[2].attempt, **bad)
-    desk.exchange(commits)
+    client.exchange(commits)
     assert repairs.inspect(kit.ledger.link, 10) == ({}, True)
     runs = [kit.show(run) for run in started]
     assert [run.output for run in runs] == [7, 7, None, 7, 7]
@@ -91,10 +91,10 @@ def test_a_wait_that_nothing_would_end_is_restored(kit, echo, canvas, lost):
 @pytest.mark.parametrize("lost", ["duly:held:other*", "duly:leases"])
 def test_a_claim_that_no_lease_covers_runs_again(kit, echo, lost):
     run = echo.delay(5).id
-    assert desk_for(kit, "celery|echo").exchange([], room=1)
+    assert client_for(kit, "celery|echo").exchange([], room=1)
     drop(kit, lost)
     kit.settle()
-    kit.ledger.leases.bury("other#1", [], "it died", charged=True)
+    kit.ledger.leases.report_death("other#1", [], "it died", charged=True)
     assert kit.show(run).output == 5
 
 

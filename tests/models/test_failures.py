@@ -1,7 +1,7 @@
 import pytest
 
 from duly import ask, flow
-from duly.ledger.work import Desk
+from duly.ledger.work import ExecutorClient
 from duly.operations.upkeep.doctor import doctor
 from support import free_port
 from support.provider import Failure, Reply, calls
@@ -119,7 +119,7 @@ def test_a_new_worker_has_the_waiting_runs_try_its_key(home, provider):
     waiting = home.start()
     assert [x.check for x in doctor(home.deployment) if "is paused" in x.message] == ["providers"]
     home.settings('[providers.local]\napi_key = "a-better-key"')
-    Desk(home.ledger.link, home.ledger.values, "new", []).enlist({})
+    ExecutorClient(home.ledger.link, home.ledger.values, "new", []).register({})
     home.kit.advance("1s")
     assert home.kit.show(waiting, settle=False).state == "succeeded"
 

@@ -182,8 +182,8 @@ class Site:
 
         def is_ready():
             assert process.poll() is None, process.log.read_text()
-            enlisted = any(worker.name == name for worker in status.workers(self.ledger))
-            return enlisted and "ready." in process.log.read_text()
+            registered = any(worker.name == name for worker in status.workers(self.ledger))
+            return registered and "ready." in process.log.read_text()
 
         until(is_ready)
         return process

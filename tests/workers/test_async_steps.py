@@ -116,12 +116,12 @@ main = flow("main", rogue.s())
 
 CROWD = """
 @step(max_crashes={})
-async def guest(n):
-    mark("guest")
+async def bystander(n):
+    mark("bystander")
     while not Path("go").exists():
         await asyncio.sleep(0.2)
 
-crowd = flow("crowd", each(guest.s()))
+crowd = flow("crowd", each(bystander.s()))
 """
 
 
@@ -139,7 +139,7 @@ main = flow("main", rogue.s())
     )
     site.worker()
     other = site.call("crowd", [0])
-    until(lambda: site.marks("guest"))
+    until(lambda: site.marks("bystander"))
     assert "SIGSEGV" in site.wait(site.call("main"), "failed").error
     site.release("go")
     site.wait(other)
@@ -149,11 +149,11 @@ def test_steps_whose_loop_is_killed_again_and_again_from_outside_keep_running_to
     site.flows(CROWD.format(5))
     site.worker("-c", "2")
     run = site.call("crowd", list(range(10)))
-    until(lambda: len(site.marks("guest")) == 10)
+    until(lambda: len(site.marks("bystander")) == 10)
     for _ in range(3):
-        starts = site.marks("guest")
+        starts = site.marks("bystander")
         os.kill(starts[-1][0], signal.SIGKILL)
-        until(lambda starts=starts: len(site.marks("guest")) == len(starts) + 10)
+        until(lambda starts=starts: len(site.marks("bystander")) == len(starts) + 10)
     site.release("go")
     site.wait(run)
 

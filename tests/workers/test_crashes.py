@@ -115,11 +115,11 @@ def test_a_run_finishes_although_every_wake_up_is_dropped(site):
     three_steps(site)
     site.release("go")
     worker = site.worker("-c1")
-    # A stopped executor's blocking read still takes the bell, as a stopping worker's takes a message.
+    # A stopped executor's blocking read still takes the wake-up, as a stopping worker's takes a message.
     signal_all(family(worker), signal.SIGSTOP)
     runs = [site.call("main") for _ in range(2)]
     kill_family(worker)
-    for key in site.ledger.link.call("KEYS", "duly:bell:*"):
+    for key in site.ledger.link.call("KEYS", "duly:wakeup:*"):
         site.ledger.link.call("DEL", key)
     site.worker()
     assert [site.wait(run).output for run in runs] == [3, 3]

@@ -28,7 +28,7 @@ from duly.agents.prompts import Prompt
 from duly.agents.providers import Route, routes
 from duly.agents.repeats import Repeats
 from duly.errors import Skip
-from duly.ledger.work import Dismissed
+from duly.ledger.work import ClaimLost
 from duly.policies.models import Tier
 from duly.policies.prompts import READING_TOOLS
 from duly.policies.reasoning import without_reasoning
@@ -124,7 +124,7 @@ class _Carried(Exception):
 def _carrying() -> Iterator[None]:
     try:
         yield
-    except (Pause, Dismissed) as signal:
+    except (Pause, ClaimLost) as signal:
         raise _Carried(signal) from None
 
 

@@ -35,11 +35,11 @@ class Meter:
     def __init__(self) -> None:
         self.rules, self._attempt = current_rules(), current_attempt()
         self.settings = self.rules.settings
-        shift, claim = self._attempt.shift, self._attempt.claim
-        self._spend = shift.ledger.spend
-        self.runs = _lineage(shift.ledger, claim.run)
+        context, claim = self._attempt.context, self._attempt.claim
+        self._spend = context.ledger.spend
+        self.runs = _lineage(context.ledger, claim.run)
         names = {run: record["name"] for run, record in self.runs.items()}
-        self._payer = Payer(claim, shift.desk.executor, names, ZoneInfo(self.settings.tz))
+        self._payer = Payer(claim, context.client.executor, names, ZoneInfo(self.settings.tz))
 
     @property
     def outermost(self) -> Record:
@@ -94,7 +94,7 @@ class Meter:
                 yield _cap(WORKSPACE, option, limit, "")
 
     def _copy(self, accounts: spend_copy.Accounts) -> None:
-        if not self._attempt.shift.ledger.link.clock:  # a test's or a simulation's is not real
+        if not self._attempt.context.ledger.link.clock:  # a test's or a simulation's is not real
             spend_copy.write(self.rules.root / ".duly" / "spend", accounts)
 
     def _note(self, use: Use) -> None:

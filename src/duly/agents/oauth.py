@@ -79,7 +79,9 @@ class _Login:
         self._id = hashlib.sha256(key).hexdigest()[:24]
         self._file = Workspace(rules.root).private("tokens") / self._id
         attempt = current.get()  # an executor's ledger waits out an outage
-        self._ledger: Ledger = attempt.shift.ledger if attempt else registry.current_engine().ledger
+        self._ledger: Ledger = (
+            attempt.context.ledger if attempt else registry.current_engine().ledger
+        )
 
     def token(self) -> str:
         tokens, holder, now = self._ledger.tokens, uuid.uuid4().hex, self._ledger.history.now

@@ -44,7 +44,7 @@ def details(attempt: Attempt, error: bytes) -> list[Any]:
 
 def _failed_request(attempt: Attempt) -> Context:
     """Describe the step that failed. Its id is the run's, which is what `AsyncResult` knows."""
-    ledger, run = attempt.shift.ledger, attempt.claim.run
+    ledger, run = attempt.context.ledger, attempt.claim.run
     record = ledger.runs.get(run)
     address = record["failed"]
     frame, number, _ = split_address(address)
@@ -54,10 +54,10 @@ def _failed_request(attempt: Attempt) -> Context:
     request = Context(id=run, root_id=run, task=name, retries=step.get("retries", 0))
     args: list[bytes] = []
     kwargs: dict[str, bytes] = {}
-    if name in attempt.shift.program.routines:
+    if name in attempt.context.program.routines:
         claim = attempt.claim._replace(
             graph=graph, address=address, input=step["input"], called=step.get("called", False)
         )
-        args, kwargs = Attempt(attempt.shift, claim).arguments()
+        args, kwargs = Attempt(attempt.context, claim).arguments()
     request.args, request.kwargs = dialect.load_arguments(args, kwargs)
     return request

@@ -69,7 +69,7 @@ def request_of(attempt: Attempt) -> Context:
             kwargs=attempt.kwargs,
             retries=claim.retries,
             called_directly=False,
-            hostname=attempt.shift.desk.executor.rpartition("#")[0],
+            hostname=attempt.context.client.executor.rpartition("#")[0],
             timelimit=(None if hard == CENTURY else hard, attempt.soft_time_limit),
             delivery_info={"exchange": "", "routing_key": node.queue, "priority": node.priority},
         )

@@ -28,9 +28,9 @@ from duly.celery.program import CeleryProgram, plain_tasks
 from duly.errors import DulyError, Unavailable, UsageError
 from duly.ledger.work import lease
 from duly.runtime import processes
-from duly.runtime.board import Board
-from duly.runtime.loop import SEATS
-from duly.runtime.warden import Crew, Warden
+from duly.runtime.loop import MOST_STEPS
+from duly.runtime.status_table import StatusTable
+from duly.runtime.supervisor import ExecutorPool, Supervisor
 
 logger = logging.getLogger("duly")
 
@@ -60,10 +60,10 @@ class Executors(bootsteps.StartStopStep):
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
         self._sized = bool(options.get("concurrency") or worker.app.conf.worker_concurrency)
-        self._warden: int | None = None
+        self._supervisor: int | None = None
         self._closing = threading.Event()
         self._events = mmap.mmap(-1, 1)
-        self.boards: list[Board] = []
+        self.tables: list[StatusTable] = []
         worker.duly = self
 
     def include_if(self, worker: Any) -> bool:
@@ -99,16 +99,20 @@ class Executors(bootsteps.StartStopStep):
         program = CeleryProgram(
             self.engine, worker.hostname, queues, lambda: self._events[0], limits
         )
-        brisk = max(1, worker.min_concurrency)
-        least = brisk if self._sized or worker.max_concurrency else 1
-        most = worker.max_concurrency or (brisk if self._sized else max(brisk, MOST_EXECUTORS))
+        for_backlog = max(1, worker.min_concurrency)
+        least = for_backlog if self._sized or worker.max_concurrency else 1
+        most = worker.max_concurrency or (
+            for_backlog if self._sized else max(for_backlog, MOST_EXECUTORS)
+        )
         has_async = any(routine.is_async for routine in program.routines.values())
-        loop = Board(SEATS) if has_async else None
-        crew = Crew(worker.hostname, least, brisk, [Board(1) for _ in range(most)], loop)
-        self.boards = [*crew.boards, *filter(None, [loop])]
+        loop = StatusTable(MOST_STEPS) if has_async else None
+        pool = ExecutorPool(
+            worker.hostname, least, for_backlog, [StatusTable(1) for _ in range(most)], loop
+        )
+        self.tables = [*pool.tables, *filter(None, [loop])]
         link, pid = self.engine.ledger.link, os.getpid()
         link.prepare()
-        self._warden = processes.fork(lambda: Warden(link, program, crew, pid).serve())
+        self._supervisor = processes.fork(lambda: Supervisor(link, program, pool, pid).serve())
         # The bootsteps close only once the event loop notices, which an outage can delay.
         signals.worker_shutting_down.connect(self._on_shutting_down, weak=False)
         threading.Thread(target=self._watch, args=(worker,), name="duly", daemon=True).start()
@@ -118,7 +122,7 @@ class Executors(bootsteps.StartStopStep):
 
     def stop(self, worker: Any) -> None:
         self._signal(signal.SIGTERM)
-        while self._warden:
+        while self._supervisor:
             if state.should_terminate is not None:
                 self._signal(signal.SIGQUIT)
             self._reap()
@@ -134,27 +138,29 @@ class Executors(bootsteps.StartStopStep):
     def _signal(self, number: signal.Signals) -> None:
         self._closing.set()
         with suppress(ProcessLookupError):
-            if warden := self._warden:
-                os.kill(warden, number)
+            if supervisor := self._supervisor:
+                os.kill(supervisor, number)
 
     def _reap(self) -> None:
         try:
-            if (warden := self._warden) and os.waitpid(warden, os.WNOHANG)[0]:
-                self._warden = None
+            if (supervisor := self._supervisor) and os.waitpid(supervisor, os.WNOHANG)[0]:
+                self._supervisor = None
         except ChildProcessError:
-            self._warden = None
+            self._supervisor = None
 
     def _watch(self, worker: Any) -> None:
-        while self._warden:
+        while self._supervisor:
             time.sleep(0.5)
             self._reap()
             dispatcher = worker.consumer.event_dispatcher  # Flower turns events on at run time
             self._events[0] = bool(dispatcher and "task" in (dispatcher.groups or ["task"]))
-            # Not in the warden: a server that it started would be its child, and die with it.
+            # Not in the supervisor: a server that it started would be its child, and die with it.
             with suppress(DulyError):
                 self.engine.ledger.link.prepare()
         if not self._closing.is_set():
-            logger.critical("The warden has died, so this worker can run no steps. Shutting down.")
+            logger.critical(
+                "The supervisor has died, so this worker can run no steps. Shutting down."
+            )
             state.should_stop = 1  # type: ignore[assignment]
 
 
@@ -177,19 +183,19 @@ def active(state: Any, safe: bool = False, **options: Any) -> list[dict[str, Any
     executors: Executors | None = getattr(state.consumer.controller, "duly", None)
     return list(stock_active(state, safe=safe, **options)) + [
         {
-            "id": sitting.claim.key,
-            "root_id": sitting.claim.run,
-            "name": sitting.step,
-            "type": sitting.step,
+            "id": running_step.claim.key,
+            "root_id": running_step.claim.run,
+            "name": running_step.step,
+            "type": running_step.step,
             "args": [],  # they are in the ledger: `duly show RUN --json`
             "kwargs": {},
             "hostname": state.hostname,
-            "time_start": time.time() - sitting.age,
+            "time_start": time.time() - running_step.age,
             "acknowledged": True,
             "delivery_info": {},
-            "worker_pid": board.pid,
+            "worker_pid": table.pid,
         }
-        for board in (executors.boards if executors else ())
-        if board.pid
-        for sitting in board.sittings()
+        for table in (executors.tables if executors else ())
+        if table.pid
+        for running_step in table.running_steps()
     ]

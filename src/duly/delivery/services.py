@@ -10,9 +10,9 @@ from apprise.conversion import convert_between
 
 from duly import limits
 from duly.delivery import answers
+from duly.delivery.responses import ResponseRecorder
 from duly.delivery.sender import Message, Sender, without_mentions
 from duly.delivery.splitting import split
-from duly.delivery.witness import Witness
 from duly.errors import DefinitionError
 from duly.policies.channels import Channel
 
@@ -73,12 +73,12 @@ class Service(Sender):
 
     def send(self, parts: list[str], index: int, key: str) -> None:
         counter = f" [{index + 1}/{len(parts)}]" if self._title and len(parts) > 1 else ""
-        witness = Witness()
-        with witness.watching():
+        recorder = ResponseRecorder()
+        with recorder.watching():
             sent = self._notify(self._title + counter, self._escaped(parts[index]))
         if not sent:
             by_requests = hasattr(sys.modules[type(self._plugin).__module__], "requests")
-            raise witness.verdict(saw_all=by_requests or self._kind == "email")
+            raise recorder.outcome(saw_all=by_requests or self._kind == "email")
 
     def _notify(self, title: str, body: str) -> bool:
         if self._kind == "telegram" and self.channel.format == "text":

@@ -32,14 +32,14 @@ def has_user_column(text: str, path: Path | None, name: str) -> bool:
     if path and _SPOOLS.search(str(path.parent)):
         return False
     jobs = [line for line in lines(text) if line.times and line.rest]
-    verdicts = {_starts_with_user(line.rest): line for line in reversed(jobs)}
-    if jobs and (True in verdicts) == (False in verdicts):
-        line = verdicts.get(True) or verdicts[None]
+    outcomes = {_starts_with_user(line.rest): line for line in reversed(jobs)}
+    if jobs and (True in outcomes) == (False in outcomes):
+        line = outcomes.get(True) or outcomes[None]
         raise UsageError(
             f"{name}, line {line.number}: {line.rest.split()[0]!r} could be a user or a program. "
             "Add --format system-crontab if the lines name a user, or else --format crontab."
         )
-    return True in verdicts
+    return True in outcomes
 
 
 def _starts_with_user(text: str) -> bool | None:

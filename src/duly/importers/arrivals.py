@@ -13,8 +13,8 @@ from duly.delivery.checks import held_hours
 from duly.errors import DefinitionError
 from duly.importers import origins
 from duly.importers.entry import Entry
+from duly.importers.secret_store import SecretStore, public, seems_to_hold_secret
 from duly.importers.sources import Source
-from duly.importers.vault import Vault, public, seems_to_hold_secret
 from duly.policies.jobs import JobPolicy
 from duly.policies.settings import read_settings
 from duly.workspace import Workspace
@@ -43,7 +43,7 @@ class Arrivals:
         """`present` has the tables that the workspace's job files hold already."""
         self.tables: dict[str, dict[str, Any]] = {}
         self.notes: dict[str, list[str]] = {}
-        self.vault, self.settings = Vault(workspace), read_settings(workspace)
+        self.secret_store, self.settings = SecretStore(workspace), read_settings(workspace)
         self._source, self._root, self._taken = source, workspace.root, {*present, *flows}
         self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(2))
         known = origins.recognise(source, present)
@@ -80,12 +80,14 @@ class Arrivals:
         """Take the secrets out of a job's `env`, and return its notes without theirs."""
         notes = list(entry.notes)
         for name, value in entry.secrets.items():
-            kept = self.vault.keep(f"{job}_{name}", value)
+            kept = self.secret_store.keep(f"{job}_{name}", value)
             notes = [note.replace(f"${{{name}}}", kept) for note in notes]
         if env := table.get("env"):
             plain = public(env)
             table["env"] = {
-                name: value.replace("${", "$${") if name in plain else self.vault.keep(name, value)
+                name: value.replace("${", "$${")
+                if name in plain
+                else self.secret_store.keep(name, value)
                 for name, value in env.items()
             }
             if moved := [name for name in env if name not in plain]:
@@ -102,6 +104,6 @@ class Arrivals:
             notes.append(
                 f"The original has changed. To follow it, `duly remove {name}` and import again."
             )
-        elif other := sorted(key for key, x in secrets.items() if not self.vault.holds(x)):
+        elif other := sorted(key for key, x in secrets.items() if not self.secret_store.holds(x)):
             notes.append(f"The original has another {', '.join(other)} than .env. Change it there.")
         return Account(entry.label, "already imported", name, notes=notes)

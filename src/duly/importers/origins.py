@@ -5,8 +5,8 @@ from collections import defaultdict, deque
 from typing import Any
 
 from duly.importers.entry import Entry, fingerprint
+from duly.importers.secret_store import public
 from duly.importers.sources import Source
-from duly.importers.vault import public
 from duly.policies.jobs import JobPolicy
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)

@@ -127,7 +127,7 @@ def _wiring(hook: str) -> Wiring:
 
 
 def _ledger() -> Ledger:
-    return current_attempt().shift.ledger
+    return current_attempt().context.ledger
 
 
 def _is_trial() -> bool:

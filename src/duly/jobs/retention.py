@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from duly.errors import DulyError, Unavailable, UsageError
 from duly.ledger import Ledger
 from duly.ledger.archiving import Archiver
-from duly.ledger.strays import Strays
+from duly.ledger.orphans import Orphans
 from duly.policies.retention import Retention
 from duly.policies.settings import read_settings
 from duly.workspace import Workspace
@@ -26,7 +26,7 @@ class Retainer:
             raise UsageError("This ledger has no folder for its archive.")
         self._ledger, self._folder = ledger, folder
         self._archiver = Archiver(ledger.link, ledger.values, folder)
-        self._strays = Strays(ledger.link)
+        self._orphans = Orphans(ledger.link)
         self._after: str | None = None
         self._fruitless = 0  # rounds of this pass that found only runs which must stay
         self._failing: bool | None = None  # None until it is known: an alert may be left over
@@ -50,7 +50,7 @@ class Retainer:
         if self._after:
             self._fruitless += not deleted
             return 0 if deleted else 0.05
-        self._strays.look(now)
+        self._orphans.look(now)
         pause, self._fruitless = min(60, self._fruitless + (0.2 if deleted else 2)), 0
         return pause
 

@@ -1,6 +1,6 @@
 """Every key of the ledger, and what it holds. Times are milliseconds since the epoch.
 
-    duly:meta               hash   format, ticket (a counter), pulse (the last heartbeat),
+    duly:meta               hash   format, ticket (a counter), heartbeat (the last of any worker),
                                    metrics, sentry, traces (until when each is watched),
                                    beat_prefix (of RedBeat's keys), awake (until when),
                                    restoring (while that lasts), archive (its host and folder),
@@ -43,7 +43,7 @@
     duly:lost               hash   such a lane -> since when no executor has served it
     duly:output:DIGEST:NAME string the run of a job that gave an output first (expires)
     duly:lanes              zset   the lanes that are not empty, by their first entry
-    duly:bell:QUEUE|STEP    zset   one member while its lane is not empty; executors block on it
+    duly:wakeup:QUEUE|STEP    zset   one member while its lane is not empty; executors block on it
     duly:timers             zset   entries, by when they are due
     duly:inbox              zset   entries that wait for a person
     duly:gate:NAME          zset   the holders of a gate's places, by when each place frees itself
@@ -116,7 +116,7 @@ OPEN = "duly:open"
 ENDED = "duly:ended:"
 LANE = "duly:lane:"
 LANES = "duly:lanes"
-BELL = "duly:bell:"
+WAKEUP = "duly:wakeup:"
 TIMERS = "duly:timers"
 INBOX = "duly:inbox"
 LEASES = "duly:leases"

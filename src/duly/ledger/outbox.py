@@ -8,7 +8,7 @@ from pydantic_core import from_json
 from duly.ledger import keys
 from duly.ledger.link import Link
 from duly.ledger.runs import Record
-from duly.ledger.work import Claim, Dismissed
+from duly.ledger.work import Claim, ClaimLost
 
 ALERT = "duly.alert"  # the name of the runs that send alerts; lua/lib/waits.lua knows it
 UNSENT = "duly.unsent"  # the checkpoint of each step whose output a shadow run would have sent
@@ -23,7 +23,7 @@ class Outbox:
         fence = {"executor": executor, "entry": claim.entry, "attempt": claim.attempt}
         reply: Record = self._link.run("outbox", fence | request)
         if reply.get("stale"):
-            raise Dismissed
+            raise ClaimLost
         return reply
 
     def awake(self, seconds: float) -> tuple[float, int]:

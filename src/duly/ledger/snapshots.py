@@ -82,7 +82,7 @@ def mark(link: Link, replaced: Link, seconds_ago: float) -> None:
         link.call("DEL", f"{prefix}:lock")
     for executor in link.call("ZRANGE", keys.LEASES, 0, -1):
         link.call("ZADD", keys.LEASES, 0, executor)
-    link.call("HDEL", keys.META, "pulse", "archive", "tended", "workspace", "scheduler")
+    link.call("HDEL", keys.META, "heartbeat", "archive", "tended", "workspace", "scheduler")
     if replaced.workspace:
         link.call("HSET", keys.META, "workspace", replaced.workspace)
 

@@ -19,7 +19,7 @@ from duly.ledger import keys, scans
 from duly.ledger.link import Link
 from duly.ledger.runs import Record
 from duly.ledger.spend_copy import Accounts
-from duly.ledger.work import Claim, Dismissed
+from duly.ledger.work import Claim, ClaimLost
 
 Unit = Literal["usd", "unpriced"]  # dollars, or the tokens of models that have no price
 WORKSPACE = ""  # the owner of the accounts that every charge goes to
@@ -158,7 +158,7 @@ class Spend:
         }
         reply = self._run("reserve", request, payer, caps)
         if (outcome := reply["outcome"]) == "stale":
-            raise Dismissed
+            raise ClaimLost
         if outcome == "held":
             return Refusal("held", reply["reason"], reply["delay"] / 1000)
         if outcome != "go":

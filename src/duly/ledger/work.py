@@ -14,7 +14,9 @@ from duly.ledger.link import Command, Link
 
 BEAT = 0.5  # seconds between a worker's renewals
 _LONGER, _USUAL_LEASE = 27, limits.LEASE_SECONDS.default
-_BELL_SECONDS = 2  # a bell can be lost with the executor that took it, so idle ones look anyway
+_WAKEUP_SECONDS = (
+    2  # a wake-up can be lost with the executor that took it, so idle ones look anyway
+)
 
 
 def lease() -> float:
@@ -84,7 +86,7 @@ class Commit(dict[str, Any]):
         return values.pack(text, f"{self['address']}:{self['attempt']}", self.fields, subject)
 
 
-class Dismissed(BaseException):
+class ClaimLost(BaseException):
     """The ledger has given this executor up for dead, or its claim to another."""
 
 
@@ -97,7 +99,7 @@ class Sweep:
     repair: bool = False  # whether it is this worker's turn
 
 
-class Desk:
+class ExecutorClient:
     """One executor's dealings with the ledger. Only one thread at a time may call `exchange`."""
 
     def __init__(self, link: Link, stored: values.Values, executor: str, lanes: Sequence[str]):
@@ -106,21 +108,25 @@ class Desk:
         self.caught_up = True  # whether the last exchange left nothing waiting for it
         self.on_timer: Callable[[float], None] = lambda seconds: None
         self._link, self._values, self._lanes = link, stored, lanes
-        self._bell: Command = ("BZPOPMIN", *(keys.BELL + x for x in ("", *lanes)), _BELL_SECONDS)
+        self._wakeup: Command = (
+            "BZPOPMIN",
+            *(keys.WAKEUP + x for x in ("", *lanes)),
+            _WAKEUP_SECONDS,
+        )
         self._epoch = 0
         self._unsure = False  # whether the ledger may hold claims that never reached us
 
-    def enlist(self, about: dict[str, Any]) -> None:
+    def register(self, about: dict[str, Any]) -> None:
         request = {
             "executor": self.executor,
             "lanes": self._lanes,
             "lease": lease() * 1000,
             "about": to_json(about).decode(),
         }
-        self._link.run("enlist", request)
+        self._link.run("register", request)
 
-    def await_bell(self) -> None:
-        self._link.call(*self._bell)
+    def await_wakeup(self) -> None:
+        self._link.call(*self._wakeup)
 
     def exchange(
         self,
@@ -133,10 +139,10 @@ class Desk:
         woken: bool = False,
         holding: Callable[[], Iterable[str]] = tuple,
     ) -> list[Claim]:
-        """Commit, then claim. With `wait`, the server first holds the request until a bell rings."""
+        """Commit, then claim. With `wait`, the server first holds the request until a wake-up rings."""
         request = {"executor": self.executor, "commits": commits, "room": room}
         request |= {"quick": quick or {}, "streak": streak, "woken": woken or wait}
-        before = _stores(commits) + ([self._bell] if wait else [])
+        before = _stores(commits) + ([self._wakeup] if wait else [])
 
         def attempt() -> Any:
             request["epoch"] = self._epoch
@@ -151,7 +157,7 @@ class Desk:
 
         reply = self._link.retrying(attempt)
         if reply.get("gone"):
-            raise Dismissed
+            raise ClaimLost
         self._unsure = False
         self._values.recent = {(c["run"], k): v for c in commits for k, v in c.fields.items()}
         self.cancelling, self.caught_up = reply.get("cancelling", ()), reply["caught_up"]
@@ -169,14 +175,14 @@ class Desk:
         value = values.pack(text, uuid.uuid4().hex, fields, f"The checkpoint {key!r}")
         request = self._fence(claim) | {"field": _checkpoint(claim, key), "value": value}
         if self._link.run("checkpoint", request, list(values.store(claim.run, fields))):
-            raise Dismissed
+            raise ClaimLost
 
     def effect(self, claim: Claim, key: str, token: str, action: str, **more: Any) -> Any:
         """Move an effect's key along; lua/effect.lua has the actions and the replies."""
         request = {"effect": key, "token": token, "action": action, "keep": keys.KEEP_MS, **more}
         reply = self._link.run("effect", self._fence(claim) | request)
         if reply.get("outcome") == "stale":
-            raise Dismissed
+            raise ClaimLost
         return reply
 
     def state(self, claim: Claim) -> dict[str, str]:
@@ -208,11 +214,13 @@ class Leases:
         """Have queued runs go by these limits; lua/limits.lua has their form."""
         self._link.run("limits", {"limits": limits})
 
-    def bury(
-        self, executor: str, verdicts: Sequence[Commit], cause: str | None, *, charged: bool
+    def report_death(
+        self, executor: str, outcomes: Sequence[Commit], cause: str | None, *, charged: bool
     ) -> None:
-        request = {"executor": executor, "commits": verdicts, "charged": charged}
-        self._link.run("bury", request | ({"cause": cause} if cause else {}), _stores(verdicts))
+        request = {"executor": executor, "commits": outcomes, "charged": charged}
+        self._link.run(
+            "report_death", request | ({"cause": cause} if cause else {}), _stores(outcomes)
+        )
 
 
 def _checkpoint(claim: Claim, key: str) -> str:

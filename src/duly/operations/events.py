@@ -19,7 +19,7 @@ from duly.operations.history.deliveries import delivery_of
 from duly.operations.history.views import moment
 from duly.operations.hooks import HookView, hooks, wiring_of
 from duly.policies.silence import is_silent
-from duly.stages.occasion import used_a_model
+from duly.stages.run_info import used_a_model
 
 __all__ = ["EventRun", "EventView", "HookView", "hooks", "recent", "replay", "show"]
 

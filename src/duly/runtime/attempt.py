@@ -21,7 +21,7 @@ from duly import limits
 from duly.errors import InvalidValue, Skip
 from duly.graph import Node
 from duly.ledger import Ledger, values
-from duly.ledger.work import Claim, Commit, Desk, Dismissed
+from duly.ledger.work import Claim, ClaimLost, Commit, ExecutorClient
 from duly.policies.durations import CENTURY, instant
 from duly.policies.gates import Gate, fill, kind_of
 from duly.policies.steps import DEFAULT_TIME_LIMIT
@@ -41,12 +41,12 @@ _MARKED_TEXT = (
 
 
 @dataclass
-class Shift:
+class ExecutorContext:
     """What all the attempts of one executor share."""
 
     program: Program
     ledger: Ledger
-    desk: Desk
+    client: ExecutorClient
     after_code: Callable[[Attempt], None] | None = None  # called before an attempt's log is closed
 
 
@@ -74,9 +74,9 @@ class Attempt:
     _log: Log | None = None
     _called = False
 
-    def __init__(self, shift: Shift, claim: Claim) -> None:
-        self.shift, self.claim = shift, claim
-        self.graph = shift.ledger.graphs.load(claim.graph)
+    def __init__(self, context: ExecutorContext, claim: Claim) -> None:
+        self.context, self.claim = context, claim
+        self.graph = context.ledger.graphs.load(claim.graph)
         self.position = self.graph.positions[claim.number]
         self.node: Node = self.position.node
         # Whether it runs a user's function, as against only reading a value for the ledger.
@@ -85,17 +85,17 @@ class Attempt:
         needed = claim.called or not self.node.immutable
         stored = claim.input[self.is_call :]
         if self.has_code:
-            self.routine = shift.program.routines[self.node.step]
+            self.routine = context.program.routines[self.node.step]
         masked, self._pid = self.has_code and self.routine.sends_out, os.getpid()
         self.input = (
-            shift.ledger.values.load(claim.run, stored, masked=masked) if needed else b"null"
+            context.ledger.values.load(claim.run, stored, masked=masked) if needed else b"null"
         )
 
     @classmethod
-    def of(cls, shift: Shift, claim: Claim) -> Attempt | Commit:
+    def of(cls, context: ExecutorContext, claim: Claim) -> Attempt | Commit:
         """Return the attempt, or its failure if its input cannot be read, which must stop no other."""
         try:
-            return cls(shift, claim)
+            return cls(context, claim)
         except Exception as error:
             return failure(claim, error, None)
 
@@ -163,7 +163,7 @@ class Attempt:
                 outcome="keyed", gates=[x | {"name": fill(x["name"], named)} for x in gates]
             )
         self._called = True
-        self.shift.program.on_start(self)
+        self.context.program.on_start(self)
         return self.routine.call(self, self.args, self.kwargs)
 
     def _gates(self) -> list[Gate]:
@@ -209,9 +209,9 @@ class Attempt:
         if self.node.kind == "branch":
             commit.update(routing.choose(self, result))
         elif isinstance(result, Signature):
-            graph = self.shift.program.compile(result, self)
+            graph = self.context.program.compile(result, self)
             limits.VALUE_BYTES.check(len(graph.text), f"The canvas from {self.node.step}")
-            self.shift.ledger.graphs.store(graph)
+            self.context.ledger.graphs.store(graph)
             commit["graph"] = graph.hash
         else:
             output = self.routine.contract.dump_output(result, partial(readers.changes, self))
@@ -232,7 +232,7 @@ class Attempt:
         if isinstance(error, Pause):
             commit = self.commit(**error.report)
             commit.fields = commit.pop("fields", {})
-        elif isinstance(error, Dismissed):
+        elif isinstance(error, ClaimLost):
             commit = self.commit(outcome="stopped")
         elif isinstance(error, Skip | Ignore):
             reason = str(error) or f"{self.node.step} raised {type(error).__name__}"
@@ -257,7 +257,7 @@ class Attempt:
 
     def _retry(self, request: Any) -> Commit:
         """Honour `self.retry()`, which has already counted the retries."""
-        when, now = request.when or 0, self.shift.ledger.history.now
+        when, now = request.when or 0, self.context.ledger.history.now
         delay = max(0, instant(when) - now() if isinstance(when, datetime | str) else when)
         if delay > CENTURY:
             raise InvalidValue(f"{self.node.step} asked for a retry in over a hundred years.")
@@ -272,10 +272,10 @@ class Attempt:
 
     def _close(self, commit: Commit, result: Any) -> Commit:
         if self._called:
-            self.shift.program.on_end(self, commit["outcome"], result)
+            self.context.program.on_end(self, commit["outcome"], result)
         self.has_ended = True
-        if self.shift.after_code and self.has_code:
-            self.shift.after_code(self)
+        if self.context.after_code and self.has_code:
+            self.context.after_code(self)
         if self._log:
             commit.update(self._log.take(last=True))
         return commit

@@ -62,20 +62,20 @@ class CurrentRun:
     @property
     def input(self) -> Any:
         """What the run was started with."""
-        ledger = self._attempt.shift.ledger
+        ledger = self._attempt.context.ledger
         return ledger.values.read(self.id, ledger.history.records([self.id])[0]["input"])
 
     @property
     def value(self) -> Any:
         """What came to this step, even if its signature is immutable and leaves it out."""
-        return self._attempt.shift.ledger.values.read(self.id, self._attempt.claim.input)
+        return self._attempt.context.ledger.values.read(self.id, self._attempt.claim.input)
 
     @property
     def state(self) -> MutableMapping[str, Any]:
         """What the job or flow keeps between runs. Changes are saved if this run succeeds."""
         attempt = self._attempt
         if attempt.state is None:
-            stored = attempt.shift.desk.state(attempt.claim)
+            stored = attempt.context.client.state(attempt.claim)
             # Another of the step's threads may have got there meanwhile.
             attempt.state = State(stored) if attempt.state is None else attempt.state
         return attempt.state
@@ -89,7 +89,7 @@ class CurrentRun:
         name = step if isinstance(step, str) else step.name
         names = {p.node.name for p in self._attempt.graph.positions}
         if found := earlier.output(self._attempt, name):
-            routine = self._attempt.shift.program.routines.get(found[0])
+            routine = self._attempt.context.program.routines.get(found[0])
             return routine.contract.load_one("return", found[1]) if routine else from_json(found[1])
         raise NotFound(
             f"No step named {name!r} has finished before this one in run {self.id}."

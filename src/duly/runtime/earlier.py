@@ -9,7 +9,7 @@ from duly.runtime.attempt import Attempt
 
 def output(attempt: Attempt, name: str) -> tuple[str, bytes] | None:
     """Return the full name and the output of the nearest finished step of that name."""
-    ledger, run = attempt.shift.ledger, attempt.claim.run
+    ledger, run = attempt.context.ledger, attempt.claim.run
     graph, address = attempt.graph, attempt.claim.address
     generation = ledger.runs.get(run).get("generation")
     while True:

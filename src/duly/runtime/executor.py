@@ -11,13 +11,13 @@ from functools import cache
 from typing import TypeVar
 
 from duly.ledger import keys
-from duly.ledger.work import Claim, Commit, Dismissed
+from duly.ledger.work import Claim, ClaimLost, Commit
 from duly.runtime import memory, processes
-from duly.runtime.attempt import Attempt, Shift
-from duly.runtime.board import STOPPED, STOPPING, Board
+from duly.runtime.attempt import Attempt, ExecutorContext
 from duly.runtime.failures import overrun
 from duly.runtime.output import Output
 from duly.runtime.process_state import ProcessState, own_scopes
+from duly.runtime.status_table import STOPPED, STOPPING, StatusTable
 
 # A step earns a point for each run under QUICK seconds, and loses more for a slower one. With PROOF
 # points it is claimed many at a time, so that their commits share a round trip and an fsync.
@@ -26,7 +26,7 @@ QUICK, PROOF = 0.0005, 16
 BATCH, BATCH_SECONDS = 100, 0.005
 # A run keeps its executor for this many round trips or seconds. Then older work goes first.
 STREAK, STREAK_SECONDS = 16, 1.0
-COURIER_SECONDS = 0.05
+REPORTER_SECONDS = 0.05
 
 T = TypeVar("T")
 _lane = cache(keys.lane)
@@ -37,9 +37,9 @@ class _Leave(BaseException):
 
 
 class Executor:
-    def __init__(self, shift: Shift, board: Board, output: Output) -> None:
-        self._shift, self._board, self._output = shift, board, output
-        self._limits = _Limits(board)
+    def __init__(self, context: ExecutorContext, table: StatusTable, output: Output) -> None:
+        self._context, self._table, self._output = context, table, output
+        self._limits = _Limits(table)
         self._claims: deque[Claim] = deque()
         self._commits: deque[Commit] = deque()
         self._attempt: Attempt | None = None
@@ -55,12 +55,12 @@ class Executor:
         signal.signal(signal.SIGTERM, self._on_term)
         signal.signal(signal.SIGUSR2, self._limits.on_stop)
         signal.signal(signal.SIGALRM, self._limits.on_alarm)
-        self._state = ProcessState(self._shift.program.packages())
-        self._shift.after_code = self._after_code
-        threading.Thread(target=self._courier, name="courier", daemon=True).start()
+        self._state = ProcessState(self._context.program.packages())
+        self._context.after_code = self._after_code
+        threading.Thread(target=self._reporter, name="reporter", daemon=True).start()
         try:
             self._work()
-        except (_Leave, Dismissed):
+        except (_Leave, ClaimLost):
             self._idle = False
 
     def _work(self) -> None:
@@ -75,7 +75,7 @@ class Executor:
                 self._idle = dry
                 if self._draining:
                     break
-                claims = self._shift.desk.exchange(
+                claims = self._context.client.exchange(
                     list(_empty(self._commits)),
                     room=room,
                     quick=self._quick,
@@ -86,7 +86,7 @@ class Executor:
             if dry and claims:
                 streak_began = time.monotonic()
             dry = not claims
-            self._board.keep_up(dry or self._shift.desk.caught_up)
+            self._table.keep_up(dry or self._context.client.caught_up)
             self._claims.extend(claims)
             if claims and not self._busy.is_set():
                 self._busy.set()
@@ -94,7 +94,7 @@ class Executor:
         self._idle = False
         if self._commits:
             with self._talking:
-                self._shift.desk.exchange(list(_empty(self._commits)))
+                self._context.client.exchange(list(_empty(self._commits)))
 
     def _run_batch(self) -> int:
         """Run the claims in hand. Return how many such steps the next batch has time for."""
@@ -118,7 +118,7 @@ class Executor:
 
     def _run(self, claim: Claim) -> Commit:
         began = time.perf_counter()
-        if not isinstance(attempt := Attempt.of(self._shift, claim), Attempt):
+        if not isinstance(attempt := Attempt.of(self._context, claim), Attempt):
             return attempt
         self._attempt = attempt
         if not attempt.has_code:
@@ -126,11 +126,11 @@ class Executor:
         else:
             attempt.on_guarded, self._limits.attempt = self._guard, attempt
             self._output.running.add(attempt)
-            self._board.sit(0, attempt.node.step, claim, attempt.time_limit)
+            self._table.add(0, attempt.node.step, claim, attempt.time_limit)
             commit = copy_context().run(self._in_own_scopes, attempt)
             if self._limits.stopped:
                 self._await_kill(attempt, commit)
-            self._board.leave(0)
+            self._table.leave(0)
         self._attempt = None
         self._learn(attempt, time.perf_counter() - began)
         return commit
@@ -150,12 +150,12 @@ class Executor:
         last_lines = {name: commit[name] for name in ("lines", "offset") if name in commit}
         self._talking.acquire()
         commits = [attempt.commit(**last_lines), *_empty(self._commits), *self._hand_back()]
-        self._shift.desk.exchange(commits)
-        self._board.set_phase(0, STOPPED)
+        self._context.client.exchange(commits)
+        self._table.set_phase(0, STOPPED)
         threading.Event().wait()
 
     def _guard(self) -> None:
-        self._board.amend(0, guarded=True)
+        self._table.amend(0, guarded=True)
 
     def _learn(self, attempt: Attempt, seconds: float) -> None:
         lane = _lane(attempt.node.queue, attempt.node.step)
@@ -168,11 +168,11 @@ class Executor:
         else:
             self._quick.pop(lane, None)
 
-    def _courier(self) -> None:
+    def _reporter(self) -> None:
         """While a step is slow, send its log, and hand back whatever is stuck behind it."""
         while self._busy.wait():
             before = self._attempt
-            time.sleep(COURIER_SECONDS)
+            time.sleep(REPORTER_SECONDS)
             attempt = self._attempt
             if attempt is None or attempt is not before:
                 continue
@@ -183,9 +183,9 @@ class Executor:
                 unstarted = self._hand_back()
                 if commits := [*([news] if news else []), *_empty(self._commits), *unstarted]:
                     try:
-                        self._shift.desk.exchange(commits)
-                    except Dismissed:
-                        return  # the warden hears the same, and ends this process
+                        self._context.client.exchange(commits)
+                    except ClaimLost:
+                        return  # the supervisor hears the same, and ends this process
 
     def _on_term(self, *_: object) -> None:
         self._draining = True
@@ -198,8 +198,8 @@ class _Limits:
 
     attempt: Attempt
 
-    def __init__(self, board: Board) -> None:
-        self._board = board
+    def __init__(self, table: StatusTable) -> None:
+        self._table = table
         self._inside = self._overran = self.stopped = False
         self._began = 0.0
 
@@ -221,10 +221,10 @@ class _Limits:
 
     def on_stop(self, *_: object) -> None:
         """Its processes go first: `subprocess.run` answers an exception with SIGKILL."""
-        if self._inside and not self.stopped and self._board.phase(0) == STOPPING:
+        if self._inside and not self.stopped and self._table.phase(0) == STOPPING:
             self.stopped = True
             processes.stop_trees(child.pid for child in processes.children())
-            raise Dismissed
+            raise ClaimLost
 
 
 def _empty(queue: deque[T]) -> Iterator[T]:

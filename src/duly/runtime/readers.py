@@ -17,7 +17,7 @@ Pair = tuple[Any, Any]  # a value, and the same as plain JSON
 
 def changes(attempt: Attempt, value: Any, text: bytes) -> Iterator[Difference]:
     """An output that no step reads is given out as plain JSON, and so has none."""
-    routines = attempt.shift.program.routines
+    routines = attempt.context.program.routines
     for name, (given, plain) in _after(attempt, attempt.claim.number, (value, from_json(text))):
         # For a step that only other workers know, this one's annotation is the best guess.
         if (reader := routines.get(name)) is None:
@@ -48,7 +48,7 @@ def _into(attempt: Attempt, number: int, pair: Pair) -> Iterator[tuple[str, Pair
     if node.kind in ("step", "branch") and not node.immutable and not node.spread:
         yield node.step, pair
     if node.kind == "child" and not node.immutable:
-        yield from ((name, pair) for name in attempt.shift.program.first_steps(node.step))
+        yield from ((name, pair) for name in attempt.context.program.first_steps(node.step))
     if node.kind == "each" and not node.batch:
         listed = isinstance(pair[0], list | tuple) and not node.immutable
         inner = list(zip(*pair, strict=False)) if listed else []

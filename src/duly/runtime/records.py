@@ -82,11 +82,11 @@ class Kept(Generic[T]):
 
 class Checkpoint(Kept[T]):
     def plan(self) -> Plan:
-        desk, claim = self.attempt.shift.desk, self.attempt.claim
-        text = desk.recall(claim, self.key)
+        client, claim = self.attempt.context.client, self.attempt.claim
+        text = client.recall(claim, self.key)
         if text is None:
             text = self.contract.dump_output((yield self.fn))
-            desk.checkpoint(claim, self.key, self.attempt.as_stored(text))
+            client.checkpoint(claim, self.key, self.attempt.as_stored(text))
         yield self.stored(text)
 
 
@@ -147,8 +147,8 @@ class Effect(Kept[T]):
         return self._tell("done", result=self.attempt.as_stored(text).decode())
 
     def _tell(self, action: str, **more: Any) -> Any:
-        desk = self.attempt.shift.desk
-        return desk.effect(self.attempt.claim, self.key, self._token, action, **more)
+        client = self.attempt.context.client
+        return client.effect(self.attempt.claim, self.key, self._token, action, **more)
 
     def _proves_unsent(self, error: BaseException, *, silent: bool) -> bool:
         """A connection that was never made is proof only if the call was `silent` until then."""

@@ -88,10 +88,10 @@ def _listen(attempt: Attempt) -> Report:
 
 def _spawn(attempt: Attempt) -> Report:
     args, kwargs = attempt.arguments()
-    launch = attempt.shift.program.launch(
+    launch = attempt.context.program.launch(
         attempt.node.step, list(map(from_json, args)), {k: from_json(v) for k, v in kwargs.items()}
     )
-    ledger, fields = attempt.shift.ledger, values.Fields()
+    ledger, fields = attempt.context.ledger, values.Fields()
     # The same id in every attempt and generation, so a retry finds the child that it had.
     child = str(uuid.uuid5(uuid.NAMESPACE_URL, attempt.claim.key))
     spec = launch.spec(child, fields)

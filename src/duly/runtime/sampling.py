@@ -39,15 +39,15 @@ def first_of_lists(attempt: Attempt, values: list[Any]) -> list[Any]:
         return values
     lists = [x for x in values if isinstance(x, list)]
     counts = [sum(len(x[:size]) for x in lists), sum(map(len, lists))]
-    attempt.shift.desk.checkpoint(attempt.claim, NOTE, to_json(counts))
+    attempt.context.client.checkpoint(attempt.claim, NOTE, to_json(counts))
     return [x[:size] if isinstance(x, list) else x for x in values]
 
 
 def _size(attempt: Attempt) -> int:
-    return int(attempt.shift.ledger.runs.get(attempt.claim.run).get("sample", 0))
+    return int(attempt.context.ledger.runs.get(attempt.claim.run).get("sample", 0))
 
 
 def _cut(attempt: Attempt, items: list[T], size: int) -> list[T]:
     taken = items[:size]
-    attempt.shift.desk.checkpoint(attempt.claim, NOTE, to_json([len(taken), len(items)]))
+    attempt.context.client.checkpoint(attempt.claim, NOTE, to_json([len(taken), len(items)]))
     return taken

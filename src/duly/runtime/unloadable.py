@@ -15,23 +15,23 @@ from duly import atomic, limits
 from duly.runtime import processes
 from duly.workspace import Workspace
 
-witness: int | None = (
+progress_file: int | None = (
     None  # in the process that can be spared: a file that names the module in hand
 )
 
 
 @contextmanager
 def watched(module: str) -> Iterator[None]:
-    if witness is None:
+    if progress_file is None:
         yield
         return
-    os.pwrite(witness, os.fsencode(module), 0)
+    os.pwrite(progress_file, os.fsencode(module), 0)
     signal.alarm(limits.IMPORT_SECONDS.value)  # with no handler, so it ends C code too
     try:
         yield
     finally:
         signal.alarm(0)
-        os.ftruncate(witness, 0)
+        os.ftruncate(progress_file, 0)
 
 
 def known(workspace: Workspace) -> dict[str, str]:

@@ -11,7 +11,7 @@ from duly.runtime.commands import Command
 from duly.runtime.context import current_attempt
 from duly.stages import findings, sandbox
 from duly.stages.git import git, quietly, shared_folder, unlock
-from duly.stages.occasion import stage_of
+from duly.stages.run_info import stage_of
 
 STEP = findings.CAPSULE
 _HARMLESS = ("PATH", "LANG", "LC_ALL", "TZ")
@@ -97,7 +97,7 @@ class Capsule(BaseModel):
 def current() -> Capsule | None:
     """Return the capsule of the calling step's run, or of the run that it is a child of."""
     attempt = current_attempt()
-    ledger, run = attempt.shift.ledger, attempt.claim.run
+    ledger, run = attempt.context.ledger, attempt.claim.run
     while (record := ledger.runs.get(run)).get("parent"):
         run = record["parent"].partition(" ")[2]
     if not (stage := stage_of(ledger, record | {"id": run}, STEP)):

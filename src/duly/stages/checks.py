@@ -26,7 +26,7 @@ from duly.runtime.context import current_attempt, current_run
 from duly.secrets import storable
 from duly.stages import findings
 from duly.stages.capsules import Capsule, current_capsule
-from duly.stages.occasion import Occasion, used_a_model
+from duly.stages.run_info import RunInfo, used_a_model
 
 STEP = findings.VERIFY
 _CLOCKS_DIFFER = 2  # seconds, by which a file's time may trail the clock
@@ -40,7 +40,7 @@ class CheckFailed(DulyError):
 def verify(checks: list[Check], shell: Command, tz: str, in_capsule: bool = False) -> list[Record]:
     capsule = current_capsule() if in_capsule else None
     shell = shell.model_copy(update=capsule.options(shell.env)) if capsule else shell
-    trial = _Trial(Occasion.current(tz), capsule, shell, current_run().value)
+    trial = _Trial(RunInfo.current(tz), capsule, shell, current_run().value)
     listed = [(check, kind) for check in checks for kind in CHECKS if getattr(check, kind)]
     found: dict[int, str | None] = {}
     # `unique` goes last, since only an output that passes is remembered.
@@ -50,7 +50,7 @@ def verify(checks: list[Check], shell: Command, tz: str, in_capsule: bool = Fals
     results = [_result(*listed[place], fault) for place, fault in sorted(found.items())]
     if faults := [f"{x['name']}: {x['detail']}" for x in results if not x["passed"]]:
         attempt = current_attempt()
-        attempt.shift.desk.checkpoint(attempt.claim, findings.RESULTS, to_json(results))
+        attempt.context.client.checkpoint(attempt.claim, findings.RESULTS, to_json(results))
         raise CheckFailed(f"{len(faults)} of {len(results)} checks failed. {'; '.join(faults)}")
     return results
 
@@ -69,7 +69,7 @@ def _result(check: Check, kind: str, fault: str | None) -> Record:
 class _Trial:
     """Each kind of check returns what is wrong, or None."""
 
-    occasion: Occasion
+    run_info: RunInfo
     capsule: Capsule | None
     shell: Command
     output: Any
@@ -104,7 +104,7 @@ class _Trial:
 
     def file(self, name: str) -> str | None:
         """What an earlier run has left proves nothing about this one."""
-        path = self._folder / Path(with_slot(name, self.occasion.slot)).expanduser()
+        path = self._folder / Path(with_slot(name, self.run_info.slot)).expanduser()
         if not path.is_file():
             return f"there is no file {path}"
         if not (status := path.stat()).st_size:
@@ -113,7 +113,7 @@ class _Trial:
             return f"{name} is as it was on {self.capsule.base}"
         # By the ledger's clock and by this host's, in case the two are far apart.
         began = min(
-            self.occasion.run["started"] / 1000, time.time() - self.occasion.seconds_running()
+            self.run_info.run["started"] / 1000, time.time() - self.run_info.seconds_running()
         )
         fresh = status.st_ctime >= began - _CLOCKS_DIFFER
         return None if fresh else f"{path} was last written before this run began"
@@ -128,11 +128,11 @@ class _Trial:
 
     def unique(self, window: float) -> str | None:
         """Spacing and the order of keys make no output new. Saying nothing twice is no repeat."""
-        from_model = used_a_model(self.occasion.ledger, self.occasion.run)
+        from_model = used_a_model(self.run_info.ledger, self.run_info.run)
         if is_silent(output := self.output, from_model=from_model):
             return None
         same = " ".join(output.split()) if isinstance(output, str) else output
         digest = hashlib.sha256(json.dumps(same, sort_keys=True).encode()).hexdigest()[:32]
-        run, keep = self.occasion.run, None if self.occasion.is_trial or self.has_failed else window
-        earlier = outputs.earlier(self.occasion.ledger.link, run["name"], run["id"], digest, keep)
+        run, keep = self.run_info.run, None if self.run_info.is_trial or self.has_failed else window
+        earlier = outputs.earlier(self.run_info.ledger.link, run["name"], run["id"], digest, keep)
         return earlier and f"run {earlier} gave the same output"

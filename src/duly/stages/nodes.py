@@ -4,14 +4,14 @@ from typing import Any
 
 from duly.graph import Chain, Node
 from duly.policies.jobs import JobPolicy
-from duly.stages import checks, reports, shelf
+from duly.stages import capsule_lifecycle, checks, reports
 
 
 def capsule(policy: JobPolicy) -> Chain:
     if not policy.capsule:
         return []
     own = policy.capsule.model_dump(exclude_defaults=True)
-    node = _stage(shelf.build.name, policy=own, tz=policy.tz or "UTC")
+    node = _stage(capsule_lifecycle.build.name, policy=own, tz=policy.tz or "UTC")
     node.anchors, node.host = policy.host_wait, "preferred"
     return [node]
 
@@ -44,7 +44,7 @@ def report(policy: JobPolicy) -> Chain:
 
 
 def release(policy: JobPolicy) -> Chain:
-    node = _stage(shelf.release.name)
+    node = _stage(capsule_lifecycle.release.name)
     node.host = "preferred"
     return [node] if policy.capsule else []
 

@@ -73,14 +73,14 @@ class Traces:
             )
 
     def _is_sampled(self, own: str, name: str) -> bool:
-        verdict = self._sampler.should_sample(context.Context(), int(own, 16), name)
-        return verdict.decision is Decision.RECORD_AND_SAMPLE
+        outcome = self._sampler.should_sample(context.Context(), int(own, 16), name)
+        return outcome.decision is Decision.RECORD_AND_SAMPLE
 
     def _enter_step(self, **_: object) -> None:
         """The spans that a step's own code makes go under that of its attempt."""
         if attempt := current.get():
             claim = attempt.claim
-            own = _trace_of(attempt.shift.ledger, claim.run)
+            own = _trace_of(attempt.context.ledger, claim.run)
             span = ids.attempt_span_id(claim.run, claim.address, claim.attempt)
             parent = trace.NonRecordingSpan(_context(own, span, self._is_sampled(own, claim.name)))
             _attached.set(context.attach(trace.set_span_in_context(parent)))

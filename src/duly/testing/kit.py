@@ -17,18 +17,18 @@ from duly.celery.engine import Engine
 from duly.celery.program import CeleryProgram
 from duly.celery.steps import Seconds
 from duly.celery.tasks import AnyTask
-from duly.delivery.mute import STAGES, MuteCourier, Sent
+from duly.delivery.dry_run import STAGES, DryRunDelivery, Sent
 from duly.errors import DulyError, UsageError
 from duly.jobs.job import find_flow
 from duly.ledger import Ledger, Link, Record, keys, repairs
 from duly.ledger.runs import Runs
-from duly.ledger.work import Commit, Desk
+from duly.ledger.work import Commit, ExecutorClient
 from duly.operations import inbox
 from duly.operations.history import runs
 from duly.operations.history.views import RunView
 from duly.policies.durations import seconds
 from duly.runtime import logs
-from duly.runtime.attempt import Attempt, Shift, current_log
+from duly.runtime.attempt import Attempt, ExecutorContext, current_log
 from duly.runtime.program import Routine
 from duly.workspace import Workspace
 
@@ -159,7 +159,7 @@ class Kit:
             release()
 
     def _deliver(self, stage: str, value: Any, *options: Any, **named: Any) -> Any:
-        return STAGES[stage](MuteCourier(value, self.sent), *options, **named)
+        return STAGES[stage](DryRunDelivery(value, self.sent), *options, **named)
 
     def _round(self, program: CeleryProgram) -> bool:
         """Fire due timers and run what is ready. Return whether there may be more to do."""
@@ -169,11 +169,11 @@ class Kit:
             keys.lane("", name) for name in program.routines
         }
         lanes = [x for x in ledger.history.lanes() if keys.lane("", keys.split_lane(x)[0]) in known]
-        desk = Desk(ledger.link, ledger.values, _EXECUTOR, lanes)
-        desk.enlist({"worker": "test", "worker_pid": 0, "pid": 0, "host": "", "queues": []})
-        shift, commits = Shift(program, ledger, desk), list[Commit]()
-        while claims := desk.exchange(commits, room=1, streak=False):
-            attempts = (Attempt.of(shift, claim) for claim in claims)
+        client = ExecutorClient(ledger.link, ledger.values, _EXECUTOR, lanes)
+        client.register({"worker": "test", "worker_pid": 0, "pid": 0, "host": "", "queues": []})
+        context, commits = ExecutorContext(program, ledger, client), list[Commit]()
+        while claims := client.exchange(commits, room=1, streak=False):
+            attempts = (Attempt.of(context, claim) for claim in claims)
             commits = [x.run(asyncio.run) if isinstance(x, Attempt) else x for x in attempts]
         return bool(lanes or commits) or (sweep.next is not None and sweep.next <= 0)
 

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from duly import limits
 from duly.errors import DulyError, InvalidValue
 from duly.web.app import Site
-from duly.web.doors import Door, Doors
+from duly.web.endpoints import Endpoint, Endpoints
 
 if TYPE_CHECKING:
     from duly.web.admission import Admission
@@ -37,9 +37,9 @@ class Refusal(Exception):
 
 class Hooks:
     def __init__(self, site: Site) -> None:
-        self._deployment, self._doors = site.deployment, Doors(site.deployment)
+        self._deployment, self._endpoints = site.deployment, Endpoints(site.deployment)
         self._unverified = 0  # bytes of the bodies that are coming, and may be anyone's
-        if self._doors.open:
+        if self._endpoints.open:
             self._admission  # noqa: B018  no sender waits for an import
 
     @cached_property
@@ -71,8 +71,8 @@ class Hooks:
     async def _answer(
         self, scope: Scope, receive: Receive
     ) -> tuple[dict[str, Any], dict[str, str]]:
-        await self._doors.refresh()
-        door = self._door(scope["path"].removeprefix("/hooks/").removesuffix("/"))
+        await self._endpoints.refresh()
+        endpoint = self._endpoint(scope["path"].removeprefix("/hooks/").removesuffix("/"))
         if scope["method"] != "POST":
             raise Refusal(405, "A hook takes POST.")
         query = dict(parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True))
@@ -80,13 +80,13 @@ class Hooks:
             raise Refusal(400, "A token in a URL ends up in logs. Send it in a header.")
         headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
         announced = int(headers.get("content-length", 0))
-        if door.guard.signs_body:
+        if endpoint.guard.signs_body:
             body = await self._unverified_body(receive, announced)
-            _authenticate(door, headers, body)
+            _authenticate(endpoint, headers, body)
         else:
-            _authenticate(door, headers, b"")  # before a stranger's body takes any memory
+            _authenticate(endpoint, headers, b"")  # before a stranger's body takes any memory
             body = await _body(receive, announced)
-        return await self._admission.answer(door.wiring, headers, query, body)
+        return await self._admission.answer(endpoint.wiring, headers, query, body)
 
     async def _unverified_body(self, receive: Receive, announced: int) -> bytes:
         """Bytes count as they come, so that to announce a large body takes nobody's room."""
@@ -105,19 +105,19 @@ class Hooks:
         finally:
             self._unverified -= own
 
-    def _door(self, name: str) -> Door:
-        if door := self._doors.open.get(name):
-            return door
-        if self._doors.declared is None or name in self._doors.declared:
+    def _endpoint(self, name: str) -> Endpoint:
+        if endpoint := self._endpoints.open.get(name):
+            return endpoint
+        if self._endpoints.declared is None or name in self._endpoints.declared:
             raise Refusal(503, "The hook is off. `duly hooks` says why.", retry_after=60)
         raise Refusal(404, "No hook has that name.")
 
 
-def _authenticate(door: Door, headers: dict[str, str], body: bytes) -> None:
+def _authenticate(endpoint: Endpoint, headers: dict[str, str], body: bytes) -> None:
     """The right secret always passes, or anyone could lock the real sender out."""
-    if door.guard.admits(headers, body):
+    if endpoint.guard.admits(headers, body):
         return
-    if left := door.refuse():
+    if left := endpoint.refuse():
         raise Refusal(429, "Too many requests had a wrong secret.", retry_after=left)
     raise Refusal(401, "The secret or signature is missing, wrong or out of date.")
 

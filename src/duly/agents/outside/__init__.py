@@ -58,7 +58,7 @@ def agent(*args: Any, duly_prompt: Prompt, **kwargs: Any) -> Any:
     if isinstance(reservation, Refusal):
         meter.stop(reservation)
     attempt = current_attempt()
-    attempt.shift.desk.checkpoint(_in_any_era(attempt.claim), _TRIED, b"%d" % (tries + 1))
+    attempt.context.client.checkpoint(_in_any_era(attempt.claim), _TRIED, b"%d" % (tries + 1))
     usd = None if "unpriced" in needs else reservation.granted["usd"]
     try:
         ending = _run(prompt, meter, text, model, usd, returns and returns.json_schema())
@@ -94,7 +94,7 @@ def _tell_of_cap(meter: Meter, label: str, usd: float) -> None:
 def _next_model(prompt: Prompt, meter: Meter) -> tuple[str | None, int]:
     """An agent that failed may have acted, so a fallback waits for the job's next try."""
     attempt, tier = current_attempt(), tier_of(prompt, meter.settings)
-    tries = int(attempt.shift.desk.recall(_in_any_era(attempt.claim), _TRIED) or 0)
+    tries = int(attempt.context.client.recall(_in_any_era(attempt.claim), _TRIED) or 0)
     return (tier.models[tries % len(tier.models)] if tier else None), tries
 
 

@@ -6,7 +6,7 @@
 --          room     how many claims it can take
 --          quick    the lanes whose steps it takes many at a time; "all" for an event loop
 --          streak   whether the steps that these commits make ready may go before older ones
---          woken    whether it has just silenced a bell
+--          woken    whether it has just silenced a wake-up
 -- reply:   claims, or gone = true if the executor was given up for dead
 --          caught_up  whether nothing else is waiting for it
 
@@ -79,7 +79,7 @@ end
 
 if request.streak and room > 0 then claim_fresh(1) end
 while room > 0 and budget > 0 do
-  shelve()
+  enqueue()
   local lane = known_lanes()[1]
   if not lane or not (#claims == 0 or lane == OWN_LANE or is_quick(lane)) then break end
   drain(lane, is_quick(lane) and room or 1, function(entry)
@@ -94,11 +94,11 @@ while room > 0 and budget > 0 do
 end
 call_with('SADD', 'duly:held:' .. executor, entries)
 
-shelve()
+enqueue()
 local waiting = call('EXISTS', LANES) == 1 and known_lanes() or {}
--- The bell that woke this executor may belong to a lane that it did not get to.
+-- The wake-up that woke this executor may belong to a lane that it did not get to.
 if request.woken and room <= 0 then
-  for _, lane in ipairs(waiting) do ring(lane) end
+  for _, lane in ipairs(waiting) do wake_executor(lane) end
 end
 local cancelling = shared and call('SMEMBERS', CANCELLING) or nil
 return conclude({ claims = claims, caught_up = #waiting == 0, cancelling = cancelling })

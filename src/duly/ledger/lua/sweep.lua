@@ -9,8 +9,8 @@
 --          next        milliseconds until the ledger has more to do, if it has any
 
 -- When nobody has renewed, the fault is not the workers': the server was down or the host asleep.
-local gap = now - (tonumber(call('HGET', META, 'pulse')) or now)
-call('HSET', META, 'pulse', now)
+local gap = now - (tonumber(call('HGET', META, 'heartbeat')) or now)
+call('HSET', META, 'heartbeat', now)
 -- A clock that was set back, or a new primary's, must not keep a dead worker's lease in the future.
 if gap > 3 * request.beat or gap < 0 then
   local shift = gap < 0 and gap or gap - 3 * request.beat
@@ -40,7 +40,7 @@ for index = 1, #late, 2 do
       budget = budget - 1
       interrupt(step, 'its worker stopped answering', true)
     end, silence < lease + request.longer and guarded)
-    if not spared then dismiss(executor) end
+    if not spared then deregister(executor) end
   end
 end
 
@@ -120,7 +120,7 @@ if budget > 0 then
   drain(OWN_LANE, 100, function(entry) return take(load_entry(entry), OWN_LANE, 100) or true end)
 end
 
-shelve()
+enqueue()
 local first = call('ZRANGE', TIMERS, 0, 0, 'WITHSCORES')
 local next = call('EXISTS', 'duly:lane:' .. OWN_LANE) == 1 and 0 or first[2] and first[2] - now
 local repair = call('EXISTS', OPEN) == 1 and math.abs(now - (call('HGET', META, 'repaired') or 0)) >= 1000

@@ -13,7 +13,7 @@ from duly.operations.history import runs
 from duly.operations.history.outline import attempts_of, window
 from duly.operations.history.views import AttemptView, RunView, StepView, summary
 from duly.stages import reports
-from duly.stages.occasion import stage_of
+from duly.stages.run_info import stage_of
 
 ROWS, ITEMS, LINES = 150, 25, 200
 _UNFOLDED, _ATTEMPTS = 12, 10

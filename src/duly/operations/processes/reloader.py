@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from duly.errors import DefinitionError
 from duly.operations.deployment import Deployment
-from duly.operations.processes.survey import Survey, survey
+from duly.operations.processes.discovery import Discovery, discover
 
 _CODE = ("flows/**/*.py", "workers/**/*.py", ".env")
 _JOBS = ("beat/**/*.toml",)
@@ -13,7 +13,9 @@ _LOOK_SECONDS = 0.5
 
 
 class Reloader:
-    def __init__(self, deployment: Deployment, say: Callable[[str], None], found: Survey) -> None:
+    def __init__(
+        self, deployment: Deployment, say: Callable[[str], None], found: Discovery
+    ) -> None:
         self._deployment, self._say = deployment, say
         self._queues, self._broken, self._ledger = found.queues, found.broken, found.ledger
         self._loaded = self._seen = self._look()
@@ -46,7 +48,7 @@ class Reloader:
     def _try_loading(self) -> list[str] | None:
         """Load the new code elsewhere first: workers that work are not given up for ones that do not."""
         try:
-            found = survey(self._deployment)
+            found = discover(self._deployment)
         except DefinitionError as error:
             self._say(f"not reloading: {error}")
             return None

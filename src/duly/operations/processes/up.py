@@ -11,9 +11,9 @@ from duly.errors import DulyError
 from duly.identity import PRIVATE
 from duly.operations.deployment import Deployment
 from duly.operations.processes import address, sign_in, status
+from duly.operations.processes.discovery import discover
 from duly.operations.processes.reloader import Reloader
 from duly.operations.processes.supervisor import Supervisor
-from duly.operations.processes.survey import survey
 from duly.runtime import unloadable
 
 
@@ -32,7 +32,7 @@ def up(
     signals: list[int] = []
     with _alone(deployment), ExitStack() as stack:
         unloadable.forget(deployment.workspace)  # the cause may have been outside the file
-        found = survey(deployment)
+        found = discover(deployment)
         deployment.ledger.link.check_for_work()
         server = status.status(deployment.ledger).server
         stack.callback(deployment.leave_server)
@@ -51,7 +51,7 @@ def up(
 
         is_private = deployment.uses_private_server
 
-        def staff(in_use: list[str]) -> None:
+        def add_processes(in_use: list[str]) -> None:
             # One that dies after an edit of `.env` must come back to the ledger that the others use.
             deployment.workspace.reload_env()
             url = PRIVATE if is_private else deployment.workspace.outside_url() or ""
@@ -61,7 +61,7 @@ def up(
             supervisor.add_beat()
             supervisor.add_web(listener)
 
-        staff(found.queues)
+        add_processes(found.queues)
         for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:  # as by nohup
                 signal.signal(stop, lambda number, _: signals.append(number))
@@ -71,7 +71,7 @@ def up(
             if ready and reloader and (changed := reloader.check()):
                 say("reloading: new workers take over, and running steps finish on the old code")
                 supervisor.retire()
-                staff(changed)
+                add_processes(changed)
             supervisor.tend()
             if not ready and (ready := supervisor.is_ready()):
                 served = ", ".join(queues or found.queues)

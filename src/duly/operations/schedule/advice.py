@@ -12,7 +12,7 @@ from duly.operations.deployment import Deployment
 from duly.operations.history.views import error_of
 from duly.policies.durations import in_words
 from duly.policies.silence import is_silent
-from duly.stages.occasion import used_a_model
+from duly.stages.run_info import used_a_model
 
 if TYPE_CHECKING:
     from duly.jobs.job import Job
@@ -62,7 +62,7 @@ def _advise(ledger: Ledger | None, job: Job, days: float) -> Advice:
         timeouts,
         _delay(job, ledger.history.now() if ledger else 0),
     )
-    advice.advice, advice.why = _verdict(job, advice, mute=mute)
+    advice.advice, advice.why = _outcome(job, advice, mute=mute)
     return advice
 
 
@@ -100,7 +100,7 @@ def _delay(job: Job, now: float) -> float | None:
     return sum(gap * gap for gap in gaps) / (2 * sum(gaps)) if gaps else None
 
 
-def _verdict(job: Job, facts: Advice, *, mute: bool) -> tuple[str, str]:
+def _outcome(job: Job, facts: Advice, *, mute: bool) -> tuple[str, str]:
     policy, share = job.policy, f"{facts.empty_share:.0%} of its runs found nothing"
     if facts.timeouts >= 3 and facts.timeouts >= facts.runs / 5:
         return "batch", (

@@ -8,7 +8,7 @@ from duly import limits
 from duly.agents import fault_of
 from duly.importers import origins, sources
 from duly.importers.arrivals import Account, Arrivals
-from duly.importers.lookout import Lookout
+from duly.importers.originals import Originals
 from duly.jobs import editing
 from duly.jobs.job import Job, flow_names
 from duly.operations.deployment import Deployment
@@ -55,9 +55,9 @@ def import_jobs(
         }
         arrivals = Arrivals(source, workspace, present, flow_names())
         limits.JOBS.check(len(present) + len(arrivals.tables), f"With {file}, the workspace")
-        if arrivals.vault.added and not dry_run:
+        if arrivals.secret_store.added and not dry_run:
             ignore_in_git(workspace.root)
-            arrivals.vault.save()
+            arrivals.secret_store.save()
         channels = {
             name: table
             for entry, account in zip(source.entries, arrivals.accounts, strict=True)
@@ -71,16 +71,16 @@ def import_jobs(
     notes = list(source.notes)
     if arrivals.settings.stagger:
         notes.append("This workspace staggers its jobs. `exact = true` keeps one at its time.")
-    if arrivals.vault.added:
+    if arrivals.secret_store.added:
         notes.append("Secrets go to .env. A running `duly up` must be restarted to read them.")
     return Report(source.format, target, arrivals.accounts, notes)
 
 
 def originals(jobs: Sequence[Job]) -> list[Original]:
     """Say, for each imported job, whether the old scheduler would fire it too."""
-    lookout = Lookout()
+    originals = Originals()
     return [
-        Original(job.name, *lookout.look(job.policy.imported, job.policy.user))
+        Original(job.name, *originals.look(job.policy.imported, job.policy.user))
         for job in jobs
         if job.policy.imported
     ]

@@ -16,11 +16,11 @@ from duly.celery import registry
 from duly.celery.engine import Engine
 from duly.errors import Unavailable, UsageError
 from duly.jobs.catalogue import Catalogue
-from duly.ledger import Ledger, Link, standing
+from duly.ledger import Ledger, Link, seeding
 from duly.operations.deployment import Deployment
 from duly.operations.simulation.findings import Simulation, describe
 from duly.operations.simulation.parts import Parts
-from duly.operations.simulation.player import Player
+from duly.operations.simulation.simulator import Simulator
 from duly.policies.schedules import Schedule
 from duly.policies.settings import Settings, read_settings
 from duly.server import PrivateServer
@@ -56,18 +56,18 @@ def simulate(deployment: Deployment, scenario: Scenario) -> Simulation:
         notes, past = [], real.ledger if scenario.history and deployment.has_history else None
         try:
             if past:
-                standing.copy(
+                seeding.copy(
                     past.link, engine.ledger.link, datetime.fromtimestamp(start, zone).date()
                 )
         except Unavailable as error:
             notes, past = [f"History was not read. {error}"], None
-        player = Player(engine, start, scenario.failure_rate)
+        simulator = Simulator(engine, start, scenario.failure_rate)
         catalogue = Catalogue.read(engine)
         notes += [*catalogue.problems, *_switch_on(catalogue, scenario.everything)]
         _check_size(catalogue, start, end)
         parts = Parts(catalogue, past)
-        player.play(catalogue, parts, end, outage)
-        return describe(catalogue, parts, player, (start, end), outage, notes)
+        simulator.play(catalogue, parts, end, outage)
+        return describe(catalogue, parts, simulator, (start, end), outage, notes)
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from duly.ledger.spend import Total
 from duly.operations import inbox
 from duly.operations.history.views import summary
 from duly.operations.simulation.parts import Parts
-from duly.operations.simulation.player import Player
-from duly.operations.simulation.understudy import Trip
+from duly.operations.simulation.simulator import Simulator
+from duly.operations.simulation.stand_in import Trip
 
 
 @dataclass
@@ -92,7 +92,7 @@ class Simulation:
 def describe(
     catalogue: Catalogue,
     parts: Parts,
-    player: Player,
+    simulator: Simulator,
     span: tuple[float, float],
     outage: tuple[float, float] | None,
     notes: list[str],
@@ -115,14 +115,14 @@ def describe(
         overlaps=_overlaps(runs, timeline),
         held=[
             HeldMessage(x.name, x.channel, _at(x.since, zone), _at(x.until, zone))
-            for x in player.understudy.held.values()
+            for x in simulator.stand_in.held.values()
         ],
         cost_usd=spent.cost,
         known_usd=round(spent.usd, 9),
         month_usd=round(spent.usd * 30 * 86_400 / (span[1] - span[0]), 9),
-        budgets=_budgets(player.understudy.trips, zone),
+        budgets=_budgets(simulator.stand_in.trips, zone),
         inbox=[f"{item.name}: {item.question}" for item in inbox.items(ledger)],
-        peak_steps=player.peak,
+        peak_steps=simulator.peak,
         notes=notes,
     )
 

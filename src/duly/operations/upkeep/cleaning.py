@@ -7,9 +7,9 @@ from duly.errors import DulyError, NotFound
 from duly.ledger import Record
 from duly.operations.deployment import Deployment
 from duly.operations.history import runs
-from duly.stages import shelf
+from duly.stages import capsule_lifecycle
 from duly.stages.capsules import Capsule
-from duly.stages.occasion import here
+from duly.stages.run_info import here
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Cleaned:
 
 def clean(deployment: Deployment, texts: Sequence[str], *, dry_run: bool) -> list[Cleaned]:
     """Each of `texts` is a run, or a job for all of its capsules. With none, take every capsule."""
-    found = list(shelf.kept(deployment.engine.workspace or here()))
+    found = list(capsule_lifecycle.kept(deployment.engine.workspace or here()))
     chosen = {x.run: x for text in texts for x in _named(deployment, text, found)}
     return [_clean(deployment, x, dry_run) for x in (chosen.values() if texts else found)]
 
@@ -48,14 +48,14 @@ def _may_be_good(run: Record) -> bool:
 
 
 def _clean(deployment: Deployment, capsule: Capsule, dry_run: bool) -> Cleaned:
-    with shelf.locked(capsule):  # a retry that has begun waits here to build its own
+    with capsule_lifecycle.locked(capsule):  # a retry that has begun waits here to build its own
         run = deployment.ledger.runs.find(capsule.run) or {"state": "unknown", "ended": 0}
         result = Cleaned(capsule.run, run["state"], str(capsule.path), capsule.branch)
         if "ended" not in run or run.get("running"):
             result.in_use = True
         elif not dry_run:
             try:
-                kept = shelf.remove(capsule, keep_work=_may_be_good(run))
+                kept = capsule_lifecycle.remove(capsule, keep_work=_may_be_good(run))
                 result.removed, result.branch_kept = True, bool(kept)
             except (DulyError, OSError) as error:
                 result.error = str(error)

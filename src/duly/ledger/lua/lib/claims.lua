@@ -65,7 +65,7 @@ local function reclaim(executor, settle, spare)
   return spared
 end
 
-local function dismiss(executor)
+local function deregister(executor)
   call('ZREM', LEASES, executor)
   call('DEL', 'duly:executor:' .. executor, 'duly:knows:' .. executor)
 end
@@ -134,7 +134,7 @@ local function drain(lane, most, accept)
 end
 
 local function conclude(reply)
-  shelve()
+  enqueue()
   local given_up = {}
   for _, run in ipairs(changed) do
     local written, why = pcall(write, run)

@@ -1,5 +1,5 @@
 -- Lanes hold the steps that are ready: one lane for each queue and step name, so a worker looks
--- only at what it knows. A lane's bell wakes one idle executor, and says nothing else.
+-- only at what it knows. A lane's wake-up wakes one idle executor, and says nothing else.
 
 local OWN_LANE = '' -- the ledger's own unfinished work, which any script may take up
 local PRIORITY = 1e14 -- a score is priority * PRIORITY + ticket
@@ -41,12 +41,12 @@ local function priority_of(step)
   return step.node.priority or step.run.priority or 5
 end
 
-local function ring(lane)
-  call('ZADD', 'duly:bell:' .. lane, 0, 'ready')
+local function wake_executor(lane)
+  call('ZADD', 'duly:wakeup:' .. lane, 0, 'ready')
 end
 
 -- Move the fresh steps into their lanes, and bring the index of lanes up to date.
-local function shelve()
+local function enqueue()
   local last = #fresh > 0 and call('HINCRBY', META, 'ticket', #fresh)
   for index, step in ipairs(fresh) do
     local lane = lane_of(step)
@@ -58,10 +58,10 @@ local function shelve()
     local head = call('ZRANGE', 'duly:lane:' .. lane, 0, 0, 'WITHSCORES')
     if head[1] then
       call('ZADD', LANES, head[2], lane)
-      ring(lane)
+      wake_executor(lane)
     else
       call('ZREM', LANES, lane)
-      call('DEL', 'duly:bell:' .. lane)
+      call('DEL', 'duly:wakeup:' .. lane)
     end
   end
   fresh, stirred = {}, {}

@@ -25,7 +25,7 @@ _FAILURES, _FAILURE_SECONDS = 20, 60
 
 
 @dataclass
-class Door:
+class Endpoint:
     wiring: Wiring
     guard: Guard
     _failures: deque[float] = field(default_factory=lambda: deque(maxlen=_FAILURES))
@@ -39,9 +39,9 @@ class Door:
         return 0
 
 
-class Doors:
+class Endpoints:
     def __init__(self, deployment: Deployment) -> None:
-        self.open: dict[str, Door] = {}
+        self.open: dict[str, Endpoint] = {}
         self.declared: set[str] | None = None  # not known while policies/ cannot be read
         self._deployment, self._said = deployment, set[str]()
         self._stamps, self._next_look = self._look(), 0.0
@@ -77,14 +77,14 @@ class Doors:
             self.declared = set(wirings)
         except DulyError as error:
             faults.append(f"{error} Until that is fixed, the hooks go on as they were.")
-            wirings = {name: door.wiring for name, door in self.open.items()}
-        doors = {name: self._door(wiring, faults) for name, wiring in wirings.items()}
-        self.open = {name: door for name, door in doors.items() if door}
+            wirings = {name: endpoint.wiring for name, endpoint in self.open.items()}
+        endpoints = {name: self._endpoint(wiring, faults) for name, wiring in wirings.items()}
+        self.open = {name: endpoint for name, endpoint in endpoints.items() if endpoint}
         for fault in set(faults) - self._said:
             logger.warning("%s", fault)
         self._said = set(faults)
 
-    def _door(self, wiring: Wiring, faults: list[str]) -> Door | None:
+    def _endpoint(self, wiring: Wiring, faults: list[str]) -> Endpoint | None:
         from duly.events.auth import Guard
 
         guard, before = None, self.open.get(wiring.name)
@@ -95,7 +95,7 @@ class Doors:
             # Some senders never try again, so a slip in a job's file does not shut its hook.
             if guard and before and wiring.catalogue.faults_naming(wiring.name):
                 faults.append(f"The hook {wiring.name} goes on with its jobs as they were: {error}")
-                return Door(before.wiring, guard)
+                return Endpoint(before.wiring, guard)
             faults.append(f"The hook {wiring.name} is off: {error}")
             return None
-        return Door(wiring, guard)
+        return Endpoint(wiring, guard)

@@ -36,7 +36,7 @@ def used_a_model(ledger: Ledger, run: Record) -> bool:
 
 
 @dataclass
-class Occasion:
+class RunInfo:
     ledger: Ledger
     run: Record
     zone: ZoneInfo
@@ -44,7 +44,7 @@ class Occasion:
     @classmethod
     def current(cls, tz: str) -> Self:
         attempt = current_attempt()
-        ledger, run = attempt.shift.ledger, attempt.claim.run
+        ledger, run = attempt.context.ledger, attempt.claim.run
         return cls(ledger, ledger.runs.get(run) | {"id": run}, ZoneInfo(tz))
 
     @property

@@ -26,7 +26,7 @@ def public(env: dict[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if not looks_secret(name, value)}
 
 
-class Vault:
+class SecretStore:
     def __init__(self, workspace: Workspace) -> None:
         workspace.load_env()
         self._path = workspace.root / ".env"

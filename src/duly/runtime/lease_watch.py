@@ -5,8 +5,8 @@ from duly.ledger.work import long_lease
 _MARGIN = 5  # seconds
 
 
-class Silence:
-    """Counts the warden's turns from a renewal, and says when guarded steps must be stopped."""
+class LeaseWatch:
+    """Counts the supervisor's turns from a renewal, and says when guarded steps must be stopped."""
 
     def __init__(self) -> None:
         self._seconds = self._slowest = self._latest = 0.0

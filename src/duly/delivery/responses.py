@@ -22,7 +22,7 @@ from duly.delivery import answers
 from duly.delivery.sender import Refused, Unsure
 
 
-class Witness:
+class ResponseRecorder:
     def __init__(self) -> None:
         self._accepted = 0
         self._failures: list[Refused | Unsure] = []
@@ -72,7 +72,7 @@ class Witness:
         ):
             yield
 
-    def verdict(self, *, saw_all: bool) -> Refused | Unsure:
+    def outcome(self, *, saw_all: bool) -> Refused | Unsure:
         """Explain a failure. `saw_all`: the service speaks nothing but HTTP or SMTP."""
         if doubts := [failure for failure in self._failures if isinstance(failure, Unsure)]:
             return doubts[0]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from duly.delivery.courier import Progress
-from duly.delivery.mute import STAGES, MuteCourier
+from duly.delivery.dry_run import STAGES, DryRunDelivery
+from duly.delivery.sending import Progress
 from duly.runtime.attempt import Attempt
 
 
@@ -16,7 +16,7 @@ class Held:
     until: float
 
 
-class _Courier(MuteCourier):
+class _Delivery(DryRunDelivery):
     def __init__(self, value: Any, held: dict[tuple[str, str], Held]) -> None:
         super().__init__(value, [])
         self._held = held
@@ -31,4 +31,4 @@ class _Courier(MuteCourier):
 def deliver(attempt: Attempt, silent: bool, held: dict[tuple[str, str], Held]) -> Any:
     """Do one of the two steps of a delivery, and add to `held` what quiet hours keep back."""
     (value, *options), named = attempt.routine.load(attempt)
-    return STAGES[attempt.node.step](_Courier("" if silent else value, held), *options, **named)
+    return STAGES[attempt.node.step](_Delivery("" if silent else value, held), *options, **named)

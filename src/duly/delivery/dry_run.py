@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from duly.delivery import steps
-from duly.delivery.courier import Courier
 from duly.delivery.sender import Sender
+from duly.delivery.sending import Delivery
 from duly.errors import UsageError
 
-STAGES: dict[str, Callable[..., Any]] = {  # each step's code, given a courier
+STAGES: dict[str, Callable[..., Any]] = {  # each step's code, given a delivery
     steps.draft.name: steps.needs_approval,
     steps.send.name: steps.carry,
 }
@@ -26,7 +26,7 @@ class Sent:
     run: str
 
 
-class MuteCourier(Courier):
+class DryRunDelivery(Delivery):
     def __init__(self, value: Any, sent: list[Sent]) -> None:
         """Add to `sent` each message that would have gone, whole."""
         super().__init__(value)

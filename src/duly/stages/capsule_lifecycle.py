@@ -20,7 +20,7 @@ from duly.runtime.context import current_attempt
 from duly.stages import capsules, findings, sandbox
 from duly.stages.capsules import Capsule
 from duly.stages.git import clean_base, git, quietly, unlock
-from duly.stages.occasion import STAMP, Occasion, here, stage_of
+from duly.stages.run_info import STAMP, RunInfo, here, stage_of
 from duly.workspace import Workspace
 
 logger = logging.getLogger("duly")
@@ -29,18 +29,18 @@ SPENT = ("succeeded", "skipped")  # runs whose capsules nobody will want to look
 
 @step(name=capsules.STEP)
 def build(policy: CapsulePolicy, tz: str) -> Capsule:
-    occasion, workspace = Occasion.current(tz), here()
-    job, name = occasion.run["name"], f"{occasion.slot:{STAMP}}-{occasion.mark}"
+    run_info, workspace = RunInfo.current(tz), here()
+    job, name = run_info.run["name"], f"{run_info.slot:{STAMP}}-{run_info.mark}"
     capsule = Capsule(
-        run=occasion.run["id"],
+        run=run_info.run["id"],
         job=job,
-        host=current_attempt().shift.program.home,
+        host=current_attempt().context.program.home,
         workspace=workspace.root.resolve(),
         path=workspace.private("capsules", job).resolve() / name,
         sandbox=policy.sandbox,
-        trial=occasion.is_trial,
+        trial=run_info.is_trial,
     )
-    _tidy(occasion.ledger, workspace, job)
+    _tidy(run_info.ledger, workspace, job)
     if policy.repo:
         path = Path(expand(policy.repo, "`capsule.repo`")).expanduser()
         capsule.repo = repo = (workspace.root / path).resolve()
@@ -67,7 +67,7 @@ def build(policy: CapsulePolicy, tz: str) -> Capsule:
 def release() -> str | None:
     """Remove the run's capsule. Return its branch, if that holds work which is nowhere else."""
     attempt = current_attempt()
-    ledger, run = attempt.shift.ledger, attempt.claim.run
+    ledger, run = attempt.context.ledger, attempt.claim.run
     stage = stage_of(ledger, ledger.runs.get(run) | {"id": run}, capsules.STEP)
     capsule = stage and Capsule.model_validate(ledger.values.read(run, stage["output"]))
     if not capsule or not _label_of(capsule).exists():

@@ -15,7 +15,7 @@ from duly.runtime import unloadable
 
 
 @dataclass
-class Survey:
+class Discovery:
     queues: list[str]
     scheduled: int  # jobs
     off: int  # jobs that lack a setting
@@ -23,24 +23,24 @@ class Survey:
     ledger: str  # its URL, without secrets
 
 
-def survey(deployment: Deployment) -> Survey:
+def discover(deployment: Deployment) -> Discovery:
     """Describe the code as it is on disk now."""
     while not (found := _try(deployment)):
         pass
     return found
 
 
-def _try(deployment: Deployment) -> Survey | None:
+def _try(deployment: Deployment) -> Discovery | None:
     """Return None if a flow module ended the attempt. The next one leaves it out."""
     workspace, scratch = deployment.workspace, tempfile.TemporaryFile
-    with scratch() as answer, scratch() as witness, scratch() as printed:
-        files = [answer.fileno(), witness.fileno()]
+    with scratch() as answer, scratch() as progress_file, scratch() as printed:
+        files = [answer.fileno(), progress_file.fileno()]
         command = [__name__, *map(str, files), *filter(None, [deployment.app])]
         status = Child(command, workspace.root, printed.fileno(), files).poll(wait=True)
         answer.seek(0)
         if found := answer.read():
-            return Survey(**json.loads(found))
-        if module := os.fsdecode(witness.read()):
+            return Discovery(**json.loads(found))
+        if module := os.fsdecode(progress_file.read()):
             unloadable.add(workspace, module, status or 0)
             return None
         printed.seek(0)
@@ -62,12 +62,12 @@ def _answer(file: int, here: Deployment) -> None:
         with suppress(Unavailable):  # the scheduler looks again
             check_owner(here.engine, here.catalogue)
     ledger = without_secrets(here.ledger.link.url)
-    found = Survey(queues_in_use(here), scheduled, off, here.engine.broken, ledger)
+    found = Discovery(queues_in_use(here), scheduled, off, here.engine.broken, ledger)
     os.write(file, json.dumps(asdict(found)).encode())
 
 
 if __name__ == "__main__":
-    unloadable.witness = int(sys.argv[2])
+    unloadable.progress_file = int(sys.argv[2])
     try:
         _answer(int(sys.argv[1]), Deployment(*sys.argv[3:]))
     except DulyError as error:

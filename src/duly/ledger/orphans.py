@@ -8,7 +8,7 @@ _AT_ONCE = 250
 _OWNERS = {keys.RUN: "run", keys.GRAPH: "users"}  # the field that such a key has if it is in use
 
 
-class Strays:
+class Orphans:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._cursor = b"0"

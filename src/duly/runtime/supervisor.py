@@ -1,4 +1,4 @@
-"""The warden: a worker's one process that runs no user code and has no threads.
+"""The supervisor: a worker's one process that runs no user code and has no threads.
 
 It forks the executors, renews their leases, kills those that overrun, and reports their deaths. It
 is a process of its own so that it outlives `kill -9` of the worker, and cleans up after it.
@@ -20,16 +20,16 @@ from dataclasses import dataclass, field
 from duly import limits
 from duly.errors import Unavailable
 from duly.ledger import Ledger, Link, repairs
-from duly.ledger.work import BEAT, Desk
+from duly.ledger.work import BEAT, ExecutorClient
 from duly.runtime import memory, processes
-from duly.runtime.attempt import Shift
-from duly.runtime.board import RUNNING, SILENT, STOPPED, STOPPING, Board, Sitting
+from duly.runtime.attempt import ExecutorContext
+from duly.runtime.deaths import DeathReport, KindOfDeath, after_crash, after_kill
 from duly.runtime.executor import Executor
+from duly.runtime.lease_watch import LeaseWatch
 from duly.runtime.loop import LoopExecutor
 from duly.runtime.output import Output
 from duly.runtime.program import Program
-from duly.runtime.silence import Silence
-from duly.runtime.verdicts import Burial, Death, after_crash, after_kill
+from duly.runtime.status_table import RUNNING, SILENT, STOPPED, STOPPING, RunningStep, StatusTable
 
 logger = logging.getLogger("duly")
 
@@ -38,21 +38,21 @@ _SPARE_SECONDS = 60  # how long an executor beyond the least number may stay idl
 
 
 @dataclass
-class Crew:
-    """The executors that a worker may have. There is a board for each, made before any fork."""
+class ExecutorPool:
+    """The executors that a worker may have. There is a status table for each, made before any fork."""
 
     worker: str
     least: int
-    brisk: int  # as many as are worth having for a backlog of short steps
-    boards: list[Board]
-    loop_board: Board | None
+    for_backlog: int  # as many as are worth having for a backlog of short steps
+    tables: list[StatusTable]
+    loop_table: StatusTable | None
 
 
 @dataclass(eq=False)
 class _Child:
     id: str
     pid: int
-    board: Board
+    table: StatusTable
     tripwire: subprocess.Popen[bytes] | None
     busy_at: float = field(default_factory=time.monotonic)
     told_to_go: bool = False
@@ -60,20 +60,20 @@ class _Child:
 
     @property
     def is_loop(self) -> bool:
-        return self.board.seats > 1
+        return self.table.rows > 1
 
 
-class Warden:
-    def __init__(self, link: Link, program: Program, crew: Crew, worker_pid: int) -> None:
-        self._link, self._program, self._crew, self._worker_pid = link, program, crew, worker_pid
+class Supervisor:
+    def __init__(self, link: Link, program: Program, pool: ExecutorPool, worker_pid: int) -> None:
+        self._link, self._program, self._pool, self._worker_pid = link, program, pool, worker_pid
         # It must never wait long for the server: time limits hold during an outage too.
         self._ledger = Ledger(link.twin(patience=0, timeout=1.5))
         self._has_published = False
         self._children: dict[int, _Child] = {}
-        self._burials: deque[Burial] = deque()
+        self._deaths: deque[DeathReport] = deque()
         self._cancelling: Collection[str] = ()
-        self._next_sweep = self._next_hire = self._swept_at = 0.0
-        self._silence = Silence()
+        self._next_sweep = self._next_spawn = self._swept_at = 0.0
+        self._silence = LeaseWatch()
         self._stop: signal.Signals | None = None
         self._wake, self._waker = os.pipe()
         self._lifeline, self._lifeline_end = os.pipe()
@@ -81,7 +81,7 @@ class Warden:
     def serve(self) -> None:
         """Serve until told to stop: SIGTERM lets running steps finish, and SIGQUIT does not."""
         os.setsid()
-        processes.set_title(f"duly warden of {self._crew.worker}")
+        processes.set_title(f"duly supervisor of {self._pool.worker}")
         processes.adopt_orphans()
         os.set_blocking(self._waker, False)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
@@ -96,8 +96,8 @@ class Warden:
             for child in list(self._children.values()):
                 self._kill(child)
                 cause = "its worker was killed" if killed else "its worker was shut down"
-                self._burials.append(Burial(child.id, [], cause, charged=killed))
-            self._kill_strays()
+                self._deaths.append(DeathReport(child.id, [], cause, charged=killed))
+            self._kill_orphans()
             with suppress(Unavailable):  # then the leases run out instead
                 self._report()
 
@@ -120,7 +120,7 @@ class Warden:
                 self._silence.refused(time.monotonic() - began)
             except RuntimeError:  # a damaged record must not cost every worker its steps
                 logger.exception("The ledger refused this worker's report.")
-            self._staff()
+            self._scale()
             for child in list(self._children.values()):
                 self._enforce(child)
             pause = min(_TICK, max(0, self._next_sweep - time.monotonic()))
@@ -133,20 +133,28 @@ class Warden:
         self._next_sweep = asked_at + BEAT
         children = list(self._children.values())
         sweep = self._ledger.leases.sweep([child.id for child in children])
-        self._silence, self._cancelling, self._swept_at = Silence(), set(sweep.cancelling), asked_at
+        self._silence, self._cancelling, self._swept_at = (
+            LeaseWatch(),
+            set(sweep.cancelling),
+            asked_at,
+        )
         if sweep.next is not None:
             self._next_sweep = min(self._next_sweep, time.monotonic() + sweep.next)
         for child in children:
-            # One that is merely new has not enlisted yet, and has nothing on its board.
+            # One that is merely new has not registered yet, and has nothing on its status table.
             running = (
-                [s for s in child.board.sittings() if s.age > 2] if child.id in sweep.gone else []
+                [s for s in child.table.running_steps() if s.age > 2]
+                if child.id in sweep.gone
+                else []
             )
             if running:
                 logger.warning("This worker was given up for dead. Stopping %s.", running[0].step)
                 self._kill(child)
         for executor, about in sweep.silent.items():
             if about["host"] == processes.host_identity() and processes.group_is_dead(about["pid"]):
-                self._burials.append(Burial(executor, [], "its worker was killed", charged=True))
+                self._deaths.append(
+                    DeathReport(executor, [], "its worker was killed", charged=True)
+                )
         if sweep.repair:
             repairs.mend(self._ledger.link)
 
@@ -155,16 +163,18 @@ class Warden:
 
         def is_due() -> bool:
             now = time.monotonic()
-            return any(s.deadline <= now or self._is_cancelled(s) for s in child.board.sittings())
+            return any(
+                s.deadline <= now or self._is_cancelled(s) for s in child.table.running_steps()
+            )
 
-        if child.board.phase(0) == RUNNING and is_due():
+        if child.table.phase(0) == RUNNING and is_due():
             # Stopped, it cannot finish this step and start an innocent one before it is marked.
             os.kill(child.pid, signal.SIGSTOP)
             time.sleep(0.002)
             if is_due():
-                child.board.set_phase(0, STOPPING)
+                child.table.set_phase(0, STOPPING)
             os.kill(child.pid, signal.SIGCONT)
-        if child.board.phase(0) == STOPPING:
+        if child.table.phase(0) == STOPPING:
             os.kill(child.pid, signal.SIGUSR2)
 
     def _enforce(self, child: _Child) -> None:
@@ -172,7 +182,7 @@ class Warden:
             self._ask_to_stop(child)
         if self._must_die(child):
             if child.is_loop:
-                child.board.blocker = SILENT
+                child.table.blocker = SILENT
                 os.kill(child.pid, signal.SIGUSR2)  # asks which step blocks it
                 time.sleep(0.1)
             # Stopped, it cannot finish this step and start an innocent one before the kill.
@@ -182,41 +192,43 @@ class Warden:
                 os.kill(child.pid, signal.SIGCONT)
                 return
             self._kill(child)
-            burial = after_kill(child.id, child.board, self._program, self._is_cancelled)
-            self._burials.append(burial)
-        elif child.board.earliest_deadline() is not None and (cause := memory.excess(child.pid)):
+            death = after_kill(child.id, child.table, self._program, self._is_cancelled)
+            self._deaths.append(death)
+        elif child.table.earliest_deadline() is not None and (cause := memory.excess(child.pid)):
             self._kill(child)
-            self._burials.append(after_crash(child.id, child.board, self._program, cause, "memory"))
+            self._deaths.append(after_crash(child.id, child.table, self._program, cause, "memory"))
         elif (
             self._silence.is_too_long
             and not self._ledger.link.is_local  # without a network, nobody else has the ledger
-            and any(sitting.guarded for sitting in child.board.sittings())
+            and any(running_step.guarded for running_step in child.table.running_steps())
         ):
             self._kill(child)
-            self._burials.append(Burial(child.id, [], "its worker was cut off from the ledger"))
+            self._deaths.append(DeathReport(child.id, [], "its worker was cut off from the ledger"))
 
     def _must_die(self, child: _Child) -> bool:
         now, grace = time.monotonic(), limits.GRACE_SECONDS.value
-        deadline = child.board.earliest_deadline()
+        deadline = child.table.earliest_deadline()
         if deadline is not None:
             child.busy_at = now
-        sittings = child.board.sittings() if self._cancelling else ()
-        cancelled = any(map(self._is_cancelled, sittings))
+        running_steps = child.table.running_steps() if self._cancelling else ()
+        cancelled = any(map(self._is_cancelled, running_steps))
         child.cancelled_at = (child.cancelled_at or now) if cancelled else None
-        if deadline is not None and child.board.has_stopped_step():
+        if deadline is not None and child.table.has_stopped_step():
             return True
         return any(at is not None and at + grace <= now for at in (deadline, child.cancelled_at))
 
-    def _is_cancelled(self, sitting: Sitting) -> bool:
+    def _is_cancelled(self, running_step: RunningStep) -> bool:
         # A step that began after the news may belong to a retry of the run.
-        older = sitting.age > time.monotonic() - self._swept_at
-        return older and sitting.claim.run in self._cancelling and not sitting.claim.cleanup
+        older = running_step.age > time.monotonic() - self._swept_at
+        return (
+            older and running_step.claim.run in self._cancelling and not running_step.claim.cleanup
+        )
 
     def _kill(self, child: _Child) -> None:
         processes.kill_trees([child.pid])
         processes.signal_group(child.pid, signal.SIGKILL)
         del self._children[child.pid]
-        child.board.pid = 0
+        child.table.pid = 0
         if child.tripwire:
             child.tripwire.wait()
 
@@ -224,76 +236,76 @@ class Warden:
         for pid, code in processes.reap().items():
             if child := self._children.get(pid):
                 cause = f"its process {processes.describe_exit(code)}"
-                how: Death = "sigkill" if code == -signal.SIGKILL else "crash"
+                how: KindOfDeath = "sigkill" if code == -signal.SIGKILL else "crash"
                 cause += ", as when memory runs out" * (how == "sigkill")
-                burial = after_crash(child.id, child.board, self._program, cause, how)
-                if not child.is_loop and child.board.phase(0) in (STOPPING, STOPPED):
-                    burial = after_kill(child.id, child.board, self._program, self._is_cancelled)
-                if code == 0 and not burial.verdicts:
-                    burial.cause = None
+                death = after_crash(child.id, child.table, self._program, cause, how)
+                if not child.is_loop and child.table.phase(0) in (STOPPING, STOPPED):
+                    death = after_kill(child.id, child.table, self._program, self._is_cancelled)
+                if code == 0 and not death.outcomes:
+                    death.cause = None
                 else:
                     logger.warning("Executor %s %s.", child.id, processes.describe_exit(code))
-                if burial.cause and not burial.verdicts:
-                    self._next_hire = time.monotonic() + 1  # it may be failing as it starts
-                self._burials.append(burial)
+                if death.cause and not death.outcomes:
+                    self._next_spawn = time.monotonic() + 1  # it may be failing as it starts
+                self._deaths.append(death)
                 self._kill(child)
-                self._kill_strays()
+                self._kill_orphans()
 
-    def _kill_strays(self) -> None:
+    def _kill_orphans(self) -> None:
         """Kill what dead executors have left behind, which Linux has made this process's children."""
         ours = {*self._children, *(c.tripwire.pid for c in self._children.values() if c.tripwire)}
         processes.kill_trees({child.pid for child in processes.children()} - ours)
 
     def _report(self) -> None:
-        while self._burials:
-            burial = self._burials.popleft()
+        while self._deaths:
+            death = self._deaths.popleft()
             try:
-                self._ledger.leases.bury(
-                    burial.executor, burial.verdicts, burial.cause, charged=burial.charged
+                self._ledger.leases.report_death(
+                    death.executor, death.outcomes, death.cause, charged=death.charged
                 )
             except Unavailable:
-                self._burials.appendleft(burial)
+                self._deaths.appendleft(death)
                 raise
             self._next_sweep = 0  # a retry may be due before the next beat
 
-    def _staff(self) -> None:
+    def _scale(self) -> None:
         """Keep the least number of executors, and more, up to the most, while all are busy."""
-        now, crew = time.monotonic(), self._crew
+        now, pool = time.monotonic(), self._pool
         staying = [child for child in self._children.values() if not child.told_to_go]
         plain = [child for child in staying if not child.is_loop]
-        spare = [child for child in plain[crew.least :] if now - child.busy_at > _SPARE_SECONDS]
+        spare = [child for child in plain[pool.least :] if now - child.busy_at > _SPARE_SECONDS]
         for child in staying if self._stop else spare:
             child.told_to_go = True
             os.kill(child.pid, signal.SIGTERM)
-        if self._stop or now < self._next_hire:
+        if self._stop or now < self._next_spawn:
             return
-        used = [child.board for child in self._children.values()]
-        free = [board for board in crew.boards if board not in used]
-        wanted = max(0, crew.least - len(plain))
-        if free and all(any(s.age > _TICK for s in child.board.sittings()) for child in plain):
+        used = [child.table for child in self._children.values()]
+        free = [table for table in pool.tables if table not in used]
+        wanted = max(0, pool.least - len(plain))
+        if free and all(any(s.age > _TICK for s in child.table.running_steps()) for child in plain):
             wanted = max(wanted, len(plain))
         # Until then quick steps are better off in one executor, where their commits share an fsync.
-        if all(now - child.board.behind_since > _TICK for child in plain) and plain:
-            wanted = max(wanted, crew.brisk - len(plain))
-        for board in [*free[:wanted], crew.loop_board]:
-            if board and board not in used:
-                self._hire(board)
+        if all(now - child.table.behind_since > _TICK for child in plain) and plain:
+            wanted = max(wanted, pool.for_backlog - len(plain))
+        for table in [*free[:wanted], pool.loop_table]:
+            if table and table not in used:
+                self._spawn(table)
 
-    def _hire(self, board: Board) -> None:
-        name = f"{self._crew.worker}#{uuid.uuid4().hex[:8]}"
-        board.open()
-        warden = os.getpid()
-        pid = processes.fork(lambda: self._execute(name, board, warden))
+    def _spawn(self, table: StatusTable) -> None:
+        name = f"{self._pool.worker}#{uuid.uuid4().hex[:8]}"
+        table.open()
+        supervisor = os.getpid()
+        pid = processes.fork(lambda: self._execute(name, table, supervisor))
         tripwire = None
         with suppress(OSError):  # it has died already, which _collect will see
             os.setpgid(pid, pid)
             tripwire = processes.start_tripwire(pid, self._lifeline)
-        self._children[pid] = _Child(name, pid, board, tripwire)
+        self._children[pid] = _Child(name, pid, table, tripwire)
 
-    def _execute(self, name: str, board: Board, warden: int) -> None:
+    def _execute(self, name: str, table: StatusTable, supervisor: int) -> None:
         """Be an executor. This runs in the new process."""
         processes.end_with_parent(signal.SIGKILL)  # which may die before it has set the tripwire
-        if os.getppid() != warden:
+        if os.getppid() != supervisor:
             return
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
@@ -303,23 +315,23 @@ class Warden:
             os.close(descriptor)
         processes.adopt_orphans()
         memory.volunteer()
-        board.pid, program, shared = os.getpid(), self._program, board.seats > 1
+        table.pid, program, shared = os.getpid(), self._program, table.rows > 1
         program.on_process_start(name)
         ledger = Ledger(self._link.twin(patience=math.inf))  # it must keep its results
-        desk = Desk(ledger.link, ledger.values, name, program.lanes(shared=shared))
-        desk.on_timer = self._nudge
-        about = {"worker": self._crew.worker, "worker_pid": self._worker_pid, "pid": os.getpid()}
+        client = ExecutorClient(ledger.link, ledger.values, name, program.lanes(shared=shared))
+        client.on_timer = self._nudge
+        about = {"worker": self._pool.worker, "worker_pid": self._worker_pid, "pid": os.getpid()}
         about["home"] = program.home
-        desk.enlist(about | {"host": processes.host_identity(), "queues": program.queues})
+        client.register(about | {"host": processes.host_identity(), "queues": program.queues})
         output, kind = Output(program.packages()), LoopExecutor if shared else Executor
         try:
-            kind(Shift(program, ledger, desk), board, output).serve()
+            kind(ExecutorContext(program, ledger, client), table, output).serve()
         finally:
             output.close()
             program.on_process_end()
 
     def _nudge(self, seconds: float) -> None:
-        """From an executor: have the warden sweep now if a timer is due before its next beat."""
+        """From an executor: have the supervisor sweep now if a timer is due before its next beat."""
         if seconds < BEAT:
             with suppress(OSError):
                 os.write(self._waker, b"\0")

@@ -8,18 +8,18 @@ from duly.agents.meter import Meter
 from duly.agents.prompts import tier_of
 from duly.celery import registry
 from duly.celery.engine import Engine
-from duly.delivery import mute
+from duly.delivery import dry_run
 from duly.errors import Final, Skip
 from duly.jobs.catalogue import Catalogue
 from duly.ledger import Launch, values
 from duly.ledger.spend import Cap, Need, Refusal, Use
 from duly.ledger.work import Claim, Commit, split_address
-from duly.operations.simulation import post
+from duly.operations.simulation import messages
 from duly.operations.simulation.parts import Course, Part, Parts, is_work, prompt_of
 from duly.policies.gates import Gate
 from duly.policies.steps import DEFAULT_TIME_LIMIT
 from duly.runtime import failures
-from duly.runtime.attempt import Attempt, Pause, Shift, current
+from duly.runtime.attempt import Attempt, ExecutorContext, Pause, current
 
 _VALUE = '"A simulated output."'
 _ITEMS = 50  # the most that an each is given; each of them then stands for several
@@ -33,21 +33,26 @@ class Trip:
     job: str
 
 
-class Understudy:
+class StandIn:
     def __init__(
-        self, engine: Engine, shift: Shift, catalogue: Catalogue, parts: Parts, failure_rate: float
+        self,
+        engine: Engine,
+        context: ExecutorContext,
+        catalogue: Catalogue,
+        parts: Parts,
+        failure_rate: float,
     ) -> None:
-        self._engine, self._shift, self._settings = engine, shift, catalogue.settings
+        self._engine, self._context, self._settings = engine, context, catalogue.settings
         self._parts, self._failure_rate = parts, failure_rate
         self._courses: dict[str, Course] = {}
         self._children: set[str] = set()  # the flows that another has called
         self.trips: list[Trip] = []
-        self.held: dict[tuple[str, str], post.Held] = {}
+        self.held: dict[tuple[str, str], messages.Held] = {}
 
     def perform(self, claim: Claim) -> tuple[float, Commit]:
         """Return how long the attempt takes, and its report."""
         own = values.is_arguments(claim.input)  # any other value was made up by another stand-in
-        attempt = Attempt(self._shift, claim if own else claim._replace(input=_VALUE))
+        attempt = Attempt(self._context, claim if own else claim._replace(input=_VALUE))
         token = current.set(attempt)
         try:
             if claim.run not in self._courses:
@@ -56,8 +61,8 @@ class Understudy:
             course = self._courses[claim.run]
             if not attempt.has_code:
                 return 0, self._route(attempt, course.parts[claim.number])
-            if attempt.node.step in mute.STAGES:
-                return 0, attempt.succeed(post.deliver(attempt, course.silent, self.held))
+            if attempt.node.step in dry_run.STAGES:
+                return 0, attempt.succeed(messages.deliver(attempt, course.silent, self.held))
             return self._act(attempt, course)
         except (Skip, Final, Pause) as error:
             return 0, attempt.fail(error)
@@ -99,7 +104,7 @@ class Understudy:
         answer = meter.reserve(model, {"usd" if usd else "unpriced": Need(amount, amount)}, ())
         if isinstance(answer, Refusal):
             if answer.kind == "over" and answer.cap:
-                now = self._shift.ledger.history.now()
+                now = self._context.ledger.history.now()
                 self.trips.append(Trip(answer.cap, now, meter.outermost["name"]))
             meter.stop(answer)
         return meter.settle(answer, [use], answered=True)
@@ -120,7 +125,7 @@ class Understudy:
         self._children.add(flow.name)
         gates = _keyed(policy.gates(flow.name), claim)
         graph = self._engine.graph(flow, policy.queue, None)
-        self._shift.ledger.graphs.store(graph)
+        self._context.ledger.graphs.store(graph)
         launch = Launch(flow.name, graph, b"[[],{}]", gates, policy.priority)
         return attempt.commit(outcome="spawn", child=launch.spec(claim.key, {}))
 

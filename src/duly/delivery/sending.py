@@ -19,8 +19,8 @@ from duly.policies.durations import in_words
 from duly.runtime.attempt import Pause
 from duly.runtime.context import current_attempt, current_run
 from duly.secrets import redact_value, storable
-from duly.stages.occasion import used_a_model
 from duly.stages.reports import as_text
+from duly.stages.run_info import used_a_model
 
 _SENDERS = {  # imported on use: Apprise alone takes a quarter of a second
     "url": "duly.delivery.services:Service",
@@ -48,10 +48,10 @@ class Progress:
     alerted: bool = False
 
 
-class Courier:
+class Delivery:
     def __init__(self, value: Any) -> None:
         self._attempt, self._run = current_attempt(), current_run()
-        self._ledger, self.settings = self._attempt.shift.ledger, current_rules().settings
+        self._ledger, self.settings = self._attempt.context.ledger, current_rules().settings
         # Part of each key, so that work which a person has run anew is a message of its own.
         self._digest = hashlib.sha256(to_json(value)).hexdigest()
         self._question: list[str] | None = None  # the run and address of the step that asks
@@ -208,7 +208,7 @@ class Courier:
 
     def _visit(self, **request: Any) -> Record:
         attempt = self._attempt
-        reply = self._ledger.outbox.visit(attempt.shift.desk.executor, attempt.claim, **request)
+        reply = self._ledger.outbox.visit(attempt.context.client.executor, attempt.claim, **request)
         self._now: float = reply["now"] / 1000
         self._awake: float = reply.get("awake", 0) / 1000
         return reply

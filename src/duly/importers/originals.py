@@ -14,7 +14,7 @@ from duly.importers.openclaw import jobs, stores
 Sighting = tuple[bool | None, str]  # whether it is on, if that can be seen, and how to turn it off
 
 
-class Lookout:
+class Originals:
     """Reads each place once, however many jobs came from it."""
 
     def __init__(self) -> None:

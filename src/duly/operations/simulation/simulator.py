@@ -10,19 +10,19 @@ from duly.celery.program import CeleryProgram
 from duly.delivery import alerts
 from duly.jobs.catalogue import Catalogue
 from duly.jobs.clock import Clock
-from duly.ledger.work import Commit, Desk
+from duly.ledger.work import Commit, ExecutorClient
 from duly.operations.simulation.parts import Parts
-from duly.operations.simulation.understudy import Understudy
-from duly.runtime.attempt import Shift
+from duly.operations.simulation.stand_in import StandIn
+from duly.runtime.attempt import ExecutorContext
 
 _EXECUTOR, _AT_ONCE = "simulation#0", 1000
 _REDBEAT = SimpleNamespace(key_prefix="redbeat:", schedule_key="redbeat::schedule")
 
 
-class Player:
+class Simulator:
     """There is a worker for every step that is ready, and `peak` says how many that took."""
 
-    understudy: Understudy
+    stand_in: StandIn
 
     def __init__(self, engine: Engine, start: float, failure_rate: float) -> None:
         self._engine, self._ledger, self._failure_rate = engine, engine.ledger, failure_rate
@@ -40,15 +40,17 @@ class Player:
         self._clock.publish(catalogue)
         self._program = CeleryProgram(self._engine, "simulation", [])
         self._lanes: set[str] = set()
-        self._enlist()
-        shift = Shift(self._program, self._ledger, self._desk)
-        self.understudy = Understudy(self._engine, shift, catalogue, parts, self._failure_rate)
+        self._register()
+        context = ExecutorContext(self._program, self._ledger, self._client)
+        self.stand_in = StandIn(self._engine, context, catalogue, parts, self._failure_rate)
         self._slot_at = self._now
         if outage:
             self._until(outage[0])
-            self._ledger.leases.bury(_EXECUTOR, [], "the outage stopped its worker", charged=False)
+            self._ledger.leases.report_death(
+                _EXECUTOR, [], "the outage stopped its worker", charged=False
+            )
             self._running.clear()
-            self._enlist()
+            self._register()
             self._now = self._timer_at = outage[1]
         self._until(end)
 
@@ -78,23 +80,23 @@ class Player:
         while self._running and self._running[0][0] <= self._now and len(ended) < 100:
             ended.append(heapq.heappop(self._running)[2])
         while True:
-            for claim in self._desk.exchange(ended, room=_AT_ONCE, quick="all"):
-                seconds, commit = self.understudy.perform(claim)
+            for claim in self._client.exchange(ended, room=_AT_ONCE, quick="all"):
+                seconds, commit = self.stand_in.perform(claim)
                 heapq.heappush(self._running, (self._later(seconds), next(self._order), commit))
             ended, lanes = [], set(self._ledger.history.lanes())
             if not lanes:
                 break
             if not lanes <= self._lanes:
                 self._lanes |= lanes
-                self._enlist()
+                self._register()
         self.peak = max(self.peak, len(self._running))
         timers = self._ledger.history.timers(1)
         self._timer_at = timers[0][1] if timers else math.inf
 
-    def _enlist(self) -> None:
+    def _register(self) -> None:
         ledger = self._ledger
-        self._desk = Desk(ledger.link, ledger.values, _EXECUTOR, sorted(self._lanes))
-        self._desk.enlist(
+        self._client = ExecutorClient(ledger.link, ledger.values, _EXECUTOR, sorted(self._lanes))
+        self._client.register(
             {"worker": "simulation", "worker_pid": 0, "pid": 0, "host": "", "queues": []}
         )
 
