@@ -23,7 +23,7 @@ from duly.errors import DefinitionError, DulyError, NotFound, UsageError, sugges
 from duly.jobs.catalogue import Catalogue
 from duly.ledger import Ledger
 from duly.runtime import unloadable
-from duly.secrets import log_records
+from duly.secrets import log_records, redact, streams
 from duly.workspace import Workspace
 
 AnyApp = TypeVar("AnyApp", bound=Celery)
@@ -102,7 +102,7 @@ class App(Celery):
             if str(file := path.relative_to(workspace.root)) in self.engine.broken:
                 continue
             try:
-                with unloadable.watched(str(file)):
+                with unloadable.watched(str(file)), streams.redacting_output():
                     import_module(".".join(file.with_suffix("").parts).removesuffix(".__init__"))
             except (Exception, SystemExit) as error:  # a script that was dropped here may exit
                 self.engine.broken[str(file)] = _where_it_failed(error, workspace.root)
@@ -219,4 +219,4 @@ def _where_it_failed(error: BaseException, root: Path) -> str:
         if frames
         else ""
     )
-    return f"{type(error).__name__}: {error}{at}"
+    return redact(f"{type(error).__name__}: {error}{at}")

@@ -12,7 +12,7 @@ from duly.web.dashboard import dashboard
 from duly.workspace import Workspace
 
 
-class ExecutorClient:
+class Desk:
     """A workspace on the test kit, and a client that is signed in to its dashboard."""
 
     def __init__(self, root, kit):
@@ -72,4 +72,4 @@ def desk(tmp_path, kit, monkeypatch):
     monkeypatch.chdir(root)
     monkeypatch.delenv("DULY_WEB_URL", raising=False)
     (root / ".duly" / "data").mkdir(parents=True)
-    return ExecutorClient(root, kit)
+    return Desk(root, kit)

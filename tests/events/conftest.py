@@ -9,11 +9,11 @@ from jobs.conftest import Office
 from duly import workspace
 from duly.operations import events
 from duly.operations.history import runs
-from duly.web import doors
+from duly.web import endpoints
 from duly.web.app import App, Site
 
 
-class ExecutorClient(Office):
+class Desk(Office):
     """An office with the web process's own app in front of it."""
 
     app = None
@@ -56,10 +56,10 @@ class ExecutorClient(Office):
 def desk(kit, tmp_path, monkeypatch):
     (root := tmp_path / "desk").mkdir()
     monkeypatch.chdir(root)
-    monkeypatch.setattr(doors, "_LOOK_SECONDS", 0)
-    monkeypatch.setattr(doors, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(endpoints, "_LOOK_SECONDS", 0)
+    monkeypatch.setattr(endpoints, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(workspace, "_from_dotenv", set())
-    desk = ExecutorClient(kit, root)
+    desk = Desk(kit, root)
     desk.loop = asyncio.new_event_loop()
     yield desk
     desk.loop.close()

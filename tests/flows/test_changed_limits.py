@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 import pytest
+from celery import group
 
 from duly import flow, sleep, step
 from duly.graph import Graph, Node
@@ -56,6 +57,15 @@ def test_a_flows_concurrency(kit, before, after, expected):
 )
 def test_a_steps_rate(kit, before, after, expected):
     assert starts(kit, on_the_step, before, after) == expected
+
+
+@pytest.mark.parametrize("before", [{}, {"rate_limit": "100/s"}])
+def test_a_flow_that_starts_with_a_group_meets_its_new_limit(kit, before):
+    def with_a_group(work, options):
+        first = group(step(work, name="work").s(), step(lambda _: 1, name="other").s())
+        return flow("limited", first | sleep(10), **options)
+
+    assert starts(kit, with_a_group, before, before | {"concurrency": 2}) == [0, 0, 10, 10, 20, 20]
 
 
 def test_a_retried_run_has_the_long_lease_of_its_lock(kit):

@@ -1,6 +1,8 @@
 """Only proof that nothing was sent lets `once` send again."""
 
 import asyncio
+import subprocess
+import sys
 from urllib.request import urlopen
 
 import httpx2
@@ -20,6 +22,10 @@ async def post_async(url):
 CLIENTS = {
     "urllib": lambda url: urlopen(url, b"{}").status,
     "requests": lambda url: requests.post(url, b"{}").status_code,
+    "after a subprocess": lambda url: (
+        subprocess.run([sys.executable, "-c", f"import requests; requests.post({url!r}, '{{}}')"]),
+        urlopen(f"http://127.0.0.1:{free_port()}"),
+    ),
     "async": lambda url: asyncio.run(post_async(url)),
 }
 

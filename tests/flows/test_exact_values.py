@@ -199,6 +199,26 @@ def test_the_reader_may_stand_behind_other_blocks(kit, around):
     )
 
 
+@pytest.mark.parametrize(
+    ("value", "gives", "takes"),
+    [(b"a", bytes, None), (NOON, datetime, Any), ({1: 2}, dict[int, int], dict)],
+)
+def test_a_value_that_suits_its_own_annotation_must_suit_its_readers_too(kit, value, gives, takes):
+    assert "would arrive as" in passed(kit, value, gives, takes)[0].error
+
+
+@pytest.mark.parametrize(("gives", "takes"), [(bytes, str), (str, bytes)])
+def test_bytes_and_text_do_not_fit(kit, gives, takes):
+    with pytest.raises(DefinitionError, match="cannot fit"):
+        passed(kit, "", gives, takes)
+
+
+def test_the_reader_may_stand_outside_a_child_or_a_returned_canvas(kit):
+    give, take = step(lambda: {1: "a"}, name="give"), step(lambda value: value, name="take")
+    for inner in (flow("child", give.s()), step(lambda: give.s(), name="returns")):
+        assert "would arrive as" in kit.run(flow("outer", inner.s() | take.s())).error
+
+
 def test_the_last_output_is_plain_json_unless_that_loses_something(kit):
     assert step(lambda: {"at": NOON}, name="last").delay().get() == {"at": "2027-03-01T12:00:00Z"}
     with pytest.raises(InvalidValue, match="would arrive as"):
@@ -284,10 +304,24 @@ def test_get_raises_the_steps_own_exception(kit, error):
         assert getattr(raised.value, name, None) == getattr(error, name, None)
 
 
-def test_an_exception_that_cannot_be_made_again_is_caught_by_its_base(kit):
-    with pytest.raises(ValueError, match="valid integer") as raised:
-        step(lambda: TypeAdapter(int).validate_python("x"), name="parses").delay().get()
-    assert type(raised.value).__name__ == ValidationError.__name__
+def test_pydantics_own_error_reaches_the_caller_with_its_fields(kit):
+    with pytest.raises(ValidationError) as raised:
+        step(lambda: TypeAdapter(list[int]).validate_python(["x"]), name="parses").delay().get()
+    assert [(x["type"], x["loc"], x["input"]) for x in raised.value.errors()] == [
+        ("int_parsing", (0,), "x")
+    ]
+
+
+def test_an_exception_whose_class_the_caller_lacks_is_caught_by_its_base(kit):
+    class Local(LookupError): ...
+
+    @step
+    def fails():
+        raise Local("gone")
+
+    with pytest.raises(LookupError, match="gone") as raised:
+        fails.delay().get()
+    assert type(raised.value).__name__ == "Local"
 
 
 def test_an_exit_in_a_step_does_not_end_the_caller(kit):

@@ -38,6 +38,14 @@ def test_of_two_runs_that_change_one_key_the_later_fails_and_its_retry_has_both(
     assert kit.approve(kit.retry(second)).output == ["a", "b"]
 
 
+def test_a_retry_after_a_conflict_makes_every_items_change_again(kit):
+    noting = flow("noting", each(step(note).s(), limit=1) | approval())
+    first, second = (kit.run(noting, list(items)) for items in ("ab", "cd"))
+    kit.approve(first)
+    assert kit.approve(second).state == "failed"
+    assert kit.approve(kit.retry(second)).output[-1] == list("abcd")
+
+
 def test_runs_that_only_read_or_only_assign_do_not_conflict(kit):
     @step
     def stamp(item):

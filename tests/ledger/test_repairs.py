@@ -139,6 +139,20 @@ def test_of_two_runs_that_wait_for_each_others_locks_one_fails(kit, echo):
     assert sorted(kit.show(run).state for run in started) == ["failed", "succeeded"]
 
 
+def test_a_child_that_waits_for_the_only_place_which_its_parent_has_fails(kit):
+    again = step(lambda: looping.s(), name="again")
+    looping = flow("looping", again.si(), concurrency=1)
+    assert kit.run(looping).error.startswith("Deadlock")
+
+
+def test_damage_in_a_locks_holder_is_not_blamed_on_those_who_wait(kit, echo):
+    locked = flow("locked", echo.s() | approval(), lock="door")
+    holder, *_ = [locked.delay().id for _ in range(3)]
+    kit.advance(0)
+    kit.ledger.link.call("HSET", f"duly:run:{holder}", "step:1", "{not json")
+    assert list(repairs.inspect(kit.ledger.link, 10).faults) == [holder]
+
+
 def test_waiting_for_a_lock_that_will_be_freed_is_no_fault(kit, echo):
     locked = flow("locked", group(echo.s(), echo.s()) | approval(), lock="door")
     started = [locked.delay().id for _ in range(3)]

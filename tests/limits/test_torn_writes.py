@@ -14,6 +14,7 @@ GOOD = (
     + command(b"RESTORE", b"duly:a", b"0", b"\0" * 600)
     + command(b"SET", b"b", b"\0" * 9)
 )
+GOOD += command(b"HSET", b"duly:state:" + b"\0" * 600, b"\0" * 600, b"1")
 LAST = command(b"HSET", b"duly:run:x", b"run", b"x" * 9000)
 TORN = {
     "zeros at the end": b"\0" * 4096,

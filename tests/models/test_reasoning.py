@@ -11,6 +11,7 @@ ANSWER = "Two builds failed."
     [
         f"<think>hm</think>\n\n{ANSWER}",
         f"\n<Thinking>a\nb</Thinking><thought>c</thought> {ANSWER}",
+        f"Let me count.</think>{ANSWER}",
         f"[THINK]hm[/THINK]{ANSWER}",
         f"Let me count.\n</think>\n\n{ANSWER}",
     ],

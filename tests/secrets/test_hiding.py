@@ -19,12 +19,18 @@ SECRET = {
     "ALERTS": "https://example.com/mytopic",
     "FEED_URL": "https://example.com/feed?key=abc",
     "BUCKET_NAME": "aB3dE5fG7hJ9",
+    "DB_PASSWORD_STAGE": "hunter2",
+    "SMTP_PW": "hunter.two",
+    "NTFY_URL": "https://ntfy.sh/my-alerts",
+    "DULY_MINE": "opensesame",
     "SORTED": "made-up-word-77",
 }
 PLAIN = {
     "DEBUG": "true",
     "USE_AUTH": "1",
     "WORKERS": "8",
+    "MAX_ROWS": "1000000",
+    "START": "2027-01-01",
     "MAX_TOKENS": "4096",
     "TZ": "Europe/Paris",
     "DB": "db.example.com:5432",
@@ -57,6 +63,8 @@ def test_a_value_can_be_declared_no_secret(monkeypatch):
     [
         ("-----BEGIN KEY-----\nfirst line\nsecond line\n-----END KEY-----", "second line"),
         ("one-key,other-key", "other-key"),
+        ("host=db password=swordfish dbname=x", "swordfish"),
+        ("pässwörd", r"p\xc3\xa4ssw\xc3\xb6rd"),
         ('{"type": "account", "private": "Xk29fjs81LqP"}', "Xk29fjs81LqP"),
         ("postgres://app:p%40ssword@db/app", "p@ssword"),
     ],
@@ -64,6 +72,14 @@ def test_a_value_can_be_declared_no_secret(monkeypatch):
 def test_a_part_is_hidden_as_the_whole_is(value, part):
     secrets.learn_dotenv({"X": value})
     assert secrets.redact(f"<{part}>") == "<[X]>"
+
+
+def test_the_ends_of_a_secret_that_a_library_has_cut_are_hidden():
+    secrets.learn(key := "Qw8rTy3uIo9pAs5dFg1hJk7lZx2cVb6nM4aB0cDeFgHi", "KEY")
+    assert (
+        secrets.redact(f"{{'t': '{key[:14]}...{key[-22:]}'}} so... on")
+        == "{'t': '[KEY]...[KEY]'} so... on"
+    )
 
 
 def test_a_short_secret_spoils_no_longer_word():
@@ -95,6 +111,7 @@ def test_the_next_step_gets_a_secret_and_no_command_log_report_or_message_shows_
     site.write("beat/jobs.toml", '[job]\nflow = "main"\ndeliver = "file"\napprove = true')
     site.flows("""
         import logging
+        print("imported with", os.environ["WORD"])
 
         @step
         def give():
@@ -117,7 +134,7 @@ def test_the_next_step_gets_a_secret_and_no_command_log_report_or_message_shows_
         main = flow("main", give.s() | take.s())
     """)
     worker = site.worker("-c1")
-    run = site.call("job")
+    run = site.call("job").split()[-1]
     site.call("plain")
     shown = until(lambda: site.json("inbox"))
     site.duly("approve", shown[0]["id"])

@@ -85,6 +85,52 @@ async def changes():
     assert (len(site.marks("watching")), len(site.marks("changing"))) == (1, 3)
 
 
+def test_an_async_step_that_is_alone_changes_the_process_without_starting_again(site):
+    site.flows("""
+        @step(name="moves")
+        async def moves():
+            mark("moves")
+            os.chdir("flows")
+            await asyncio.to_thread(hold, "go")
+            return Path.cwd().name
+
+        @step(name="stays")
+        async def stays():
+            return Path.cwd().name
+    """)
+    site.worker("-c1")
+    mover = site.call("moves")
+    until(lambda: site.marks("moves"))
+    assert site.wait(site.call("stays")).output == "site"
+    site.release("go")
+    assert (site.wait(mover).output, len(site.marks("moves"))) == ("flows", 1)
+    assert site.wait(site.call("stays")).output == "site"
+
+
+@BOTH
+def test_setup_that_a_step_does_once_holds_in_each_of_its_runs(site, kind):
+    site.flows(f"""
+        import functools, logging, sys
+
+        @functools.cache
+        def audit():
+            logging.getLogger("audit").addHandler(logging.FileHandler("audit.log"))
+            return logging.getLogger("audit")
+
+        @step(name="writes")
+        {kind} writes():
+            audit().warning("line")
+            with open(sys.stdout.fileno(), "w") as own:
+                own.write("through its descriptor")
+
+        main = flow("main", writes.si() | writes.si() | writes.si())
+    """)
+    site.worker("-c1")
+    run = site.wait(site.call("main"))
+    assert (site.root / "audit.log").read_text() == "line\n" * 3
+    assert log_of(site, run.id).count("through its descriptor") == 3
+
+
 @BOTH
 def test_all_that_a_step_writes_is_in_its_own_runs_log(site, kind):
     site.flows(f"""
@@ -111,17 +157,21 @@ def test_all_that_a_step_writes_is_in_its_own_runs_log(site, kind):
             with multiprocessing.Pool(1) as pool:
                 pool.apply(logging.warning, [f"forked pool {{name}}"])
             subprocess.Popen(f"sleep 0.3; echo left by {{name}}", shell=True)
+
+        @step(name="wraps")
+        {kind} wraps():
             sys.stdout = io.TextIOWrapper(sys.stdout.buffer)
-            print("wrapper", name)
+            print("never flushed")
     """)
     worker = site.worker("-c1")
     ways = ["buffer", "kept", "handler", "pool", "child", "fileno", "system", "thread", "fork"]
-    ways += ["forked pool", "wrapper"]
+    ways += ["forked pool"]
     for name in ("one", "two"):
         run = site.wait(site.call("talks", name)).id
         assert sorted(log_of(site, run)) == sorted(f"{way} {name}" for way in ways)
     until(lambda: "left by two" in worker.log.read_text())
     assert "handler two" in worker.log.read_text()
+    assert log_of(site, site.wait(site.call("wraps")).id) == ["never flushed"]
 
 
 @BOTH

@@ -179,7 +179,7 @@ def test_a_stopped_step_and_its_processes_can_tidy_up(site, kind, how):
             except Exception:
                 mark("went on")
             finally:
-                print("given back")
+                current_run().once("rent", lambda: print("given back"))
     """)
     site.worker("-c1")
     run = site.call("rents")

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any
 
 from kombu.utils import json
+from pydantic_core import PydanticCustomError, ValidationError
 
 from duly.errors import StepExited, worded
 from duly.ledger import Record
@@ -18,6 +19,11 @@ def rebuild(error: Record) -> Exception:
     A class that this process has not imported is stood in for by a subclass of its nearest base.
     The class's own __init__ is not called, since its arguments need not be those in `args`.
     """
+    if "faults" in error:  # pydantic's, which can be neither subclassed nor made in the usual way
+        faults = [x | {"type": PydanticCustomError(x["type"], x["msg"])} for x in error["faults"]]
+        return ValidationError.from_exception_data(
+            error["title"], [x | {"loc": tuple(x["loc"])} for x in faults]
+        )
     stored = json.loads(error.get("details", "{}"))
     args = stored.get("args", error.get("args") or [error["message"]])
     if "members" in error:

@@ -20,7 +20,7 @@ from urllib3 import exceptions as urllib3
 from duly.delivery.sender import Refused, Unsure
 
 TIMEOUTS = (10, 30)  # seconds to connect, and to wait for an answer
-_MAY_PASS = (408, 409, 425, 429)
+_MAY_PASS = (408, 425, 429)
 _LONG_WAIT = 10  # seconds
 _PASSED_ON = re.compile(
     r"upstream|backend (fetch|read)|first byte|herokucdn", re.I
@@ -34,7 +34,8 @@ def of_response(response: requests.Response) -> Refused | Unsure | None:
     why = f"it answered {status}"
     if 200 <= status < 300:
         return None
-    if not (400 <= status < 500 or status in MOVED or _is_turned_away(response)):
+    # 409 is how a receiver says that it has this idempotency key already.
+    if status == 409 or not (400 <= status < 500 or status in MOVED or _is_turned_away(response)):
         return Unsure(why, after=after)
     return Refused(why, final=status < 500 and status not in _MAY_PASS and not after, after=after)
 

@@ -10,7 +10,8 @@ from pydantic_core import from_json, to_json
 
 from duly.agents.rules import current_rules
 from duly.delivery.sender import Message, Refused, Sender, Unsure
-from duly.errors import UsageError
+from duly.errors import InvalidValue, UsageError
+from duly.graph.differences import differences
 from duly.ledger import Record
 from duly.ledger.outbox import ALERT
 from duly.ledger.work import split_address
@@ -75,6 +76,13 @@ class Delivery:
         """A program gets the data as it is, but for the workspace's own secrets."""
         run, for_people = self._run, channel.kind not in ("webhook", "command")
         value = redact_value(self._value, urls=for_people)
+        for change in () if for_people else differences(self._value, value):
+            if not isinstance(change.sent, str):  # a program would misread a new key or type
+                raise InvalidValue(
+                    f"output{change.path} has a secret as a key or a number, so it cannot be sent "
+                    "as it is. Leave it out, or if it is no secret, name its variable in "
+                    "DULY_NOT_SECRET."
+                )
         return Message(run.name, run.id, run.slot, value, as_text(value), self._from_model)
 
     def quiet_ends(self, sender: Sender) -> float | None:

@@ -3,9 +3,11 @@
 import inspect
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
 from functools import cached_property
 from inspect import Parameter
 from itertools import islice
+from types import NoneType, UnionType
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -61,6 +63,19 @@ def _parsed(text: bytes, subject: str) -> Any:
 
 def _may_be_deep(text: bytes) -> bool:
     return len(text) > 200 and text.count(b"[") + text.count(b"{") > 100
+
+
+def _is_plain(hint: Any) -> bool:
+    """A model counts, since a step that does not ask for it is meant to get its fields."""
+    origin, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin in (typing.Annotated, typing.Literal):
+        return origin is typing.Literal or _is_plain(inner[0])
+    if origin is dict and inner and inner[0] not in (str, Any):
+        return False
+    if origin in (list, tuple, dict, typing.Union, UnionType):
+        return all(map(_is_plain, inner))
+    is_model = hasattr(origin, "model_fields") or is_dataclass(origin)
+    return is_model or origin in (str, int, float, bool, NoneType, Any, ...)
 
 
 def _is_simple(value: Any) -> bool:
@@ -189,15 +204,20 @@ class Contract:
                     f"Bad output from {self.name}: {explain(error, 'return')}"
                 ) from None
             text, changes = self._serialized(adapter, value, subject, by_alias=True)
-        if changes and readers:
+        if readers and (changes or self._returns_more_than_json):
             changes = list(islice(readers(value, text), 1))
         if changes and adapter:  # it may have an alias for writing that it does not read
             by_name, left = self._serialized(adapter, value, subject, by_alias=False)
-            if not left:
+            if by_name != text and not left:
                 return by_name
         for change in changes:
             raise InvalidValue(f"{subject}: {change.words('return')}")
         return text
+
+    @cached_property
+    def _returns_more_than_json(self) -> bool:
+        """Whether an output that suits its own annotation may yet reach a reader changed."""
+        return "return" in self.annotations and not _is_plain(self.annotations["return"])
 
     def _serialized(
         self, adapter: TypeAdapter[Any], value: Any, subject: str, *, by_alias: bool

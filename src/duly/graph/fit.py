@@ -169,6 +169,9 @@ def _fits_one(given: Schema, wanted: Schema, depth: int) -> bool:
             "date-time",
             "duration",
         )
+    if kinds == {"string"}:  # bytes travel as Base64, which is not their text
+        formats = {given.get("format"), wanted.get("format")}
+        return "base64url" not in formats or len(formats) == 1
     if kinds == {"array"}:
         if "prefixItems" in given and "prefixItems" in wanted:
             pairs = zip(given["prefixItems"], wanted["prefixItems"], strict=False)

@@ -102,6 +102,7 @@ class Job:
         launch.graph, launch.rewind = self._staged(engine, work, queue)
         failure = self.settings.failure_policy(policy.on_failure)
         launch.job = {"on_failure": failure.model_dump()} if failure.model_fields_set else {}
+        launch.job |= {"flow": policy.flow} if policy.flow else {}
         launch.job |= {"urgent": True} if policy.urgent else {}
         launch.job |= {} if policy.alerts else {"muted": True}
         launch.followers = [job.as_follower(engine) for job in self.followers]

@@ -139,7 +139,7 @@ class ExecutorClient:
         woken: bool = False,
         holding: Callable[[], Iterable[str]] = tuple,
     ) -> list[Claim]:
-        """Commit, then claim. With `wait`, the server first holds the request until a wake-up rings."""
+        """Commit, then claim. With `wait`, the server first holds the request until a wake-up comes."""
         request = {"executor": self.executor, "commits": commits, "room": room}
         request |= {"quick": quick or {}, "streak": streak, "woken": woken or wait}
         before = _stores(commits) + ([self._wakeup] if wait else [])

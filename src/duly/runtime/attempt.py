@@ -67,7 +67,7 @@ class Attempt:
     state: State | None = None  # what the job keeps between runs, once the step has asked for it
     conceals = False  # whether its results are stored with references in place of secrets
     sends = 0  # on sockets, once it has had an effect; see traffic.py
-    has_ended = False
+    is_stopping = has_ended = False
     on_guarded: Callable[[], None] | None = None
     request: Any = None  # Celery's, made if anything asks for it
     began = 0.0

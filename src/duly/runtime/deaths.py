@@ -23,10 +23,8 @@ class DeathReport:
     charged: bool = False
 
 
-def _report(running_step: RunningStep, **report: object) -> Commit:
-    return Commit(
-        running_step.claim.run, running_step.claim.address, running_step.claim.attempt, **report
-    )
+def _report(active: RunningStep, **report: object) -> Commit:
+    return Commit(active.claim.run, active.claim.address, active.claim.attempt, **report)
 
 
 def after_crash(
@@ -37,23 +35,19 @@ def after_crash(
     Otherwise nobody knows whose it is, and all are only suspects. Those leave the loop to go on alone.
     That makes hundreds of steps queue for a few processes, so it takes several such deaths.
     """
-    running_steps, shared = list(table.running_steps()), table.rows > 1
+    steps, shared = list(table.running_steps()), table.rows > 1
     # Whose turn it was at a kill is mere chance.
-    culprit = [
-        running_step
-        for running_step in running_steps
-        if running_step.row == table.running and how == "crash"
-    ]
+    culprit = [active for active in steps if active.row == table.running and how == "crash"]
     outcomes = []
-    for running_step in culprit or running_steps:
-        crashes = running_step.claim.crashes + 1
-        is_last = crashes >= program.routines[running_step.step].policy.max_crashes
+    for active in culprit or steps:
+        crashes = active.claim.crashes + 1
+        is_last = crashes >= program.routines[active.step].policy.max_crashes
         outcome: dict[str, object] = {"suspect": 4 if how == "sigkill" else 2}
-        if len(running_steps) == 1:
+        if len(steps) == 1:
             outcome = {"charged": True, "alone": shared and how != "sigkill"}
         elif culprit:  # another step's thread may have crashed in its turn, so this fails no step
             outcome = {"charged": not is_last, "alone": True}
-        outcomes.append(_report(running_step, outcome="interrupted", reason=cause, **outcome))
+        outcomes.append(_report(active, outcome="interrupted", reason=cause, **outcome))
     return DeathReport(executor, outcomes, cause, charged=not outcomes)
 
 
@@ -61,21 +55,17 @@ def after_kill(
     executor: str, table: StatusTable, program: Program, is_cancelled: Callable[[RunningStep], bool]
 ) -> DeathReport:
     """The supervisor has killed it over an overdue or cancelled step. Bystanders lose nothing."""
-    running_steps, now = list(table.running_steps()), time.monotonic()
+    steps, now = list(table.running_steps()), time.monotonic()
     cause = "the process that it shared had to be killed"
     outcomes = []
-    for running_step in running_steps:
-        blocks = running_step.row == table.blocker or running_step.phase == STOPPED
-        if is_cancelled(running_step):
-            outcomes.append(_report(running_step, outcome="stopped"))
-        elif running_step.deadline <= now and (
-            blocks or table.blocker == NOBODY or len(running_steps) == 1
-        ):
-            policy = program.routines[running_step.step].policy
-            outcomes.append(
-                timeout(running_step.claim, running_step.step, policy, running_step.limit)
-            )
-        elif blocks or (running_step.deadline <= now and table.blocker == SILENT):
+    for active in steps:
+        blocks = active.row == table.blocker or active.phase == STOPPED
+        if is_cancelled(active):
+            outcomes.append(_report(active, outcome="stopped"))
+        elif active.deadline <= now and (blocks or table.blocker == NOBODY or len(steps) == 1):
+            policy = program.routines[active.step].policy
+            outcomes.append(timeout(active.claim, active.step, policy, active.limit))
+        elif blocks or (active.deadline <= now and table.blocker == SILENT):
             # A suspect: in a process of its own, its time limit speaks of it alone.
-            outcomes.append(_report(running_step, outcome="interrupted", reason=cause, alone=True))
+            outcomes.append(_report(active, outcome="interrupted", reason=cause, alone=True))
     return DeathReport(executor, outcomes, cause)

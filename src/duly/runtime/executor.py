@@ -55,7 +55,7 @@ class Executor:
         signal.signal(signal.SIGTERM, self._on_term)
         signal.signal(signal.SIGUSR2, self._limits.on_stop)
         signal.signal(signal.SIGALRM, self._limits.on_alarm)
-        self._state = ProcessState(self._context.program.packages())
+        self._state = ProcessState()
         self._context.after_code = self._after_code
         threading.Thread(target=self._reporter, name="reporter", daemon=True).start()
         try:
@@ -85,8 +85,10 @@ class Executor:
                 self._idle = False
             if dry and claims:
                 streak_began = time.monotonic()
-            dry = not claims
+            waited, dry = dry, not claims
             self._table.keep_up(dry or self._context.client.caught_up)
+            if waited and claims:
+                self._state.restore()  # a thread that a step has left may have changed it meanwhile
             self._claims.extend(claims)
             if claims and not self._busy.is_set():
                 self._busy.set()
@@ -102,7 +104,7 @@ class Executor:
         for claim in _empty(self._claims):
             self._commits.append(self._run(claim))
             count, took = count + 1, time.perf_counter() - began
-            if took > 4 * BATCH_SECONDS:
+            if took > 4 * BATCH_SECONDS or self._draining:
                 self._commits.extend(self._hand_back())
         processes.reap()
         self._unchecked += took
@@ -142,7 +144,10 @@ class Executor:
             return attempt.run(asyncio.run, self._limits)
 
     def _after_code(self, attempt: Attempt) -> None:
-        self._state.restore()
+        # Its code may remember having set the process up, as a cached function does, and would not
+        # do so again. So only a new process is right for the next step.
+        if self._state.restore():
+            self._draining = True
         self._output.finish(attempt)
 
     def _await_kill(self, attempt: Attempt, commit: Commit) -> None:
@@ -211,6 +216,7 @@ class _Limits:
 
     def __exit__(self, *_: object) -> None:
         self._inside = False
+        signal.setitimer(signal.ITIMER_REAL, 0)  # its soft limit, or an alarm of its own
         if self._overran:  # it has had its say
             processes.stop_trees(child.pid for child in processes.children(since=self._began))
 
@@ -222,7 +228,7 @@ class _Limits:
     def on_stop(self, *_: object) -> None:
         """Its processes go first: `subprocess.run` answers an exception with SIGKILL."""
         if self._inside and not self.stopped and self._table.phase(0) == STOPPING:
-            self.stopped = True
+            self.stopped = self.attempt.is_stopping = True
             processes.stop_trees(child.pid for child in processes.children())
             raise ClaimLost
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
 from kombu.utils import json
-from pydantic_core import to_json
+from pydantic_core import ValidationError, to_json
 
 from duly.errors import DulyError, Final, worded
 from duly.ledger.work import Claim, Commit
@@ -47,6 +47,12 @@ def describe(error: BaseException, depth: int = 0) -> dict[str, Any]:
     if isinstance(error, BaseExceptionGroup):
         members = error.exceptions[:_MEMBERS] if depth < _DEPTH else [Exception("...")]
         record["members"] = [describe(x, depth + 1) | {"traceback": None} for x in members]
+    if isinstance(error, ValidationError) and error.error_count() <= _MEMBERS:
+        with suppress(ValueError):
+            faults = redact_value(json.loads(error.json(include_url=False)))
+            record |= (
+                {"title": error.title, "faults": faults} if len(str(faults)) < _MESSAGE else {}
+            )
     record["details"] = json.dumps(_details(error))
     return record
 

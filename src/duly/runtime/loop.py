@@ -19,7 +19,7 @@ from typing import Any
 
 from celery.exceptions import TimeLimitExceeded
 
-from duly.ledger.work import Claim, ClaimLost, Commit
+from duly.ledger.work import ClaimLost, Commit
 from duly.runtime import memory, processes
 from duly.runtime.attempt import Attempt, ExecutorContext, Pause, current
 from duly.runtime.failures import overrun
@@ -51,7 +51,7 @@ class _AsyncStep:
 
     def interrupt(self, error: BaseException, final: bool) -> None:
         if self.task and not self.outcome:
-            self.interrupted = True
+            self.interrupted, self.attempt.is_stopping = True, final
             self.outcome, self.warning = (error, None) if final else (None, error)
             self.task.cancel()
 
@@ -59,7 +59,7 @@ class _AsyncStep:
         return [each.get_pid() for each in self.subprocesses if each.get_returncode() is None]
 
 
-_step: ContextVar[_AsyncStep | None] = ContextVar("duly_guest", default=None)
+_step: ContextVar[_AsyncStep | None] = ContextVar("duly_async_step", default=None)
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -126,6 +126,7 @@ class LoopExecutor:
         self._pid = os.getpid()
         self._stalls = 0.0  # seconds that all long turns have taken
         self._isolated: set[tuple[str, str]] = set()  # flows' steps that have changed the process
+        self._owner: _AsyncStep | None = None  # one of those, while it has the process to itself
         self._loop = _Loop()
         self._loop.set_default_executor(ThreadPoolExecutor(_THREADS))
         self._free = list(reversed(range(table.rows)))
@@ -141,7 +142,7 @@ class LoopExecutor:
         signal.signal(signal.SIGUSR2, self._name_the_blocker)
         gc.set_threshold(50_000)  # by default a fifth of a model call goes on looking for cycles
         asyncio.set_event_loop(self._loop)
-        self._state = ProcessState(self._context.program.packages(), self._on_change)
+        self._state = ProcessState(self._on_change)
         self._context.after_code = self._output.finish
         self._started.set()
         for thread in (self._reporter, self._listen):
@@ -166,14 +167,14 @@ class LoopExecutor:
             self._ended.put(None)
 
     def _reporter(self) -> None:
-        client, more = self._context.client, True
-        while self._steps or not self._draining:
+        client, more, unreadable = self._context.client, True, list[Commit]()
+        while self._steps or unreadable or not self._draining:
             messages = self._take_ended(0 if more else _NEWS_SECONDS if self._steps else None)
             ended = [message for message in messages if message]
             for step, _ in ended:
                 self._steps.remove(step)
-            news = [news for step in self._steps if (news := step.attempt.news())]
-            # A blocked loop rows nobody, and must not go on collecting claims.
+            news = [*unreadable, *filter(None, (step.attempt.news() for step in self._steps))]
+            # A blocked loop starts nothing, and must not go on collecting claims.
             wanted = self._started.is_set() and not self._draining
             room = min(_BATCH, self._table.rows - len(self._steps)) if wanted else 0
             if not (ended or news or self._steps or room):
@@ -186,7 +187,9 @@ class LoopExecutor:
                 woken=None in messages,
                 holding=lambda: [step.attempt.claim.entry for step in self._steps],
             )
-            arrivals = self._steps_for(claims)
+            attempts = [Attempt.of(self._context, claim) for claim in claims]
+            unreadable = [x for x in attempts if not isinstance(x, Attempt)]
+            arrivals = [_AsyncStep(x) for x in attempts if isinstance(x, Attempt)]
             if ended and not self._steps and memory.is_worn():
                 self._draining = True  # a new process takes its place
             self._steps.update(arrivals)
@@ -195,26 +198,9 @@ class LoopExecutor:
                 self._loop.call_soon_threadsafe(self._start, arrivals)
                 self._started.wait(_NEWS_SECONDS)
             self._stop_cancelled(set(client.cancelling))
-            more = bool(claims) and len(claims) == room
+            more = bool(unreadable) or (bool(claims) and len(claims) == room)
             if room and not more:
                 self._wants_work.set()
-
-    def _steps_for(self, claims: list[Claim]) -> list[_AsyncStep]:
-        """Return those that can run here, and report on the others."""
-        attempts = [
-            Commit(x.run, x.address, x.attempt, outcome="unstarted", alone=True)
-            if self._isolated and self._is_isolated(x)
-            else Attempt.of(self._context, x)
-            for x in claims
-        ]
-        if commits := [x for x in attempts if not isinstance(x, Attempt)]:
-            held = [*claims, *(step.attempt.claim for step in self._steps)]
-            self._context.client.exchange(commits, holding=lambda: [claim.entry for claim in held])
-        return [_AsyncStep(x) for x in attempts if isinstance(x, Attempt)]
-
-    def _is_isolated(self, claim: Claim) -> bool:
-        node = self._context.ledger.graphs.load(claim.graph).positions[claim.number].node
-        return (claim.name, node.step) in self._isolated
 
     def _take_ended(self, timeout: float | None) -> list[tuple[_AsyncStep, Commit] | None]:
         messages = []
@@ -241,6 +227,9 @@ class LoopExecutor:
         if not attempt.has_code:
             self._ended.put((step, await asyncio.to_thread(attempt.run, asyncio.run)))
             return
+        if self._owner or (attempt.claim.name, attempt.node.step) in self._isolated:
+            self._ended.put((step, attempt.commit(outcome="unstarted", alone=True)))
+            return
         current.set(attempt)
         _step.set(step)
         step.row, step.task = self._free.pop(), step.host
@@ -255,6 +244,7 @@ class LoopExecutor:
                 commit = attempt.fail(self._excused(step, error))
         self._table.leave(step.row)
         self._free.append(step.row)
+        self._draining |= self._owner is step  # a new process takes its place
         self._ended.put((step, commit))
 
     async def _limited(self, step: _AsyncStep) -> Any:
@@ -283,7 +273,8 @@ class LoopExecutor:
                 raise step.outcome from None
 
     def begin_turn(self, step: _AsyncStep) -> float:
-        self._state.restore()  # what a thread or another task has changed is not this step's doing
+        if not self._owner:
+            self._state.restore()  # what a thread or another task has changed is not its doing
         self._table.running = step.row
         return time.perf_counter()
 
@@ -293,19 +284,31 @@ class LoopExecutor:
         self._table.running = NOBODY
         if (took := time.perf_counter() - began) > _LONG_TURN:
             self._stalls, step.stalls = self._stalls + took, step.stalls + took
-        if (changed := self._state.restore()) and not last:
-            self._send_away(step, changed)
+        if self._owner or not self._state.is_changed() or self._gets_the_process(step):
+            return
+        self._state.restore()
+        if not last:
+            self._send_away(step, "the process")
 
     def _on_change(self, what: str) -> None:
-        """Stop a step that is about to change the process for all the others."""
+        """Stop a step that is about to change the process under the others."""
         attempt = current.get()
         step = next((x for x in list(self._steps) if x.attempt is attempt and x.task), None)
-        if step and os.getpid() == self._pid:
+        if not step or os.getpid() != self._pid or self._gets_the_process(step):
+            return
+        # In its own turn, a variable can wait: the step may end before any other goes on.
+        if what == "its folder" or threading.current_thread() is not threading.main_thread():
             raise self._send_away(step, what)
+
+    def _gets_the_process(self, step: _AsyncStep) -> bool:
+        """Leave the process to a step that is alone in it. Its later runs will have their own."""
+        self._isolated.add((step.attempt.claim.name, step.attempt.node.step))
+        if self._output.running == {step.attempt}:
+            self._owner = step
+        return self._owner is step
 
     def _send_away(self, step: _AsyncStep, what: str) -> Pause:
         attempt = step.attempt
-        self._isolated.add((attempt.claim.name, attempt.node.step))
         reason = f"it changes {what}, so it starts again in a process of its own"
         pause = Pause(outcome="interrupted", reason=reason, alone=True)
         if not step.outcome:

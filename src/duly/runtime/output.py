@@ -23,7 +23,7 @@ from typing import Any, TextIO
 
 from duly.runtime import logs
 from duly.runtime.attempt import Attempt, current
-from duly.secrets import redact
+from duly.secrets import redact, streams
 
 _STREAMS = {"stdout": 1, "stderr": 2}
 _PIPE_BYTES = 2**20  # C code that keeps the GIL can write so much before anything reads it
@@ -56,6 +56,8 @@ class Output:
         self._lock = threading.RLock()
         self._pipes: dict[int, _Pipe] = {}  # by the end that is read
         self._own: dict[Attempt, dict[str, tuple[int, int]]] = {}  # a step's own pipes
+        self._lent: dict[tuple[Attempt, str], int] = {}
+        self._spare: list[int] = []
         self._selector, self._shared = selectors.DefaultSelector(), select.poll()
         self._forked: _ForkedLog | None = None
         self._worker = {name: _reopened(number) for name, number in _STREAMS.items()}
@@ -68,7 +70,8 @@ class Output:
                 fcntl.fcntl(write, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
             os.dup2(write, number)
             os.close(write)
-        logs.capture(self._log, packages, self._descriptor)
+        logs.capture(self._log, packages, self._lend)
+        self._streams = sys.stdout, sys.stderr
         for name, original in originals.items():  # which a module may have kept as it was imported
             original.write = getattr(sys, name).write
         _follow_threads()
@@ -77,10 +80,21 @@ class Output:
 
     def finish(self, attempt: Attempt) -> None:
         """Take in what a step has written so far. What it has left running writes to the worker's log."""
+        for stream in (sys.stdout, sys.stderr):
+            if stream not in self._streams:  # the step has put one of its own there
+                with suppress(Exception):
+                    stream.flush()
         with self._lock:
             for read, _ in self._shared.poll(0):
                 self._drain(read)
-            for read, write in self._own.pop(attempt).values() if attempt in self._own else ():
+            for stream, (read, write) in (
+                self._own.pop(attempt).items() if attempt in self._own else ()
+            ):
+                # Something may still write to the number that was lent, so it gets no other use.
+                if _is_same(lent := self._lent.pop((attempt, stream), -1), write):
+                    self._spare.append(
+                        os.dup2(self._worker[stream].fileno(), lent, inheritable=False)
+                    )
                 os.close(write)
                 self._drain(read)
             self.running.discard(attempt)
@@ -96,7 +110,7 @@ class Output:
         for name, original in originals.items():
             original.flush()
             if getattr(sys, name) is original:
-                setattr(sys, name, _Redacting(self._worker[name]))
+                setattr(sys, name, streams.redacting(_reopened(_STREAMS[name])))
             for reference in logging._handlerList:  # type: ignore[attr-defined]
                 if (handler := reference()) and vars(handler).get("stream") is original:
                     handler.stream = self._worker[name]
@@ -116,6 +130,19 @@ class Output:
             own = self._own.setdefault(attempt, {})
             own[stream] = own.get(stream) or self._open(stream, attempt)
             return own[stream][1]
+
+    def _lend(self, stream: str) -> int:
+        """Answer `sys.stdout.fileno()` with a copy, since a step that wraps it may close it."""
+        with self._lock:
+            pipe = self._descriptor(stream)
+            if self._forked or not (attempt := self._writer()):
+                return pipe
+            if not _is_same(self._lent.get((attempt, stream), -1), pipe):
+                spare = self._spare.pop() if self._spare else -1
+                is_ours = any(_is_same(spare, log.fileno()) for log in self._worker.values())
+                copy = os.dup2(pipe, spare, inheritable=False) if is_ours else os.dup(pipe)
+                self._lent[attempt, stream] = copy
+            return self._lent[attempt, stream]
 
     def _open(self, stream: str, owner: Attempt | None) -> tuple[int, int]:
         read, write = os.pipe()
@@ -184,16 +211,11 @@ class Output:
         os.register_at_fork(before=before_fork, after_in_child=in_fork)
 
 
-class _Redacting:
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def write(self, text: str) -> int:
-        self._stream.write(redact(text))
-        return len(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+def _is_same(one: int, other: int) -> bool:
+    try:
+        return one >= 0 and os.path.sameopenfile(one, other)
+    except OSError:  # it has been closed
+        return False
 
 
 def _reopened(descriptor: int) -> TextIO:

@@ -12,13 +12,12 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 _NAMES = ("HUP", "INT", "QUIT", "USR1", "USR2", "PIPE", "ALRM", "TERM", "CHLD", "VTALRM", "PROF")
 _SIGNALS = [getattr(_signal, f"SIG{name}") for name in _NAMES]
-_Logging = tuple[list[logging.Handler], bool]  # a logger's handlers, and whether it propagates
 
 
 def own_scopes() -> AbstractContextManager[Any] | None:
@@ -34,94 +33,92 @@ def own_scopes() -> AbstractContextManager[Any] | None:
 class ProcessState:
     """The state of the process as it is now. `on_change` hears of a change before it is made."""
 
-    def __init__(self, packages: Collection[str], on_change: Callable[[str], None] | None = None):
-        self._packages, self._on_change = packages, on_change
+    def __init__(self, on_change: Callable[[str], None] | None = None) -> None:
+        self._on_change = on_change
         self._folder = os.getcwd()
         os.umask(umask := os.umask(0o077))
         self._umask, self._mask = umask, _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
         self._handlers = list(map(_signal.getsignal, _SIGNALS))
         self._streams = sys.stdin, sys.stdout, sys.stderr
         self._settings = _locale.setlocale(locale.LC_ALL), socket.getdefaulttimeout()
-        self._loggers = {logger: _logging_of(logger) for logger in _all_loggers()}
+        self._loggers = {logger: list(logger.handlers) for logger in _all_loggers()}
         self._levels = logging.root.level, logging.root.manager.disable
-        self._modules, self._handler_count = set(sys.modules), _handler_count()
+        self._handler_count = _handler_count()
         self._variables: dict[bytes, bytes | None] = {}  # those that were changed, as they were
         self._restoring = False
         for name in ("putenv", "unsetenv"):  # which os.environ calls
             setattr(os, name, self._noting_variable(getattr(os, name)))
+        logging.Logger.addHandler = self._noting_handler(logging.Logger.addHandler)  # type: ignore[method-assign]
         if on_change:
             os.chdir = self._noting_folder(os.chdir)
 
-    def restore(self) -> str | None:
-        """Put everything back. Return one thing that had been changed, if any had."""
-        changed = None
-        if self._variables:
-            changed = self._restore_variables()
-        if _folder() != self._folder:
-            changed, self._restoring = "its folder", True
-            with suppress(OSError):  # it is gone, and steps that need it will say so
-                os.chdir(self._folder)
-            self._restoring = False
-        if os.umask(self._umask) != self._umask:
-            changed = "its umask"
-        if _signal.setitimer(_signal.ITIMER_REAL, 0)[0]:
-            changed = "its alarm"
-        if (handlers := list(map(_signal.getsignal, _SIGNALS))) != self._handlers:
-            changed = "a signal handler"
-            for number, now, before in zip(_SIGNALS, handlers, self._handlers, strict=True):
-                if now != before and before is not None:
-                    _signal.signal(number, before)
-        if _signal.pthread_sigmask(_signal.SIG_SETMASK, self._mask) != self._mask:
-            changed = "its blocked signals"
-        if (sys.stdin, sys.stdout, sys.stderr) != self._streams:
-            changed = "a standard stream"
-            for stream in (sys.stdout, sys.stderr):
-                with suppress(Exception):
-                    stream.flush()
-            sys.stdin, sys.stdout, sys.stderr = self._streams
-        if (_locale.setlocale(locale.LC_ALL), socket.getdefaulttimeout()) != self._settings:
-            changed = "its locale or socket timeout"
-            locale.setlocale(locale.LC_ALL, self._settings[0])
-            socket.setdefaulttimeout(self._settings[1])
-        root = logging.root
-        if (
-            _handler_count() != self._handler_count
-            or root.handlers != self._loggers[root][0]
-            or (root.level, root.manager.disable) != self._levels
-        ):
-            changed = self._restore_logging() or changed
-        return changed
+    def is_changed(self) -> bool:
+        if (umask := os.umask(self._umask)) != self._umask:  # to read it is to set it
+            os.umask(umask)
+        return (
+            umask != self._umask
+            or self._variables_differ()
+            or _folder() != self._folder
+            or list(map(_signal.getsignal, _SIGNALS)) != self._handlers
+            or _signal.pthread_sigmask(_signal.SIG_BLOCK, ()) != self._mask
+            or (sys.stdin, sys.stdout, sys.stderr) != self._streams
+            or (_locale.setlocale(locale.LC_ALL), socket.getdefaulttimeout()) != self._settings
+            or self._logging_differs()
+        )
 
-    def _restore_variables(self) -> str:
+    def restore(self) -> bool:
+        """Put everything back. Return whether anything had been changed."""
+        if not self.is_changed():
+            return False
         self._restoring = True
+        self._restore_variables()
+        with suppress(OSError):  # it is gone, and steps that need it will say so
+            os.chdir(self._folder)
+        self._restoring = False
+        os.umask(self._umask)
+        for number, handler in zip(_SIGNALS, self._handlers, strict=True):
+            if handler is not None:
+                _signal.signal(number, handler)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, self._mask)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        sys.stdin, sys.stdout, sys.stderr = self._streams
+        locale.setlocale(locale.LC_ALL, self._settings[0])
+        socket.setdefaulttimeout(self._settings[1])
+        for logger in _all_loggers():
+            logger.handlers[:] = self._loggers.get(logger, ())
+        logging.root.setLevel(self._levels[0])
+        logging.disable(self._levels[1])
+        self._handler_count = _handler_count()
+        return True
+
+    def _variables_differ(self) -> bool:
+        changes = self._variables
+        return bool(changes) and any(os.environb.get(k) != x for k, x in list(changes.items()))
+
+    def _restore_variables(self) -> None:
         while self._variables:
             name, value = self._variables.popitem()
             if value is None:
                 os.environb.pop(name, None)
-                os.unsetenv(name)
             else:
                 os.environb[name] = value
-        self._restoring = False
         time.tzset()
-        return "its environment"
 
-    def _restore_logging(self) -> str | None:
-        changed = None
+    def _logging_differs(self) -> bool:
+        root = logging.root
+        levels = root.level, root.manager.disable
+        if levels != self._levels or root.handlers != self._loggers[root]:
+            return True
+        if _handler_count() == self._handler_count:  # which spares a look at every logger
+            return False
         for logger in _all_loggers():
-            now, before = _logging_of(logger), self._loggers.get(logger, ([], True))
-            package = logger.name.partition(".")[0]
-            # A library sets itself up once, as it is first imported.
-            is_new = package in sys.modules and package not in {*self._modules, *self._packages}
-            only_mutes = all(isinstance(x, logging.NullHandler) for x in now[0]) and not before[0]
-            if is_new or only_mutes:
-                self._loggers[logger] = now
-            elif now != before:
-                changed, (logger.handlers[:], logger.propagate) = "a logging handler", before
-        if (logging.root.level, logging.root.manager.disable) != self._levels:
-            logging.root.setLevel(self._levels[0])
-            logging.disable(self._levels[1])
-        self._modules, self._handler_count = set(sys.modules), _handler_count()
-        return changed
+            for handler in set(logger.handlers).difference(self._loggers.get(logger, ())):
+                if not isinstance(handler, logging.NullHandler):
+                    return True
+        self._handler_count = _handler_count()
+        return False
 
     def _noting_variable(self, change: Callable[..., None]) -> Callable[..., None]:
         def noting(name: str | bytes, *value: str | bytes) -> None:
@@ -131,6 +128,15 @@ class ProcessState:
                     self._on_change("its environment")
                 self._variables.setdefault(key, before)
             change(name, *value)
+
+        return noting
+
+    def _noting_handler(self, add: Callable[..., None]) -> Callable[..., None]:
+        def noting(logger: logging.Logger, handler: logging.Handler) -> None:
+            is_new = handler not in logger.handlers
+            add(logger, handler)
+            if is_new and self._is_setup():
+                self._loggers[logger] = [*self._loggers.get(logger, ()), handler]
 
         return noting
 
@@ -164,10 +170,6 @@ def _folder() -> str | None:
 def _all_loggers() -> list[logging.Logger]:
     known = list(logging.root.manager.loggerDict.values())
     return [logging.root, *(logger for logger in known if isinstance(logger, logging.Logger))]
-
-
-def _logging_of(logger: logging.Logger) -> _Logging:
-    return list(logger.handlers), logger.propagate
 
 
 def _handler_count() -> int:

@@ -148,7 +148,14 @@ class Effect(Kept[T]):
 
     def _tell(self, action: str, **more: Any) -> Any:
         client = self.attempt.context.client
-        return client.effect(self.attempt.claim, self.key, self._token, action, **more)
+        return client.effect(
+            self.attempt.claim,
+            self.key,
+            self._token,
+            action,
+            tidying=self.attempt.is_stopping,
+            **more,
+        )
 
     def _proves_unsent(self, error: BaseException, *, silent: bool) -> bool:
         """A connection that was never made is proof only if the call was `silent` until then."""

@@ -73,7 +73,7 @@ class Supervisor:
         self._deaths: deque[DeathReport] = deque()
         self._cancelling: Collection[str] = ()
         self._next_sweep = self._next_spawn = self._swept_at = 0.0
-        self._silence = LeaseWatch()
+        self._lease_watch = LeaseWatch()
         self._stop: signal.Signals | None = None
         self._wake, self._waker = os.pipe()
         self._lifeline, self._lifeline_end = os.pipe()
@@ -108,16 +108,15 @@ class Supervisor:
             if self._stop and not self._children:
                 return
             try:
-                if (
-                    not self._has_published
-                ):  # once, so that a worker on old code never undoes a new one's
+                # Only once, so that a worker on old code never undoes a new one's limits.
+                if not self._has_published:
                     self._ledger.leases.publish_limits(self._program.limits())
                     self._has_published = True
                 self._report()
                 if time.monotonic() >= self._next_sweep:
                     self._sweep()
             except Unavailable:
-                self._silence.refused(time.monotonic() - began)
+                self._lease_watch.refused(time.monotonic() - began)
             except RuntimeError:  # a damaged record must not cost every worker its steps
                 logger.exception("The ledger refused this worker's report.")
             self._scale()
@@ -126,28 +125,21 @@ class Supervisor:
             pause = min(_TICK, max(0, self._next_sweep - time.monotonic()))
             if select.select([self._wake], [], [], pause)[0] and 0 in os.read(self._wake, 4096):
                 self._next_sweep = min(self._next_sweep, time.monotonic() + 0.005)
-            self._silence.passed(time.monotonic() - began)
+            self._lease_watch.passed(time.monotonic() - began)
 
     def _sweep(self) -> None:
         asked_at = time.monotonic()
         self._next_sweep = asked_at + BEAT
         children = list(self._children.values())
         sweep = self._ledger.leases.sweep([child.id for child in children])
-        self._silence, self._cancelling, self._swept_at = (
-            LeaseWatch(),
-            set(sweep.cancelling),
-            asked_at,
-        )
+        self._lease_watch, self._swept_at = LeaseWatch(), asked_at
+        self._cancelling = set(sweep.cancelling)
         if sweep.next is not None:
             self._next_sweep = min(self._next_sweep, time.monotonic() + sweep.next)
         for child in children:
             # One that is merely new has not registered yet, and has nothing on its status table.
-            running = (
-                [s for s in child.table.running_steps() if s.age > 2]
-                if child.id in sweep.gone
-                else []
-            )
-            if running:
+            steps = child.table.running_steps() if child.id in sweep.gone else ()
+            if running := [s for s in steps if s.age > 2]:
                 logger.warning("This worker was given up for dead. Stopping %s.", running[0].step)
                 self._kill(child)
         for executor, about in sweep.silent.items():
@@ -198,9 +190,9 @@ class Supervisor:
             self._kill(child)
             self._deaths.append(after_crash(child.id, child.table, self._program, cause, "memory"))
         elif (
-            self._silence.is_too_long
+            self._lease_watch.is_too_long
             and not self._ledger.link.is_local  # without a network, nobody else has the ledger
-            and any(running_step.guarded for running_step in child.table.running_steps())
+            and any(active.guarded for active in child.table.running_steps())
         ):
             self._kill(child)
             self._deaths.append(DeathReport(child.id, [], "its worker was cut off from the ledger"))
@@ -210,19 +202,17 @@ class Supervisor:
         deadline = child.table.earliest_deadline()
         if deadline is not None:
             child.busy_at = now
-        running_steps = child.table.running_steps() if self._cancelling else ()
-        cancelled = any(map(self._is_cancelled, running_steps))
+        steps = child.table.running_steps() if self._cancelling else ()
+        cancelled = any(map(self._is_cancelled, steps))
         child.cancelled_at = (child.cancelled_at or now) if cancelled else None
         if deadline is not None and child.table.has_stopped_step():
             return True
         return any(at is not None and at + grace <= now for at in (deadline, child.cancelled_at))
 
-    def _is_cancelled(self, running_step: RunningStep) -> bool:
+    def _is_cancelled(self, active: RunningStep) -> bool:
         # A step that began after the news may belong to a retry of the run.
-        older = running_step.age > time.monotonic() - self._swept_at
-        return (
-            older and running_step.claim.run in self._cancelling and not running_step.claim.cleanup
-        )
+        older = active.age > time.monotonic() - self._swept_at
+        return older and active.claim.run in self._cancelling and not active.claim.cleanup
 
     def _kill(self, child: _Child) -> None:
         processes.kill_trees([child.pid])

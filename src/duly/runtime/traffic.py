@@ -5,30 +5,37 @@ in the same call, as when a server takes a payment and then redirects. HTTP clie
 these apart, and Python has no hook for sending, so the socket's methods are wrapped.
 """
 
+import os
 import socket
 import ssl
+import subprocess
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
 from duly.runtime.attempt import current
 
+_WAYS_OUT: list[tuple[Any, tuple[str, ...]]] = [
+    (socket.socket, ("send", "sendall", "sendmsg", "sendfile")),
+    (ssl.SSLSocket, ("send", "write")),
+    (subprocess.Popen, ("__init__",)),  # what another process sends cannot be seen
+    (os, ("system", "fork")),
+]
+
 
 @cache
 def count_sends() -> None:
-    for kind, name in [
-        *((socket.socket, name) for name in ("send", "sendall", "sendmsg", "sendfile")),
-        *((ssl.SSLSocket, name) for name in ("send", "write")),
-    ]:
-        setattr(kind, name, _counted(getattr(kind, name)))
+    for owner, names in _WAYS_OUT:
+        for name in names:
+            setattr(owner, name, _counted(getattr(owner, name)))
 
 
 def _counted(send: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(send)
-    def counted(self: socket.socket, data: Any, *args: Any, **options: Any) -> Any:
+    def counted(*args: Any, **options: Any) -> Any:
         # An event loop wakes itself with one zero byte.
-        if (attempt := current.get()) and not (type(data) is bytes and data == b"\0"):
+        if (attempt := current.get()) and args[1:] != (b"\0",):
             attempt.sends += 1
-        return send(self, data, *args, **options)
+        return send(*args, **options)
 
     return counted

@@ -17,6 +17,7 @@ from duly.secrets.variables import looks_secret as looks_secret
 
 _SHORT = 6  # a secret with fewer characters is hidden only as a word of its own
 _LOOK_SECONDS = 0.1
+_AROUND_A_CUT = re.compile(r"(?<![^\s'\"])([^\s'\"]{0,200}?)\.\.\.([^\s'\"]{0,200})")
 _learned: dict[str, str] = {}  # each secret that this process has met, and its name
 _environment: dict[str, str] = {}  # as it was when it was last looked through
 _look: Callable[[], None] | None = None
@@ -100,6 +101,7 @@ def _spelt(count: int) -> dict[str, str]:
 def _spellings(value: str) -> set[str]:
     """A secret as it stands in text, in a URL, in Python, in JSON, and in JSON within JSON."""
     spellings = {value, quote(value, safe="", errors="surrogateescape"), repr(value)[1:-1]}
+    spellings.add(repr(value.encode(errors="surrogateescape"))[2:-1])
     for _ in range(2):
         spellings |= {json.dumps(x, ensure_ascii=a)[1:-1] for x in spellings for a in (True, False)}
     return spellings
@@ -127,13 +129,32 @@ def redact(text: str, *, urls: bool = True) -> str:
         names = known()
         parts[1::2] = [f"[{names[spelling]}]" for spelling in parts[1::2]]
         text = "".join(parts)
+    if "..." in text:
+        text = _AROUND_A_CUT.sub(_without_stumps, text)
     return URL_PASSWORD.sub(r"\1:***@", text) if urls and "://" in text else text
+
+
+def _without_stumps(cut: re.Match[str]) -> str:
+    """Hide the two ends of a secret whose middle a library has left out, as pydantic's errors do."""
+    before, after = cut.groups()
+    for secret, name in known().items():
+        if len(secret) > 2 * _SHORT:
+            start, end = before.rfind(secret[:_SHORT]), after.find(secret[-_SHORT:]) + _SHORT
+            if start >= 0 and secret.startswith(before[start:]):
+                before = f"{before[:start]}[{name}]"
+            if end >= _SHORT and secret.endswith(after[:end]):
+                after = f"[{name}]{after[end:]}"
+    return f"{before}...{after}"
 
 
 def redact_value(value: Any, *, urls: bool = True) -> Any:
     """Redact each text in a value that came from JSON, and keep its shape."""
     whole = json.dumps(value, ensure_ascii=False)
-    if not (urls and "://" in whole) and not any(map(whole.__contains__, known())):
+    if (
+        not (urls and "://" in whole)
+        and "..." not in whole
+        and not any(map(whole.__contains__, known()))
+    ):
         return value
     return _redacted(value, urls)
 

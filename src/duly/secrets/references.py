@@ -21,6 +21,10 @@ class SecretChanged(Final):
 def conceal(text: bytes) -> bytes:
     if len(parts := secrets.split(text.decode())) == 1:
         return text
+    for place in reversed(range(1, len(parts), 2)):
+        before = parts[place - 1]
+        if (len(before) - len(before.rstrip("\\"))) % 2:  # its first letter belongs to an escape
+            parts[place - 1 : place + 2] = ["".join(parts[place - 1 : place + 2])]
     names = secrets.known()
     return MARK + to_json([[names[x], _digest(x)] if n % 2 else x for n, x in enumerate(parts)])
 

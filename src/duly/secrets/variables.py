@@ -16,7 +16,7 @@ URL_PASSWORD = re.compile(r'(?<=://)([^/\s:@"\\?#]{0,200}):(?!\d+[?#])([^/\s@"\\
 _TOKEN_SHAPE = re.compile(r"^(sk-|gh[pousr]_|github_pat_|xox[a-z]-|AKIA|eyJ)\S{12}|://hooks\.")
 _ENDS_IN_SECRET = re.compile(
     r"(PASSWORD|PASSWD|PASSPHRASE|SECRET|TOKEN|CREDENTIAL)S?$(?<!_TOKENS)|(^|_)(API)?KEYS?$"
-    r"|(^|_)(PASS|PIN|OTP)$|_PWD$",
+    r"|(^|_)(PASS|PASSCODE|PW|PIN|OTP|SALT|SIG)$|_PWD$",
     re.I,
 )
 _SPEAKS_OF_SECRETS = re.compile(
@@ -26,20 +26,27 @@ _SPEAKS_OF_SECRETS = re.compile(
 )
 _OTHER_KEY = re.compile(r"(^|_)(SORT|PRIMARY|PARTITION|FOREIGN|CACHE|PUBLIC)_KEYS?$", re.I)
 _SETTING_NAME = re.compile(
-    r"^DULY_|(^|_)(HOST(NAME)?|DOMAIN|SITE|URL|ENDPOINT|FEED|USER(NAME)?|OWNER|AUTHOR|NAME|TITLE|"
+    r"^DULY_(APP|ARCHIVE|ACCEPT_RISK|NOT_SECRET|REDIS_URL)$|(^|_)(TOPICS|URLS)$"
+    r"|(^|_)((SITE|BASE|API|WEB|FEED|BLOG|DOCS)_URL|SENDER|FROM|STATUS|"
+    r"HOST(NAME)?|DOMAIN|SITE|FEED|USER(NAME)?|OWNER|AUTHOR|NAME|TITLE|"
     r"REPO(SITORY)?|BRANCH|PROJECT|BUCKET|QUEUE|REGION|ZONE|CITY|COUNTRY|CURRENCY|LANG(UAGE)?|"
-    r"LOCALE|ENV(IRONMENT)?|STAGE|MODE|LEVEL|FORMAT|VERSION|RELEASE|MODEL|MODULE|PROVIDER|TOPIC|"
+    r"LOCALE|ENV(IRONMENT)?|STAGE|MODE|LEVEL|FORMAT|VERSION|RELEASE|MODEL|MODULE|PROVIDER|"
     r"TAG|LABEL|PREFIX|SUBJECT|DIR|FOLDER|PATH|FILE|(CHAT|CHANNEL|PROJECT|USER)(_ID)?)S?$",
     re.I,
 )
 _SWITCH = re.compile(r"true|false|yes|no|on|off|none|null|[01]", re.I)
-_HOST = r"(localhost|([a-z0-9-]+\.)+[a-z]{2,10}|\d{1,3}(\.\d{1,3}){3})(:\d{1,5})?"
+_AMOUNT_NAME = re.compile(
+    r"(^|_)(MAX|MIN|LIMIT|COUNT|SIZE|BYTES|ROWS|SECONDS|MS|TIMEOUT)($|_)", re.I
+)
+_DOMAIN = r"([a-z]{2}|com|org|net|dev|app|edu|gov|info|cloud|local|internal|lan|svc)"
+_HOST = rf"(localhost|([a-z0-9-]+\.)+{_DOMAIN}|\d{{1,3}}(\.\d{{1,3}}){{3}})(:\d{{1,5}})?"
 _WORD = r"[A-Za-z][a-z]{0,14}"
 _PLAIN = re.compile(
     "|".join(
         [
             r"-?\d{1,5}(\.\d{1,5}){0,2}\s?(ms|[smhdw%]|[KMG]i?B)?",
             _HOST,
+            r"\d{4}-\d\d-\d\d([T ][\d:]{5,8}Z?)?|\d\d?:\d\d",
             r"\w+://[\w.-]+(:\d+)?(/(\d{1,2}|api|(api/)?v\d)?)?/?",
             r"[\w.+-]+@([\w-]+\.)+[a-z]{2,10}",
             r"UTC|(Africa|America|Asia|Atlantic|Australia|Europe|Pacific)/\w+|[a-z]{2}_[A-Z]{2}(\.UTF-8)?",
@@ -82,8 +89,9 @@ def is_secret_in_dotenv(name: str, value: str) -> bool:
         return True
     is_setting = _SETTING_NAME.search(name) or _OTHER_KEY.search(name)
     if _SPEAKS_OF_SECRETS.search(name) and not _OTHER_KEY.search(name):
-        is_setting = None if "://" in value else is_setting
-    if is_setting and not _is_random(value):
+        is_setting = None
+    is_amount = _AMOUNT_NAME.search(name) and value.replace("_", "").isdecimal()
+    if is_amount or (is_setting and not _is_random(value)):
         return False
     return not all(
         map(_PLAIN.fullmatch, [value] if " " not in value and "," not in value else _items(value))
@@ -119,6 +127,7 @@ def passwords_in(value: str) -> Iterator[str]:
     for found in URL_PASSWORD.finditer(value):
         if found[2] != found[1]:  # as in postgres:postgres, which would hide that word everywhere
             yield from (found[2], unquote(found[2]))
+    yield from re.findall(r"(?i)(?:password|pwd)=['\"]?([^\s;&'\"]{4,})", value)
 
 
 def parts_of(secret: str) -> Iterator[str]:

@@ -15,7 +15,7 @@ from pathlib import Path
 _HEADER = re.compile(rb"([*$])(\d{1,10})\r\n")
 _NOTE = re.compile(rb"#[^\0\r\n]*\r\n")
 _TIME = re.compile(rb"#TS:\d+\r\n")
-_HOLE = b"\0" * 8
+_VALUES = {b"HSET": slice(3, None, 2), b"SET": slice(2, 3), b"RPUSH": slice(2, None)}
 
 
 def mend(folder: Path) -> None:
@@ -59,7 +59,10 @@ def _end_of_command(data: mmap.mmap, start: int) -> int | None:
         end = length.end() + int(length[2]) + 2
         if data[end - 2 : end] != b"\r\n":
             return None
-        words.append(data[length.end() : length.end() + 7])
-    # duly's own commands are text, but for RESTORE. Others' may well hold zeros.
-    is_text = words[1:] and words[0].upper() != b"RESTORE" and words[1].startswith(b"duly:")
-    return None if is_text and data.find(_HOLE, start, end) >= 0 else end
+        words.append((length.end(), end - 2))
+    # duly's values are JSON, which has no zeros. Its names, and others' values, may have any.
+    if len(words) > 2 and data[slice(*words[1])].startswith(b"duly:"):
+        values = words[_VALUES.get(data[slice(*words[0])].upper(), slice(0))]
+        if any(data.find(b"\0", *value) >= 0 for value in values):
+            return None
+    return end

@@ -3,6 +3,7 @@
 -- request: executor, entry, attempt, effect (the key), token (one for each call of once), keep
 --          action = "intend", "done" with result, or "unsent"
 --          resend  with "intend": go ahead although an earlier sender's outcome is not known
+--          tidying the step is being stopped, so a cancellation has been heard and no longer holds it back
 -- reply:   outcome = "go", "done" with result and entry, "sending", "held", "unknown" with at, or "stale"
 
 local key = 'duly:effect:' .. request.effect
@@ -22,7 +23,7 @@ if effect.result then
 end
 
 local step = load_entry(request.entry)
-if not holds(step, request.executor, request.attempt) or not live(step) then
+if not holds(step, request.executor, request.attempt) or not (live(step) or request.tidying) then
   return cjson.encode({ outcome = 'stale' })
 elseif step.run.sample or step.run.shadow then -- it sends nothing, and leaves the key to a real run
   return cjson.encode({ outcome = 'done', result = 'null', entry = request.entry })

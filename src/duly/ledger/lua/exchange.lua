@@ -6,7 +6,7 @@
 --          room     how many claims it can take
 --          quick    the lanes whose steps it takes many at a time; "all" for an event loop
 --          streak   whether the steps that these commits make ready may go before older ones
---          woken    whether it has just silenced a wake-up
+--          woken    whether it has just taken a wake-up
 -- reply:   claims, or gone = true if the executor was given up for dead
 --          caught_up  whether nothing else is waiting for it
 

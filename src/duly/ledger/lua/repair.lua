@@ -21,6 +21,13 @@ local function lacks(key, member)
   return not call('ZSCORE', key, member)
 end
 
+-- Return the run that has the only place of the gate at which a step waits.
+local function sole_holder(step)
+  local gate = next_gate(step)
+  local holder = not gate.per and size_of(gate, step.run) == 1 and call('ZRANGE', 'duly:gate:' .. gate.name, 0, 0)[1]
+  return holder and string.match(holder, '^start (.*)')
+end
+
 -- Whether `run` cannot end before `other` does, because it waits for a child or a lock that waits so.
 local function waits_for(run, other, seen)
   if run == other then return true end
@@ -28,9 +35,7 @@ local function waits_for(run, other, seen)
   seen[run], budget = true, budget - 10
   for _, entry in ipairs(call('SRANDMEMBER', 'duly:parked:' .. run.id, 10)) do
     local step = load_entry(entry)
-    local holder = step and step.wait == 'gate' and next_gate(step).lock
-      and call('ZRANGE', 'duly:gate:' .. next_gate(step).name, 0, 0)[1]
-    local blocker = step and step.wait == 'child' and step.child or holder and string.match(holder, '^start (.*)')
+    local blocker = step and (step.wait == 'child' and step.child or step.wait == 'gate' and sole_holder(step))
     if blocker and waits_for(load_run(blocker), other, seen) then return true end
   end
   return false
@@ -39,9 +44,10 @@ end
 local function check_gate(step)
   local run, gate = step.run, next_gate(step)
   local places = 'duly:gate:' .. gate.name
-  local holders = call('ZRANGEBYSCORE', places, 'inf', 'inf', 'LIMIT', 0, gates_seen[places] and 1 or 20)
-  local owner = gate.lock and holders[1] and string.match(holders[1], '^start (.*)')
-  if owner and waits_for(load_run(owner), run, {}) then
+  local owner = sole_holder(step)
+  -- Damage in the owner's records is found when it has its own turn, and is not this run's.
+  local read_all, is_cycle = pcall(function() return owner and waits_for(load_run(owner), run, {}) end)
+  if read_all and is_cycle then
     local why = 'it waits for ' .. gate.name .. ', which run ' .. owner .. ' keeps until this one has ended'
     return found(run, why, function()
       unpark(step)
@@ -52,7 +58,7 @@ local function check_gate(step)
   end
   if gates_seen[places] then return end
   gates_seen[places] = true
-  for _, entry in ipairs(holders) do
+  for _, entry in ipairs(call('ZRANGEBYSCORE', places, 'inf', 'inf', 'LIMIT', 0, 20)) do
     local read, holder = pcall(load_entry, entry)
     local its = read and holder and holder.passed and holder.run
     if not its or (its.ended and not (its.running or its.parked or its.granted)) then

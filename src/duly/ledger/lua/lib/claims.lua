@@ -70,17 +70,24 @@ local function deregister(executor)
   call('DEL', 'duly:executor:' .. executor, 'duly:knows:' .. executor)
 end
 
--- Return true if the flow has been given a limit while this run of it was queued. It then starts over.
+-- Return true if the flow has been given a limit while this run of it was queued. The run then asks
+-- for all of its places anew, as a retry does.
 local function meets_new_limit(step)
-  local run, gates = step.run, {}
-  if run.started or run.gates or run.generation or step.address ~= '0' or step.count then return end
-  local today = limits_of(run.name)
-  for _, kind in ipairs(today and today.flow and { 'concurrency', 'rate' } or {}) do
-    if today[kind] and not string.find(today[kind].name, '{') then gates[#gates + 1] = today[kind] end
+  local run = step.run
+  local today = not run.started and limits_of(run.job and run.job.flow or run.name)
+  if not (today and today.flow and (today.concurrency or today.rate)) or run.parked or run.granted then return end
+  local gates, has = run.gates or {}, {}
+  for _, gate in ipairs(gates) do has[string.match(gate.name, '^the (%a+) limit of ') or ''] = true end
+  local new = {}
+  for _, kind in ipairs({ 'concurrency', 'rate' }) do
+    if today[kind] and not has[kind] and not string.find(today[kind].name, '{') then new[#new + 1] = today[kind] end
   end
-  if #gates == 0 then return end
+  if #new == 0 then return end
   free_gates(step)
-  run.gates = gates
+  if run.gates then free_gates(load_step(run, 'start')) end
+  for _, gate in ipairs(new) do gates[#gates + 1] = gate end
+  for _, gate in ipairs(gates) do gate.overlap = nil end
+  run.gates, run.generation, run.listed = gates, (run.generation or 0) + 1, nil
   begin(run)
   return true
 end

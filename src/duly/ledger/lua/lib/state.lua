@@ -21,9 +21,8 @@ local function stage_state(step, changes, read)
     if redis.sha1hex(staged[name] or saved_state(run, name)) ~= digest then return state_conflict(name) end
   end
   for name, value in pairs(changes) do
-    if read and read[name] and not staged[name] then
-      bases[name] = { digest = read[name], address = step.address }
-    end
+    if read and read[name] and not staged[name] then bases[name] = { digest = read[name], steps = {} } end
+    if bases[name] then bases[name].steps[step.node.name] = true end
     staged[name] = value
   end
   run.staged = true
@@ -46,7 +45,10 @@ end
 -- For a retry: drop what was worked out from the state, and add the steps that did so to `redo`.
 local function unstage_state(run, redo)
   local staged = get_table(run, 'staged')
-  for name, base in pairs(get_table(run, 'staged:read')) do staged[name], redo[base.address] = nil, true end
+  for name, base in pairs(get_table(run, 'staged:read')) do
+    staged[name] = nil
+    for step in pairs(base.steps) do redo[step] = true end
+  end
   put(run, 'staged', staged)
   put(run, 'staged:read', '{}')
   return redo
