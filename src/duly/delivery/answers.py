@@ -22,9 +22,8 @@ from duly.delivery.sender import Refused, Unsure
 TIMEOUTS = (10, 30)  # seconds to connect, and to wait for an answer
 _MAY_PASS = (408, 425, 429)
 _LONG_WAIT = 10  # seconds
-_PASSED_ON = re.compile(
-    r"upstream|backend (fetch|read)|first byte|herokucdn", re.I
-)  # Envoy, Varnish, Heroku
+# Envoy, Varnish, Heroku.
+_PASSED_ON = re.compile(r"upstream|backend (fetch|read)|first byte|herokucdn", re.I)
 MOVED = (307, 308)  # unlike other redirects, these say that the request was not acted on
 
 

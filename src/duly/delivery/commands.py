@@ -14,9 +14,7 @@ class Command(Sender):
         try:
             ending.check("its command")
         except commands.CommandFailed as error:
-            if ending.status not in (
-                _TRY_LATER,
-                *_CANNOT_START,
-            ):  # it may have failed after sending
+            # It may have failed after sending.
+            if ending.status not in (_TRY_LATER, *_CANNOT_START):
                 raise Unsure(str(error)) from None
             raise Refused(str(error), final=ending.status in _CANNOT_START) from None

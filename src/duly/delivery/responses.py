@@ -44,9 +44,8 @@ class ResponseRecorder:
                 self._saw(answers.of_http_error(error), request.method)
                 raise
             if response.is_redirect:
-                if (
-                    response.status_code not in answers.MOVED
-                ):  # whatever fails next, this has arrived
+                # Whatever fails next, this has arrived.
+                if response.status_code not in answers.MOVED:
                     self._saw(None, request.method)
             else:
                 self._saw(answers.of_response(response) or _in_the_body(response), request.method)

@@ -14,9 +14,7 @@ from duly.ledger.link import Command, Link
 
 BEAT = 0.5  # seconds between a worker's renewals
 _LONGER, _USUAL_LEASE = 27, limits.LEASE_SECONDS.default
-_WAKEUP_SECONDS = (
-    2  # a wake-up can be lost with the executor that took it, so idle ones look anyway
-)
+_WAKEUP_SECONDS = 2  # one can be lost with the executor that took it, so idle ones look anyway
 
 
 def lease() -> float:
@@ -108,11 +106,8 @@ class ExecutorClient:
         self.caught_up = True  # whether the last exchange left nothing waiting for it
         self.on_timer: Callable[[float], None] = lambda seconds: None
         self._link, self._values, self._lanes = link, stored, lanes
-        self._wakeup: Command = (
-            "BZPOPMIN",
-            *(keys.WAKEUP + x for x in ("", *lanes)),
-            _WAKEUP_SECONDS,
-        )
+        wakeups = [keys.WAKEUP + lane for lane in ("", *lanes)]
+        self._wakeup: Command = ("BZPOPMIN", *wakeups, _WAKEUP_SECONDS)
         self._epoch = 0
         self._unsure = False  # whether the ledger may hold claims that never reached us
 

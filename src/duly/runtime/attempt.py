@@ -35,9 +35,8 @@ from duly.secrets import references, storable
 T = TypeVar("T")
 current: ContextVar[Attempt | None] = ContextVar("duly_attempt", default=None)
 _UNLIMITED = nullcontext()
-_MARKED_TEXT = (
-    '"\ufeff'.encode()
-)  # a byte order mark is part of a file's bytes, but not of its text
+# A byte order mark is part of a file's bytes, but not of its text.
+_MARKED_TEXT = '"\ufeff'.encode()
 
 
 @dataclass
@@ -155,9 +154,8 @@ class Attempt:
         if not self.has_code:
             raise Pause(**self._reading(routing.route))
         self.args, self.kwargs = self._reading(self.routine.load)
-        if (self.node.gates or self.routine.limits) and len(
-            gates := self._gates()
-        ) > self.claim.gates:
+        gates = self._gates() if self.node.gates or self.routine.limits else []
+        if len(gates) > self.claim.gates:
             named = self.routine.contract.named(self.args, self.kwargs)
             raise Pause(
                 outcome="keyed", gates=[x | {"name": fill(x["name"], named)} for x in gates]

@@ -135,9 +135,8 @@ def run(spec: Command) -> Ending:
         try:
             for stream, data in _printed(shell):
                 output.take(stream, data)
-        except (
-            BaseException
-        ):  # the step is being stopped, and the log should have what its traps said
+        except BaseException:
+            # The step is being stopped, and the log should have what its traps said.
             processes.stop_trees([shell.pid], seconds=0)
             for stream, data in _printed(shell):
                 output.take(stream, data)

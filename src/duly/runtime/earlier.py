@@ -16,9 +16,8 @@ def output(attempt: Attempt, name: str) -> tuple[str, bytes] | None:
         prefix = split_address(address)[0]
         names = dict(_candidates(graph, address, name))
         for found, record in ledger.history.fields(run, "step", list(names)).items():
-            current = (
-                record.get("generation") == generation
-            )  # a retry may have taken another branch
+            # A retry may have taken another branch.
+            current = record.get("generation") == generation
             if current and record["state"] == "succeeded" and "output" in record:
                 return names[found], ledger.values.load(run, record["output"])
         if not prefix:

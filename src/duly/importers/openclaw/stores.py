@@ -63,9 +63,8 @@ def from_database(path: Path) -> Store:
 
 def _job(id: str, name: str, enabled: int, text: str) -> dict[str, Any]:
     job = {}
-    with suppress(
-        ValueError, TypeError
-    ):  # a damaged row is reported, as a job that lacks its parts
+    # A damaged row is reported, as a job that lacks its parts.
+    with suppress(ValueError, TypeError):
         job = dict(_parse(text))
     return {"name": name} | job | {"id": id, "enabled": bool(enabled)}
 

@@ -84,9 +84,8 @@ class _Standby:
     def stop(self) -> None:
         if self._own:
             self._own.drain()
-            self._own.wait(
-                5
-            )  # longer only if it has taken up another run's step, which it finishes
+            # Longer only if it has taken up another run's step, which it finishes.
+            self._own.wait(5)
             while journal.flush(self._deployment.ledger, self._deployment.workspace):
                 pass
 
