@@ -67,3 +67,20 @@ def test_a_green_worker_goes_on_with_plain_tasks_and_says_that_it_runs_no_steps(
     site.celery("call", "proj.note", "--args", '["plain"]', app="proj")
     until(lambda: site.marks("plain"))
     assert "runs only plain tasks" in worker.log.read_text()
+
+
+def test_history_is_read_from_the_broker_of_an_app_that_is_adopted_elsewhere(private_site, server):
+    site = private_site
+    site.write("workers/__init__.py", "from shop import app")
+    site.write(
+        "shop.py",
+        f"""
+        import celery, duly
+
+        app = duly.adopt(celery.Celery("shop", broker={server.url!r}))
+        duly.flow("order", duly.step(lambda: 1, name="one").s())
+        """,
+    )
+    run = site.call("order")
+    assert site.json("show", run)["state"] == "queued"
+    assert not (site.root / ".duly/data").exists()

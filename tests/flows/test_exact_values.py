@@ -6,7 +6,7 @@ import sys
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 from uuid import UUID
 
@@ -156,9 +156,30 @@ def test_a_value_of_any_type_arrives_equal_or_fails_the_step_that_made_it(kit, t
         assert run.error.startswith("InvalidValue: The output of")
 
 
+@seeded
+@given(st.recursive(st.sampled_from(LEAVES), muddled, max_leaves=3), st.data())
+def test_a_large_value_is_held_to_the_same_rule(kit, typed, data):
+    kind = data.draw(st.sampled_from([None, dict, dict[str, Any], dict[str, str | typed[0]]]))
+    value = {"padding": "x" * 1000, "value": data.draw(typed[1])}
+    run, got = passed(kit, value, kind, kind)
+    assert untupled(got) == untupled([value]) if got else run.steps[0].state == "failed"
+
+
+@pytest.mark.parametrize("kind", [None, list])
+@pytest.mark.parametrize(
+    "value",
+    [10**5000, reduce(lambda x, _: [x], range(160), []), Colour.RED],
+    ids=lambda x: type(x).__name__,
+)
+def test_a_large_value_that_could_not_be_read_back_fails_its_step(kit, value, kind):
+    run, got = passed(kit, ["x" * 1000, value], kind, kind)
+    assert (got, run.steps[0].state) == ([], "failed")
+
+
 @pytest.mark.parametrize(
     ("value", "gives", "takes"),
     [
+        ({"padding": "x" * 1000, "most": [-math.inf]}, dict[str, Any], dict),
         (Aliased(readAs=1, deep={"down": 2}, written=3), Aliased, Aliased),
         ({"most": math.inf}, dict, dict),
         (NOON, None, datetime),

@@ -15,6 +15,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from duly.errors import DefinitionError, InvalidValue, suggest
 from duly.graph.differences import Difference, differences, is_equal
+from duly.graph.plain import is_plain_annotation, is_plain_value
 from duly.policies.base import explain
 
 # By default pydantic would turn NaN into null, and refuse bytes that are not UTF-8.
@@ -43,7 +44,9 @@ def _dumped(value: Any, subject: str) -> tuple[bytes, list[Difference]]:
         text = to_json(value, round_trip=True, bytes_mode="base64")
     except (PydanticSerializationError, ValueError) as error:
         raise InvalidValue(f"{subject} cannot be stored as JSON: {error}") from None
-    return text, [] if _is_simple(value) else _changes(value, _parsed(text, subject), subject)
+    if is_plain_value(value, text):
+        return text, []
+    return text, _changes(value, _parsed(text, subject), subject)
 
 
 def _parsed(text: bytes, subject: str) -> Any:
@@ -65,23 +68,17 @@ def _may_be_deep(text: bytes) -> bool:
     return len(text) > 200 and text.count(b"[") + text.count(b"{") > 100
 
 
-def _is_plain(hint: Any) -> bool:
+def _needs_no_annotation(hint: Any) -> bool:
     """A model counts, since a step that does not ask for it is meant to get its fields."""
     origin, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin in (typing.Annotated, typing.Literal):
-        return origin is typing.Literal or _is_plain(inner[0])
+        return origin is typing.Literal or _needs_no_annotation(inner[0])
     if origin is dict and inner and inner[0] not in (str, Any):
         return False
     if origin in (list, tuple, dict, typing.Union, UnionType):
-        return all(map(_is_plain, inner))
+        return all(map(_needs_no_annotation, inner))
     is_model = hasattr(origin, "model_fields") or is_dataclass(origin)
     return is_model or origin in (str, int, float, bool, NoneType, Any, ...)
-
-
-def _is_simple(value: Any) -> bool:
-    return (
-        value is None or type(value) in (str, bool) or (type(value) is int and abs(value) < 2**64)
-    )
 
 
 def _changes(sent: Any, arrived: Any, subject: str) -> list[Difference]:
@@ -204,7 +201,7 @@ class Contract:
                     f"Bad output from {self.name}: {explain(error, 'return')}"
                 ) from None
             text, changes = self._serialized(adapter, value, subject, by_alias=True)
-        if readers and (changes or self._returns_more_than_json):
+        if readers and (changes or self._needs_typed_readers):
             changes = list(islice(readers(value, text), 1))
         if changes and adapter:  # it may have an alias for writing that it does not read
             by_name, left = self._serialized(adapter, value, subject, by_alias=False)
@@ -215,9 +212,13 @@ class Contract:
         return text
 
     @cached_property
-    def _returns_more_than_json(self) -> bool:
+    def _returns_only_json(self) -> bool:
+        return is_plain_annotation(self.annotations["return"])
+
+    @cached_property
+    def _needs_typed_readers(self) -> bool:
         """Whether an output that suits its own annotation may yet reach a reader changed."""
-        return "return" in self.annotations and not _is_plain(self.annotations["return"])
+        return "return" in self.annotations and not _needs_no_annotation(self.annotations["return"])
 
     def _serialized(
         self, adapter: TypeAdapter[Any], value: Any, subject: str, *, by_alias: bool
@@ -226,7 +227,7 @@ class Contract:
             text = adapter.serializer.to_json(value, by_alias=by_alias, round_trip=True)
         except (PydanticSerializationError, ValueError) as error:
             raise InvalidValue(f"{subject} cannot be stored as JSON: {error}") from None
-        if type(value) is self.annotations["return"] and _is_simple(value):
+        if self._returns_only_json and is_plain_value(value, text):
             return text, []
         try:
             arrived = adapter.validator.validate_json(text, by_name=True)

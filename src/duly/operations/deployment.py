@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,10 +30,16 @@ class Deployment:
 
     @cached_property
     def ledger(self) -> Ledger:
-        """Reading history needs no code, unless an adopted app's settings say where it is."""
+        """Reading history needs no code, unless only the app can say where its ledger is."""
+        return Ledger.of(self.workspace) if self._has_plain_app() else self.engine.ledger
+
+    def _has_plain_app(self) -> bool:
+        """Whether the app is plainly an `App`. Any other may be adopted, in whatever module."""
         own = self.workspace.root / "workers" / "__init__.py"
-        adopted = self.app or (own.exists() and b"adopt" in own.read_bytes())
-        return self.engine.ledger if adopted else Ledger.of(self.workspace)
+        if self.app or not own.exists():
+            return not self.app
+        names = set(re.findall(rb"\w+", own.read_bytes()))
+        return b"App" in names and b"adopt" not in names
 
     @property
     def has_history(self) -> bool:
