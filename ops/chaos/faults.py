@@ -22,8 +22,8 @@ WEIGHTS = {
     "kill_web": 1,
     "kill_redis": 1,
     "freeze_redis": 1,
-    "drop_bells": 10,
-    "ring_bells": 8,
+    "drop_wakeups": 10,
+    "double_wakeups": 8,
     "drop_messages": 3,
     "double_messages": 3,
     "lose_replies": 16,
@@ -152,7 +152,7 @@ class Faults:
             self.outages.append((time.monotonic(), self._frozen["redis"][0]))
         return frozen
 
-    def drop_bells(self):
+    def drop_wakeups(self):
         """A wake-up is there only while no executor is idle, so this tries for a moment."""
         client = self._site.redis
         for _ in range(20):
@@ -161,7 +161,7 @@ class Faults:
                 return True
         return False
 
-    def ring_bells(self):
+    def double_wakeups(self):
         client = self._site.redis
         executors = client.zrange("duly:leases", 0, -1)
         lanes = {lane for x in executors[:4] for lane in client.zrange(f"duly:knows:{x}", 0, -1)}
