@@ -156,8 +156,8 @@ class Faults:
         """A wake-up is there only while no executor is idle, so this tries for a moment."""
         client = self._site.redis
         for _ in range(20):
-            bells = [f"duly:wakeup:{lane}" for lane in client.zrange("duly:lanes", 0, -1)]
-            if bells and client.delete(*bells):
+            wakeups = [f"duly:wakeup:{lane}" for lane in client.zrange("duly:lanes", 0, -1)]
+            if wakeups and client.delete(*wakeups):
                 return True
         return False
 
