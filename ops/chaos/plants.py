@@ -18,7 +18,7 @@ PLANTS = {
             r"call\('DEL', 'duly:executor:' \.\. executor, ",
             "call('DEL', ",
         ),
-        ("runtime/supervisor.py", r"if running := [s for s in steps if s.age > 2]:", "if False:"),
+        ("runtime/supervisor.py", r"if running := .*:", "if False:"),
     ),
     "open-gate": (
         "had two holders",
