@@ -232,6 +232,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         server = Server(Path(folder) / "redis")
         site = Site(Path(folder) / "site", server)
+        site.env["DULY_ACCEPT_RISK"] = "no-persistence"  # it only times reads, and fills faster so
         try:
             site.ledger.link.call(
                 "CONFIG", "SET", "appendonly", "no", "slowlog-log-slower-than", 50
