@@ -172,5 +172,6 @@ FLOWS = [
     ),
     flow("hear", note_event.s() | follow.s()),
     flow("tick", note_slot.s() | (follow.s() | follow.s() if RELEASE % 2 else follow.s())),
-    flow("vigil", begin.s() | chord([slow.s(3), slow_async.s(3), hold.si(-1, 3)], join.s())),
+    # These outlast a short freeze, or they could commit before the first sweep after it.
+    flow("vigil", begin.s() | chord([slow.s(8), slow_async.s(8), hold.si(-1, 8)], join.s())),
 ]
