@@ -34,4 +34,7 @@ ready: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	# Each release of these pins an older SDK than duly's, and works with the newer one.
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps \
+		opentelemetry-instrumentation==0.66b3 opentelemetry-instrumentation-celery==0.66b3 wrapt==2.5.2
 	touch $@

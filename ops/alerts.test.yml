@@ -9,10 +9,6 @@ tests:
       - { series: duly_workers, values: 2x30 }
       - { series: duly_scheduler_up, values: 1x30 }
       - { series: duly_inbox_items, values: 1x30 }
-      - { series: 'duly_next_slot_timestamp_seconds{name="a"}', values: 60+60x30 }
-      - { series: 'duly_last_failure_timestamp_seconds{name="a"}', values: 10x30 }
-      - { series: 'duly_last_success_timestamp_seconds{name="a"}', values: 20x30 }
-      - { series: 'duly_runs_total{name="a",state="missed"}', values: 3x30 }
       - { series: 'duly_spend_dollars{period="day"}', values: 19x30 }
       - { series: 'duly_budget_dollars{period="day"}', values: 25x30 }
     promql_expr_test:
@@ -25,10 +21,9 @@ tests:
       - { series: duly_workers, values: 2x30 }
       - { series: duly_scheduler_up, values: 1x30 }
       - { series: 'duly_steps_unserved{queue="gpu"}', values: 4x30 }
-      - { series: 'duly_next_slot_timestamp_seconds{name="a"}', values: 60x30 }
-      - { series: 'duly_last_failure_timestamp_seconds{name="a"}', values: 10x30 }
-      - { series: 'duly_last_success_timestamp_seconds{name="a"}', values: 0x30 }
-      - { series: 'duly_runs_total{name="a",state="missed"}', values: 0x10 1x20 }
+      - { series: 'duly_job_trouble{name="a",state="overdue"}', values: 1x30 }
+      - { series: 'duly_job_trouble{name="b",state="failing"}', values: 1x30 }
+      - { series: 'duly_job_trouble{name="c",state="missed"}', values: 1x30 }
       - { series: 'duly_spend_dollars{period="day"}', values: 21x30 }
       - { series: 'duly_budget_dollars{period="day"}', values: 25x30 }
     promql_expr_test:
@@ -37,7 +32,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="DulyBudgetNearlySpent"}', value: 1 }
           - { labels: '{alertname="DulyJobFailing"}', value: 1 }
-          - { labels: '{alertname="DulySlotOverdue"}', value: 1 }
+          - { labels: '{alertname="DulyJobOverdue"}', value: 1 }
           - { labels: '{alertname="DulySlotsMissed"}', value: 1 }
           - { labels: '{alertname="DulyWorkUnserved"}', value: 1 }
 
@@ -48,7 +43,7 @@ tests:
       - { series: duly_workers, values: 0x30 }
       - { series: duly_scheduler_up, values: 0x30 }
       - { series: 'duly_steps_unserved{queue="gpu"}', values: 4x30 }
-      - { series: 'duly_next_slot_timestamp_seconds{name="a"}', values: 60x30 }
+      - { series: 'duly_job_trouble{name="a",state="overdue"}', values: 1x30 }
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 30m

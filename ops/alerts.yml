@@ -37,20 +37,20 @@ groups:
         annotations:
           summary: No worker can take the steps on the queue "{{ $labels.queue }}". Run `duly status`.
 
-      - alert: DulySlotOverdue
-        expr: time() - duly_next_slot_timestamp_seconds > 300 unless ignoring (name) duly_scheduler_up == 0
-        labels: { severity: warning }
-        annotations:
-          summary: "{{ $labels.name }} was due, and the scheduler has not fired it. Run `duly why {{ $labels.name }}`."
-
       - alert: DulyJobFailing
-        expr: duly_last_failure_timestamp_seconds > duly_last_success_timestamp_seconds
+        expr: duly_job_trouble{state=~"failing|undelivered|off"}
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.name }} failed, and has not succeeded since. Run `duly show {{ $labels.name }}`."
+          summary: "{{ $labels.name }} is {{ $labels.state }}. Run `duly why {{ $labels.name }}`."
+
+      - alert: DulyJobOverdue
+        expr: duly_job_trouble{state="overdue"} unless ignoring (name, state) (duly_scheduler_up == 0 or duly_workers == 0)
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.name }} is overdue. Run `duly why {{ $labels.name }}`."
 
       - alert: DulySlotsMissed
-        expr: increase(duly_runs_total{state="missed"}[1h]) > 0
+        expr: duly_job_trouble{state="missed"}
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.name }} has missed slots. Run `duly why {{ $labels.name }}`."

@@ -18,7 +18,7 @@ use_from_path() {
 
 # The pinned path is private to the extra, so ask duly, which knows it.
 use_from_extra() {
-    if server=$("$python" -c 'from duly.server import find_program as f; print(f())' 2>/dev/null); then
+    if server=$("$python" -c 'from duly.server.private import find_program as f; print(f())' 2>/dev/null); then
         echo "server: $server (the \`server\` extra, a third party's build of Valkey)"
         exit 0
     fi

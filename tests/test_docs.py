@@ -9,8 +9,8 @@ import pytest
 import duly
 from duly import limits
 from duly.cli import main
-from duly.policies.jobs import JobPolicy
-from duly.policies.settings import Settings
+from duly.config.settings import Settings
+from duly.jobs.policy import JobPolicy
 
 ROOT = Path(__file__).parents[1]
 
@@ -39,6 +39,7 @@ def test_python_examples_load_and_their_tests_pass(page, duly_kit):
         "README.md",
         "docs/tutorial.md",
         "docs/jobs.md",
+        "docs/monitoring.md",
         "docs/events.md",
         "docs/reports.md",
         "docs/delivery.md",
@@ -68,5 +69,5 @@ def test_links_lead_to_pages_and_headings_that_exist():
 def test_the_reference_has_every_command_key_name_and_limit():
     listed = set(re.findall(r"`([\w-]+)", (ROOT / "docs/reference.md").read_text()))
     settings = {x.setting for x in vars(limits).values() if isinstance(x, limits.Limit)}
-    keys = {*JobPolicy.model_fields, *Settings.model_fields}
-    assert {*main.commands, *keys, *duly.__all__, *settings} - listed == set()
+    keys = {*JobPolicy.with_plugins().model_fields, *Settings.with_plugins().model_fields}
+    assert {*main.list_commands(None), *keys, *duly.__all__, *settings} - listed == set()

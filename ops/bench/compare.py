@@ -14,7 +14,7 @@ from statistics import median
 from typing import Any
 
 import chart
-from duly.server import find_program
+from duly.server.private import find_program
 from plan import BOTH, PEERS, ROWS, WORKLOADS, Row
 
 Result = dict[str, Any]  # a line from run.py

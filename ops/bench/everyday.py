@@ -87,7 +87,7 @@ def run_memory(site):
 
     def used():
         client(site, "[run.get() for run in [main.delay({'id': n}) for n in range(5000)]]")
-        info = site.ledger.link.call("INFO", "memory").decode()
+        info = site.ledger.connection.call("INFO", "memory").decode()
         return int(info.partition("used_memory:")[2].split()[0])
 
     before = used()

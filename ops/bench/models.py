@@ -61,17 +61,17 @@ def cpu(worker: psutil.Process) -> float:
 
 
 def measure(calls: int) -> None:
+    from duly.jobs import scheduling
     from duly.operations.deployment import Deployment
-    from duly.operations.history import runs
 
     deployment = Deployment()
-    deployment.ledger.link.call("PING")
+    deployment.ledger.connection.call("PING")
     command = [sys.executable, "-m", "celery", "-A", "duly.default_app", "worker", "-c", "1"]
     worker = psutil.Popen(command, stdout=subprocess.DEVNULL)
     try:
         for count in (5, calls):  # the first few wait for the libraries to load
             began, used = time.perf_counter(), cpu(worker)
-            run = runs.start(deployment, "calls", list(range(count)))
+            run = scheduling.start(deployment, "calls", list(range(count)))
             output = deployment.engine.app.AsyncResult(run).get(timeout=300)
             seconds, used = time.perf_counter() - began, cpu(worker) - used
             assert output == ["Done."] * count

@@ -26,11 +26,11 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
-from duly.jobs.retention import Retainer
+from duly.config.settings import Retention
+from duly.jobs import scheduling
 from duly.ledger import Ledger, keys
+from duly.ledger.retention import RetentionService
 from duly.operations.deployment import Deployment
-from duly.operations.history import runs
-from duly.policies.retention import Retention
 from duly.testing.kit import Kit
 from support import Server, Site, until
 
@@ -90,7 +90,7 @@ COMMANDS = [
 def send(ledger, commands):
     commands = iter(commands)
     while batch := list(islice(commands, 2000)):
-        ledger.link.pipeline(batch)
+        ledger.connection.pipeline(batch)
 
 
 def copies(ledger, count, jobs):
@@ -152,27 +152,27 @@ def fill(site, options):
     with Kit(url=site.server.url) as kit:
         deployment.engine = kit.engine
         for state in ("succeeded", "skipped", "failed"):
-            runs.start(deployment, "job00000", {"how": state}, state)
+            scheduling.start(deployment, "job00000", {"how": state}, state)
             kit.settle()
-        runs.start(deployment, "wide", list(range(20)), "wide")
+        scheduling.start(deployment, "wide", list(range(20)), "wide")
         for _ in range(DRAFTS):
-            runs.start(deployment, "draft")
+            scheduling.start(deployment, "draft")
         kit.settle()
     ledger = site.ledger
     send(ledger, copies(ledger, options.runs, options.jobs))
     send(ledger, widened(ledger, options.items))
     send(ledger, spending())
     if options.archive:
-        retainer = Retainer(Ledger.of(deployment.workspace))
-        while retainer.round(Retention(after=0, at_least=0)) < 1:
+        service = RetentionService(Ledger.of(deployment.workspace))
+        while service.run_once(Retention(after=0, at_least=0)) < 1:
             pass
         print(f"{ledger.history.counts()['runs']:,} runs are left in Redis")
 
 
 def longest_command(ledger):
     """Return, in milliseconds, the longest since the last call."""
-    entries = ledger.link.call("SLOWLOG", "GET", -1)
-    ledger.link.call("SLOWLOG", "RESET")
+    entries = ledger.connection.call("SLOWLOG", "GET", -1)
+    ledger.connection.call("SLOWLOG", "RESET")
     return max((entry[2] for entry in entries), default=0) / 1000
 
 
@@ -234,7 +234,7 @@ def main():
         site = Site(Path(folder) / "site", server)
         site.env["DULY_ACCEPT_RISK"] = "no-persistence"  # it only times reads, and fills faster so
         try:
-            site.ledger.link.call(
+            site.ledger.connection.call(
                 "CONFIG", "SET", "appendonly", "no", "slowlog-log-slower-than", 50
             )
             fill(site, options)

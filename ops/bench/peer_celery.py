@@ -6,6 +6,7 @@ It runs in duly's own environment, and so on the same Celery, kombu and Redis cl
 import contextlib
 import os
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import celery
@@ -17,12 +18,15 @@ import steps
 VERSION = celery.__version__
 DURABLE = rig.option("config", "durable", "default") == "durable"
 FSYNC = rig.option("fsync", "everysec" if DURABLE else "off", "off", "everysec", "always")
-POOL = rig.option("pool", "solo", "prefork", "threads")
-CONCURRENCY = rig.option("concurrency", 1)
+POOL = rig.option("pool", "solo", "prefork", "threads", "default")
+ADOPT = rig.option("adopt", "no", "yes") == "yes"  # as `adopt(app, durable=True)`
+CONCURRENCY = rig.option("concurrency", 1)  # 0 leaves it to the worker
 PORT = rig.port("redis")
 URL = f"redis://{rig.HOST}:{PORT}"
 
 app = celery.Celery(broker=URL, backend=URL)
+if ADOPT:
+    import_module("duly").adopt(app, durable=True)
 app.conf.update(
     task_acks_late=DURABLE,
     task_reject_on_worker_lost=DURABLE,
@@ -35,7 +39,7 @@ app.conf.update(
 fetch, analyze, recommend, item, join = (
     app.task(body) for body in (steps.fetch, steps.analyze, steps.recommend, steps.item, steps.join)
 )
-add_one = app.task(steps.add_one)
+add_one, block = app.task(steps.add_one), app.task(steps.block)
 
 
 def serve() -> str:
@@ -44,7 +48,8 @@ def serve() -> str:
 
 def work() -> None:
     worker_ready.connect(rig.worker_ready)
-    flags = f"-P {POOL} -c {CONCURRENCY} -n {os.environ['PEERS_WORKER']}@peers -l WARNING"
+    flags = f"-n {os.environ['PEERS_WORKER']}@peers -l WARNING"
+    flags += f" -P {POOL}" * (POOL != "default") + f" -c {CONCURRENCY}" * bool(CONCURRENCY)
     app.worker_main(f"worker {flags} --without-mingle --without-gossip --without-heartbeat".split())
 
 
@@ -61,6 +66,10 @@ def outcome(result: Any) -> Any:
 
 def single(doc: steps.Doc) -> rig.Result:
     return partial(outcome, fetch.delay(doc))
+
+
+def blocking() -> rig.Result:
+    return partial(outcome, block.delay())
 
 
 def long() -> rig.Result:

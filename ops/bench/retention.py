@@ -20,7 +20,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 from duly.archive import Archive
-from duly.ledger import Ledger, Link
+from duly.ledger import Connection, Ledger
 from support import Server, Site, family, until
 
 FLOWS = """
@@ -48,7 +48,7 @@ import sys
 from flows.main import *
 from duly.celery import registry
 import workers
-history = registry.current_engine().ledger.history
+history = current_engine().ledger.history
 with open("ids", "w", buffering=1) as ids:
     for n in range(int(sys.argv[1])):
         run = (plan if n % 500 == 0 else plain).delay(n)
@@ -73,7 +73,7 @@ def measure(site, total, memory):
     site.flows(FLOWS)
     site.write("client.py", CLIENT)
     site.write("policies/retention.toml", f'[retention]\nmemory = "{memory}"\nat_least = "1s"')
-    ledger = Ledger(Link(site.server.url), Archive.under(site.root))
+    ledger = Ledger(Connection(site.server.url), Archive.under(site.root))
     worker, beat = site.worker(), site.beat()
     client, began = site.spawn("client", total), time.monotonic()
     samples, shown = [], 0

@@ -98,6 +98,18 @@ def single(peer: Any, n: int) -> Doc:
     return throughput(peer, n, submit_one)
 
 
+def chords(peer: Any, n: int) -> Doc:
+    def submit_one(_: int) -> rig.Result:
+        result = peer.fanout(10)
+        return lambda: check(result(), {"count": 10, "ordered": True})
+
+    return throughput(peer, n, submit_one)
+
+
+def blocking(peer: Any, n: int) -> Doc:
+    return throughput(peer, n, lambda _: peer.blocking())
+
+
 def long(peer: Any, _: int) -> Doc:
     warm_up(peer)
     start = now()

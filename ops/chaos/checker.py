@@ -7,8 +7,27 @@ from pathlib import Path
 from typing import NamedTuple
 
 # What only unfinished work may have in Redis.
-TRANSIENT = {"open", "parked", "lane", "lanes", "timers", "gate", "line", "held", "cancelling"}
-TRANSIENT |= {"leases", "executor", "knows", "listeners", "sending", "backlog", "outbox", "lost"}
+TRANSIENT = {
+    "open",
+    "parked",
+    "ready",
+    "ready_queues",
+    "timers",
+    "semaphore",
+    "waitlist",
+    "claims",
+    "cancelling",
+}
+TRANSIENT |= {
+    "leases",
+    "executor",
+    "serves",
+    "listeners",
+    "sending",
+    "backlog",
+    "outbox",
+    "unserved",
+}
 # A command that is interrupted fails by design, and the model's budget is meant to run out.
 MAY_FAIL = {"packed": {"WorkerLostError"}, "model": {"BudgetExceeded", "WorkerLostError"}}
 MAY_FAIL |= {"impossible": {"InvalidValue"}, "cancelled": {"chaos"}}

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import redis
 
-from duly.server import find_program
+from duly.server.private import find_program
 from proxy import Proxy
 from world import World
 

@@ -61,7 +61,7 @@ class Faults:
         for executor in client.zrange("duly:leases", 0, -1):
             about = json.loads(client.hget(f"duly:executor:{executor}", "about") or "{}")
             if name := pids.get(about.get("worker_pid")):
-                found.append((name, about["pid"], client.scard(f"duly:held:{executor}")))
+                found.append((name, about["pid"], client.scard(f"duly:claims:{executor}")))
         return found
 
     def _busy(self, executors):
@@ -156,7 +156,9 @@ class Faults:
         """A wake-up is there only while no executor is idle, so this tries for a moment."""
         client = self._site.redis
         for _ in range(20):
-            wakeups = [f"duly:wakeup:{lane}" for lane in client.zrange("duly:lanes", 0, -1)]
+            wakeups = [
+                f"duly:wakeup:{ready_queue}" for ready_queue in client.zrange("duly:ready", 0, -1)
+            ]
             if wakeups and client.delete(*wakeups):
                 return True
         return False
@@ -164,10 +166,14 @@ class Faults:
     def double_wakeups(self):
         client = self._site.redis
         executors = client.zrange("duly:leases", 0, -1)
-        lanes = {lane for x in executors[:4] for lane in client.zrange(f"duly:knows:{x}", 0, -1)}
+        ready_queues = {
+            ready_queue
+            for x in executors[:4]
+            for ready_queue in client.zrange(f"duly:serves:{x}", 0, -1)
+        }
         with client.pipeline(transaction=False) as pipeline:
-            for lane in lanes:
-                pipeline.zadd(f"duly:wakeup:{lane}", {"ready": 0})
+            for ready_queue in ready_queues:
+                pipeline.zadd(f"duly:wakeup:{ready_queue}", {"ready": 0})
             return pipeline.execute()
 
     def _intercept(self):

@@ -18,15 +18,19 @@ PLANTS = {
             r"call\('DEL', 'duly:executor:' \.\. executor, ",
             "call('DEL', ",
         ),
-        ("runtime/supervisor.py", r"if running := .*:", "if False:"),
+        (
+            "worker/supervisor.py",
+            r"if child\.pid != self\._worker_pid and \(running := .*:",
+            "if False:",
+        ),
     ),
-    "open-gate": (
+    "open-semaphore": (
         "had two holders",
-        ("ledger/lua/lib/gates.lua", r"places\) < limit", "places) < limit + 9"),
+        ("ledger/lua/lib/semaphores.lua", r"permits\) < limit", "permits) < limit + 9"),
     ),
     "blind-resend": (
         "was received 2 times",
-        ("runtime/records.py", r"resend=self\.idempotent", "resend=True"),
+        ("worker/effects.py", r"resend=self\.idempotent", "resend=True"),
     ),
     "skipped-slot": (
         "0 records of the slot",
@@ -40,17 +44,17 @@ PLANTS = {
         "is lost",
         (
             "ledger/lua/submit.lua",
-            r"\nbegin\(",
-            "\nif request.run.id:find('^chain.*77$') then return '{\"outcome\":\"created\"}' end\nbegin(",
+            r"\nstart_run\(",
+            "\nif request.run.id:find('^chain.*77$') then return '{\"outcome\":\"created\"}' end\nstart_run(",
         ),
     ),
     "double-event": (
         "started 2 runs",
-        ("ledger/lua/admit.lua", r"text and cjson\.decode\(text\) or \{\}", "{}"),
+        ("hooks/lua/admit.lua", r"text and cjson\.decode\(text\) or \{\}", "{}"),
     ),
     "changed-value": (
         "a changed value",
-        ("runtime/attempt.py", r"self\.as_stored\(output\)", "output.replace(b'-Inf', b'Inf')"),
+        ("worker/execute.py", r"attempt\.as_stored\(output\)", "output.replace(b'-Inf', b'Inf')"),
     ),
     "lost-timer": (
         "has lost its timer",
@@ -62,7 +66,7 @@ PLANTS = {
     ),
     "no-gap": (
         "interrupted by the freeze",
-        ("ledger/lua/sweep.lua", r"if gap > 3 \* request\.beat or gap < 0", "if false"),
+        ("ledger/lua/sweep.lua", r"if gap > 3 \* request\.heartbeat or gap < 0", "if false"),
         (
             "ledger/lua/sweep.lua",
             r"ipairs\(request\.renew\)",
@@ -70,8 +74,8 @@ PLANTS = {
         ),
     ),
     "kept-keys": (
-        "duly:knows:",
-        ("ledger/lua/lib/claims.lua", r"'duly:knows:' \.\. executor", "'none'"),
+        "duly:serves:",
+        ("ledger/lua/lib/claims.lua", r"'duly:serves:' \.\. executor", "'none'"),
     ),
 }
 

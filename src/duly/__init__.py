@@ -4,26 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from duly.agents.meter import record_spend
-    from duly.agents.oauth import oauth_token, refresh_tokens
-    from duly.agents.steps import ask
-    from duly.app import App, adopt
-    from duly.celery.controls import Canvas, ItemError, approval, branch, each, sleep, wait_for
+    from duly.ai.steps import ask
+    from duly.budgets.meter import record_spend
+    from duly.capsules.capsule import current_capsule
+    from duly.celery.app import App, adopt
     from duly.celery.flows import Flow, flow
+    from duly.celery.primitives import Canvas, ItemError, approval, branch, each, sleep, wait_for
     from duly.celery.steps import Step, step
-    from duly.delivery import deliver
+    from duly.delivery.canvas import deliver
     from duly.errors import DulyError, Skip
-    from duly.jobs.times import slot_time
-    from duly.runtime.context import CurrentRun, current_run
-    from duly.stages.capsules import current_capsule
+    from duly.jobs.run_info import slot_time
+    from duly.oauth.steps import oauth_token, refresh_tokens
+    from duly.worker.context import CurrentRun, current_run
 
 # Names load on first use, so that `duly --help` does not wait for Celery and pydantic.
 _HOMES = {
-    "duly.agents.meter": ("record_spend",),
-    "duly.agents.oauth": ("oauth_token", "refresh_tokens"),
-    "duly.agents.steps": ("ask",),
-    "duly.app": ("App", "adopt"),
-    "duly.celery.controls": (
+    "duly.budgets.meter": ("record_spend",),
+    "duly.oauth.steps": ("oauth_token", "refresh_tokens"),
+    "duly.ai.steps": ("ask",),
+    "duly.celery.app": ("App", "adopt"),
+    "duly.celery.primitives": (
         "Canvas",
         "ItemError",
         "approval",
@@ -34,11 +34,11 @@ _HOMES = {
     ),
     "duly.celery.flows": ("Flow", "flow"),
     "duly.celery.steps": ("Step", "step"),
-    "duly.delivery": ("deliver",),
+    "duly.delivery.canvas": ("deliver",),
     "duly.errors": ("DulyError", "Skip"),
-    "duly.jobs.times": ("slot_time",),
-    "duly.runtime.context": ("CurrentRun", "current_run"),
-    "duly.stages.capsules": ("current_capsule",),
+    "duly.jobs.run_info": ("slot_time",),
+    "duly.worker.context": ("CurrentRun", "current_run"),
+    "duly.capsules.capsule": ("current_capsule",),
 }
 
 __all__ = [

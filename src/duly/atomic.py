@@ -38,7 +38,7 @@ def write(path: Path, data: bytes, *, replace: bool = True) -> None:
 
 
 def sync_folders(*folders: Path) -> None:
-    """Make the names of new files last."""
+    """Flush folders to disk, so that the names of new files survive a power cut."""
     for folder in folders:
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -1,5 +1,5 @@
 """The app of a workspace that has no `workers/` folder: `celery -A duly.default_app worker`."""
 
-from duly.app import App
+from duly.celery.app import App
 
 app = App()

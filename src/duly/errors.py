@@ -19,8 +19,15 @@ class UsageError(DulyError):
 class DefinitionError(UsageError, TypeError):
     """A step, flow or job cannot work as it is written."""
 
-    option: str | None = None  # the one at fault, by which its line can be found
-    path: Sequence[str] = ()  # the tables that lead to it, and its own key
+    path: Sequence[str] = ()  # the tables that lead to the option, and its own key
+
+    def __init__(self, *args: object, option: str | None = None) -> None:
+        super().__init__(*args)
+        self.option = option  # the key at fault, for finding its line
+
+
+class PluginError(UsageError):
+    """An installed plug-in cannot be loaded, or clashes with another."""
 
 
 class InvalidValue(UsageError, ValueError):
@@ -41,6 +48,10 @@ class Unavailable(DulyError):
 
 class Full(Unavailable):
     """The server's memory or disk is full. It finishes accepted runs, and takes no new ones."""
+
+
+class Migrating(Unavailable):
+    """Another process is converting the ledger to a newer format."""
 
 
 class LedgerFault(DulyError):
@@ -67,8 +78,8 @@ class Skip(Exception):
     """Raise it in a step to end the run as skipped, or inside `each` to leave one item out."""
 
 
-def worded(error: Mapping[str, object]) -> str:
-    """Put a recorded error on one line. That an error is `Final` says nothing of what went wrong."""
+def format_error(error: Mapping[str, object]) -> str:
+    """Put a recorded error on one line. The type is left out if it is just `Final`."""
     kind, message = error["type"], error["message"]
     return str(message) if kind == "Final" and message else f"{kind}: {message}".removesuffix(": ")
 

@@ -25,7 +25,7 @@ def is_installed(extra: str) -> bool:
 
 
 def install_command(extra: str) -> str:
-    """The installed duly satisfies the name, so only the extra's libraries are fetched."""
+    """Return the command for this environment. It leaves the installed duly as it is."""
     python, wanted = shlex.quote(sys.executable), shlex.quote(f"duly[{extra}]")
     if (distribution("duly").read_text("INSTALLER") or "").strip() == "uv":
         return f"uv pip install --python {python} {wanted}"

@@ -42,6 +42,15 @@ SIMULATED_SLOTS = Limit("DULY_MAX_SIMULATED_SLOTS", 100_000, "slots", "Simulate 
 IMPORT_SECONDS = Limit("DULY_MAX_IMPORT_SECONDS", 60, "seconds", "Do the work in a step")
 LEASE_SECONDS = Limit("DULY_LEASE_SECONDS", 3, "seconds", "Renew it sooner")
 GRACE_SECONDS = Limit("DULY_STOP_GRACE_SECONDS", 5, "seconds", "Tidy up sooner")  # before SIGKILL
-FREE_BYTES = Limit("DULY_MIN_FREE_BYTES", 64 * 2**20, "bytes", "Free some space")  # of a disk
-# Of an executor. Zero stands for four fifths of the host's.
+FREE_BYTES = Limit("DULY_MIN_FREE_BYTES", 64 * 2**20, "bytes", "Free some space")  # on disk
+# The private server's memory. Zero means half of the host's.
+SERVER_BYTES = Limit("DULY_MAX_SERVER_MEMORY_BYTES", 0, "bytes", "Let the workers catch up")
+# An executor's memory. Zero means 80% of the host's.
 STEP_BYTES = Limit("DULY_MAX_STEP_MEMORY_BYTES", 0, "bytes", "Work on less at a time")
+
+
+def clear_cache() -> None:
+    """Have each limit read its setting again, in a child process with another environment."""
+    for limit in globals().values():
+        if isinstance(limit, Limit):
+            vars(limit).pop("value", None)

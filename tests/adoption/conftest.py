@@ -4,7 +4,7 @@ import pytest
 from celery import Celery
 
 from duly import adopt
-from duly.celery import registry
+from duly.celery.engine import Engine
 from duly.testing.kit import Kit
 from support import Server, Site
 
@@ -21,9 +21,16 @@ def shared_site(tmp_path_factory):
 
 
 @pytest.fixture
+def stranger(site):
+    """A sender without duly, which reads results from the same Redis."""
+    with Celery(broker=site.server.url, backend=site.server.url, set_as_current=False) as app:
+        yield app
+
+
+@pytest.fixture
 def app(monkeypatch):
     """An adopted app of the test's own."""
-    monkeypatch.setattr(registry, "engine", None)
+    monkeypatch.setattr(Engine, "current", None)
     return adopt(Celery(set_as_current=False, broker="memory://"))
 
 

@@ -1,4 +1,4 @@
-"""Adopted apps with no result backend, another broker, or a pool that steps cannot share."""
+"""Adopted apps with no result backend, or another broker."""
 
 import pytest
 
@@ -7,13 +7,7 @@ from adoption.projects import ask
 from support import until
 
 PROJECT = """
-    from celery.concurrency.solo import TaskPool
     from celery.result import AsyncResult
-
-    class Green(TaskPool):
-        is_green = True
-
-        def spawn_n(self, *args): ...
 
     app = adopt(Celery("proj", broker=os.environ["BROKER"]))
     if os.environ["BROKER"] == "filesystem://":
@@ -59,14 +53,6 @@ def test_flows_need_neither_a_redis_broker_nor_a_result_backend(site):
     """
     assert ask(site, code) == ["flow", [77, None]]
     until(lambda: site.marks("plain"))
-
-
-def test_a_green_worker_goes_on_with_plain_tasks_and_says_that_it_runs_no_steps(site):
-    site.env |= {"CELERY_CUSTOM_WORKER_POOL": "proj:Green"}
-    worker = site.spawn("celery", "-A", "proj", "worker", "-P", "custom", "--without-mingle")
-    site.celery("call", "proj.note", "--args", '["plain"]', app="proj")
-    until(lambda: site.marks("plain"))
-    assert "runs only plain tasks" in worker.log.read_text()
 
 
 def test_history_is_read_from_the_broker_of_an_app_that_is_adopted_elsewhere(private_site, server):

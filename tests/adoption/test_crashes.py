@@ -7,10 +7,10 @@ import pytest
 
 from adoption import projects
 from adoption.projects import ask
-from duly.ledger import Link
+from duly.config.workspace import Workspace
+from duly.ledger import Connection
 from duly.operations import inbox
-from duly.server import PrivateServer
-from duly.workspace import Workspace
+from duly.server.private import PrivateServer
 from support import kill_family, until
 
 TASKS = """
@@ -67,10 +67,12 @@ def _outlives(site, app, restart):
 
 def test_a_workspaces_worker_that_holds_a_plain_message_outlives_its_private_server(private_site):
     private_site.flows(TASKS)
-    link = Link(PrivateServer.of(Workspace(private_site.root)).url)
+    connection = Connection(PrivateServer.of(Workspace(private_site.root)).url)
 
     def restart():  # the worker starts it again
-        info = dict(x.split(b":", 1) for x in link.call("INFO", "server").splitlines()[1:] if x)
+        info = dict(
+            x.split(b":", 1) for x in connection.call("INFO", "server").splitlines()[1:] if x
+        )
         os.kill(int(info[b"process_id"]), signal.SIGKILL)
 
     _outlives(private_site, "workers", restart)

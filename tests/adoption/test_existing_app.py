@@ -9,6 +9,7 @@ from adoption import projects
 from adoption.projects import ask
 from support import alive, until
 
+LINKS = ("link", "link_error")
 PROJECT = """
     from celery.result import AsyncResult
 
@@ -60,6 +61,10 @@ PROJECT = """
     def limits(self):
         return self.request.timelimit
 
+    @step(name="broken")
+    def broken():
+        raise LookupError("no rate")
+
     canvas = group(add.s(1), add.s(2)) | total.s()
     sums = flow("sums", canvas)
     flow("ticking", tick.s())
@@ -76,7 +81,7 @@ PROJECT = """
 @pytest.fixture(scope="module")
 def site(shared_site):
     projects.write(projects.clear(shared_site), PROJECT)
-    shared_site.worker("-c1", "-E", app="proj")
+    shared_site.worker_log = shared_site.worker("-c1", "-E", app="proj").log
     return shared_site
 
 
@@ -127,8 +132,39 @@ def test_a_bare_id_gives_the_result_even_while_its_message_is_on_the_way(site):
     assert ask(site, code) == [23, "InvalidValue", "SUCCESS", "PENDING"]
 
 
-def test_a_plain_chain_may_end_in_a_flow(site):
-    assert ask(site, "answer = (add.s(4, 6) | sums.s()).delay().get(30)") == 23
+def test_a_strangers_get_and_links_hear_how_the_run_has_ended(site, stranger):
+    stranger.conf.result_backend = site.server.url.removesuffix("0") + "1"
+
+    def send(name, *args, tag):
+        links = {x: stranger.signature("proj.tick", [f"{tag} {x}"], immutable=True) for x in LINKS}
+        return stranger.send_task(name, args, **links)
+
+    good, bad = send("sums", 10, tag="ok"), send("shaky", tag="bad")
+    assert (good.get(30), repr(bad.get(30, propagate=False))) == (23, "KeyError('why')")
+    held = send("stuck", "x", tag="cut")  # last, since it takes the worker's one slot
+    until(lambda: site.marks("x"))
+    site.ledger.runs.cancel(held.id, "enough")
+    assert type(held.get(30, propagate=False)).__name__ == "TaskRevokedError"
+    until(lambda: site.marks("ok link") and site.marks("bad link_error"))
+    assert not any(map(site.marks, ["ok link_error", "bad link", "cut link", "cut link_error"]))
+
+
+def test_a_flow_may_be_any_part_of_a_plain_canvas(site):
+    code = """
+        both = group(sums.s(10), add.s(1, 1))
+        canvases = [add.s(4, 6) | sums.s(), sums.s(10) | add.s(1), both, both.clone() | total.s()]
+        answer = [each.delay().get(30) for each in canvases]
+    """
+    assert ask(site, code) == [23, 24, [23, 2], 25]
+
+
+def test_the_failure_of_a_task_or_a_step_is_in_the_workers_log(site):
+    ask(
+        site,
+        "answer = [app.send_task(x).get(30, propagate=False) and 0 for x in ('shaky', 'broken')]",
+    )
+    for line in ('raise KeyError("why")', 'raise LookupError("no rate")'):
+        until(lambda line=line: line in site.worker_log.read_text())
 
 
 def test_revoke_cancels_a_run_and_still_drops_a_plain_message(site):
@@ -137,7 +173,7 @@ def test_revoke_cancels_a_run_and_still_drops_a_plain_message(site):
     code = f"""
         results = [AsyncResult({run!r}), tick.apply_async(["dropped"], countdown=2)]
         for result in results:
-            result.revoke()
+            result.revoke(terminate=True)
         answer = [type(result.get(30, propagate=False)).__name__ for result in results]
     """
     assert ask(site, code) == ["TaskRevokedError"] * 2

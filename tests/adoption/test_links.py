@@ -94,7 +94,7 @@ def test_every_task_of_an_errback_that_is_a_group_is_called(kit, note, fail, hea
     "shape",
     [
         lambda ok, bad, back: (ok | bad | bad).on_error(back),
-        lambda ok, bad, back: group(bad, bad.clone(), ok).on_error(back),
+        lambda ok, bad, back: group(bad, ok, ok.clone()).on_error(back),
         lambda ok, bad, back: chord([bad, bad], ok.on_error(back)),
         lambda ok, bad, back: chord([bad, bad], ok).on_error(back),
         lambda ok, bad, back: chord([bad], group(ok, ok.clone()).on_error(back)),

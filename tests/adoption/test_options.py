@@ -75,12 +75,13 @@ def test_priority_zero_goes_first_and_the_default_is_five(kit, app, task):
         flow(f"{name}-flow", note.s().set(**dict(signature_options))).delay()
 
     start("last", priority=6)
+    start("beyond", {"priority": 200})
     start("plain")
     start("own", priority=4)
     start("routed")
     start("set", {"priority": 0}, priority=9)
     kit.settle()
-    assert order == ["set", "routed", "own", "plain", "last"]
+    assert order == ["set", "routed", "own", "plain", "last", "beyond"]
 
 
 @pytest.mark.filterwarnings("ignore::celery.exceptions.CDeprecationWarning")
@@ -89,6 +90,7 @@ def test_a_task_goes_to_the_queue_that_celery_would_send_it_to(kit, app, task):
         return getattr(task, "desk", None)
 
     app.conf.task_queues = [Queue("celery"), Queue("keyed", routing_key="the.key")]
+    app.conf.task_queues += [Queue("signed", routing_key="signed.key")]
     app.conf.task_routes = [{"mail.*": "mail", "key": {"routing_key": "the.key"}}, by_attribute]
 
     def where(name, **options):
@@ -104,15 +106,16 @@ def test_a_task_goes_to_the_queue_that_celery_would_send_it_to(kit, app, task):
         "own": where("mail.own", queue="own"),
         "set": where("mail.set", queue="own").set(queue=Queue("set")),
         "keyed": where("key"),
+        "signed": where("signed").set(routing_key="signed.key"),
         "front": where("asked", desk="front"),
     }
     assert flow("f", group(*routed.values())).delay().get() == list(routed)
 
 
-def test_a_rate_limit_holds_across_runs(kit, task):
+def test_a_rate_limit_spaces_the_calls_of_all_runs(kit, task):
     began = kit.now
 
-    @task(rate_limit="1/m")
+    @task(rate_limit="60/h")
     def limited():
         return round((kit.now - began).total_seconds() / 60)
 
@@ -123,11 +126,8 @@ def test_a_rate_limit_holds_across_runs(kit, task):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"task_id": "mine"}, "cannot honour task_id='mine'"),
-        ({"serializer": "pickle"}, "Values travel as JSON"),
-        ({"routing_key": "a.b"}, "Name the queue"),
-        ({"headers": {"a": 1}}, "pass an argument"),
-        ({"priority": 200}, "priority = 200"),
+        ({"task_id": "mine"}, "task_id='mine', which every run"),
+        ({"serializer": "pickle"}, "values travel as JSON"),
         ({"expires": "soon"}, "expires"),
         ({"countdwn": 5}, "Did you mean 'countdown'"),
     ],
@@ -139,12 +139,11 @@ def test_an_option_that_cannot_be_honoured_is_refused_when_the_flow_is_defined(
         flow("f", clock.s() | group(clock.s(), clock.s().set(**options)))
 
 
-def test_stamps_a_task_that_needs_pickle_and_a_late_sleep_are_refused_too(task, clock):
+def test_a_task_that_needs_pickle_and_a_late_sleep_are_refused_too(task, clock):
     @task(serializer="pickle")
     def pickled(): ...
 
-    stamped = clock.s().stamp(batch="one")
-    for canvas in (stamped, pickled.s(), chain(sleep(1)).set(countdown=5), clock.chunks([], 0)):
+    for canvas in (pickled.s(), chain(sleep(1)).set(countdown=5), clock.chunks([], 0)):
         with pytest.raises(DefinitionError):
             flow("f", canvas)
 

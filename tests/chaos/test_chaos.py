@@ -23,6 +23,7 @@ def chaos(folder, options):
     return done.returncode, json.loads(done.stdout)
 
 
+@pytest.mark.long
 def test_the_promise_holds_through_a_storm_of_faults_and_a_freeze_of_everything(tmp_path):
     status, report = chaos(tmp_path, "--runs 800 --faults 30 --seconds 8 --freeze 4")
     assert {check: found for check, found in report["violations"].items() if found} == {}
@@ -31,6 +32,7 @@ def test_the_promise_holds_through_a_storm_of_faults_and_a_freeze_of_everything(
     assert report["states"]["cancelled"] > 0 and report["states"]["failed"] > 0
 
 
+@pytest.mark.long
 def test_the_checker_catches_every_planted_fault(tmp_path):
     options = f"--runs 1000 --faults 12 --seconds 10 --freeze 4 --plant {' '.join(PLANTS)}"
     status, report = chaos(tmp_path, f"{options} --only kill_executor freeze_host")

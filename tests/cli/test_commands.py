@@ -158,7 +158,9 @@ def test_jobs_are_added_listed_paused_and_removed_with_nothing_running(private_s
 
 def test_doctor_gives_a_fix_for_each_fault_and_passes_once_they_are_made(site):
     site.write("beat/jobs.toml", '[render]\nevery = "1h"\ncommand = "true"\nqueue = "gpu"')
-    site.ledger.link.call("CONFIG", "SET", "appendonly", "no", "maxmemory-policy", "allkeys-lru")
+    site.ledger.connection.call(
+        "CONFIG", "SET", "appendonly", "no", "maxmemory-policy", "allkeys-lru"
+    )
     faults = [each for each in site.json("doctor", status=1) if each["level"] == "error"]
     assert [each["check"] for each in faults] == [
         "persistence",
@@ -168,7 +170,9 @@ def test_doctor_gives_a_fix_for_each_fault_and_passes_once_they_are_made(site):
         "beat",
     ]
     assert "-Q gpu" in faults[3]["fix"]
-    site.ledger.link.call("CONFIG", "SET", "appendonly", "yes", "maxmemory-policy", "noeviction")
+    site.ledger.connection.call(
+        "CONFIG", "SET", "appendonly", "yes", "maxmemory-policy", "noeviction"
+    )
     site.up()
     until(lambda: site.duly("doctor", status=None).returncode == 0)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft7Validator
 
-from duly.operations.start.schemas import schema
+from duly.local.schemas import schema
 
 ROOT = Path(__file__).parents[2]
 

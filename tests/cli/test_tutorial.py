@@ -6,12 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from support import free_port, until
 from support.provider import Provider, Reply, policies
 
 PAGE = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
 
 
+@pytest.mark.long
 def test_the_tutorial_does_what_it_says(private_site):
     site, port, printed = private_site, free_port(), ""
     start, *blocks = re.findall(r"```(\w+)\n(.*?)```", PAGE, re.S)

@@ -126,7 +126,7 @@ def test_when_up_is_killed_its_workers_finish_their_steps_and_leave(private_site
     site = private_site
     site.flows(
         "import threading\n"
-        "if 'survey' in ' '.join(__import__('sys').argv):  # a thread must not hold up the start\n"
+        "if 'preflight' in ' '.join(__import__('sys').argv):  # a thread must not hold up the start\n"
         "    threading.Thread(target=threading.Event().wait).start()\n" + FLOW
     )
     up = site.up()
@@ -138,3 +138,25 @@ def test_when_up_is_killed_its_workers_finish_their_steps_and_leave(private_site
     site.release("go")
     until(lambda: not any(map(alive, children)))
     assert site.json("show", run)["output"] == "finished" and len(site.marks("slow")) == 1
+
+
+def test_new_workers_take_their_limits_and_variables_from_the_edited_env_file(private_site):
+    site = private_site
+    site.write(".env", "DULY_MIN_FREE_BYTES=1000\nGONE=soon")
+    site.flows("""
+        from duly import limits
+
+        @step
+        def read() -> list:
+            return [limits.FREE_BYTES.value, "GONE" in os.environ]
+
+        main = flow("main", read.s())
+    """)
+    site.up()
+
+    def read():
+        return site.json("run", "main", "--follow")["output"]
+
+    assert read() == [1000, True]
+    site.write(".env", "DULY_MIN_FREE_BYTES=2000")
+    until(lambda: read() == [2000, False])

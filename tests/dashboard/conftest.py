@@ -6,13 +6,15 @@ from html import unescape
 import pytest
 from starlette.testclient import TestClient
 
+from duly.config.workspace import Workspace
+from duly.jobs import scheduling
+from duly.jobs.current import job_registry
 from duly.operations.deployment import Deployment
-from duly.operations.history import runs
-from duly.web.dashboard import dashboard
-from duly.workspace import Workspace
+from duly.web.dashboard.app import dashboard as dashboard_app
+from duly.web.sessions import Sessions
 
 
-class Desk:
+class Dashboard:
     """A workspace on the test kit, and a client that is signed in to its dashboard."""
 
     def __init__(self, root, kit):
@@ -26,10 +28,10 @@ class Desk:
         self.client.get(self.link())
 
     def stranger(self, url="http://127.0.0.1:8040", bound="127.0.0.1"):
-        return TestClient(dashboard(self.deployment, bound), base_url=url)
+        return TestClient(dashboard_app(self.deployment, bound), base_url=url)
 
     def link(self):
-        return f"/sign-in?ticket={self.ledger.sessions.issue('ada', 60)}"
+        return f"/sign-in?ticket={Sessions(self.ledger.connection).issue('ada', 60)}"
 
     def write(self, name, text):
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -37,10 +39,10 @@ class Desk:
 
     def jobs(self, text):
         self.write("beat/jobs.toml", text)
-        self.deployment.reread()
+        job_registry(self.deployment, fresh=True)
 
     def run(self, name, given=None, key=None):
-        return self.kit.show(runs.start(self.deployment, name, given, key))
+        return self.kit.show(scheduling.start(self.deployment, name, given, key))
 
     def html(self, url, status=200):
         response = self.client.get(url)
@@ -67,9 +69,9 @@ class Desk:
 
 
 @pytest.fixture
-def desk(tmp_path, kit, monkeypatch):
-    (root := tmp_path / "desk").mkdir()
+def dashboard(tmp_path, kit, monkeypatch):
+    (root := tmp_path / "dashboard").mkdir()
     monkeypatch.chdir(root)
     monkeypatch.delenv("DULY_WEB_URL", raising=False)
     (root / ".duly" / "data").mkdir(parents=True)
-    return Desk(root, kit)
+    return Dashboard(root, kit)

@@ -7,25 +7,26 @@ import pytest
 
 from duly import approval, flow, step
 from duly.errors import DulyError, UsageError
-from duly.operations.processes import sign_in
-from duly.web import dashboard
+from duly.web import sign_in
+from duly.web.dashboard import PAGES as DECLARED
 from duly.web.dashboard.markdown import markdown
+from duly.web.sessions import Sessions
 from support import until
 
-PAGES = [re.sub(r"\{.*\}", "x", path) for path in dashboard._READ]
-ACTIONS = [re.sub(r"\{.*\}", "x", path) for path in dashboard._ACT]
+PATHS = {re.sub(r"\{.*\}", "x", page.path): page for page in DECLARED.items}
+PAGES, ACTIONS = list(PATHS), ["/sign-out", *(path for path, page in PATHS.items() if page.post)]
 
 
-def test_no_page_or_action_answers_without_a_session(desk):
-    stranger = desk.stranger()
+def test_no_page_or_action_answers_without_a_session(dashboard):
+    stranger = dashboard.stranger()
     stranger.cookies["duly8040-session"] = "made-up"
     assert {stranger.get(url).status_code for url in PAGES} == {401}
     assert {stranger.post(url).status_code for url in ACTIONS} == {401}
     assert "duly dashboard" in stranger.get("/").text
 
 
-def test_a_link_works_once_and_a_link_checker_does_not_use_it_up(desk):
-    link, first, second = desk.link(), desk.stranger(), desk.stranger()
+def test_a_link_works_once_and_a_link_checker_does_not_use_it_up(dashboard):
+    link, first, second = dashboard.link(), dashboard.stranger(), dashboard.stranger()
     second.head(link)
     answer = first.get(link, follow_redirects=False)
     assert answer.headers["location"] == "/"
@@ -35,24 +36,24 @@ def test_a_link_works_once_and_a_link_checker_does_not_use_it_up(desk):
     assert second.get("/").status_code == 401
 
 
-def test_tickets_and_sessions_expire_and_are_stored_only_as_digests(desk):
-    ticket = sign_in.link(desk.deployment, "http://localhost").url.rpartition("=")[2]
-    call, secret = desk.ledger.link.call, desk.client.cookies["duly8040-session"]
+def test_tickets_and_sessions_expire_and_are_stored_only_as_digests(dashboard):
+    ticket = sign_in.link(dashboard.deployment, "http://localhost").url.rpartition("=")[2]
+    call, secret = dashboard.ledger.connection.call, dashboard.client.cookies["duly8040-session"]
     (waiting,), (session,) = call("KEYS", "duly:ticket:*"), call("KEYS", "duly:session:*")
     assert 0 < call("TTL", waiting) <= 900 < call("TTL", session) <= 30 * 86_400
     assert ticket.encode() not in waiting + call("GET", waiting)
     assert secret.encode() not in session + call("GET", session)
 
 
-def test_signing_out_ends_one_session_and_signing_all_out_the_rest(desk):
-    other, kept = desk.stranger(), desk.client.cookies["duly8040-session"]
-    other.get(desk.link())
-    desk.post("/sign-out", 401)
-    assert desk.ledger.sessions.person(kept) is None
+def test_signing_out_ends_one_session_and_signing_all_out_the_rest(dashboard):
+    other, kept = dashboard.stranger(), dashboard.client.cookies["duly8040-session"]
+    other.get(dashboard.link())
+    dashboard.post("/sign-out", 401)
+    assert Sessions(dashboard.ledger.connection).person(kept) is None
     assert other.get("/").status_code == 200
-    desk.ledger.sessions.close_all()
+    Sessions(dashboard.ledger.connection).close_all()
     assert other.get("/").status_code == 401
-    assert other.get(desk.link()).status_code == 200
+    assert other.get(dashboard.link()).status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -67,50 +68,52 @@ def test_signing_out_ends_one_session_and_signing_all_out_the_rest(desk):
         ("[", "127.0.0.1", 400),
     ],
 )
-def test_only_its_own_host_names_are_answered(desk, host, bound, status):
-    assert desk.stranger(bound=bound).get("/", headers={"host": host}).status_code == status
+def test_only_its_own_host_names_are_answered(dashboard, host, bound, status):
+    assert dashboard.stranger(bound=bound).get("/", headers={"host": host}).status_code == status
 
 
 @pytest.mark.parametrize("rewrites_host", [False, True])
-def test_behind_a_tls_proxy_the_declared_name_signs_in_and_acts(desk, monkeypatch, rewrites_host):
+def test_behind_a_tls_proxy_the_declared_name_signs_in_and_acts(
+    dashboard, monkeypatch, rewrites_host
+):
     monkeypatch.setenv("DULY_WEB_URL", "https://Duly.example/")
-    desk.jobs('[tidy]\ncommand = "true"\nevery = "1h"')
-    link = sign_in.link(desk.deployment).url
+    dashboard.jobs('[tidy]\ncommand = "true"\nevery = "1h"')
+    link = sign_in.link(dashboard.deployment).url
     assert link.startswith("https://duly.example/sign-in?")
-    desk.client = desk.stranger("https://duly.example")
-    desk.client.headers["origin"] = "https://duly.example"
+    dashboard.client = dashboard.stranger("https://duly.example")
+    dashboard.client.headers["origin"] = "https://duly.example"
     if rewrites_host:
-        desk.client.headers.update({"host": "127.0.0.1", "x-forwarded-proto": "https"})
-    cookie = desk.client.get(link, follow_redirects=False).headers["set-cookie"]
+        dashboard.client.headers.update({"host": "127.0.0.1", "x-forwarded-proto": "https"})
+    cookie = dashboard.client.get(link, follow_redirects=False).headers["set-cookie"]
     assert cookie.startswith("__Host-") and "Secure" in cookie
-    desk.post("/jobs/tidy", do="pause")
-    assert desk.ledger.jobs.paused() == {"tidy"}
+    dashboard.post("/jobs/tidy", do="pause")
+    assert dashboard.ledger.jobs.paused() == {"tidy"}
 
 
-def test_a_link_needs_to_know_where_the_dashboard_is(desk):
+def test_a_link_needs_to_know_where_the_dashboard_is(dashboard):
     with pytest.raises(DulyError, match="--url or DULY_WEB_URL"):
-        sign_in.link(desk.deployment)
+        sign_in.link(dashboard.deployment)
     with pytest.raises(UsageError, match="no path"):
-        sign_in.link(desk.deployment, "https://example.com/duly")
+        sign_in.link(dashboard.deployment, "https://example.com/duly")
 
 
-def test_a_form_needs_the_token_of_its_session_and_its_own_origin(desk):
-    desk.jobs('[tidy]\ncommand = "true"\nevery = "1h"')
-    token, other = desk.field("/", "csrf"), desk.stranger()
-    other.get(desk.link())
+def test_a_form_needs_the_token_of_its_session_and_its_own_origin(dashboard):
+    dashboard.jobs('[tidy]\ncommand = "true"\nevery = "1h"')
+    token, other = dashboard.field("/", "csrf"), dashboard.stranger()
+    other.get(dashboard.link())
     form = {"do": "pause", "csrf": token}
     refused = [
-        desk.client.post("/jobs/tidy", data={"do": "pause"}),
+        dashboard.client.post("/jobs/tidy", data={"do": "pause"}),
         other.post("/jobs/tidy", data=form),
-        desk.client.post("/jobs/tidy", data=form, headers={"origin": "http://127.0.0.1:9000"}),
-        desk.client.post("/jobs/tidy", data=form, headers={"origin": "null"}),
+        dashboard.client.post("/jobs/tidy", data=form, headers={"origin": "http://127.0.0.1:9000"}),
+        dashboard.client.post("/jobs/tidy", data=form, headers={"origin": "null"}),
     ]
     assert [x.status_code for x in refused] == [403] * 4
-    desk.client.get("/jobs/tidy", params=form)
-    assert not desk.ledger.jobs.paused()
+    dashboard.client.get("/jobs/tidy", params=form)
+    assert not dashboard.ledger.jobs.paused()
 
 
-def test_what_a_step_prints_returns_or_raises_stays_text(desk):
+def test_what_a_step_prints_returns_or_raises_stays_text(dashboard):
     markup = '"></textarea></pre><u style="color:red">x</u>'
 
     @step
@@ -124,12 +127,12 @@ def test_what_a_step_prints_returns_or_raises_stays_text(desk):
 
     flow("asks", write.s() | approval(markup))
     flow("fails", write.s() | refuse.s())
-    desk.jobs(f"[says]\nflow = 'fails'\ndescription = '{markup}'\ninput = '{markup}'")
-    desk.run("asks", markup)
-    desk.run("says", key=markup)
-    failed = desk.follow("/", "says failed")
+    dashboard.jobs(f"[says]\nflow = 'fails'\ndescription = '{markup}'\ninput = '{markup}'")
+    dashboard.run("asks", markup)
+    dashboard.run("says", key=markup)
+    failed = dashboard.follow("/", "says failed")
     for url in ("/", "/runs", "/inbox", "/jobs/says", failed, f"{failed}&step=0"):
-        answer = desk.client.get(url)
+        answer = dashboard.client.get(url)
         assert "&lt;u style=" in answer.text and "<u " not in answer.text, url
         assert "default-src 'none'" in answer.headers["content-security-policy"]
         assert "unsafe" not in answer.headers["content-security-policy"]
@@ -171,9 +174,9 @@ def test_a_hooks_secret_opens_only_its_hook_and_a_session_opens_no_hook(site):
     assert len(site.runs("on-build")) == 2
 
 
-def test_up_prints_its_link_to_a_terminal_and_never_to_a_log(desk, monkeypatch):
+def test_up_prints_its_link_to_a_terminal_and_never_to_a_log(dashboard, monkeypatch):
     monkeypatch.setenv("DULY_WEB_URL", "https://duly.example")
     monkeypatch.setattr("sys.stdout.isatty", lambda: False)
-    assert sign_in.invitation(desk.deployment) == "`duly dashboard` prints a link to sign in"
+    assert sign_in.invitation(dashboard.deployment) == "`duly dashboard` prints a link to sign in"
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
-    assert "ticket=" in sign_in.invitation(desk.deployment)
+    assert "ticket=" in sign_in.invitation(dashboard.deployment)

@@ -7,9 +7,9 @@ from typing import Literal
 import pytest
 
 from duly import Skip, approval, flow, step
-from duly.operations import inbox
-from duly.operations.history import runs
-from duly.operations.watched import Watched
+from duly.jobs.current import job_registry
+from duly.operations import inbox, runs
+from duly.operations.deployment import Deployment
 from duly.web.dashboard.markdown import markdown
 from support.provider import Provider, Reply, calls, policies
 
@@ -26,9 +26,9 @@ from support.provider import Provider, Reply, calls, policies
         ("/workers", "No worker is running"),
     ],
 )
-def test_an_empty_page_says_what_would_fill_it(desk, monkeypatch, url, words):
-    monkeypatch.setattr("duly.web.dashboard.pages.home.flow_names", set)
-    assert words in desk.text(url)
+def test_an_empty_page_says_what_would_fill_it(dashboard, monkeypatch, url, words):
+    monkeypatch.setattr("duly.jobs.pages.flow_names", set)
+    assert words in dashboard.text(url)
 
 
 @pytest.mark.parametrize(
@@ -43,33 +43,35 @@ def test_an_empty_page_says_what_would_fill_it(desk, monkeypatch, url, words):
         ("/costs?days=9999", 400, "up to 200"),
     ],
 )
-def test_a_wrong_address_is_explained(desk, url, status, words):
-    assert words in desk.text(url, status)
+def test_a_wrong_address_is_explained(dashboard, url, status, words):
+    assert words in dashboard.text(url, status)
 
 
-def test_a_failure_needs_attention_until_a_later_run_succeeds(desk):
-    desk.jobs('[probe]\ncommand = "test -e ok"\ncron = "30 6 * * *"')
-    desk.run("probe")
-    assert re.search(r"Needs attention.* probe failed .*Jobs and flows", desk.text("/"))
-    desk.write("ok", "")
-    desk.kit.advance("1m")
-    desk.run("probe")
-    assert "probe failed" not in desk.text("/")
-    assert re.findall(r'<a class="mark (\w+)"', desk.html("/?q=probe")) == ["failed", "succeeded"]
+def test_a_failure_needs_attention_until_a_later_run_succeeds(dashboard):
+    dashboard.jobs('[probe]\ncommand = "test -e ok"\ncron = "30 6 * * *"')
+    dashboard.run("probe")
+    assert re.search(r"Needs attention.* probe failed .*Jobs and flows", dashboard.text("/"))
+    dashboard.write("ok", "")
+    dashboard.kit.advance("1m")
+    dashboard.run("probe")
+    assert "probe failed" not in dashboard.text("/")
+    assert re.findall(r'<a class="mark (\w+)"', dashboard.html("/?q=probe")) == [
+        "failed",
+        "succeeded",
+    ]
 
 
-def test_faulty_files_are_named_and_history_stays_readable(desk):
-    desk.jobs('[tidy]\ncommand = "true"\ncron = "soon"')
-    assert "beat/jobs.toml, line 3: job 'tidy'" in desk.text("/")
-    assert "line 3" in desk.text("/jobs/tidy")
-    desk.write("policies/zone.toml", 'tz = "Nowhere"')
-    del desk.deployment.catalogue
-    assert "The policies cannot be read" in desk.text("/")
-    assert "No runs yet" in desk.text("/runs")
+def test_faulty_files_are_named_and_history_stays_readable(dashboard):
+    dashboard.jobs('[tidy]\ncommand = "true"\ncron = "soon"')
+    assert "beat/jobs.toml, line 3: job 'tidy'" in dashboard.text("/")
+    assert "line 3" in dashboard.text("/jobs/tidy")
+    dashboard.write("policies/zone.toml", 'tz = "Nowhere"')
+    assert "An edit is not in force policies/zone.toml" in dashboard.text("/")
+    assert "No runs yet" in dashboard.text("/runs")
 
 
-def test_times_and_the_timeline_are_in_the_viewers_zone(desk):
-    desk.jobs(
+def test_times_and_the_timeline_are_in_the_viewers_zone(dashboard):
+    dashboard.jobs(
         """
         first = { command = "true", cron = "0 6 * * *" }
         second = { command = "true", cron = "3 6 * * *" }
@@ -77,25 +79,25 @@ def test_times_and_the_timeline_are_in_the_viewers_zone(desk):
         often = { command = "true", cron = "*/5 6-8 * * *" }
         """
     )
-    desk.client.cookies["duly-zone"] = "Asia%2FKolkata"
-    assert "1 collision Today 11:30 first, second" in desk.text("/")
-    assert "7 collisions" in desk.text("/?span=week")
-    assert "Tomorrow 11:30" in desk.text("/jobs/first")
+    dashboard.client.cookies["duly-zone"] = "Asia%2FKolkata"
+    assert "1 collision Today 11:30 first, second" in dashboard.text("/")
+    assert "7 collisions" in dashboard.text("/?span=week")
+    assert "Tomorrow 11:30" in dashboard.text("/jobs/first")
     # Quiet from 23:00 to 08:00 UTC is 04:30 to 13:30 there; `often` is due from 11:30 to 14:25.
-    assert 'class="hush" x="18.75%" width="37.50%"' in desk.html("/")
-    assert 'class="band" x="45.83%" width="16.67%"' in desk.html("/")
-    desk.client.cookies["duly-zone"] = "../nowhere"
-    assert "Times are in UTC" in desk.text("/")
+    assert 'class="quiet-hours" x="18.75%" width="37.50%"' in dashboard.html("/")
+    assert 'class="band" x="45.83%" width="16.67%"' in dashboard.html("/")
+    dashboard.client.cookies["duly-zone"] = "../nowhere"
+    assert "Times are in UTC" in dashboard.text("/")
 
 
-def test_jobs_come_a_page_at_a_time(desk):
-    desk.jobs("".join(f'[job{n:03}]\ncommand = "true"\n' for n in range(90)))
-    second = desk.text(desk.follow("/?q=job0", "Next"))
+def test_jobs_come_a_page_at_a_time(dashboard):
+    dashboard.jobs("".join(f'[job{n:03}]\ncommand = "true"\n' for n in range(90)))
+    second = dashboard.text(dashboard.follow("/?q=job0", "Next"))
     assert re.findall(r"job\d+", second) == [f"job{n:03}" for n in range(40, 80)]
 
 
-def test_a_job_accounts_for_its_runs_and_hides_its_secrets(desk):
-    desk.jobs(
+def test_a_job_accounts_for_its_runs_and_hides_its_secrets(dashboard):
+    dashboard.jobs(
         """
         [digest]
         when = "test -e mail"
@@ -103,25 +105,25 @@ def test_a_job_accounts_for_its_runs_and_hides_its_secrets(desk):
         env = { API_TOKEN = "not-for-the-page", COLOUR = "blue" }
         """
     )
-    skipped = desk.run("digest")
-    desk.write("mail", "")
-    desk.run("digest")
-    text = desk.text("/jobs/digest")
+    skipped = dashboard.run("digest")
+    dashboard.write("mail", "")
+    dashboard.run("digest")
+    text = dashboard.text("/jobs/digest")
     assert f"skipped started by hand; {skipped.reason}" in text
-    assert "<h1>Two letters</h1>" in desk.html("/jobs/digest")
+    assert "<h1>Two letters</h1>" in dashboard.html("/jobs/digest")
     assert "blue" in text and "not-for-the-page" not in text
 
 
-def test_pausing_and_resuming_are_the_command_lines_own(desk):
-    desk.jobs('[tidy]\ncommand = "true"\nevery = "1h"')
-    assert "Paused tidy" in desk.post("/jobs/tidy", do="pause")
-    assert desk.ledger.jobs.paused() == {"tidy"}
-    assert "Paused tidy" not in desk.html("/jobs/tidy")  # it is said once
-    desk.post("/jobs/tidy", do="resume")
-    assert not desk.ledger.jobs.paused()
+def test_pausing_and_resuming_are_the_command_lines_own(dashboard):
+    dashboard.jobs('[tidy]\ncommand = "true"\nevery = "1h"')
+    assert "Paused tidy" in dashboard.post("/jobs/tidy", do="pause")
+    assert dashboard.ledger.jobs.paused() == {"tidy"}
+    assert "Paused tidy" not in dashboard.html("/jobs/tidy")  # it is said once
+    dashboard.post("/jobs/tidy", do="resume")
+    assert not dashboard.ledger.jobs.paused()
 
 
-def test_the_form_to_run_comes_from_the_annotations(desk):
+def test_the_form_to_run_comes_from_the_annotations(dashboard):
     @step
     def plan(
         topic: str,
@@ -134,36 +136,40 @@ def test_the_form_to_run_comes_from_the_annotations(desk):
         return [topic, count, tone, loud, str(day), tags]
 
     flow("plans", plan.s())
-    desk.jobs('[weekly]\nflow = "plans"\ninput = { topic = "bees" }')
-    html = desk.html("/jobs/plans")
+    dashboard.jobs('[weekly]\nflow = "plans"\ninput = { topic = "bees" }')
+    html = dashboard.html("/jobs/plans")
     assert 'name="input.topic" type="text" placeholder="" required' in html
     assert 'name="input.count" type="number" placeholder="3"' in html
     assert 'name="input.day" type="date"' in html and '<select name="input.tone"' in html
 
     typed = {"topic": "12", "tone": '"warm"', "loud": "true", "day": "2027-03-01", "tags": '["a"]'}
-    desk.post("/jobs/plans", do="run", **{f"input.{name}": x for name, x in typed.items()})
-    assert desk.kit.show("plans").output == ["12", 3, "warm", True, "2027-03-01", ["a"]]
-    desk.post("/jobs/weekly", do="run", **{"input.topic": "", "input.count": "5"})
-    assert desk.kit.show("weekly").output[:2] == ["bees", 5]
-    assert "tags is not JSON" in desk.post("/jobs/weekly", 400, do="run", **{"input.tags": "a"})
-    assert "count = 1.5" in desk.post("/jobs/weekly", 400, do="run", **{"input.count": "1.5"})
+    dashboard.post("/jobs/plans", do="run", **{f"input.{name}": x for name, x in typed.items()})
+    assert dashboard.kit.show("plans").output == ["12", 3, "warm", True, "2027-03-01", ["a"]]
+    dashboard.post("/jobs/weekly", do="run", **{"input.topic": "", "input.count": "5"})
+    assert dashboard.kit.show("weekly").output[:2] == ["bees", 5]
+    assert "tags is not JSON" in dashboard.post(
+        "/jobs/weekly", 400, do="run", **{"input.tags": "a"}
+    )
+    assert "count = 1.5" in dashboard.post("/jobs/weekly", 400, do="run", **{"input.count": "1.5"})
 
 
-def test_bulk_actions_take_the_selected_runs_or_all_that_match(desk):
+def test_bulk_actions_take_the_selected_runs_or_all_that_match(dashboard):
     @step
     def broken() -> None:
         raise ValueError("no")
 
     flow("ours", broken.s())
     flow("theirs", broken.s())
-    ours, theirs = [desk.run("ours").id for _ in range(60)], desk.run("theirs").id
-    assert "Retrying 2 runs." in desk.post("/runs", do="retry", run=ours[:2])
-    said = desk.post("/runs", do="cancel", run=[ours[0], theirs])
+    ours, theirs = [dashboard.run("ours").id for _ in range(60)], dashboard.run("theirs").id
+    assert "Retrying 2 runs." in dashboard.post("/runs", do="retry", run=ours[:2])
+    said = dashboard.post("/runs", do="cancel", run=[ours[0], theirs])
     assert "Cancelled 1 run. 1 refused." in said
-    assert desk.ledger.runs.get(ours[0])["reason"] == "cancelled by ada"
-    assert "Retrying 58 runs." in desk.post("/runs?name=ours&state=failed", do="retry all")
-    assert [x["id"] for x in runs.matching(desk.ledger, runs.Filter(state="failed"))] == [theirs]
-    desk.post("/runs", 400, do="cancel all")  # never everything
+    assert dashboard.ledger.runs.get(ours[0])["reason"] == "cancelled by ada"
+    assert "Retrying 58 runs." in dashboard.post("/runs?name=ours&state=failed", do="retry all")
+    assert [x["id"] for x in runs.matching(dashboard.ledger, runs.Filter(state="failed"))] == [
+        theirs
+    ]
+    dashboard.post("/runs", 400, do="cancel all")  # never everything
 
 
 @pytest.fixture
@@ -175,65 +181,71 @@ def drafts():
     flow("drafts", approval("Send it?") | send.s())
 
 
-def test_a_draft_that_only_the_browser_changed_is_not_an_edit(desk, drafts):
-    run = desk.run("drafts", "\nfirst\nsecond")
-    assert ">\n\nfirst\nsecond</textarea>" in desk.html("/inbox")  # HTML drops one line break
-    desk.post(
-        "/inbox", do="approve", item=desk.field("/inbox", "item"), draft="\r\nfirst\r\nsecond"
+def test_a_draft_that_only_the_browser_changed_is_not_an_edit(dashboard, drafts):
+    run = dashboard.run("drafts", "\nfirst\nsecond")
+    assert ">\n\nfirst\nsecond</textarea>" in dashboard.html("/inbox")  # HTML drops one line break
+    dashboard.post(
+        "/inbox", do="approve", item=dashboard.field("/inbox", "item"), draft="\r\nfirst\r\nsecond"
     )
-    done = desk.kit.show(run)
+    done = dashboard.kit.show(run)
     assert done.output == "\nfirst\nsecond"
     assert (done.steps[0].decision["by"], done.steps[0].decision["edited"]) == ("ada", False)
 
 
-def test_an_edit_that_the_next_step_cannot_take_approves_nothing(desk, drafts):
-    run, item = desk.kit.run("drafts", {"size": 1}), desk.field("/inbox", "item")
-    assert "not JSON" in desk.post("/inbox", 400, do="approve", item=item, draft="{size")
-    assert "nothing was approved" in desk.post("/inbox", 400, do="approve", item=item, draft="[]")
-    desk.post("/inbox", do="approve", item=item, draft='{"size": 2}')
-    assert desk.kit.show(run).output == {"size": 2}
+def test_an_edit_that_the_next_step_cannot_take_approves_nothing(dashboard, drafts):
+    run, item = dashboard.kit.run("drafts", {"size": 1}), dashboard.field("/inbox", "item")
+    assert "not JSON" in dashboard.post("/inbox", 400, do="approve", item=item, draft="{size")
+    assert "nothing was approved" in dashboard.post(
+        "/inbox", 400, do="approve", item=item, draft="[]"
+    )
+    dashboard.post("/inbox", do="approve", item=item, draft='{"size": 2}')
+    assert dashboard.kit.show(run).output == {"size": 2}
 
 
-def test_an_old_page_cannot_answer_a_question_that_was_asked_again(desk, drafts):
-    run, item = desk.run("drafts", "one"), desk.field("/inbox", "item")
-    desk.post("/inbox", do="reject", item=item, note="too short")
-    assert desk.kit.show(run).reason == "rejected by ada: too short"
-    desk.kit.advance("1m")
-    desk.kit.retry(run)
-    assert "has changed" in desk.post("/inbox", 409, do="approve", item=item)
-    assert len(inbox.items(desk.ledger)) == 1
+def test_an_old_page_cannot_answer_a_question_that_was_asked_again(dashboard, drafts):
+    run, item = dashboard.run("drafts", "one"), dashboard.field("/inbox", "item")
+    dashboard.post("/inbox", do="reject", item=item, note="too short")
+    assert dashboard.kit.show(run).reason == "rejected by ada: too short"
+    dashboard.kit.advance("1m")
+    dashboard.kit.retry(run)
+    assert "has changed" in dashboard.post("/inbox", 409, do="approve", item=item)
+    assert len(inbox.items(dashboard.ledger)) == 1
 
 
-def test_a_huge_draft_is_not_offered_for_editing_and_goes_on_whole(desk, drafts):
-    run = desk.run("drafts", "x" * 300_000)
-    assert "<textarea" not in desk.html("/inbox")
-    desk.post("/inbox", do="approve", item=desk.field("/inbox", "item"))
-    assert len(desk.kit.show(run).output) == 300_000
+def test_a_huge_draft_is_not_offered_for_editing_and_goes_on_whole(dashboard, drafts):
+    run = dashboard.run("drafts", "x" * 300_000)
+    assert "<textarea" not in dashboard.html("/inbox")
+    dashboard.post("/inbox", do="approve", item=dashboard.field("/inbox", "item"))
+    assert len(dashboard.kit.show(run).output) == 300_000
 
 
-def test_work_without_a_worker_is_called_that(desk):
+def test_work_without_a_worker_is_called_that(dashboard):
     @step(queue="gpu")
     def render() -> None: ...
 
     run = flow("renders", render.s()).delay()
-    assert re.search(r"gpu work has no worker 0 1 \S*render \(1\)", desk.text("/workers"))
-    assert "waiting for a worker that knows" in desk.text(f"/runs/{run.id}")
+    assert re.search(r"gpu work has no worker 0 1 \S*render \(1\)", dashboard.text("/workers"))
+    assert "waiting for a worker that knows" in dashboard.text(f"/runs/{run.id}")
 
 
-def test_model_and_tool_calls_show_with_their_cost_and_budget(desk):
+def test_model_and_tool_calls_show_with_their_cost_and_budget(dashboard):
     with Provider() as provider:
-        desk.write("policies/providers.toml", policies(provider))
-        desk.write("notes.md", "Water the plants.")
-        desk.jobs('[brief]\nprompt = "Go."\nmodel = "local/tiny"\ntools = ["read"]\nbudget.day = 2')
+        dashboard.write("policies/providers.toml", policies(provider))
+        dashboard.write("notes.md", "Water the plants.")
+        dashboard.jobs(
+            '[brief]\nprompt = "Go."\nmodel = "local/tiny"\ntools = ["read"]\nbudget.day = 2'
+        )
         provider.script = [calls("read", path="notes.md"), Reply("All done.", input=250_000)]
-        run = desk.run("brief")
-    text = desk.text(f"/runs/{run.id}?step=0")
+        run = dashboard.run("brief")
+    text = dashboard.text(f"/runs/{run.id}?step=0")
     assert re.search(r'tool read\(\{"path": "notes.md"\}\).*Water the plants', text)
     assert "model local/tiny 250,000 in, 50 out $0.25 All done." in text
-    assert re.search(r"brief local/tiny \$0.25 100% .*\$0.25 of \$2.00 today", desk.text("/costs"))
+    assert re.search(
+        r"brief local/tiny \$0.25 100% .*\$0.25 of \$2.00 today", dashboard.text("/costs")
+    )
 
 
-def test_skips_are_counted_for_any_span_without_reading_their_runs(desk):
+def test_skips_are_counted_for_any_span_without_reading_their_runs(dashboard):
     @step
     def look() -> None:
         raise Skip("nothing new")
@@ -241,23 +253,22 @@ def test_skips_are_counted_for_any_span_without_reading_their_runs(desk):
     flow("looks", look.s())
     starts = []
     for count in (2, 0, 3):
-        starts.append(desk.kit.now.timestamp())
+        starts.append(dashboard.kit.now.timestamp())
         for _ in range(count):
-            desk.run("looks")
-        desk.kit.advance("1d")
-    counts = [desk.ledger.browser.skips(["looks", "other"], since) for since in starts]
+            dashboard.run("looks")
+        dashboard.kit.advance("1d")
+    counts = [dashboard.ledger.browser.skips(["looks", "other"], since) for since in starts]
     assert counts == [{"looks": count, "other": 0} for count in (5, 3, 3)]
 
 
-def test_a_lasting_process_sees_edits_to_the_jobs(desk, monkeypatch):
-    monkeypatch.setattr("duly.operations.watched._LOOK_SECONDS", 0)
-    watched = Watched(desk.deployment)
-    assert watched.catalogue is watched.catalogue and not watched.catalogue.jobs
-    desk.write("beat/more.toml", '[new]\ncommand = "true"')
-    assert list(watched.catalogue.jobs) == ["new"]
+def test_a_lasting_process_sees_edits_to_the_jobs(dashboard, monkeypatch):
+    watched = Deployment()
+    assert job_registry(watched) is job_registry(watched) and not job_registry(watched).jobs
+    dashboard.write("beat/more.toml", '[new]\ncommand = "true"')
+    assert list(job_registry(watched).jobs) == ["new"]
 
 
-def test_a_mended_failure_does_not_come_back_after_many_skipped_runs(desk):
+def test_a_mended_failure_does_not_come_back_after_many_skipped_runs(dashboard):
     @step
     def poll(how: str) -> None:
         assert how != "fail"
@@ -267,19 +278,21 @@ def test_a_mended_failure_does_not_come_back_after_many_skipped_runs(desk):
     flow("poll", poll.s())
     for how, needs_attention in [("fail", True), ("work", False)]:
         for given in [how, *["skip"] * 12]:
-            desk.kit.advance(1)
-            desk.run("poll", given)
-        assert ("poll failed" in desk.text("/").partition("Jobs and flows")[0]) == needs_attention
+            dashboard.kit.advance(1)
+            dashboard.run("poll", given)
+        assert (
+            "poll failed" in dashboard.text("/").partition("Jobs and flows")[0]
+        ) == needs_attention
 
 
-def test_a_definition_gives_lengths_of_time_as_they_are_written(desk):
-    desk.jobs('[disk]\nevery = "15m"\ntimeout = "2h"\ncommand = "df"')
-    definition = desk.text("/jobs/disk").partition("Definition")[2]
+def test_a_definition_gives_lengths_of_time_as_they_are_written(dashboard):
+    dashboard.jobs('[disk]\nevery = "15m"\ntimeout = "2h"\ncommand = "df"')
+    definition = dashboard.text("/jobs/disk").partition("Definition")[2]
     assert "every 15m" in definition
     assert "timeout 2h" in definition
 
 
-def test_a_job_is_faulty_although_one_that_differs_only_in_its_input_is_not(desk):
+def test_a_job_is_faulty_although_one_that_differs_only_in_its_input_is_not(dashboard):
     @step
     def double(n: int) -> int:
         return 2 * n
@@ -287,24 +300,24 @@ def test_a_job_is_faulty_although_one_that_differs_only_in_its_input_is_not(desk
     flow("double", double.s())
     given = {"a": "1", "b": '"x"', "c": "1", "d": '"x"'}
     job = '[{}]\nevery = "1h"\nflow = "double"\ninput = {{ n = {} }}\n'
-    desk.jobs("".join(job.format(*pair) for pair in given.items()))
-    assert set(desk.deployment.catalogue.faulty_jobs) == {"b", "d"}
+    dashboard.jobs("".join(job.format(*pair) for pair in given.items()))
+    assert set(job_registry(dashboard.deployment).faults) == {"b", "d"}
 
 
 def test_a_report_loses_the_colours_that_a_command_printed():
     assert markdown("\x1b[31mred\x1b[0m") == "<p>red</p>\n"
 
 
-def test_a_job_that_fails_all_the_time_does_not_hide_one_that_failed_before(desk, monkeypatch):
+def test_a_job_that_fails_all_the_time_does_not_hide_one_that_failed_before(dashboard, monkeypatch):
     @step
     def fail() -> None:
         raise ValueError
 
     flow("fail", fail.s())
     monkeypatch.setattr("duly.operations.attention._FAILURES", 3)
-    desk.jobs('[nightly]\nflow = "fail"\n[often]\nflow = "fail"')
+    dashboard.jobs('[nightly]\nflow = "fail"\n[often]\nflow = "fail"')
     for name in ["nightly", *["often"] * 4]:
-        desk.kit.advance(1)
-        desk.run(name)
-    concerns = desk.text("/").partition("Jobs and flows")[0]
-    assert re.findall(r"(\w+) failed", concerns) == ["often", "nightly"]
+        dashboard.kit.advance(1)
+        dashboard.run(name)
+    problems = dashboard.text("/").partition("Jobs and flows")[0]
+    assert re.findall(r"(\w+) failed", problems) == ["often", "nightly"]

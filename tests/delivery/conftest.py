@@ -6,8 +6,8 @@ import pytest
 from jobs.conftest import Office
 
 from duly.delivery import alerts
+from duly.jobs import scheduling
 from duly.operations import inbox
-from duly.operations.history import runs
 from support.receivers import MailServer, Receiver
 
 
@@ -30,7 +30,7 @@ class PostOffice(Office):
 
     def start(self, name="job", given=None):
         """Run it as far as it goes with no time passing."""
-        run = runs.start(self, name, given)
+        run = scheduling.start(self, name, given)
         return self.after(0, run)
 
     def after(self, time, run):

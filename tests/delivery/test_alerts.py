@@ -1,8 +1,8 @@
 import pytest
 
 from duly import flow, step
-from duly.jobs import journal
 from duly.operations import inbox
+from duly.schedule import journal
 
 FLAKY = "[job]\ncommand = 'test -e mended'\n"
 
@@ -62,10 +62,9 @@ def test_only_a_critical_alert_passes_quiet_hours(post, owner):
 def test_missed_slots_are_told_together_and_once(post, owner):
     post.publish("\n".join(f"{name} = {{ every = '1h', command = 'true' }}" for name in "abc"))
     post.tick("2027-03-01T16:30Z"), post.alert()
-    assert [text[:2] for text in sorted(owner.texts[0].split("\n\n"))] == ["a:", "b:", "c:"]
-    assert len(owner.texts) == 1
+    assert [text[:16] for text in owner.texts] == ["a, b, c: missed:"]
     post.tick("2027-03-01T17:00Z"), post.alert()
-    assert owner.texts[1].count("it works again") == 3
+    assert owner.texts[1:] == ["a, b, c: it works again"]
 
 
 def test_schedulers_that_overlap_or_die_send_each_alert_once(post, owner, monkeypatch):
@@ -172,3 +171,10 @@ def test_a_draft_is_quoted_only_to_its_owner(post, chat, owner):
     post.job("Unapproved", more="approve = true")
     post.start(), post.alert()
     assert ["Unapproved" in text for text in chat.texts + owner.texts] == [False, True]
+
+
+def test_an_alert_leaves_a_full_server(post, owner):
+    post.ledger.connection.call("CONFIG", "SET", "maxmemory", 1)
+    post.ledger.notices.post("disk", "retention", "the disk is full")
+    post.alert()
+    assert "the disk is full" in owner.texts[0]

@@ -2,8 +2,10 @@ import pytest
 
 from duly import current_run, deliver, flow, step
 from duly.cli import drawing
+from duly.delivery.outbox import Outbox
 from duly.errors import UsageError
-from duly.operations.history import runs, samples
+from duly.jobs import samples
+from duly.operations import runs
 
 
 def test_a_draft_waits_its_owner_is_told_and_the_edit_is_what_is_sent(post, chat, owner):
@@ -25,7 +27,7 @@ def test_a_delivery_is_drawn_as_plain_stages(post, capsys, more, lines):
     post.job(more=more)
     run = post.start()
     view, rows = runs.show(post.ledger, (post.kit.approve(run) if more else run).id)
-    for draw in (lambda: drawing.draw(view, rows), lambda: drawing.narrate([rows])):
+    for draw in (lambda: drawing.draw(view, rows), lambda: drawing.print_progress([rows])):
         draw()
         drawn = [line for line in capsys.readouterr().out.splitlines() if "✓" in line]
         names = [line.partition("succeeded")[0].strip("✓ ") for line in drawn]
@@ -108,7 +110,7 @@ def test_a_shadow_run_refuses_a_command_that_is_not_declared_harmless(post):
 @pytest.mark.parametrize(
     ("policies", "message"),
     [
-        ("[channels.x]\nown = true", "more.toml: channel 'x': give it exactly one of"),
+        ("[channels.x]\nown = true", "more.toml, line 1: channel 'x': give it exactly one of"),
         ("[channels.x]\nurl = 'hush-hush'", "must be one of Apprise's"),
         ("[channels.x]\nwebhook = 'example.com/hush-hush'", "must start with https://"),
         ("[channels.x]\nurl = 'a://hush-hush'\nsecret = 'x'", "`secret` is for a channel with a"),
@@ -137,7 +139,7 @@ def test_a_faulty_policy_is_named_with_its_fix_and_without_its_url(post, policie
 def test_a_job_that_could_not_deliver_is_refused_as_it_loads(post, options, message):
     post.policies("channels.pr.pull_request = 'acme/site'")
     post.write("beat/jobs.toml", f"[job]\ncommand = 'date'\n{options}")
-    assert message in post.catalogue.problems[0]
+    assert message in post.registry.problems[0]
 
 
 def test_a_held_question_is_withdrawn_once_it_is_answered(post, owner):
@@ -146,7 +148,7 @@ def test_a_held_question_is_withdrawn_once_it_is_answered(post, owner):
     answered, _, _ = post.start(), post.start(), post.start("bad")
     post.alert()
     post.kit.approve(answered)
-    post.ledger.outbox.awake(3600)
+    Outbox(post.ledger.connection).awake(3600)
     post.kit.advance("10m")
     (waiting,) = (item for item in post.inbox if item.draft)
     said = "\n".join(owner.texts)
@@ -158,3 +160,23 @@ def test_show_has_the_text_as_it_was_edited(post, capsys):
     run = post.kit.approve(post.start(), edit="Better")
     drawing.draw(*runs.show(post.ledger, run.id))
     assert "edited by test to\n  Better" in capsys.readouterr().out
+
+
+FOLLOWER = "\n[next]\nafter = 'job'\ncommand = 'cat >> next.txt'"
+
+
+def test_a_job_that_runs_after_a_draft_gets_only_what_is_approved(post):
+    post.job("Draft", more="approve = '2h'" + FOLLOWER)
+    rejected, approved, _expired = (post.start() for _ in range(3))
+    post.kit.reject(rejected)
+    assert not (post.root / "next.txt").exists()
+    post.kit.approve(approved, edit="Better")
+    post.kit.advance("3h")
+    assert (post.root / "next.txt").read_text() == "Better"
+
+
+def test_a_job_that_runs_after_another_does_not_wait_for_a_held_message(post, chat):
+    post.job(more=FOLLOWER)
+    post.at("2027-03-01T23:30Z")
+    assert (post.start().state, chat.texts) == ("waiting", [])
+    assert (post.root / "next.txt").read_text() == "Hello"

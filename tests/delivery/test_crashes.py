@@ -8,8 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from delivery.conftest import git
 
-from duly.operations import inbox
-from duly.operations.history import runs
+from duly.operations import inbox, runs
 from support import kill_family, until
 from support.receivers import HANG_UP, GitHub, MailServer
 
@@ -76,6 +75,7 @@ def github(site, tmp_path, clone):
         yield github
 
 
+@pytest.mark.long
 def test_killed_at_each_boundary_in_turn_a_job_makes_one_branch_and_one_pr(site, github):
     for name in set(BOUNDARIES) - {"approval"}:
         (github.traps / name).touch()
@@ -188,3 +188,22 @@ def test_follow_leaves_a_held_message_and_awake_sends_them_in_order_on_real_work
         for run in site.runs("job"):
             site.wait(run.id)
         assert mail.texts == ["1", "2", "3"]
+
+
+def test_urgent_jobs_and_alerts_run_while_every_executor_is_busy(site, owner):
+    site.flows("flow('slow', step(lambda: (mark('slow'), hold('go'))[0], name='wait').s())")
+    site.write(
+        "policies/me.toml", f'quiet = false\n[channels.me]\nwebhook = "{owner.url}"\nown = true'
+    )
+    site.write("beat/jobs.toml", '[pager]\ncommand = "exit 3"\nurgent = true')
+    site.worker("-c", 1)
+    site.beat()
+    site.duly("run", "slow")
+    site.duly("run", "slow")
+    until(lambda: site.marks("slow"))
+
+    site.duly("run", "pager")
+
+    assert "pager" in until(lambda: owner.texts)[0]
+    until(lambda: len(site.ledger.history.executors()) == 2)  # the busy one, and the event loop
+    assert len(site.marks("slow")) == 1

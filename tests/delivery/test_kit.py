@@ -18,7 +18,7 @@ def news(tmp_path, monkeypatch, chat, mail):
         printer.command = "touch printed"
     """)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("duly.celery.registry.engine", None)
+    monkeypatch.setattr("duly.celery.engine.Engine.current", None)
 
     @step
     def write(text: str) -> str:

@@ -9,8 +9,8 @@ from apprise.plugins.discord import NotifyDiscord
 from apprise.plugins.slack import NotifySlack
 from apprise.plugins.telegram import NotifyTelegram
 
-from duly.delivery.sender import without_mentions
-from duly.delivery.splitting import split
+from duly.delivery.apprise_sender import split
+from duly.delivery.extensions import without_mentions
 
 TEXT = "<b>1</b> & *2* <!channel> @everyone a@example.com\n\n  [x](https://example.com/a_b)"
 DISARMED = TEXT.replace("@everyone", "@\u200beveryone")

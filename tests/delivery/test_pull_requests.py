@@ -1,7 +1,7 @@
 import pytest
 from delivery.conftest import git
 
-from duly.operations.history import samples
+from duly.jobs import samples
 from support.receivers import HANG_UP, GitHub
 
 

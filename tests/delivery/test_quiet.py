@@ -2,9 +2,9 @@ from datetime import datetime
 
 import pytest
 
-from duly.operations.history import deliveries
-from duly.operations.schedule import jobs, scheduling
-from duly.policies.quiet import Quiet
+from duly.delivery import progress
+from duly.delivery.quiet import Quiet
+from duly.jobs import overview, scheduling
 
 
 def say(post, *texts):
@@ -89,7 +89,7 @@ def test_retries_pause_for_the_night_and_still_run_out(post, chat):
 def test_awake_releases_messages_and_suspends_quiet_hours_for_a_while(post, chat):
     post.at("2027-03-01T23:30Z")
     say(post, "one", "two")
-    assert deliveries.awake(post.ledger, 3600).released == 2
+    assert progress.awake(post.ledger, 3600).released == 2
     post.kit.advance("59m")
     say(post, "three")
     post.kit.advance("1m")
@@ -142,4 +142,25 @@ def test_quiet_ends_by_the_wall_clock(hours, now, ends):
 def test_add_and_list_say_when_messages_will_be_held(post, job, note):
     table = job | {"command": "date", "deliver": "team"}
     assert scheduling.add(post, "job", table, "jobs.toml", move=False).held == note
-    assert jobs.overview(post, "job")[0].notes == [note] * bool(note)
+    assert overview.overview(post, "job")[0].notes == [note] * bool(note)
+
+
+@pytest.mark.parametrize(
+    ("answers", "arrives"),
+    [
+        ([], ["job:\none\n\njob:\ntwo\n\njob:\nthree", "four"]),
+        ([503, 503], ["job:\none\n\njob:\ntwo\n\njob:\nthree", "four"]),
+        ([400], ["job:\ntwo\n\njob:\nthree", "four"]),  # the first has failed for good
+    ],
+)
+def test_a_digest_joins_the_nights_messages_and_sends_each_once(post, chat, answers, arrives):
+    post.write(
+        "policies/channels.toml", f"channels.team = {{ url = '{chat.apprise_url}', digest = true }}"
+    )
+    post.at("2027-03-01T23:00Z")
+    _, cancelled, _, last = say(post, "one", "cancelled", "two", "three")
+    post.ledger.runs.cancel(cancelled.id, "not wanted")
+    chat.script += answers
+    post.kit.advance("9h")
+    say(post, "four")
+    assert (post.after("10m", last).delivery.state, chat.texts) == ("delivered", arrives)

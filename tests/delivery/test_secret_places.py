@@ -4,9 +4,9 @@ import time
 import pytest
 
 from duly import secrets
+from duly.config.settings import settings_of
+from duly.delivery.checks import check_channels
 from duly.errors import DefinitionError
-from duly.operations.upkeep import doctor
-from duly.policies.settings import settings_of
 
 
 @pytest.mark.parametrize(
@@ -86,6 +86,6 @@ def test_a_web_address_is_a_url_only_if_apprise_knows_it():
 def test_doctor_has_apprise_read_each_url_that_is_set(post):
     assert "UNSET" not in os.environ
     post.policies('channels.bad = "tgarm://abcdefgh/1"\nchannels.off = "${UNSET}"')
-    (fault,) = (x for x in doctor._channels(post) if x.level != "ok")
+    (fault,) = (x for x in check_channels(post) if x.level != "ok")
     assert (fault.level, "'bad'" in fault.message) == ("error", True)
     assert "abcdefgh" not in fault.message

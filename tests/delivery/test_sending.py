@@ -9,9 +9,8 @@ import requests
 from standardwebhooks import Webhook
 
 from duly import current_run, deliver, flow, step
-from duly.delivery import answers
-from duly.operations import inbox
-from duly.operations.history import runs
+from duly.delivery import outcomes
+from duly.operations import inbox, runs
 from support import free_port
 from support.receivers import HANG_UP, Receiver
 
@@ -132,7 +131,7 @@ def test_a_command_gets_the_text_as_data_and_its_status_decides(post):
     line = "test -e up || { touch up; exit 75; }; cat >> got; echo ${DULY_KEY} > key"
     post.policies(f"channels.cmd.command = '{line}'\nchannels.dies.command = 'kill -9 $$'")
     post.job("$(touch oops) 'x'", deliver="cmd")
-    assert not post.catalogue.get("job").lacks
+    assert not post.registry.get("job").lacks
     assert post.after(2, post.start()).delivery.state == "delivered"
     assert (post.root / "got").read_text() == "$(touch oops) 'x'"
     assert (post.root / "key").read_text().startswith("msg_")
@@ -235,13 +234,13 @@ def test_once_the_work_is_done_a_waiting_draft_blocks_and_undoes_nothing(post, c
     assert post.kit.retry(first).delivery.state == "awaiting approval"
     assert post.start().output == "item 3"
     followers = runs.recent(post.ledger, runs.Filter("next"), 9, full=True)
-    assert sorted(run.output for run in followers) == ["item 1", "item 2", "item 3"]
+    assert [run.output for run in followers] == ["item 2"]  # the only one that was approved
     assert chat.texts == ["item 2"]
 
 
 @pytest.mark.parametrize("option", ["url = 'json", "webhook = 'http"])
 def test_a_503_after_a_long_wait_may_hide_a_send(post, chat, monkeypatch, option):
-    monkeypatch.setattr(answers, "_LONG_WAIT", 0.01)
+    monkeypatch.setattr(outcomes, "_LONG_WAIT", 0.01)
     chat.script.append(lambda request: time.sleep(0.02) or 503)
     post.policies(f"channels.slow.{option}://127.0.0.1:{chat.port}'")
     post.job(deliver="slow")
@@ -296,3 +295,33 @@ def test_each_part_of_a_long_message_gets_its_first_retry_within_seconds(post, c
     chat.script += [503, 200] * 3
     post.job("word " * 16_000)
     assert (post.after(6, post.start()).delivery.state, len(chat.texts)) == ("delivered", 3)
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ({"ok": False, "error_code": 403, "description": "bot was kicked"}, ": bot was kicked"),
+        ({"errors": [{"message": "No /hush-hush here", "id": "x"}]}, ": No /... here"),
+        (b"channel_is_archived\n", ": channel_is_archived"),
+        (b"<html><title>Access denied</title><body>...", ": Access denied"),
+        ({"echo": "the message"}, ""),
+    ],
+)
+def test_a_refusal_keeps_the_services_reason_but_not_the_url(post, body, said):
+    with Receiver((403, {}, body)) as receiver:
+        post.policies(f"channels.a.webhook = '{receiver.url}/hush-hush'")
+        post.job(deliver="a")
+        assert post.start().error.endswith(f"a: it answered 403{said}")
+
+
+@pytest.mark.parametrize(("code", "state"), [(535, "failed"), (454, "retrying")])
+def test_a_refused_mail_login_is_judged_by_its_code(post, mail, code, state):
+    mail.login_reply = f"{code} stale-password has expired"
+    url = mail.url.replace("//", "//me:stale-password@") + "&smtp=127.0.0.1"
+    post.policies(f"[channels.mail]\nurl = '{url}'\nown = true")
+    post.job(deliver="mail")
+    [channel] = post.start().delivery.channels
+    assert (channel.state, channel.reason) == (
+        state,
+        f"the mail server answered {code}: ... has expired",
+    )

@@ -1,7 +1,7 @@
 import pytest
 
 from duly import ask, deliver, flow
-from duly.policies.silence import is_silent
+from duly.jobs.silence import is_silent
 
 SILENT = [None, [], "", " \n", "NO_REPLY", "no_reply", "**NO_REPLY**.", "NO_REPLY NO_REPLY\n"]
 SILENT += [

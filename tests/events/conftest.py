@@ -6,10 +6,9 @@ import httpx2
 import pytest
 from jobs.conftest import Office
 
-from duly import workspace
-from duly.operations import events
-from duly.operations.history import runs
-from duly.web import endpoints
+from duly.config import workspace
+from duly.hooks import endpoints, events
+from duly.operations import runs
 from duly.web.app import App, Site
 
 
@@ -56,8 +55,8 @@ class Desk(Office):
 def desk(kit, tmp_path, monkeypatch):
     (root := tmp_path / "desk").mkdir()
     monkeypatch.chdir(root)
-    monkeypatch.setattr(endpoints, "_LOOK_SECONDS", 0)
-    monkeypatch.setattr(endpoints, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(endpoints, "_POLL_SECONDS", 0)
+    monkeypatch.setattr("duly.config.watcher._SETTLE_SECONDS", 0)
     monkeypatch.setattr(workspace, "_from_dotenv", set())
     desk = Desk(kit, root)
     desk.loop = asyncio.new_event_loop()

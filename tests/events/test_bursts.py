@@ -4,7 +4,7 @@ import json
 from datetime import timedelta
 
 from duly import approval, flow, limits
-from duly.operations.history import runs
+from duly.operations import runs
 
 JOB = '[work]\non = "builds"\ncommand = "cat"\n'
 HELD = '[work]\non = "builds"\nflow = "held"\n'
@@ -100,7 +100,7 @@ def test_a_backlog_is_also_full_of_bytes(desk, monkeypatch):
     desk.kit.approve(first)
     desk.kit.approve(send(desk, 3))
     desk.kit.reject(second)
-    assert desk.ledger.link.call("KEYS", "duly:backlog*") == []
+    assert desk.ledger.connection.call("KEYS", "duly:backlog*") == []
 
 
 def test_a_full_batch_does_not_overtake_one_that_fell_due_while_no_worker_was_up(desk):
@@ -108,7 +108,7 @@ def test_a_full_batch_does_not_overtake_one_that_fell_due_while_no_worker_was_up
         'key = "key"', '[work]\non = "builds"\ncommand = "cat >> seen"\nbatch = 2\nordered = true'
     )
     send(desk, 1)
-    assert desk.ledger.link.call("TTL", "duly:burst:work a") > 86_400
+    assert desk.ledger.connection.call("TTL", "duly:burst:work a") > 86_400
     desk.kit.now += timedelta(hours=1)
     send(desk, 2), send(desk, 3)
     desk.kit.advance(1)

@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from duly import flow, step
-from duly.operations import hooks
+from duly.hooks import cutover, overview
 from support.provider import Provider, policies
 
 BUILD = {"event": "done", "at": 1_800_000_000, "build": {"id": 7, "state": "red", "token": "t"}}
@@ -72,7 +72,7 @@ def test_a_json_schema_refuses_what_does_not_fit_and_never_fetches_a_reference(d
     desk.open('schema = { properties = { at = { type = "string" } } }')
     assert "at: 1800000000 is not of type" in desk.post(BUILD, status=400).text
     desk.open('schema = { "$ref" = "other.json" }')
-    assert "'other.json', which is not in it" in hooks.hooks(desk)[0].reason
+    assert "'other.json', which is not in it" in overview.hooks(desk)[0].reason
 
 
 class Build(BaseModel):
@@ -86,9 +86,9 @@ def test_a_model_checks_the_payload_which_is_one_argument_and_overrides_no_input
         return f"{build.id} for {team}"
 
     flow("report", report.s())
-    monkeypatch.setattr(hooks, "Build", Build, raising=False)
+    monkeypatch.setattr(cutover, "Build", Build, raising=False)
     jobs = '[work]\non = "builds"\nflow = "report"\ninput = { team = "ops" }'
-    desk.open('schema = "duly.operations.hooks:Build"', jobs)
+    desk.open('schema = "duly.hooks.cutover:Build"', jobs)
     assert "id = 'x'" in desk.post({"id": "x"}, status=400).text
     for _ in range(2):
         desk.post({"id": 7, "team": "strangers"})
@@ -108,4 +108,4 @@ def test_a_model_checks_the_payload_which_is_one_argument_and_overrides_no_input
 )
 def test_a_faulty_job_is_refused_with_its_fix(desk, options, said):
     desk.open(jobs=f'[work]\ncommand = "cat"\n{options}')
-    assert said in desk.catalogue.problems[0]
+    assert said in desk.registry.problems[0]

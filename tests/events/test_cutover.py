@@ -17,9 +17,9 @@ from urllib.parse import parse_qs, urlsplit
 import httpx2
 import pytest
 
-from duly.operations import events
-from duly.operations.processes import address
-from duly.workspace import Workspace
+from duly.config.workspace import Workspace
+from duly.hooks import events, overview
+from duly.web import address
 from support import until
 
 ROOT = Path(__file__).parents[2]
@@ -101,8 +101,8 @@ def test_in_a_fresh_clone_all_of_it_is_off(desk):
     from flows import builds
 
     desk.engine.register(builds.describe_builds)
-    assert [bool(job.lacks) for job in desk.catalogue.jobs.values()] == [True] * 3
-    assert "needs BUILDS_SECRET" in events.hooks(desk)[0].reason
+    assert [bool(job.lacks) for job in desk.registry.jobs.values()] == [True] * 3
+    assert "needs BUILDS_SECRET" in overview.hooks(desk)[0].reason
 
 
 def test_every_failed_build_is_reported_once_through_the_whole_cutover(site, ci):

@@ -12,11 +12,10 @@ from standardwebhooks import Webhook
 
 from duly import flow, wait_for
 from duly.errors import DefinitionError, UsageError
-from duly.events import intake
-from duly.ledger import Link
-from duly.operations import events, hooks
-from duly.operations.processes import address
-from duly.operations.schedule import scheduling
+from duly.hooks import batch_writer, events, overview
+from duly.jobs import scheduling
+from duly.ledger import Connection
+from duly.web import address
 
 NOBODY = {"authorization": None}
 
@@ -52,13 +51,13 @@ def test_a_repeat_gets_the_first_answer_even_once_its_run_is_gone_and_other_payl
     desk.open()
     first = desk.post({"a": 1, "b": 2}, "b-1")
     (run,) = desk.runs()
-    desk.ledger.link.call("DEL", f"duly:run:{run.id}")
+    desk.ledger.connection.call("DEL", f"duly:run:{run.id}")
     desk.serve()
     again = desk.post(id="b-1", content=b'\xef\xbb\xbf{ "b": 2,\r\n"a": 1 }')
     assert (again.content, again.headers["idempotent-replayed"]) == (first.content, "true")
     desk.post({"a": 2, "b": 2}, "b-1", status=409)
     assert (desk.runs(), desk.event("b-1").repeats) == ([], 1)
-    assert 29 < desk.ledger.link.call("TTL", "duly:arrival:builds b-1") / 86_400 <= 30
+    assert 29 < desk.ledger.connection.call("TTL", "duly:arrival:builds b-1") / 86_400 <= 30
 
 
 def test_concurrent_requests_share_round_trips_and_repeats_among_them_share_a_run(desk):
@@ -117,7 +116,7 @@ def test_many_wrong_secrets_get_429_and_the_right_one_still_passes(desk):
 
 
 def test_an_outage_is_503_and_never_a_success(desk, server, monkeypatch):
-    monkeypatch.setattr(intake, "_PATIENCE", 0)
+    monkeypatch.setattr(batch_writer, "_OUTAGE_SECONDS", 0)
     desk.open()
     server.kill()
     refused = desk.post({}, "b-1", status=503)
@@ -157,7 +156,7 @@ def test_a_secret_rotates_by_edits_of_dotenv_and_without_one_the_hook_is_off(des
         return [desk.loop.run_until_complete(reply).status_code for reply in replies]
 
     desk.open('secret = ["${HOOK_NOW}", "${HOOK_BEFORE}"]')
-    (view,) = hooks.hooks(desk)
+    (view,) = overview.hooks(desk)
     assert (view.state, "needs HOOK_NOW" in view.reason, statuses()) == ("off", True, [503, 503])
     for text, expected in [
         ("HOOK_NOW=a", [200, 401]),
@@ -176,9 +175,13 @@ def test_no_event_is_acknowledged_without_a_job_that_a_slip_has_hidden(desk):
     desk.write("beat/more.toml", '[more]\non = "builds"\ncommand = cat')
     desk.post({"n": 2})
     assert desk.inputs("more") == [{"n": 1}, {"n": 2}]
-    desk.serve()  # a new process has not seen the job as it was
-    desk.post({"n": 3}, status=503)
-    assert "beat/more.toml" in hooks.hooks(desk)[0].reason
+    desk.serve()
+    desk.post({"n": 3})
+    assert desk.inputs("more")[-1] == {"n": 3}
+    (desk.root / ".duly/last-good.json").unlink()
+    desk.serve()  # on a host that has never seen the job as it was
+    desk.post({"n": 4}, status=503)
+    assert "beat/more.toml" in overview.hooks(desk)[0].reason
 
 
 def test_an_exposed_port_serves_hooks_and_no_page(desk):
@@ -205,7 +208,7 @@ def test_a_paused_job_skips_an_event_and_a_replay_runs_it(desk):
     desk.open()
     scheduling.pause(desk, ["work"])
     desk.post({"n": 1}, "b-1")
-    scheduling.resume(desk, [desk.catalogue.get("work")])
+    scheduling.resume(desk, [desk.registry.get("work")])
     desk.kit.advance(1)
     events.replay(desk, "builds", "b-1")
     assert [(x.state, x.input) for x in desk.runs()] == [
@@ -237,14 +240,14 @@ def test_a_hook_that_emits_wakes_a_waiting_step_once(desk):
 def test_a_faulty_hook_is_refused_with_its_file(desk, hook, said):
     desk.open(hook)
     with pytest.raises(DefinitionError, match=r"policies/hooks\.toml") as refusal:
-        hooks.hooks(desk)
+        overview.hooks(desk)
     assert said in str(refusal.value)
     desk.post({}, status=503)
 
 
 def test_a_busy_default_port_gives_way_only_while_no_sender_can_count_on_it(desk, monkeypatch):
     def listen():
-        return address.listen("127.0.0.1", None, fixed=address.has_senders(desk.workspace))
+        return address.listen("127.0.0.1", None, fixed=address.needs_fixed_port(desk.workspace))
 
     with socket.create_server(("127.0.0.1", 0)) as busy:
         monkeypatch.setattr(address, "DEFAULT_PORT", port := busy.getsockname()[1])
@@ -259,19 +262,19 @@ def test_a_busy_default_port_gives_way_only_while_no_sender_can_count_on_it(desk
 def test_a_large_payload_goes_beside_the_script_and_is_kept_though_no_run_takes_it(
     desk, monkeypatch
 ):
-    sizes, run = [], Link.run_once
+    sizes, run = [], Connection.run_once
 
-    def measured(link, name, request, before=()):
+    def measured(connection, name, request, before=()):
         sizes.append(len(json.dumps(request)))
-        return run(link, name, request, before)
+        return run(connection, name, request, before)
 
-    monkeypatch.setattr(Link, "run_once", measured)
+    monkeypatch.setattr(Connection, "run_once", measured)
     desk.open("shadow = true")
     desk.post(payload := {"id": 1, "text": "x" * 100_000})
     assert desk.event("1").payload == payload
     events.replay(desk, "builds", "1")
     assert max(sizes) < 10_000 and desk.inputs() == [payload] == [desk.event("1").payload]
-    assert desk.ledger.link.call("MEMORY", "USAGE", "duly:arrival:builds 1") < 10_000
+    assert desk.ledger.connection.call("MEMORY", "USAGE", "duly:arrival:builds 1") < 10_000
 
 
 def test_a_hook_emits_no_more_than_emit_may(desk):

@@ -12,8 +12,8 @@ from contextlib import closing, suppress
 
 import psutil
 
-from duly.operations.processes import address
-from duly.workspace import Workspace
+from duly.config.workspace import Workspace
+from duly.web import address
 from support import free_port, until
 
 EVENTS = int(os.environ.get("DULY_TEST_EVENTS", "1500"))

@@ -3,7 +3,7 @@
 import pytest
 
 from duly.errors import Unavailable
-from duly.operations import events, hooks
+from duly.hooks import events, overview
 
 HOOK = """protocol = "openclaw"
 agents = { main = "work", ops = "ops" }
@@ -109,7 +109,7 @@ def test_a_request_may_lower_the_time_limit_think_and_choose_a_model_that_the_ho
     assert "no level" in work(400, thinking="hard")
     assert "thinking" in work(400, thinking="--help")
     desk.open(hook.replace("local/small", "local/opus"), job, name="agent")
-    assert "denied" in hooks.hooks(desk)[0].reason
+    assert "denied" in overview.hooks(desk)[0].reason
 
 
 def test_an_admitted_request_is_answered_200_though_its_completion_cannot_be_read(

@@ -7,9 +7,9 @@ import pytest
 from celery.exceptions import SoftTimeLimitExceeded
 
 from duly import flow, step
-from duly.operations import hooks, inbox
-from duly.operations.history import runs
-from duly.operations.schedule import advice
+from duly.hooks import advice, cutover
+from duly.jobs import scheduling
+from duly.operations import inbox
 
 JOB = '[work]\non = "builds"\ncommand = "cat"\n'
 NET = JOB + '[net]\nreconcile = "builds"\ncommand = "cat listing"\n'
@@ -72,7 +72,7 @@ def test_a_bad_item_holds_up_no_other_and_a_listing_that_is_no_listing_fails(des
 def test_a_poll_that_fails_gives_its_events_back_and_a_sample_takes_none(desk):
     desk.open(jobs=POLL)
     listing(desk, 1)
-    sample = desk.catalogue.launch("poll")
+    sample = desk.registry.prepare_run("poll")
     sample.sample = 1
     desk.kit.show(desk.ledger.runs.submit(sample))
     desk.write("broken", "")
@@ -92,11 +92,11 @@ def test_in_shadow_no_command_runs_and_a_comparison_names_what_either_path_lacks
     desk.kit.advance(1)
     desk.post({"id": 4})
     assert desk.runs() == []
-    assert hooks.compare(desk, "builds", 3600) == hooks.Comparison(
+    assert cutover.compare(desk, "builds", 3600) == cutover.Comparison(
         "builds", 1, ["2"], ["3"], ["4"], pytest.approx(30, abs=0.01), agree=False
     )
-    assert hooks.cutover(desk, "builds").started == ["4"]
-    assert hooks.cutover(desk, "builds").started == []
+    assert cutover.cutover(desk, "builds").started == ["4"]
+    assert cutover.cutover(desk, "builds").started == []
     assert (desk.inputs(), desk.ledger.jobs.paused()) == ([{"id": 4}], {"poll"})
 
 
@@ -109,7 +109,7 @@ def test_a_cutover_starts_the_events_that_a_failed_poll_gave_back(desk):
     listing(desk, 1, 2, 3)
     desk.write("broken", "")
     assert desk.run("poll").state == "failed"
-    assert hooks.cutover(desk, "builds").started == ["2", "3"]
+    assert cutover.cutover(desk, "builds").started == ["2", "3"]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_advice_gates_empty_runs_that_take_long_and_batches_a_job_that_times_out
     job = 'flow = "look"\ninput = { n = 0 }\nevery = "1h"\n'
     desk.write("beat/jobs.toml", f"[idle]\n{job}[long]\n{job}")
     for name, n in [*(("idle", n) for n in range(10)), *[("long", -1)] * 3]:
-        desk.kit.show(runs.start(desk, name, {"n": n}))
+        desk.kit.show(scheduling.start(desk, name, {"n": n}))
     idle, long = advice.advise(desk)
     assert (idle.advice, idle.empty_seconds, long.advice, long.timeouts) == (
         "gate",

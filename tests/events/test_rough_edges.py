@@ -8,13 +8,15 @@ from click.testing import CliRunner
 from telemetry.test_metrics import scrape
 
 from duly import flow, limits, step, wait_for
-from duly.cli import events, people, runs, simulate
+from duly.budgets import anomalies
+from duly.cli import runs
+from duly.delivery.commands import awake
 from duly.errors import Final, UsageError
+from duly.hooks import advice, commands
+from duly.jobs import samples
 from duly.ledger.spend import Day, Total
-from duly.operations.history import samples
-from duly.operations.schedule import advice
-from duly.operations.simulation.parts import Parts
-from duly.operations.upkeep import anomalies
+from duly.simulate import commands as simulate
+from duly.simulate.profiles import Profiles
 
 
 @pytest.mark.parametrize(("says", "verdict"), [("NO_REPLY", "slow"), ("", "keep")])
@@ -29,7 +31,7 @@ def test_a_silent_run_found_nothing_though_its_job_delivers_nowhere(desk, says, 
 def test_a_shadow_run_is_no_history(desk):
     desk.publish('[watch]\nevery = "1d"\ncommand = "echo hi"\nharmless = true')
     assert desk.kit.show(samples.start(desk, "watch", None, None)).state == "succeeded"
-    assert Parts(desk.catalogue, desk.ledger)._recent("watch") == []
+    assert Profiles(desk.registry, desk.ledger)._recent("watch") == []
     assert advice.advise(desk)[0].runs == 0
 
 
@@ -37,12 +39,12 @@ def test_a_shadow_run_is_no_history(desk):
 def test_a_model_that_only_a_trial_used_is_no_anomaly(desk, kind, found):
     desk.write("beat/jobs.toml", '[ask]\nprompt = "Hello"')
     past = {date(2027, 3, 1): Day({"openai/other": Total()}, **{kind: 1})}
-    seen = anomalies.find("ask", desk.catalogue.get("ask"), past, list(past), ZoneInfo("UTC"))
+    seen = anomalies.find("ask", desk.registry.get("ask"), past, list(past), ZoneInfo("UTC"))
     assert [x.kind for x in seen] == found
 
 
 def test_a_length_of_time_needs_its_unit_and_days_may_have_theirs():
-    for command, option in ((simulate.simulate, "--outage"), (people.awake, "--for")):
+    for command, option in ((simulate.simulate, "--outage"), (awake, "--for")):
         with pytest.raises(click.BadParameter, match="6h"):
             command.make_context("", [option, "6"])
         command.make_context("", [option, "0"])
@@ -59,10 +61,10 @@ def test_a_final_error_is_read_without_the_name_of_its_class(desk):
 
 def test_a_wrong_name_leads_to_the_right_one(desk, monkeypatch):
     desk.open()
-    for module in (events, runs):
+    for module in (commands, runs):
         monkeypatch.setattr(module, "deployment", lambda: desk)
     with pytest.raises(UsageError, match=r"'work' is a job.*hook 'builds'"):
-        CliRunner().invoke(events.replay, ["work", "e1"], catch_exceptions=False)
+        CliRunner().invoke(commands.replay, ["work", "e1"], catch_exceptions=False)
     assert "Did you mean 'work'?" in CliRunner().invoke(runs.list_runs, ["wrok"]).output
     assert CliRunner().invoke(runs.list_runs, ["work"]).output == "No runs match.\n"
 
@@ -74,7 +76,7 @@ def test_the_runs_of_a_job_on_a_hook_are_counted_from_zero(desk):
 
 def test_expired_events_are_passed_over_in_a_few_commands(desk):
     def list_commands():
-        stats = desk.ledger.link.call("INFO", "commandstats").decode().splitlines()
+        stats = desk.ledger.connection.call("INFO", "commandstats").decode().splitlines()
         ours = (x for x in stats if x.startswith(("cmdstat_lpop:", "cmdstat_lindex:")))
         return sum(int(x.partition("calls=")[2].partition(",")[0]) for x in ours)
 

@@ -94,7 +94,7 @@ def test_a_key_that_names_no_parameter_is_refused_when_the_step_is_defined(note)
         note(lock="user:{kee}")
 
 
-def test_two_gates_on_one_step_cost_no_more_for_each_item_as_the_line_grows(kit, note):
+def test_two_semaphores_on_one_step_cost_no_more_for_each_item_as_the_line_grows(kit, note):
     paced = flow("paced", each(note(concurrency=1, rate_limit="1/s").s()))
 
     def commands(count):
@@ -118,4 +118,4 @@ def test_a_saturated_lock_key_takes_none_of_the_places_that_all_keys_share(kit):
 
 def test_a_keyed_rate_leaves_no_key_once_its_window_has_passed(kit, note):
     kit.run(flow("keyed", each(note(rate_limit="10/s", key="{key}").s())), list("abc"))
-    assert kit.ledger.link.call("KEYS", "duly:gate:*") == []
+    assert kit.ledger.connection.call("KEYS", "duly:semaphore:*") == []

@@ -70,10 +70,10 @@ def test_a_flow_that_starts_with_a_group_meets_its_new_limit(kit, before):
 
 def test_a_retried_run_has_the_long_lease_of_its_lock(kit):
     work = step(lambda: 1, name="work")
-    launch = kit.engine.launch(flow("books", work.s(), lock="books"), [], {})
-    launch.graph = Graph([*launch.graph.chain, Node("milestone")])
-    run = kit.ledger.runs.submit(launch)
+    new_run = kit.engine.prepare_run(flow("books", work.s(), lock="books"), [], {})
+    new_run.graph = Graph([*new_run.graph.chain, Node("milestone")])
+    run = kit.ledger.runs.submit(new_run)
     assert kit.show(run).state == "succeeded" and kit.ledger.runs.retry(run, ["work"])
-    client = ExecutorClient(kit.ledger.link, kit.ledger.values, "other#1", ["celery|work"])
+    client = ExecutorClient(kit.ledger.connection, kit.ledger.values, "other#1", ["celery|work"])
     client.register({})
-    assert [claim.guarded for claim in client.exchange([], room=1)] == [True]
+    assert [claim.exclusive for claim in client.exchange([], capacity=1)] == [True]

@@ -9,8 +9,7 @@ from pydantic import BaseModel
 
 from duly import current_run, each, flow, step
 from duly.errors import UsageError
-from duly.operations import inbox
-from duly.operations.history import runs
+from duly.operations import inbox, runs
 from support import free_port
 
 RETRIES = {"autoretry_for": (OSError,), "max_retries": 3}

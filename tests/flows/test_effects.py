@@ -69,8 +69,8 @@ def test_a_step_that_waits_for_another_sender_runs_only_once_more(site):
     second = site.call("send", "second")
     until(lambda: site.show(second).state == "waiting")
     timer = ("ZSCORE", "duly:timers", f"0 {second}")
-    due = float(site.ledger.link.call(*timer))
-    until(lambda: float(site.ledger.link.call(*timer)) > due + 1500)
+    due = float(site.ledger.connection.call(*timer))
+    until(lambda: float(site.ledger.connection.call(*timer)) > due + 1500)
     site.release("go")
     assert [site.wait(run).output for run in (first, second)] == [7, 7]
     assert (len(site.marks("second")), len(site.marks("sending"))) == (2, 1)

@@ -9,6 +9,7 @@ from enum import Enum
 from functools import partial, reduce
 from typing import Any
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import pytest
 from celery import group
@@ -234,6 +235,68 @@ def test_bytes_and_text_do_not_fit(kit, gives, takes):
         passed(kit, "", gives, takes)
 
 
+@dataclasses.dataclass
+class Attachment:
+    data: bytes
+
+
+@pytest.mark.parametrize(
+    ("value", "gives", "takes"),
+    [
+        ("abcd", None, bytes),
+        ("not Base64!", None, bytes),
+        ("abcd", Any, bytes | None),
+        ("abcd", None, bytes | str),
+        (["abcd"] * 200, list, set[bytes]),
+        ({"file": "abcd"}, dict, dict[str, bytes]),
+        ([{"data": "abcd"}], None, list[Attachment]),
+    ],
+)
+def test_text_for_a_bytes_parameter_fails_the_step_that_made_it(kit, value, gives, takes):
+    run, got = passed(kit, value, gives, takes)
+    assert (got, run.steps[0].state) == ([], "failed")
+    assert "would arrive as" in run.error
+
+
+def test_a_bytes_parameter_may_stand_outside_a_child_and_behind_other_blocks(kit):
+    give = flow("child", step(lambda: "abcd", name="give").s())
+
+    @step
+    def take(value: bytes) -> None: ...
+
+    assert "Base64" in kit.run(flow("text", group(give.s()) | each(take.s()))).error
+
+
+def test_bytes_still_reach_a_bytes_parameter(kit):
+    assert passed(kit, b"\xffabcd", None, bytes)[1] == [b"\xffabcd"]
+    assert passed(kit, "abcd", bytes, bytes)[1] == [b"abcd"]
+    assert passed(kit, [Attachment(b"\xff")], list[Attachment], list[Attachment])[1] == [
+        [Attachment(b"\xff")]
+    ]
+
+
+class Meeting(BaseModel):
+    at: datetime
+
+
+@pytest.mark.parametrize(
+    ("zone", "warns"), [(ZoneInfo("Europe/London"), True), (ZoneInfo("UTC"), False), (UTC, False)]
+)
+@pytest.mark.parametrize(("gives", "takes"), [(None, datetime), (Meeting, Meeting)])
+def test_a_step_is_warned_that_a_datetime_loses_its_clock_changes(
+    kit, caplog, zone, warns, gives, takes
+):
+    value = Meeting(at=NOON.astimezone(zone)) if gives else NOON.astimezone(zone)
+    assert passed(kit, value, gives, takes)[1] == [value]
+    assert ("arrives with a fixed UTC offset" in caplog.text) == warns
+
+
+def test_a_datetime_keeps_its_clock_changes_if_its_zone_goes_with_it(kit):
+    zone, kind = ZoneInfo("Europe/London"), tuple[datetime, ZoneInfo]
+    [(at, arrived)] = passed(kit, (NOON.astimezone(zone), zone), kind, kind)[1]
+    assert (at.astimezone(arrived) + timedelta(days=60)).isoformat() == "2027-04-30T12:00:00+01:00"
+
+
 def test_the_reader_may_stand_outside_a_child_or_a_returned_canvas(kit):
     give, take = step(lambda: {1: "a"}, name="give"), step(lambda value: value, name="take")
     for inner in (flow("child", give.s()), step(lambda: give.s(), name="returns")):
@@ -348,3 +411,17 @@ def test_an_exception_whose_class_the_caller_lacks_is_caught_by_its_base(kit):
 def test_an_exit_in_a_step_does_not_end_the_caller(kit):
     with pytest.raises(StepExited, match="SystemExit: 0"):
         step(lambda: sys.exit(0), name="main").delay().get()
+
+
+def test_input_that_would_arrive_changed_is_refused_behind_a_sleep_too(kit):
+    @step
+    def untyped(value):
+        return repr(value)
+
+    @step
+    def typed(value: datetime):
+        return value == NOON
+
+    with pytest.raises(InvalidValue, match=r"Bad input for .*untyped"):
+        flow("later", sleep(1) | untyped.s()).delay(NOON)
+    assert flow("typed-later", sleep(1) | typed.s()).delay(NOON).get() is True

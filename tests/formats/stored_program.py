@@ -71,13 +71,13 @@ def store(kit):
         flows["single"].apply_async([number + 1], task_id=name)
     dead = work.Desk(kit.ledger.link, kit.ledger.values, "dead#1", ["celery|double"])
     dead.enlist({"host": "gone", "pid": 1})
-    assert [claim.run for claim in dead.exchange([], room=1)] == ["running"]
+    assert [claim.run for claim in dead.exchange([], capacity=1)] == ["running"]
     flows["counts"].apply_async(task_id="queued")
 
 
 def commands(link):
     """Yield the commands that would write every key again."""
-    for key in sorted(link.call("KEYS", "duly:*")):
+    for key in sorted(link.call("KEYS", "*")):
         kind = link.call("TYPE", key).decode()
         if kind == "stream":
             for entry, fields in link.call("XRANGE", key, "-", "+"):

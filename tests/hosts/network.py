@@ -9,8 +9,8 @@ import subprocess
 import sys
 import uuid
 
-from duly.ledger import Link
-from duly.server import find_program
+from duly.ledger import Connection
+from duly.server.private import find_program
 from support import kill_family
 
 SERVER = "192.0.2.1"  # a range for documentation, which exists only in these namespaces
@@ -52,7 +52,7 @@ class Network:
         )
         self._start("redis", ["ip", "netns", "exec", self._hub, find_program(), *flags.split()])
         url = f"unix://:for-this-test@{socket}"
-        Link(url, prepare=lambda: None).call("PING")
+        Connection(url, prepare=lambda: None).call("PING")
         return url
 
     def join(self, name, *command, skew="+0"):

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import redis
 
-from duly.server import find_program
+from duly.server.private import find_program
 from support import free_port, until
 
 PASSWORD, SENTINEL_PASSWORD = "p@ss/w?rd#1,;", "watch&word=2"

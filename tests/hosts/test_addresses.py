@@ -8,7 +8,7 @@ from celery import Celery
 
 from duly.celery import urls
 from duly.errors import Unavailable, UsageError
-from duly.ledger import Link
+from duly.ledger import Connection
 from duly.ledger.address import parse
 from hosts.servers import certify
 from support import free_port
@@ -65,7 +65,7 @@ def test_the_broker_and_the_backend_verify_certificates_as_the_ledger_does(farm,
     def clients(url):
         app = Celery(set_as_current=False)
         app.conf.update(urls.settings(url))
-        yield lambda: Link(url).call("PING")
+        yield lambda: Connection(url).call("PING")
         yield lambda: app.connection_for_write().channel().client.ping()
         yield lambda: app.backend.client.ping()
 
@@ -80,13 +80,13 @@ def test_the_broker_and_the_backend_verify_certificates_as_the_ledger_does(farm,
 def test_a_wrong_password_ends_a_new_process_but_one_with_results_waits(farm):
     node = farm.node()
     with pytest.raises(UsageError, match="refused the password"):
-        Link(f"redis://:wrong@127.0.0.1:{node.port}").call("PING")
-    link = Link(f"redis://{farm.login}127.0.0.1:{node.port}", patience=0.1)
-    link.call("PING")
+        Connection(f"redis://:wrong@127.0.0.1:{node.port}").call("PING")
+    connection = Connection(f"redis://{farm.login}127.0.0.1:{node.port}", retry_for=0.1)
+    connection.call("PING")
     node.client.config_set("requirepass", "another")
     node.client.client_kill_filter(_type="normal")
     with pytest.raises(Unavailable, match="refused the password"):
-        link.call("PING")
+        connection.call("PING")
 
 
 @pytest.mark.parametrize("db", [0, 1])
@@ -94,23 +94,23 @@ def test_a_cluster_is_refused_untouched_even_if_one_node_has_every_slot(farm, db
     node = farm.node("cluster-enabled yes", f"cluster-port {free_port()}")
     node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
     with pytest.raises(UsageError, match="cannot use Redis Cluster"):
-        Link(f"redis://{farm.login}127.0.0.1:{node.port}/{db}").call("PING")
+        Connection(f"redis://{farm.login}127.0.0.1:{node.port}/{db}").call("PING")
     assert node.client.dbsize() == 0
 
 
 def test_a_write_counts_only_once_a_replica_has_it_even_when_it_is_sent_again(farm):
     primary, replica = farm.replicated(1)
-    link = Link(f"redis://{farm.login}127.0.0.1:{primary.port}?replicas=1", patience=0)
-    link.call("SET", "a", 1)
+    connection = Connection(f"redis://{farm.login}127.0.0.1:{primary.port}?replicas=1", retry_for=0)
+    connection.call("SET", "a", 1)
     assert replica.client.get("a") == b"1"
     replica.process.send_signal(signal.SIGSTOP)
     for _ in range(2):  # the second changes nothing, on a new connection
         with pytest.raises(Unavailable, match="0 of the 1 replicas"):
-            link.call("SETNX", "b", 1)
-    assert link.call("GET", "a") == b"1"
+            connection.call("SETNX", "b", 1)
+    assert connection.call("GET", "a") == b"1"
     replica.process.send_signal(signal.SIGCONT)
     with pytest.raises(Unavailable, match="it is a replica"):
-        Link(f"redis://{farm.login}127.0.0.1:{replica.port}").call("GET", "a")
+        Connection(f"redis://{farm.login}127.0.0.1:{replica.port}").call("GET", "a")
 
 
 def test_doctor_says_when_the_replicas_do_not_match_the_url(farm, private_site):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from duly.server import find_program
+from duly.server.private import find_program
 from support import free_port, kill_family, until
 
 ROOT = Path(__file__).parents[2]

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import pytest
 
 from duly.errors import Unavailable, UsageError
-from duly.ledger import Ledger, Link
+from duly.ledger import Connection, Ledger
 from hosts.servers import PASSWORD, SENTINEL_PASSWORD, certify
 from support import free_port, until
 
@@ -41,6 +41,7 @@ assert plain.delay().get(60) == "plain"
 """
 
 
+@pytest.mark.long
 def test_a_failover_loses_no_run_step_or_slot_when_writes_wait_for_a_replica(
     farm, private_site, tmp_path
 ):
@@ -62,8 +63,8 @@ def test_a_failover_loses_no_run_step_or_slot_when_writes_wait_for_a_replica(
         ),
     ]:
         with pytest.raises(error, match=advice):
-            Link(wrong, patience=0).call("PING")
-    site.ledger = Ledger(Link(url, patience=60))
+            Connection(wrong, retry_for=0).call("PING")
+    site.ledger = Ledger(Connection(url, retry_for=60))
     site.flows(FLOWS)
     site.write("caller.py", CALLER)
     site.write("beat/jobs.toml", '[tick]\nevery = "1s"\ncommand = "true"\ncatch_up = "all"')
@@ -75,7 +76,7 @@ def test_a_failover_loses_no_run_step_or_slot_when_writes_wait_for_a_replica(
     primary.process.send_signal(signal.SIGSTOP)  # as a lost host does, it closes no connection
     until(lambda: watchers[0].client.sentinel_master("main")["port"] != primary.port, 90)
     assert len(site.marks("second")) < 100
-    site.ledger = Ledger(Link(url, patience=60))
+    site.ledger = Ledger(Connection(url, retry_for=60))
     promoted = site.ledger.history.now()
     assert caller.wait(120) == 0, caller.log.read_text()
 

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from duly.ledger import Ledger, Link
+from duly.ledger import Connection, Ledger
 from support import Site, until
 
 SEVEN = 'main = flow("main", step(lambda n=7: (hold("go"), n)[1], name="seven").s())'
@@ -64,27 +64,27 @@ def test_a_workspace_that_has_lost_its_url_starts_no_private_ledger_unasked(site
 )
 def test_a_server_that_can_lose_work_is_refused_until_it_is_mended_or_accepted(site, setting, risk):
     site.flows(SEVEN)
-    site.ledger.link.call("CONFIG", "SET", *setting.split())
+    site.ledger.connection.call("CONFIG", "SET", *setting.split())
     said = site.duly("run", "main", status=2).stderr
     assert f"DULY_ACCEPT_RISK={risk}" in said and site.json("runs") == []
     assert said == site.duly("up", status=2).stderr == site.celery("worker", status=1).stderr
     site.env["DULY_ACCEPT_RISK"] = risk
     site.duly("run", "main")
     del site.env["DULY_ACCEPT_RISK"]
-    site.ledger.link.call(*said.split("`")[1].split())
+    site.ledger.connection.call(*said.split("`")[1].split())
     site.duly("run", "main")
 
 
 def test_a_run_of_the_same_id_in_another_database_does_not_answer(site, other, server):
     other.env["DULY_REDIS_URL"] = url = f"{server.url[:-1]}1"
-    other.ledger, heard = Ledger(Link(url)), {}
+    other.ledger, heard = Ledger(Connection(url)), {}
     for n, each in enumerate((site, other)):
         each.flows(SEVEN)
         each.duly("run", "main", "--input", n, "--idempotency-key", "daily")
         each.worker("-c1")
     waiting = threading.Thread(target=lambda: heard.update(site.ledger.runs.wait("daily", 60)))
     waiting.start()
-    until(lambda: site.ledger.link.call("PUBSUB", "CHANNELS", "duly:done*"))
+    until(lambda: site.ledger.connection.call("PUBSUB", "CHANNELS", "duly:done*"))
     other.release("go")
     assert other.wait("daily").output == 1
     site.release("go")

@@ -6,7 +6,7 @@ import pytest
 
 from duly import limits, step
 from duly.ledger.work import Commit, ExecutorClient, lease, long_lease
-from duly.runtime.lease_watch import LeaseWatch
+from duly.worker.lease_watch import LeaseWatch
 
 
 @pytest.mark.parametrize("jump", [-3600, 3600])
@@ -14,9 +14,9 @@ def test_a_jump_of_the_servers_clock_ends_the_dead_workers_lease_and_no_other(ki
     task, ledger = step(lambda: 1, name="held"), kit.ledger
     for name in ("dead", "live"):
         task.delay()
-        client = ExecutorClient(ledger.link, ledger.values, name, ["celery|held"])
+        client = ExecutorClient(ledger.connection, ledger.values, name, ["celery|held"])
         client.register({})
-        assert client.exchange([], room=1)
+        assert client.exchange([], capacity=1)
     ledger.leases.sweep(["dead", "live"])
     kit.now += timedelta(seconds=jump)
     ledger.leases.sweep([])
@@ -29,7 +29,7 @@ def test_a_jump_of_the_servers_clock_ends_the_dead_workers_lease_and_no_other(ki
 def test_each_worker_is_held_to_the_lease_that_it_has_asked_for(kit, monkeypatch):
     for name, seconds in {"usual": 3, "patient": 10}.items():
         monkeypatch.setitem(vars(limits.LEASE_SECONDS), "value", seconds)
-        ExecutorClient(kit.ledger.link, kit.ledger.values, name, []).register({})
+        ExecutorClient(kit.ledger.connection, kit.ledger.values, name, []).register({})
     left = []
     for _ in range(12):
         kit.ledger.leases.sweep([])
@@ -61,13 +61,13 @@ def test_a_sleep_in_the_middle_of_a_renewal_stops_nothing():
 def test_an_interrupted_step_goes_ahead_of_the_backlog_but_its_later_retry_does_not(kit):
     task, ledger = step(lambda: 1, name="held"), kit.ledger
     dead, live = (
-        ExecutorClient(ledger.link, ledger.values, name, ["celery|held"]) for name in "ab"
+        ExecutorClient(ledger.connection, ledger.values, name, ["celery|held"]) for name in "ab"
     )
     dead.register({}), live.register({})
     runs = [task.delay().id for _ in range(3)]
-    dead.exchange([], room=1)
+    dead.exchange([], capacity=1)
     ledger.leases.report_death("a", [], "it died", charged=True)
-    [again] = live.exchange([], room=1)
+    [again] = live.exchange([], capacity=1)
     assert (again.run, again.attempt) == (runs[0], 2)
-    retry = Commit(again.run, again.address, 2, outcome="retry", delay=0, value="{}")
-    assert live.exchange([retry], room=1, streak=False)[0].run == runs[1]
+    retry = Commit(again, outcome="retry", delay=0, value="{}")
+    assert live.exchange([retry], capacity=1, continues=False)[0].run == runs[1]

@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
-from duly.ledger import Ledger, Link
+from duly.jobs import reports
+from duly.ledger import Connection, Ledger
 from duly.ledger.work import long_lease
-from duly.operations.history import reports
-from duly.operations.processes import status
+from duly.operations import status
 from hosts.network import Network, what_is_lacking
 from support import alive, family, kill_family, until
 
@@ -60,12 +60,13 @@ def network(tmp_path, private_site):
     try:
         with tempfile.TemporaryDirectory() as short:
             private_site.env["DULY_REDIS_URL"] = url = network.serve(f"{short}/redis")
-            private_site.ledger = Ledger(Link(url))
+            private_site.ledger = Ledger(Connection(url))
             yield network
     finally:
         network.close()
 
 
+@pytest.mark.long
 def test_hosts_come_and_go_and_one_that_is_cut_off_stops_its_lock_holder(network, private_site):
     site, ledger = private_site, private_site.ledger
     site.flows(FLOWS)
@@ -117,5 +118,5 @@ def test_hosts_come_and_go_and_one_that_is_cut_off_stops_its_lock_holder(network
     assert slots == list(range(slots[0], slots[-1] + 1, 2))
     assert cut < slots[-1] <= ledger.history.now()
     done = next(run for run in ticks if run.state == "succeeded")
-    assert done.output.strip() in reports.report(ledger, done.id).text
+    assert done.output.strip() in reports.of(ledger, done.id).text
     assert not (site.root / "reports").exists()

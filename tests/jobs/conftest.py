@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from duly.jobs.catalogue import Catalogue
-from duly.jobs.clock import Clock
-from duly.operations.history import runs
-from duly.operations.schedule import jobs
-from duly.workspace import Workspace
+from duly.config.workspace import Workspace
+from duly.jobs import overview, scheduling
+from duly.jobs.publisher import Publisher
+from duly.jobs.registry import JobRegistry
+from duly.schedule.entries import Entries
 
 
 class Office:
@@ -27,25 +27,25 @@ class Office:
 
     def restart(self):
         redbeat = SimpleNamespace(key_prefix="redbeat:", schedule_key="redbeat::schedule")
-        self.clock = Clock(self.engine, redbeat)
+        self.clock = Entries(self.engine.ledger, redbeat)
 
     def write(self, name, text):
         (self.root / name).parent.mkdir(exist_ok=True)
         (self.root / name).write_text(textwrap.dedent(text))
 
     @property
-    def catalogue(self):
-        return Catalogue.read(self.engine)
+    def registry(self):
+        return JobRegistry.read(self.engine)
 
     def reread(self):
-        return self.catalogue
+        return self.registry
 
     def publish(self, text=None, at=None):
         if at:
             self.kit.now = datetime.fromisoformat(at)
         if text is not None:
             self.write("beat/jobs.toml", text)
-        self.clock.publish(self.catalogue)
+        Publisher(self.engine, self.clock).publish(self.registry)
 
     def tick(self, at, work=True):
         """Let the scheduler look once at this time, as if it had been down until then."""
@@ -56,11 +56,11 @@ class Office:
             self.kit.advance(0)
 
     def run(self, name, given=None):
-        return self.kit.show(runs.start(self, name, given))
+        return self.kit.show(scheduling.start(self, name, given))
 
     def slots(self, name, format="%H:%M"):
         """Return each slot's time and outcome, oldest first."""
-        found = sorted(jobs.why(self, name, 1000), key=lambda each: each.slot or self.kit.now)
+        found = sorted(overview.why(self, name, 1000), key=lambda each: each.slot or self.kit.now)
         return [(each.slot and each.slot.strftime(format), each.state) for each in found]
 
 

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from redbeat import RedBeatSchedulerEntry
 
-from duly.jobs.scheduler import LOCK_SECONDS
+from duly.schedule.scheduler import LOCK_SECONDS
 from support import alive, kill_family, until
 
 TICK = '[tick]\nevery = "1s"\ncatch_up = "all"\noverlap = "queue"\ncommand = "echo $DULY_SLOT >> ticks"\n'
@@ -28,7 +28,7 @@ def test_no_slot_is_lost_or_doubled_while_schedulers_freeze_lose_the_lock_and_di
     more_slots(site)  # a standby has taken over
     first.send_signal(signal.SIGCONT)
     for _ in range(10):  # every scheduler now believes at some point that it leads
-        site.ledger.link.call("DEL", "redbeat::lock")
+        site.ledger.connection.call("DEL", "redbeat::lock")
         time.sleep(0.3)
     second.kill(), third.kill()
     time.sleep(LOCK_SECONDS)
@@ -50,7 +50,7 @@ def test_jobs_in_files_and_in_code_come_back_when_redis_loses_its_data(site):
     )
     site.worker(), site.beat()
     until(lambda: site.runs("tick") and site.runs("main"))
-    site.ledger.link.call("FLUSHALL")
+    site.ledger.connection.call("FLUSHALL")
     [run, *_] = until(
         lambda: site.runs("tick") and [x for x in site.runs("main") if x.state == "succeeded"]
     )
@@ -59,7 +59,7 @@ def test_jobs_in_files_and_in_code_come_back_when_redis_loses_its_data(site):
 
 def test_entries_are_redbeats_own_and_one_that_is_corrupt_stops_no_other(site):
     site.write("beat/jobs.toml", TICK)
-    site.ledger.link.pipeline(
+    site.ledger.connection.pipeline(
         [
             ("HSET", "redbeat:junk", "definition", "{"),
             ("ZADD", "redbeat::schedule", 1, "redbeat:junk"),
@@ -67,7 +67,7 @@ def test_entries_are_redbeats_own_and_one_that_is_corrupt_stops_no_other(site):
     )
     site.beat()
     more_slots(site)
-    definition = site.ledger.link.call("HGET", "redbeat:tick", "definition")
+    definition = site.ledger.connection.call("HGET", "redbeat:tick", "definition")
     assert RedBeatSchedulerEntry.decode_definition(definition)["name"] == "tick"
 
 
@@ -141,3 +141,57 @@ def test_events_reach_the_log_files_and_the_dead_man_url_is_pinged_only_with_a_w
     assert " job=tick event=failed run=tick@" in line
     assert line.endswith('error="CommandFailed: The command exited with status 4: lines"')
     assert "event=started" in (site.root / ".duly/logs/events.log").read_text()
+
+
+def test_a_service_that_fails_to_start_does_not_start_the_others_again(site):
+    site.write("beat/jobs.toml", TICK)
+    site.flows("""
+        from duly.errors import Unavailable
+        from duly.schedule.services import SchedulerService, scheduler_services
+
+        class Sound(SchedulerService):
+            def start(self):
+                with open("starts", "a") as file:
+                    file.write("started\\n")
+
+        class Flaky(SchedulerService):
+            failures = [Unavailable("not yet")]
+
+            def start(self):
+                if self.failures:
+                    raise self.failures.pop()
+
+        scheduler_services.items.extend([Sound, Flaky])
+    """)
+    site.beat()
+    more_slots(site, 1)
+    assert (site.root / "starts").read_text() == "started\n"
+
+
+def test_the_scheduler_tells_that_no_worker_runs_and_a_worker_that_no_scheduler_does(site):
+    def heard(words):
+        return (path := site.root / "heard").exists() and words in path.read_text()
+
+    site.write("policies/me.toml", 'channels.me = { command = "cat >> heard", own = true }')
+    site.write("policies/watch.toml", 'watchdog.late_after = "2s"')
+    site.write("beat/jobs.toml", '[tick]\nevery = "1s"\ncommand = "true"')
+    beat = site.beat()
+    until(lambda: heard("tick: it is overdue: no worker is running"))
+    assert site.json("status", status=1)["troubles"][0]["state"] == "overdue"
+    site.worker()
+    until(lambda: heard("tick: it works again"))
+    beat.kill()
+    until(lambda: heard("tick: it is overdue: no scheduler is running"))
+
+
+def test_a_worker_that_is_stopping_raises_no_alert_that_it_could_not_send(site):
+    site.write("policies/watch.toml", 'watchdog.late_after = "1s"')
+    site.write("beat/jobs.toml", f"{TICK}\n[long]\ncommand = 'touch started; sleep 600'")
+    worker, beat = site.worker(), site.beat()
+    site.call("long")
+    until(lambda: (site.root / "started").exists() and site.runs("tick"))
+    worker.terminate(), beat.terminate()
+    beat.wait(30)
+    time.sleep(3.5)  # a worker would have stood in by now
+    assert not [x for x in site.json("inbox") if "no scheduler" in str(x)]
+    kill_family(worker)

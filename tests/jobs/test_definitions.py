@@ -2,8 +2,9 @@
 
 import pytest
 
-from duly.errors import DefinitionError, UsageError
-from duly.operations.schedule import scheduling
+from duly.errors import UsageError
+from duly.jobs import scheduling
+from duly.jobs.checks import check_configuration
 
 GOOD = '[good]\ncron = "0 6 * * *"\ncommand = "true"\n'
 
@@ -30,15 +31,16 @@ GOOD = '[good]\ncron = "0 6 * * *"\ncommand = "true"\n'
 )
 def test_a_faulty_job_is_named_with_its_line_and_the_others_are_read(office, text, message):
     office.write("beat/jobs.toml", GOOD + text)
-    [problem] = office.catalogue.problems
+    [problem] = office.registry.problems
     assert problem.startswith("beat/jobs.toml")
     assert message in problem
-    assert list(office.catalogue.jobs) == ["good"]
+    assert list(office.registry.jobs) == ["good"]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        (b"[a]\npaused = True", "Write true or false"),
         (b"[a]\nevery = 15m", "line 2, column 11). Text goes in quotes"),
         ("[a]\ncommand = \u201ctrue\u201d".encode(), "curly quote"),
         ("[a]".encode("utf-16"), "is not UTF-8"),
@@ -47,33 +49,39 @@ def test_a_faulty_job_is_named_with_its_line_and_the_others_are_read(office, tex
 def test_a_file_that_cannot_be_read_is_named_with_the_cause(office, content, message):
     office.write("beat/good.toml", GOOD)
     (office.root / "beat/bad.toml").write_bytes(content)
-    [problem] = office.catalogue.problems
-    assert ("beat/bad.toml" in problem, message in problem, list(office.catalogue.jobs)) == (
+    [problem] = office.registry.problems
+    assert ("beat/bad.toml" in problem, message in problem, list(office.registry.jobs)) == (
         True,
         True,
         ["good"],
     )
 
 
+def test_doctor_names_a_file_that_is_not_read_for_its_mistyped_name(office):
+    for name in ("beat/a.toml", "beat/b.tml", "beat/c.toml.bak", "policies/d.toml.txt"):
+        office.write(name, "")
+    warnings = [x.message for x in check_configuration(office) if "not read" in x.message]
+    assert warnings == ["beat/b.tml is not read.", "policies/d.toml.txt is not read."]
+
+
 def test_a_file_saved_on_windows_gives_the_same_jobs(office):
     text = "[a]\ncommand = '''\necho one\necho two\n'''"
     office.write("beat/jobs.toml", text)
-    clean = office.catalogue.jobs["a"].policy
+    clean = office.registry.jobs["a"].policy
     (office.root / "beat/jobs.toml").write_bytes(
         b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()
     )
-    assert office.catalogue.jobs["a"].policy == clean
+    assert office.registry.jobs["a"].policy == clean
 
 
 def test_two_files_that_define_one_job_or_one_setting_are_both_named(office):
     office.write("beat/a.toml", GOOD)
     office.write("beat/b.toml", GOOD)
-    assert office.catalogue.problems == [
+    assert office.registry.problems == [
         "beat/b.toml, line 1: job 'good': beat/a.toml has a job of that name too. Rename one."
     ]
     office.write("policies/more.toml", 'tz = "Asia/Tokyo"')
-    with pytest.raises(DefinitionError, match=r"zone\.toml: policies/more\.toml sets tz too"):
-        office.reread()
+    assert "zone.toml: policies/more.toml sets tz too" in office.registry.problems[0]
 
 
 def add(office, name, cron, move=False, **more):
@@ -87,7 +95,7 @@ def test_add_and_remove_keep_comments_and_shell_text(office):
     office.write("beat/jobs.toml", before)
     line = """grep -q '\\d' "$HOME/x" # 100%\necho '''"""
     add(office, "new", "@daily", command=line)
-    assert office.catalogue.jobs["new"].policy.command == line
+    assert office.registry.jobs["new"].policy.command == line
     scheduling.remove(office, "new")
     assert (office.root / "beat/jobs.toml").read_text().strip() == before.strip()
     scheduling.remove(office, "first")
@@ -128,7 +136,7 @@ def test_automatic_staggering_gives_each_job_its_own_five_minutes_and_is_stable(
             "beat/jobs.toml",
             text + '[often]\ncron = "*/30 * * * *"\ncommand = "true"\n' + GOOD + "exact = true",
         )
-        return {name: job.policy.offset / 60 for name, job in office.catalogue.jobs.items()}
+        return {name: job.policy.offset / 60 for name, job in office.registry.jobs.items()}
 
     office.write("policies/stagger.toml", "stagger = true")
     assert offsets("m", "z") == {"good": 0, "often": 0, "m": 5, "z": 10}

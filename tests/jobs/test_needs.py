@@ -1,10 +1,11 @@
 import pytest
 
 from duly import ask, flow, step
+from duly.ai.settings import KEY_NAMES
 from duly.errors import UsageError
+from duly.jobs import overview, scheduling
+from duly.jobs.current import job_registry
 from duly.operations import inbox
-from duly.operations.schedule import jobs, scheduling
-from duly.policies.models import KEY_NAMES
 
 HOURLY = '[poll]\nevery = "1h"\n'
 
@@ -16,8 +17,9 @@ def _no_keys(monkeypatch):
 
 
 def needs(office):
-    assert office.catalogue.problems == []
-    return {view.name: view.needs for view in jobs.overview(office) if view.kind == "job"}
+    # As a new process would, it reads the environment again.
+    assert job_registry(office, fresh=True).problems == []
+    return {view.name: view.needs for view in overview.overview(office) if view.kind == "job"}
 
 
 def test_a_job_is_off_and_silent_until_its_setting_is_there(office, monkeypatch):
@@ -25,7 +27,7 @@ def test_a_job_is_off_and_silent_until_its_setting_is_there(office, monkeypatch)
     other = '[other]\nevery = "1h"\ncommand = "true"'
     office.publish(f'{HOURLY}needs = "MAILBOX"\ncommand = "true"\n{other}', "2027-01-04T00:30Z")
     office.tick("2027-01-04T01:00Z")
-    [view] = jobs.overview(office, only="poll")
+    [view] = overview.overview(office, only="poll")
     assert (view.next_run_at, view.notes) == (None, ["needs MAILBOX"])
     assert (office.slots("poll"), office.slots("other")) == ([], [("01:00", "succeeded")])
     assert inbox.items(office.ledger) == []
@@ -81,7 +83,7 @@ def test_adding_a_job_says_what_keeps_it_off(office):
 
 def test_a_need_that_names_no_table_is_a_fault_of_that_job(office):
     office.publish(f'{HOURLY}command = "true"\nneeds = ["oauth.work"]')
-    [problem] = office.catalogue.problems
+    [problem] = office.registry.problems
     assert "line 4: job 'poll': it needs a table [oauth.work]" in problem
 
 

@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from duly.config.schedules import Schedule
 from duly.errors import DefinitionError
-from duly.policies.schedules import Schedule
 
 
 def slots(after, count, **options):

@@ -1,13 +1,13 @@
 """Every due time gets one record: ran, skipped and why, or missed."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import pytest
 
-from duly import flow, wait_for
-from duly.operations import inbox
-from duly.operations.history import runs
-from duly.operations.schedule import jobs, scheduling
+from duly import flow, sleep, wait_for
+from duly.jobs import overview, scheduling
+from duly.ledger import repairs
+from duly.operations import inbox, runs
 
 HOURLY = '[job]\ncron = "@hourly"\ncommand = "echo $DULY_SLOT"\n'
 DAY = "2027-01-04T"
@@ -94,7 +94,7 @@ def test_a_friday_job_is_not_run_on_sunday_past_its_lateness_limit(office):
     office.kit.now = datetime.fromisoformat("2027-01-10T10:06Z")
     assert office.slots("weekly") == [("16:00", "unrecorded")]
     office.tick("2027-01-10T10:06Z")
-    [slot] = jobs.why(office, "weekly", 5)
+    [slot] = overview.why(office, "weekly", 5)
     assert (slot.state, slot.why) == (
         "missed",
         "no scheduler ran until 1d18h6m later, and max_late is 6h",
@@ -105,7 +105,7 @@ def test_a_friday_job_is_not_run_on_sunday_past_its_lateness_limit(office):
 def test_a_long_outage_of_a_frequent_job_is_accounted_for_in_few_records(office):
     office.publish('[job]\nevery = "1s"\ncommand = "true"', DAY + "00:00Z")
     office.tick(DAY + "06:00Z")
-    found = jobs.why(office, "job", 10_000)
+    found = overview.why(office, "job", 10_000)
     assert sum(each.slots for each in found) == 6 * 3600
     assert len(found) < 600
     assert [each.state for each in found].count("succeeded") == 1
@@ -127,7 +127,8 @@ def test_queueing_is_no_misfire_and_each_overlap_is_recorded(office, waiting):
         "waiting",
     ]
     assert (
-        jobs.why(office, "slow", 2)[1].why == "overlap: run slow@2027-01-04T10:00:00Z had not ended"
+        overview.why(office, "slow", 2)[1].why
+        == "overlap: run slow@2027-01-04T10:00:00Z had not ended"
     )
 
 
@@ -159,9 +160,9 @@ def test_a_pause_is_one_growing_record_and_resuming_catches_nothing_up(office):
     office.publish()
     office.tick(DAY + "11:00Z")
     office.kit.now = datetime.fromisoformat(DAY + "12:30Z")  # no scheduler saw 12:00
-    scheduling.resume(office, [office.catalogue.get("job")])
+    scheduling.resume(office, [office.registry.get("job")])
     office.tick(DAY + "13:00Z")
-    ran, paused = jobs.why(office, "job", 5)
+    ran, paused = overview.why(office, "job", 5)
     assert (ran.state, paused.why, paused.slots, paused.last_slot.hour) == (
         "succeeded",
         "the job is paused",
@@ -225,7 +226,7 @@ def test_backfill_splits_a_record_of_many_slots_so_that_each_still_has_one(offic
     for hour in ("03", "01", "06"):
         office.kit.show(scheduling.run_slot(office, "job", f"{DAY}{hour}:00"))
     office.tick(DAY + "08:00Z")
-    found = sorted((x.slot.hour, x.slots, x.state[:3]) for x in jobs.why(office, "job", 20))
+    found = sorted((x.slot.hour, x.slots, x.state[:3]) for x in overview.why(office, "job", 20))
     assert found == [
         (1, 1, "suc"),
         (2, 1, "ski"),
@@ -256,12 +257,43 @@ def test_a_job_that_still_fires_from_a_broken_file_can_be_listed_explained_and_p
     office.publish(HOURLY + "[oops")
     scheduling.pause(office, ["job"])
     office.tick(DAY + "10:00Z")
-    assert [(job.name, job.paused) for job in jobs.overview(office, only="job")] == [("job", True)]
+    assert [(job.name, job.paused) for job in overview.overview(office, only="job")] == [
+        ("job", True)
+    ]
     assert office.slots("job") == [("10:00", "skipped")]
 
 
 def test_a_job_that_a_running_scheduler_has_not_taken_up_is_pointed_out(office):
     office.publish("")
-    office.ledger.link.call("SET", "redbeat::lock", "a scheduler with older code")
+    office.ledger.connection.call("SET", "redbeat::lock", "a scheduler with older code")
     office.write("beat/jobs.toml", HOURLY)
-    assert jobs.overview(office, only="job")[0].notes == [jobs.NOT_LOADED]
+    assert overview.overview(office, only="job")[0].notes == [overview.NOT_LOADED]
+
+
+@pytest.mark.parametrize("ahead", ["2027-01-04T13:10Z", "2027-02-04T13:10Z"])
+def test_a_clock_that_is_put_right_loses_no_slot(office, ahead):
+    office.publish(HOURLY, DAY + "09:55Z")
+    office.tick(DAY + "10:00Z")
+    office.tick(ahead)
+    office.restart()
+    office.kit.now = datetime.fromisoformat(DAY + "11:05Z")
+    now = office.kit.now.timestamp()
+    assert [office.clock.follow_clock(now) for _ in "12"] == [True, False]
+    office.tick(DAY + "12:00Z")
+    office.tick(DAY + "13:00Z")
+    records = office.ledger.history.runs(name="job")
+    found = {(x["id"][4:17], x["state"], x.get("slots", 1)) for x in records}
+    ran = {DAY + "10", DAY + "12", DAY + "13", ahead[:13]}
+    assert found == {(x, "succeeded", 1) for x in ran} | {(DAY + "11", "skipped", 1)}
+
+
+def test_a_delay_that_began_while_the_clock_was_ahead_begins_again(kit):
+    present = kit.now
+    fixed = flow("fixed", sleep(1)).apply_async(eta=present + timedelta(days=2))
+    kit.now = present + timedelta(days=1)
+    delayed = flow("delayed", sleep("1m")).delay()
+    kit.now = present
+    repairs.repair(kit.ledger.connection)
+    kit.advance("61s")
+    states = [kit.show(x.id, settle=False).state for x in (delayed, fixed)]
+    assert states == ["succeeded", "waiting"]

@@ -3,7 +3,7 @@
 import json
 
 from duly import flow, slot_time, step
-from duly.operations.history import samples
+from duly.jobs import samples
 
 JOB = '[job]\ncommand = "cat"\nharmless = true\nhydrate = { a = "first", b = "second" }\n'
 
@@ -30,7 +30,7 @@ def test_the_run_is_skipped_if_all_are_empty(office):
 def test_a_misspelt_step_is_refused_with_the_nearest_name(office):
     sources(1, 2)
     office.publish(JOB.replace("second", "secnod"))
-    [problem] = office.catalogue.problems
+    [problem] = office.registry.problems
     assert "line 4: job 'job': `hydrate` names 'secnod'" in problem
     assert "Did you mean 'second'?" in problem
 

@@ -5,10 +5,7 @@ from itertools import pairwise
 import pytest
 
 from duly import each, flow, step
-from duly.jobs.watchdog import Watchdog
-from duly.operations import inbox
-from duly.operations.history import runs
-from duly.policies.settings import Watchdog as WatchdogOptions
+from duly.operations import inbox, runs
 
 
 def test_a_command_has_its_shell_environment_folder_and_stdin(office, monkeypatch):
@@ -123,8 +120,8 @@ def test_a_manual_run_takes_the_same_path_as_a_scheduled_one(office):
     office.tick("2027-01-04T23:00Z")
     office.run("triage")
     manual, scheduled = office.ledger.history.runs("triage")
-    assert [manual[key] for key in ("graph", "gates", "job")] == [
-        scheduled[key] for key in ("graph", "gates", "job")
+    assert [manual[key] for key in ("graph", "semaphores", "job")] == [
+        scheduled[key] for key in ("graph", "semaphores", "job")
     ]
     assert len(office.slots("drafts")) == 2
 
@@ -158,18 +155,25 @@ def test_retry_tries_three_times_from_a_minute_then_alerts_once_until_it_recover
     assert (office.run("job").state, inbox.items(office.ledger)) == ("succeeded", [])
 
 
-def test_review_leaves_a_failure_to_a_person_whose_approval_retries_it(office):
-    office.publish("[job]\ncommand = 'test -e mended'\non_failure = 'review'")
-    retried, dismissed = office.run("job"), office.run("job")
-    assert [(item.kind, item.run) for item in inbox.items(office.ledger)].count(
-        ("review", retried.id)
-    ) == 1
+def test_review_is_one_item_and_approval_retries_the_latest_slot_and_each_other_run(office):
+    job = "[job]\ncron = '@hourly'\ncommand = 'test -e mended'\non_failure = 'review'"
+    office.publish(job, "2027-01-04T09:59Z")
+    by_hand, retried = office.run("job"), office.run("job")
+    for hour in (10, 11, 12):
+        office.tick(f"2027-01-04T{hour}:00Z")
+    assert office.kit.retry(retried).state == "failed"
+    [item] = inbox.items(office.ledger)
+    assert (item.kind, item.count, item.if_approved) == ("review", 5, "retry the latest 3 runs")
     (office.root / "mended").touch()
-    assert [office.kit.approve(retried).state, office.kit.reject(dismissed).state] == [
-        "succeeded",
-        "failed",
-    ]
+    assert [office.kit.approve(by_hand).state, office.kit.show(retried).state] == ["succeeded"] * 2
+    assert [state for at, state in office.slots("job") if at] == ["failed", "failed", "succeeded"]
     assert inbox.items(office.ledger) == []
+    (office.root / "mended").unlink()
+    office.run("job")
+    assert (office.kit.reject(office.run("job")).state, inbox.items(office.ledger)) == (
+        "failed",
+        [],
+    )
 
 
 def test_a_named_policy_comes_from_policies(office):
@@ -180,16 +184,6 @@ def test_a_named_policy_comes_from_policies(office):
     office.publish("[job]\ncommand = 'false'\non_failure = 'patient'")
     assert waits(office.run("job")) == [10, 30, 90]
     assert [item.kind for item in inbox.items(office.ledger)] == ["review"]
-
-
-def test_the_watchdog_marks_a_job_late_until_its_run_starts(office):
-    office.publish("[job]\ncron = '@hourly'\ncommand = 'true'", "2027-01-04T09:59Z")
-    watchdog, found = Watchdog(office.ledger), []
-    for time, work in (("10:00", False), ("10:04", False), ("10:06", False), ("10:07", True)):
-        office.tick(f"2027-01-04T{time}Z", work)
-        watchdog.tick(WatchdogOptions(), office.kit.now.timestamp())
-        found.append([item.question[:4] for item in inbox.items(office.ledger)])
-    assert found == [[], [], ["late"], []]
 
 
 def test_further_tries_do_not_run_a_childs_finished_steps_again(office):

@@ -1,6 +1,5 @@
 """Executors driven by hand, so that steps can be left queued or running at awkward moments."""
 
-import asyncio
 import random
 from datetime import timedelta
 
@@ -8,27 +7,28 @@ import pytest
 from celery import chain, group
 
 from duly import Skip, approval, branch, current_run, each, flow, sleep, step, wait_for
-from duly.celery.program import CeleryProgram
+from duly.celery.worker_app import CeleryWorkerApp
 from duly.ledger.work import ExecutorClient
-from duly.runtime.attempt import Attempt, ExecutorContext
+from duly.worker import execute
+from duly.worker.attempt import Attempt, ExecutorContext
 
 
 class Hand:
     """An executor that runs what it holds only when it is told to."""
 
     def __init__(self, kit, name, queues=("celery",)):
-        program = CeleryProgram(kit.engine, "test", list(queues))
+        program = CeleryWorkerApp(kit.engine, "test", list(queues))
         self.name, self.held = name, []
         self.client = ExecutorClient(
-            kit.ledger.link, kit.ledger.values, name, program.lanes(shared=False)
+            kit.ledger.connection, kit.ledger.values, name, program.ready_queues(shared=False)
         )
         self.client.register({"worker": name, "worker_pid": 0, "queues": queues})
         self._shift = ExecutorContext(program, kit.ledger, self.client)
 
-    def turn(self, room=1, **how):
+    def turn(self, capacity=1, **how):
         """Run and commit what it holds, then claim. Return whether it did either."""
-        commits = [Attempt(self._shift, claim).run(asyncio.run) for claim in self.held]
-        self.held = self.client.exchange(commits, room=room, **how)
+        commits = [execute.run(Attempt(self._shift, claim)) for claim in self.held]
+        self.held = self.client.exchange(commits, capacity=capacity, **how)
         return bool(commits or self.held)
 
 
@@ -46,15 +46,15 @@ def broken():
     return step(lambda *_: 1 / 0, name="broken")
 
 
-def test_entries_of_a_canvas_that_a_retry_has_replaced_wedge_no_lane(kit, fine):
+def test_entries_of_a_canvas_that_a_retry_has_replaced_wedge_no_ready_queue(kit, fine):
     plan = step(
         lambda: group([fine.s()] * 6) if current_run().attempt == 1 else sleep(1), name="plan"
     )
     run, hand = plan.delay(), Hand(kit, "a")
-    hand.turn(), hand.turn(room=0)
+    hand.turn(), hand.turn(capacity=0)
     kit.ledger.runs.cancel(run.id, "test")
     kit.ledger.runs.retry(run.id, ["plan"])
-    hand.turn(streak=False)
+    hand.turn(continues=False)
     other = fine.delay()
     while hand.turn():
         pass
@@ -68,10 +68,10 @@ def test_a_flows_lock_covers_its_child_until_that_has_stopped(kit, fine, broken)
     slow, quick = Hand(kit, "slow"), Hand(kit, "quick")
     slow.turn(), slow.turn()
     [inside] = slow.held
-    assert (inside.name, inside.guarded, bool(inside.run_token)) == ("child", True, True)
-    quick.turn(), quick.turn(room=0)
+    assert (inside.name, inside.exclusive, bool(inside.run_token)) == ("child", True, True)
+    quick.turn(), quick.turn(capacity=0)
     assert (state(kit, first), state(kit, second)) == ("failed", "waiting")
-    slow.turn(room=0)
+    slow.turn(capacity=0)
     assert state(kit, second) == "queued"
 
 
@@ -160,7 +160,7 @@ def test_every_run_ends_and_leaves_nothing_held_whatever_befalls_it(kit, seed):
 
     events = {
         lambda _: rng.choice(hands).turn(
-            rng.choice([0, 1, 3]), quick=rng.choice([None, "all"])
+            rng.choice([0, 1, 3]), batchable=rng.choice([None, "all"])
         ): 60,
         lambda _: ledger.runs.retry(rng.choice(runs), rng.choice([[], ["s0"], ["planner"]])): 15,
         lambda _: ledger.runs.cancel(rng.choice(list(ledger.history.runs()))["id"], "test"): 3,
@@ -175,6 +175,16 @@ def test_every_run_ends_and_leaves_nothing_held_whatever_befalls_it(kit, seed):
     while quiet < 7:
         quiet = 0 if [hand for hand in hands if hand.turn()] else quiet + 1
         tick()
-    kinds = {key.decode().split(":")[1] for key in ledger.link.call("KEYS", "duly:*")}
-    held = {"open", "gate", "line", "lane", "timers", "parked", "held", "cancelling", "inbox"}
+    kinds = {key.decode().split(":")[1] for key in ledger.connection.call("KEYS", "duly:*")}
+    held = {
+        "open",
+        "semaphore",
+        "waitlist",
+        "ready",
+        "timers",
+        "parked",
+        "claims",
+        "cancelling",
+        "inbox",
+    }
     assert kinds & held == set()

@@ -42,8 +42,10 @@ class Machine(RuleBasedStateMachine):
     def __init__(self, kit, chain):
         super().__init__()
         self.kit, self.ledger, self.chain = kit, kit.ledger, chain
-        self.ledger.link.call("CONFIG", "SET", "appendonly", "no")  # thousands of fsyncs take long
-        self.ledger.link.call("FLUSHDB")
+        self.ledger.connection.call(
+            "CONFIG", "SET", "appendonly", "no"
+        )  # thousands of fsyncs take long
+        self.ledger.connection.call("FLUSHDB")
         self.runs, self.clients, self.gone = {}, {}, set()
         self.claims, self.token, self.serial = [], 0, 0  # every claim so far, stale ones too
         for name in "abc":
@@ -53,9 +55,9 @@ class Machine(RuleBasedStateMachine):
 
     def spawn(self, name):
         self.serial += 1
-        lanes = [f"celery|{x}" for x in STEPS]
+        ready_queues = [f"celery|{x}" for x in STEPS]
         self.clients[name] = ExecutorClient(
-            self.ledger.link, self.ledger.values, f"{name}{self.serial}", lanes
+            self.ledger.connection, self.ledger.values, f"{name}{self.serial}", ready_queues
         )
         self.clients[name].register({})
 
@@ -95,7 +97,7 @@ class Machine(RuleBasedStateMachine):
         locked = any(run.at == 1 and run.holder for run in runs.values())
         ready = {x for x, run in runs.items() if not run.ending and not run.holder}
         ready -= {x for x in ready if runs[x].at == 1 and locked}
-        claims = client.exchange([], room=1)
+        claims = client.exchange([], capacity=1)
         assert bool(claims) == bool(ready)
         for claim in claims:
             run = runs[claim.run]
@@ -120,9 +122,9 @@ class Machine(RuleBasedStateMachine):
         """Report on a claim, which may have been reported on or superseded long ago."""
         self.serial += 1
         value, run = f"value {self.serial}", self.runs[claim.run]
-        commit = Commit(claim.run, claim.address, claim.attempt, outcome=outcome)
+        commit = Commit(claim, outcome=outcome)
         text = f'"{value}"' if outcome == "done" else '{"type": "E", "module": "m", "message": ""}'
-        commit.update(value=commit.pack(text.encode()), reason="it died", charged=True)
+        commit.report.update(value=commit.pack(text.encode()), reason="it died", charged=True)
         try:
             client.exchange([commit])
             assert client not in self.gone

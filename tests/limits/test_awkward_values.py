@@ -22,10 +22,10 @@ from duly import (
     step,
     wait_for,
 )
+from duly.celery.backend import result_of
 from duly.errors import DulyError
 from duly.ledger import repairs
-from duly.operations import inbox
-from duly.operations.history import runs
+from duly.operations import inbox, runs
 
 
 def nested(levels):
@@ -162,18 +162,18 @@ def with_edges(test):
 @given(value=AWKWARD)
 @with_edges
 def test_an_awkward_value_strands_no_run_and_can_be_shown(kit, use, value):
-    kit.ledger.link.call("FLUSHDB")
+    kit.ledger.connection.call("FLUSHDB")
     kit.now = datetime(2027, 3, 1, tzinfo=UTC)
     bystander = step(lambda: 7, name="bystander").delay()
     with suppress(DulyError):
         USES[use](kit, value)
     kit.advance("1h")
     assert kit.show(bystander.id, settle=False).output == 7
-    assert repairs.inspect(kit.ledger.link, 10) == ({}, True)
+    assert repairs.inspect(kit.ledger.connection, 10) == ({}, True)
     for record in kit.ledger.history.runs():
         run = runs.show(kit.ledger, record["id"])[0]
         assert json.loads(to_json(run))["id"] == run.id
         assert run.state not in ("running", "queued") and "LedgerFault" not in (run.error or "")
         if run.state == "failed":
             with pytest.raises(Exception):  # noqa: B017
-                kit.engine.result(run.id).get()
+                result_of(kit.engine, run.id).get()

@@ -8,13 +8,14 @@ from zoneinfo import ZoneInfo
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from duly.config import cron, durations, files
 from duly.errors import DefinitionError, InvalidValue, UsageError
+from duly.graph import semaphores
 from duly.importers import crontab
 from duly.importers.openclaw import jobs as openclaw
 from duly.jobs import toml_text
+from duly.jobs.policy import JobPolicy
 from duly.ledger import address
-from duly.policies import cron, durations, files, gates
-from duly.policies.jobs import JobPolicy
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -107,7 +108,7 @@ def test_every_line_of_a_crontab_becomes_a_job_or_has_a_reason(jobs, rest, syste
 @quick
 @given(
     st.dictionaries(
-        st.sampled_from(sorted(JobPolicy.model_fields)),
+        st.sampled_from(sorted(JobPolicy.with_plugins().model_fields)),
         VALUES | CRON | st.sampled_from(["1s", "UTC", "0001-01-01T00:00", "9999-12-31T23:59", "/"]),
         max_size=3,
     )
@@ -126,7 +127,7 @@ def test_a_job_s_options_give_a_job_that_can_be_listed_or_a_refusal(options):
 @example("{a.b:9999999999999}")
 def test_a_key_s_template_is_filled_or_refused(template):
     with suppress(InvalidValue):
-        assert len(gates.fill(template, {"a": {"b": 1, "0": [None]}})) < 10_000
+        assert len(semaphores.fill(template, {"a": {"b": 1, "0": [None]}})) < 10_000
 
 
 @quick

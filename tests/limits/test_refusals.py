@@ -6,8 +6,9 @@ import resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (900 * 2**20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 import workers
+from duly.jobs.current import job_registry
 from duly.errors import UsageError
-from duly.operations.history import runs
+from duly.operations import runs
 from duly.operations.deployment import Deployment
 from duly.testing.kit import Kit
 from flows.main import *
@@ -21,7 +22,7 @@ def nested(depth):
 def jobs(count):
     with open("beat/many.toml", "w") as file:
         file.writelines(f'[j{n}]\\ncommand = "true"\\n' for n in range(count))
-    return Deployment().catalogue.problems
+    return job_registry(Deployment()).problems
 
 with Kit(url=os.environ["DULY_REDIS_URL"]) as kit:
     for case in sys.argv[1:]:

@@ -28,7 +28,7 @@ TORN = {
 def mended(tmp_path, data):
     (folder := tmp_path / "appendonlydir").mkdir()
     (file := folder / "appendonly.aof.1.incr.aof").write_bytes(data)
-    aof.mend(folder)
+    aof.repair(folder)
     return file.read_bytes()
 
 

@@ -97,7 +97,7 @@ def test_a_step_that_floods_eats_memory_crashes_or_returns_too_much_fails_alone(
     for run, reason in zip(ids, reasons.values(), strict=True):
         assert reason in site.wait(run, "failed").error
 
-    assert site.ledger.link.call("MEMORY", "USAGE", f"duly:log:{ids[0]}") < 3 * 2**20
+    assert site.ledger.connection.call("MEMORY", "USAGE", f"duly:log:{ids[0]}") < 3 * 2**20
     ((pid, _, _),) = site.marks("bystander")
     if sys.platform == "linux":
         scores = [int(Path(f"/proc/{x}/oom_score_adj").read_text()) for x in (pid, "self")]
@@ -123,7 +123,7 @@ def test_corrupt_messages_and_modules_stop_neither_the_worker_nor_its_tasks(site
     corrupt = [b"\xff\xfe", b"{not json", b"[]", b"{}", b'{"properties": 1}', json.dumps(envelope)]
     corrupt += [json.dumps(envelope | change) for change in ({"body": "%"}, {"headers": 7})]
 
-    site.ledger.link.call("LPUSH", "celery", *corrupt)
+    site.ledger.connection.call("LPUSH", "celery", *corrupt)
 
     site.call("plain")
     until(lambda: site.marks("plain") or worker.poll() is not None)
@@ -147,12 +147,12 @@ def test_up_leaves_out_a_module_that_hangs_or_crashes_python_until_it_changes(si
     assert "flows/hang.py did not load: it took over 2 s" in said
 
 
-def test_a_damaged_entry_or_record_holds_up_no_other_step_of_its_lane(kit):
-    echo, link = step(lambda n: n, name="echo"), kit.ledger.link
+def test_a_damaged_entry_or_record_holds_up_no_other_step_of_its_ready_queue(kit):
+    echo, connection = step(lambda n: n, name="echo"), kit.ledger.connection
     before, damaged, after = (echo.delay(n) for n in range(3))
-    (lane,) = link.call("KEYS", "duly:lane:*")
-    link.call("ZADD", lane, 0, "rubbish")
-    link.call("HSET", f"duly:run:{damaged.id}", "step:0", "{not json")
+    (ready_queue,) = connection.call("KEYS", "duly:ready:*")
+    connection.call("ZADD", ready_queue, 0, "rubbish")
+    connection.call("HSET", f"duly:run:{damaged.id}", "step:0", "{not json")
 
     assert (before.get(), after.get()) == (0, 2)
 

@@ -4,12 +4,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from duly.jobs.catalogue import Catalogue
+from duly.ai.settings import KEY_NAMES
+from duly.config.workspace import Workspace
+from duly.jobs import scheduling
+from duly.jobs.current import job_registry
+from duly.jobs.registry import JobRegistry
 from duly.ledger import notices
 from duly.operations.deployment import Deployment
-from duly.operations.history import runs
-from duly.policies.models import KEY_NAMES
-from duly.workspace import Workspace
 from support.provider import Provider, policies
 
 
@@ -63,11 +64,11 @@ class Home:
 
     @property
     def problems(self):
-        return Catalogue.read(self.kit.engine).problems
+        return JobRegistry.read(self.kit.engine).problems
 
     def start(self, name="job", given=None):
         """Start a run, and let no time pass."""
-        run = runs.start(self.deployment, name, given)
+        run = scheduling.start(self.deployment, name, given)
         self.kit.advance(0)
         return self.kit.show(run, settle=False)
 
@@ -76,9 +77,9 @@ class Home:
 
     def fire(self, name="job"):
         """Run a job as the scheduler would for a slot that is now."""
-        launch = self.deployment.catalogue.launch(name)
-        launch.slot = int(self.kit.now.timestamp())
-        run = self.ledger.runs.submit(launch, f"{name}@{launch.slot}")
+        new_run = job_registry(self.deployment).prepare_run(name)
+        new_run.slot = int(self.kit.now.timestamp())
+        run = self.ledger.runs.submit(new_run, f"{name}@{new_run.slot}")
         self.kit.advance(0)
         return self.kit.show(run, settle=False)
 
@@ -89,7 +90,7 @@ class Home:
 
     def stored(self):
         """Return all that the ledger's server has been told."""
-        self.ledger.link.call("PING")
+        self.ledger.connection.call("PING")
         files = (self.root.parent / "redis").rglob("*.aof")
         return b"".join(path.read_bytes() for path in files).decode(errors="replace")
 

@@ -3,13 +3,14 @@ from datetime import UTC, datetime
 import pytest
 
 from duly import ask, each, flow, record_spend, step
-from duly.agents.rules import current_rules
+from duly.ai.settings import Price
 from duly.errors import DefinitionError
+from duly.graph.retries import RetryPolicy
+from duly.jobs.current import job_registry
 from duly.ledger import keys
-from duly.ledger.link import Link
+from duly.ledger.connection import Connection
 from duly.ledger.spend import Spend
-from duly.operations.upkeep.doctor import doctor
-from duly.policies.models import Price
+from duly.operations.checks import doctor
 from support.provider import Failure, Reply, calls
 
 FORTY_CENTS = '[prices."local/dear"]\ninput = 0\noutput = 400\n'  # for a thousand tokens
@@ -118,18 +119,18 @@ def test_a_call_whose_cost_is_hidden_stands_at_its_worst_and_a_refused_one_is_fr
 
 
 def test_a_request_that_is_sent_twice_is_booked_once(home, provider, monkeypatch):
-    once = Link.run
+    once = Connection.run
 
-    def twice(link, name, *rest):
-        if name in ("reserve", "settle", "charge"):
-            once(link, name, *rest)
-        return once(link, name, *rest)
+    def twice(connection, script, *rest):
+        if script.name in ("reserve", "settle", "charge"):
+            once(connection, script, *rest)
+        return once(connection, script, *rest)
 
     @step
     def buy(_: str) -> None:
         record_spend(1, "stamps")
 
-    monkeypatch.setattr(Link, "run", twice)
+    monkeypatch.setattr(Connection, "run", twice)
     run = home.kit.run(flow("both", ask("Go.", model="local/tiny") | buy.s()))
     assert run.cost_usd == home.ledger.spend.so_far("", home.kit.now.date())["week"].usd == 1.0002
 
@@ -180,11 +181,11 @@ def test_a_jobs_budget_leaves_standing_those_caps_of_its_flow_that_it_does_not_s
 
 
 def test_an_open_reservation_of_a_deleted_run_keeps_nobody_waiting(home, dear, monkeypatch):
-    monkeypatch.setattr("duly.agents.calls._LOOKS", ())
+    monkeypatch.setattr("duly.ai.calls._BUSY_RETRY", RetryPolicy(0, max_retries=0))
     home.job("max_tokens = 1000\nbudget = { month = 0.45 }", "local/dear")
     with monkeypatch.context() as patch:
         patch.setattr(Spend, "settle", lambda *_, **__: None)
-        home.ledger.link.call("DEL", keys.RUN + home.run().id)
+        home.ledger.connection.call("DEL", keys.RUN + home.run().id)
     assert "With $0.40 spent" in (home.start().error or "")
 
 
@@ -214,8 +215,7 @@ def test_openrouter_is_held_to_the_price_that_was_reserved_for_an_unlisted_model
 )
 def test_after_a_typo_a_published_job_goes_on_under_its_last_good_caps(home, dear, file, typo):
     home.job("budget = { run = 0.01 }", "local/dear")
-    published = home.deployment.catalogue.launch("job")
-    current_rules()
+    published = job_registry(home.deployment).prepare_run("job")
     home.write(file, typo)
     assert "$0.010 a run" in home.kit.show(home.ledger.runs.submit(published)).error
 

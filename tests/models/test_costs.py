@@ -8,10 +8,10 @@ import pytest
 from click.testing import CliRunner
 
 from duly import ask, current_run, each, flow, step
-from duly.cli import costs as command
+from duly.budgets import commands as command
+from duly.budgets import costs
 from duly.errors import UsageError
-from duly.operations.history import samples
-from duly.operations.upkeep import costs
+from duly.jobs import samples
 from support.provider import Reply
 
 DAILY = ("steady", "noisy", "jumpy", "doubled", "strayed", "growing", "gated", "unpriced")

@@ -1,8 +1,13 @@
+import threading
+
 import pytest
 
 from duly import ask, flow
+from duly.budgets.costs import costs
 from duly.ledger.work import ExecutorClient
-from duly.operations.upkeep.doctor import doctor
+from duly.operations import runs
+from duly.operations.checks import doctor
+from duly.operations.formatting import cost_text
 from support import free_port
 from support.provider import Failure, Reply, calls
 
@@ -119,7 +124,7 @@ def test_a_new_worker_has_the_waiting_runs_try_its_key(home, provider):
     waiting = home.start()
     assert [x.check for x in doctor(home.deployment) if "is paused" in x.message] == ["providers"]
     home.settings('[providers.local]\napi_key = "a-better-key"')
-    ExecutorClient(home.ledger.link, home.ledger.values, "new", []).register({})
+    ExecutorClient(home.ledger.connection, home.ledger.values, "new", []).register({})
     home.kit.advance("1s")
     assert home.kit.show(waiting, settle=False).state == "succeeded"
 
@@ -171,7 +176,7 @@ def test_a_server_that_is_not_there_costs_nothing_and_is_named(home):
     home.settings(f'[providers.gone]\nbase_url = "{url}"')
     home.job(model="gone/tiny")
     run = home.run()
-    assert url in run.error and (run.cost_usd, run.steps[0].attempts) == (0, 4)
+    assert url in run.error and run.cost_usd == 0
 
 
 def test_a_reply_that_was_cut_off_is_not_bought_again_from_a_fallback(home, provider):
@@ -206,3 +211,43 @@ def test_a_reply_that_cannot_be_read_is_retried_and_stands_at_its_worst_case(hom
     home.job()
     run = home.run()
     assert (run.output, run.steps[0].attempts) == ("Done.", 2) and run.cost_usd > 8192 * 2e-6
+
+
+def test_an_outage_is_waited_out_for_as_long_as_the_timeout_and_no_longer(home, provider):
+    provider.answer = lambda request: Failure(500, {"message": "Oops"})
+    home.job('timeout = "10m"')
+    run = home.start()
+    for _ in range(2):  # `duly retry` gives it the whole time again
+        home.kit.advance("599s")
+        assert home.kit.show(run, settle=False).state == "waiting"
+        home.kit.advance("2s")
+        assert "Oops" in home.kit.show(run, settle=False).error
+        runs.retry(home.ledger, runs.find(home.ledger, run.id), None)
+    home.kit.advance("5m")
+    provider.answer = lambda request: Reply()
+    assert home.kit.show(run).state == "succeeded"
+
+
+def test_an_ask_keeps_to_its_own_max_retries(home, provider):
+    provider.answer = lambda request: Failure(500, {"message": "Oops"})
+    run = home.kit.run(flow("once", ask("Go.", model="local/tiny", max_retries=1)))
+    assert (run.state, len(provider.requests)) == ("failed", 2)
+
+
+def test_a_hung_model_gives_way_to_its_fallback_once_and_its_cost_is_not_known(home, provider):
+    over = threading.Event()
+
+    def answer(request):
+        if request.body["model"] == "tiny":
+            over.wait()
+        return Reply() if request.turn else calls("read", path=".")
+
+    provider.answer = answer
+    home.job(f'fallbacks = ["{OPENAI}"]\ntools = ["read"]\ntimeout = "4s"')
+    run = home.run()
+    over.set()
+    assert run.output == "Done."
+    assert [x.body["model"] for x in provider.requests] == ["tiny", *["gpt-4o-mini"] * 2]
+    report = costs(home.deployment)
+    assert 0 < run.known_usd == report.known_usd < report.unconfirmed_usd < report.cost_usd
+    assert cost_text(report.cost_usd, report.known_usd).startswith("up to $")

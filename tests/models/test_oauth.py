@@ -4,9 +4,9 @@ from urllib.parse import parse_qs
 
 import pytest
 
-from duly import flow, oauth_token, refresh_tokens, step
-from duly.agents.oauth import TokenRefused
-from duly.ledger.tokens import Tokens
+from duly import flow, oauth_token, refresh_tokens, secrets, step
+from duly.oauth.steps import TokenRefused
+from duly.oauth.tokens import Tokens
 from support.provider import Loopback
 
 
@@ -80,3 +80,20 @@ def test_a_revoked_token_raises_one_alert_until_someone_signs_in_again(home, iss
     monkeypatch.setenv("MAIL_REFRESH", "refresh-token-7")
     assert home.kit.run(flow("token-refresh", refresh_tokens.s())).output == ["mail"]
     assert home.alerts == []
+
+
+@pytest.mark.parametrize(("wait", "error"), [(0, None), ("2h", "the access token of mail")])
+def test_a_token_stored_by_reference_is_read_by_a_process_that_never_asked_for_it(
+    home, issuer, wait, error
+):
+    home.write("token", oauth_token("mail"))
+    home.jobs('[job]\nhydrate = "cat token"\ncommand = "test -e go && cmp - token"')
+    run = home.run()
+    assert run.state == "failed" and "access-token-1" not in home.stored()
+    home.kit.advance(wait)
+    oauth_token("mail")  # after two hours, this replaces it
+    secrets._learned.clear()
+    secrets._all_spellings.cache_clear()
+    home.write("go", "")
+    run = home.kit.retry(run)
+    assert error in run.error if error else run.state == "succeeded", run.error

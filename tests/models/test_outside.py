@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from duly.errors import UsageError
-from duly.operations.schedule import jobs, scheduling
+from duly.jobs import overview, scheduling
+from duly.jobs.current import job_registry
 
 PROGRAM = """\
 #!{python} -S
@@ -145,7 +146,7 @@ def test_openclaws_budget_is_checked_between_runs_and_the_list_says_so(home, age
     home.job(OPENCLAW + "budget = { day = 1 }", "acme/any")
     assert [home.run().state for _ in range(3)] == ["succeeded", "succeeded", "failed"]
     assert len(agent.calls) == 2
-    [view] = jobs.overview(home.deployment, "job")
+    [view] = overview.overview(home.deployment, "job")
     assert "between runs" in view.notes[0]
 
 
@@ -165,10 +166,10 @@ def test_a_fallback_of_an_outside_agent_waits_for_the_jobs_next_try(home, agent)
 def test_a_paused_job_with_a_tool_list_loads_and_never_runs_without_its_limit(home, agent):
     home.job('runner = "openclaw"\ntools = ["read"]\npaused = true', "acme/any")
     assert home.problems == []
-    assert "cannot be held to tools" in jobs.overview(home.deployment, "job")[0].notes[1]
+    assert "cannot be held to tools" in overview.overview(home.deployment, "job")[0].notes[1]
     assert "cannot be held to tools" in home.run().error and agent.calls == []
     with pytest.raises(UsageError, match="Nothing was resumed"):
-        scheduling.resume(home.deployment, [home.deployment.catalogue.get("job")])
+        scheduling.resume(home.deployment, [job_registry(home.deployment).get("job")])
 
 
 def test_an_agent_that_is_not_installed_costs_nothing_and_says_how(home, agent):
@@ -176,7 +177,7 @@ def test_an_agent_that_is_not_installed_costs_nothing_and_says_how(home, agent):
     home.job('runner = "claude"', "sonnet")
     run = home.run()
     assert "npm install" in run.error and run.cost_usd == 0
-    assert home.deployment.catalogue.launch("job").graph.chain[0].interrupted == "fail"
+    assert job_registry(home.deployment).prepare_run("job").graph.chain[0].interrupted == "fail"
 
 
 def test_claude_stopping_at_its_cap_raises_the_budgets_alert(home, agent):

@@ -7,7 +7,8 @@ from pydantic import AfterValidator, BaseModel
 
 from duly import ask, each, flow, step
 from duly.errors import DefinitionError
-from duly.operations.upkeep import doctor
+from duly.jobs.current import job_registry
+from duly.operations.checks import doctor
 from support.provider import Reply, calls
 
 
@@ -133,8 +134,8 @@ def test_editing_a_prompt_leaves_its_step_as_it_was():
 def test_a_tier_gives_its_model_and_time_limit(home, provider):
     home.settings('[tiers.data]\nmodel = "local/tiny"\ntimeout = "90s"')
     home.jobs('[job]\nprompt = "Go."')
-    assert home.deployment.catalogue.launch("job").graph.chain[0].time_limit == 90
-    assert home.deployment.catalogue.settings.tiers["data"].fallbacks == []
+    assert job_registry(home.deployment).prepare_run("job").graph.chain[0].time_limit == 90
+    assert job_registry(home.deployment).settings.tiers["data"].fallbacks == []
     assert home.run().state == "succeeded"
     assert provider.requests[0].body["model"] == "tiny"
 
@@ -180,15 +181,16 @@ def test_a_job_loads_with_no_key_and_its_run_names_the_variable(home, provider):
 
 def test_doctor_points_out_a_long_inline_prompt(home):
     home.jobs(f'[long]\nprompt = "{"word " * 400}"\n[short]\nprompt = "Go."')
-    [finding] = [x for x in doctor.doctor(home.deployment) if x.check == "prompts"]
+    [finding] = [x for x in doctor(home.deployment) if x.check == "prompts"]
     assert "'long'" in finding.message and "prompt_file" in finding.fix
 
 
 def test_listing_prompt_jobs_imports_no_model_library(home):
     home.job()
     code = (
-        "import sys, duly.app; from duly.operations.deployment import Deployment; "
-        "from duly import ask, oauth_token; ask('Go.'); Deployment().catalogue.launch('job'); "
+        "import sys, duly.celery.app; from duly.operations.deployment import Deployment; "
+        "from duly.jobs.current import job_registry; "
+        "from duly import ask, oauth_token; ask('Go.'); job_registry(Deployment()).prepare_run('job'); "
         "print({'pydantic_ai', 'genai_prices', 'openai', 'httpx2', 'authlib'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
@@ -196,11 +198,22 @@ def test_listing_prompt_jobs_imports_no_model_library(home):
 
 @pytest.mark.parametrize("model", ["local/tiny", "judgment", "data"])
 @pytest.mark.parametrize("tools", [[], ["read"]])
-def test_a_model_may_say_nothing(home, provider, model, tools):
-    provider.answer = lambda request: Reply("")
-    home.job(f"tools = {tools}", model)
-    run = home.run()
-    assert (run.error, run.output, len(provider.requests)) == (None, "", 1)
+def test_an_empty_reply_goes_to_the_fallback_and_is_never_a_success(home, provider, model, tools):
+    provider.script = [Reply(""), Reply("NO_REPLY"), Reply(" \n"), Reply("")]
+    home.job(f"tools = {tools}\nfallbacks = ['local/dear']", model)
+    assert home.run().output == "NO_REPLY"
+    assert "gave an empty reply" in home.run().error
+
+
+@pytest.mark.parametrize("trigger", ["hydrate = 'cat found'", "after = 'find'"])
+def test_no_model_is_asked_about_nothing(home, provider, trigger):
+    home.job(f"{trigger}\n[find]\ncommand = 'cat found'")
+    calls_made = []
+    for found in ("", "[]\n", " { }", "[]\n[]\n", "null\n", "[0]", "0"):
+        home.write("found", found)
+        assert home.run("find" if "after" in trigger else "job").state != "failed"
+        calls_made.append(len(provider.requests))
+    assert calls_made == [0, 0, 0, 0, 0, 1, 2]
 
 
 def test_a_reply_is_stored_without_secrets_and_otherwise_as_it_came(home, provider):

@@ -1,6 +1,6 @@
 import pytest
 
-from duly.policies.reasoning import without_reasoning
+from duly.jobs.reasoning import without_reasoning
 from support.provider import Reply
 
 ANSWER = "Two builds failed."

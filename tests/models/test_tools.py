@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from duly import ask, flow, secrets
-from duly.agents.tools import web
+from duly.ai.tools import web
 from support import provider as wire
 from support.provider import Failure, Loopback, Reply, calls
 

@@ -4,8 +4,7 @@ import os
 import signal
 import threading
 
-from duly.operations import inbox
-from duly.operations.history import runs
+from duly.operations import inbox, runs
 from support import alive, kill_family, until
 from support.provider import Reply, calls, policies
 

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from duly.operations.schedule import importing
-from duly.policies.jobs import JobPolicy
-from duly.workspace import Workspace
+from duly.config.workspace import Workspace
+from duly.importers import importing
+from duly.importers.originals import originals
+from duly.jobs.policy import JobPolicy
 
 
 class Home:
@@ -50,7 +51,7 @@ class Home:
             SimpleNamespace(name=name, policy=JobPolicy.parse(table))
             for name, table in self.tables.items()
         ]
-        return importing.originals(jobs)
+        return list(originals(jobs).values())
 
     def installed_crontab(self, script):
         """Stand in for the `crontab` program."""

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from duly.errors import UsageError
-from duly.policies.jobs import JobPolicy
+from duly.jobs.policy import JobPolicy
 
 ME = pwd.getpwuid(os.getuid()).pw_name
 CRONTAB = """\

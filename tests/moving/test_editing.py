@@ -96,3 +96,11 @@ def test_an_edit_that_would_break_the_file_leaves_it_alone(path, jobs):
     with pytest.raises(UsageError, match=r"jobs\.toml"):
         add_jobs(path, jobs)
     assert path.read_text() == FILE
+
+
+def test_a_job_that_is_written_with_dotted_keys_is_edited_too(path):
+    path.write_text('a.command = "true"  # one\na.paused = true\na.tz = "UTC"\nb.paused = true\n')
+    unset(path, ["a"], "paused")
+    assert path.read_text() == 'a.command = "true"  # one\na.tz = "UTC"\nb.paused = true\n'
+    remove_job(path, "a")
+    assert path.read_text() == "b.paused = true\n"

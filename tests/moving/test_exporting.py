@@ -6,8 +6,8 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from duly.importers import calls, crontab
-from duly.policies.schedules import Schedule
+from duly.config.schedules import Schedule
+from duly.importers import covering_cron, crontab
 from support import Site
 
 JOBS = """
@@ -89,7 +89,8 @@ def test_openclaw_gets_each_job_as_one_command_with_its_words_intact(home, odd_s
 )
 def test_the_hosts_times_miss_no_slot_of_a_year(clock, host, exact):
     schedule, now = Schedule(**clock), int(time.time())
-    nearest, within = calls.covering(schedule, ZoneInfo(host), now), (now + 366 * 86_400).__gt__
+    nearest = covering_cron.covering(schedule, ZoneInfo(host), now)
+    within = (now + 366 * 86_400).__gt__
     called = set(takewhile(within, Schedule(cron=nearest.cron, tz=host).slots(now)))
     due = set(takewhile(within, (slot + -slot % 60 for slot in schedule.slots(now))))
     assert due <= called

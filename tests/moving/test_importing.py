@@ -7,7 +7,7 @@ import pytest
 from dotenv import dotenv_values
 
 from duly.errors import UsageError
-from duly.runtime import commands
+from duly.worker import commands
 
 LINES = "0 6 * * * /srv/a\n0 7 * * * /srv/b\n"
 

@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
+from duly.config.durations import seconds
+from duly.config.snapshot import read_snapshot
 from duly.errors import UsageError
-from duly.policies.durations import seconds
-from duly.policies.settings import read_settings
 
 UUID = "3f1c0a52-9d0e-4c5b-8a77-1b2c3d4e5f60"
 
@@ -193,8 +193,10 @@ def test_a_chat_that_the_job_names_becomes_a_channel_through_openclaw(home):
     home.take(jobs, dry_run=True)
     assert not (home.root / "policies").exists()
     home.take(jobs[:1]), home.take(jobs)
-    ((name, channel),) = read_settings(home.deployment.workspace).channels.items()
-    assert ([x["deliver"] for x in home.tables.values()], channel.keeps_quiet) == ([name] * 2, True)
+    ((name, channel),) = read_snapshot(
+        home.deployment.workspace, None, None
+    ).settings.channels.items()
+    assert ([x["deliver"] for x in home.tables.values()], channel.quiet) == ([name] * 2, True)
 
     home.source('#!/bin/sh\nprintf "%s\\n" "$@"; exit 1', "bin/openclaw").chmod(0o755)
     text = "--json `id` 'x'"

@@ -3,8 +3,8 @@ from events.conftest import desk
 from jobs.conftest import office
 from models.conftest import home, provider
 
-from duly.jobs.retention import Retainer
-from duly.policies.retention import Retention
+from duly.config.settings import Retention
+from duly.ledger.retention import RetentionService
 
 __all__ = ["desk", "home", "office", "provider"]
 
@@ -13,13 +13,13 @@ __all__ = ["desk", "home", "office", "provider"]
 def retain(kit, tmp_path):
     """Give the kit's ledger an archive. Calling this archives all that is due, as beat would."""
     kit.ledger.archive.folder = tmp_path / "archive"
-    retainer = Retainer(kit.ledger)
+    service = RetentionService(kit.ledger)
 
     def retain(wait="8d", **policy):
         kit.advance(wait)
         count = None
         while count != (count := kit.ledger.history.counts()["runs"]):
-            while retainer.round(Retention(**policy)) < 0.1:
+            while service.run_once(Retention(**policy)) < 0.1:
                 pass
         return count
 

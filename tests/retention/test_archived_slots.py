@@ -1,8 +1,8 @@
 from datetime import datetime
 
 from duly import flow, step
+from duly.jobs import overview, scheduling
 from duly.operations import inbox
-from duly.operations.schedule import jobs, scheduling
 
 HOURLY = """
 [hourly]
@@ -31,15 +31,15 @@ def test_why_and_list_account_for_archived_slots(office, retain):
     office.tick("2027-03-01T01:00Z")
     office.tick("2027-03-01T03:00Z")
     office.publish("[hourly]\nflow = 'work'")
-    before = jobs.why(office, "hourly", 10)
+    before = overview.why(office, "hourly", 10)
 
     assert retain() == 0
 
-    assert jobs.why(office, "hourly", 10) == before
+    assert overview.why(office, "hourly", 10) == before
     assert [slot.state for slot in before] == ["succeeded", "missed", "succeeded"]
-    assert jobs.overview(office, "hourly")[0].last_run.id == before[0].run
-    link = office.ledger.link
-    assert all(link.call("TTL", key) > 0 for key in link.call("KEYS", "duly:graph:*"))
+    assert overview.overview(office, "hourly")[0].last_run.id == before[0].run
+    connection = office.ledger.connection
+    assert all(connection.call("TTL", key) > 0 for key in connection.call("KEYS", "duly:graph:*"))
 
 
 def test_a_backfill_runs_only_the_archived_slots_that_were_passed_over(office, retain):
@@ -53,7 +53,7 @@ def test_a_backfill_runs_only_the_archived_slots_that_were_passed_over(office, r
 
     office.kit.settle()
     assert len(calls) == 8 * 24
-    recorded = [slot for slot in jobs.why(office, "hourly", 1000) if slot.run]
+    recorded = [slot for slot in overview.why(office, "hourly", 1000) if slot.run]
     assert sum(slot.slots for slot in recorded) == 8 * 24
     assert {slot.state for slot in recorded} == {"succeeded"}
 
@@ -78,8 +78,8 @@ def test_a_published_job_keeps_its_graphs_when_all_its_runs_have_gone(office, re
     office.publish(HOURLY + "[next]\nafter = 'hourly'\nflow = 'work'", at="2027-03-01T00:30Z")
     office.tick("2027-03-01T01:00Z")
     assert retain() == 0
-    link = office.ledger.link
-    assert {link.call("TTL", key) for key in link.call("KEYS", "duly:graph:*")} == {-1}
+    connection = office.ledger.connection
+    assert {connection.call("TTL", key) for key in connection.call("KEYS", "duly:graph:*")} == {-1}
 
 
 def test_a_follower_under_review_keeps_the_run_whose_output_it_reads(office, retain):
@@ -115,12 +115,12 @@ def test_retrying_an_archived_run_does_not_start_its_follower_again(office, reta
 def test_the_follower_of_an_earlier_run_with_the_same_id_is_not_taken_for_its_own(office, retain):
     worker(calls := [])
     office.publish("[a]\ncommand = 'test ! -e bad && echo hi'\n[b]\nafter = 'a'\nflow = 'work'")
-    launch = office.catalogue.jobs["a"].launch(office.kit.engine)
-    office.ledger.runs.submit(launch, "nightly")
+    new_run = office.registry.jobs["a"].prepare_run(office.kit.engine)
+    office.ledger.runs.submit(new_run, "nightly")
     assert retain("31d") == 0
-    office.ledger.link.call("DEL", "duly:id:nightly")  # keys expire by the real clock
+    office.ledger.connection.call("DEL", "duly:id:nightly")  # keys expire by the real clock
     (office.root / "bad").touch()
-    run = office.kit.show(office.ledger.runs.submit(launch, "nightly"))
+    run = office.kit.show(office.ledger.runs.submit(new_run, "nightly"))
     (office.root / "bad").unlink()
 
     assert (run.state, office.kit.retry(run).state, len(calls)) == ("failed", "succeeded", 2)

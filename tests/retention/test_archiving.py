@@ -6,15 +6,18 @@ import pytest
 from celery import group
 
 from duly import approval, current_run, each, flow, step
+from duly.celery.backend import result_of
 from duly.errors import Conflict, NotFound
 from duly.ledger import archiving
-from duly.operations.history import runs
+from duly.operations import runs
 
 
 def lasting(kit):
     """Return the keys that would stay for ever."""
-    link = kit.ledger.link
-    return {key.decode() for key in link.call("KEYS", "*") if link.call("PTTL", key) == -1}
+    connection = kit.ledger.connection
+    return {
+        key.decode() for key in connection.call("KEYS", "*") if connection.call("PTTL", key) == -1
+    }
 
 
 def everything(kit, run):
@@ -69,11 +72,11 @@ def test_an_archived_run_reads_as_it_did_and_leaves_no_key_behind(kit, retain, e
         "duly:limits",
         "duly:feed:journal",
     }
-    for key in kit.ledger.link.call("KEYS", "duly:graph:*"):  # as a minute later
-        kit.ledger.link.call("DEL", key)
+    for key in kit.ledger.connection.call("KEYS", "duly:graph:*"):  # as a minute later
+        kit.ledger.connection.call("DEL", key)
     assert [everything(kit, run) for run in ids] == before
     assert kit.show(ids[0][:8]).archived
-    assert kit.engine.result(ids[0]).get() == given
+    assert result_of(kit.engine, ids[0]).get() == given
     assert {run.id for run in runs.recent(kit.ledger, runs.Filter(), 10, full=True)} == set(listed)
     failed = runs.recent(kit.ledger, runs.Filter(state="failed"), 10, full=False)
     assert [run.id for run in failed] == [ids[1]]
@@ -126,20 +129,20 @@ def test_a_callers_id_stays_one_run_for_its_window_on_any_host(kit, retain, echo
         other.apply_async([given], task_id="order-1")
 
     kit.settle()
-    link = kit.ledger.link
+    connection = kit.ledger.connection
     assert len(calls) == 2
-    assert link.call("KEYS", "duly:run:*") == []
-    assert link.call("KEYS", "duly:id:*") == [b"duly:id:order-1"]
-    assert link.call("TTL", "duly:id:order-1") == pytest.approx(22 * 86_400, abs=100)
+    assert connection.call("KEYS", "duly:run:*") == []
+    assert connection.call("KEYS", "duly:id:*") == [b"duly:id:order-1"]
+    assert connection.call("TTL", "duly:id:order-1") == pytest.approx(22 * 86_400, abs=100)
     kit.ledger.archive.folder = folder
-    assert kit.engine.result("order-1").get() == given
+    assert result_of(kit.engine, "order-1").get() == given
 
 
 def test_past_its_window_an_id_is_free(kit, retain, echo):
     echo.apply_async([1], task_id="order-1").get()
     retain(ids="1d")
-    assert 0 < kit.ledger.link.call("TTL", "duly:id:order-1") <= 600
-    kit.ledger.link.call("DEL", "duly:id:order-1")  # keys expire by the real clock
+    assert 0 < kit.ledger.connection.call("TTL", "duly:id:order-1") <= 600
+    kit.ledger.connection.call("DEL", "duly:id:order-1")  # keys expire by the real clock
     assert echo.apply_async([2], task_id="order-1").get() == 2
     retain(ids="1d")
     assert kit.show("order-1").output == 2
@@ -160,8 +163,8 @@ def test_a_retry_brings_a_run_back_with_its_children_and_repeats_no_step(kit, re
 
     run = kit.run(flow("outer", flow("first", echo.s()).s() | canvas.s()), "x" * 5000)
     assert (run.state, retain()) == ("failed", 0)
-    for key in kit.ledger.link.call("KEYS", "duly:graph:*"):
-        kit.ledger.link.call("DEL", key)
+    for key in kit.ledger.connection.call("KEYS", "duly:graph:*"):
+        kit.ledger.connection.call("DEL", key)
 
     again = kit.retry(run)
 
@@ -218,7 +221,7 @@ def test_a_run_with_very_many_canvases_lets_go_of_them_all(kit, retain, monkeypa
 
 def test_a_damaged_record_stays_and_stops_nothing_else(kit, retain, echo, caplog):
     bad, good = kit.run(echo, 1), kit.run(echo, 2)
-    kit.ledger.link.call("HSET", f"duly:run:{bad.id}", "run", "{not json")
+    kit.ledger.connection.call("HSET", f"duly:run:{bad.id}", "run", "{not json")
     assert retain() == 1
     assert kit.show(good).archived
     assert caplog.text.count(f"Run {bad.id} is damaged") == 1
@@ -244,7 +247,7 @@ def test_a_host_without_the_archive_says_so(kit, retain, echo):
 
 def test_damage_deep_in_a_large_run_stops_nothing_else(kit, retain, echo, caplog):
     bad, good = kit.run(echo, "x" * 2**21), kit.run(echo, 2)
-    kit.ledger.link.call("HSET", f"duly:run:{bad.id}", "frame:1/", "{not json")
+    kit.ledger.connection.call("HSET", f"duly:run:{bad.id}", "frame:1/", "{not json")
     assert retain() == 1
     assert kit.show(good).archived
     assert caplog.text.count(f"Run {bad.id} is damaged") == 1

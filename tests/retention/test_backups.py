@@ -6,15 +6,15 @@ from urllib.parse import quote
 import pytest
 
 from duly import current_run, flow, sleep, step
+from duly.backups import backup, snapshots
+from duly.backups import restore as restoring
+from duly.backups.checks import check_restore
+from duly.config.workspace import Workspace
 from duly.errors import DulyError, UsageError
-from duly.ledger import Ledger, Link, snapshots
-from duly.operations import inbox
-from duly.operations.history import runs
-from duly.operations.processes import status
-from duly.operations.schedule import jobs
-from duly.operations.upkeep import backups, doctor, restoring
-from duly.server import PrivateServer
-from duly.workspace import Workspace
+from duly.jobs import overview, scheduling
+from duly.ledger import Connection, Ledger
+from duly.operations import inbox, status
+from duly.server.private import PrivateServer
 from hosts.servers import PASSWORD, SENTINEL_PASSWORD, Farm, certify
 from support import Site, until
 from support.provider import policies
@@ -25,7 +25,7 @@ def restore(office, retain, tmp_path):
     """Back up now. Calling what that returns stops the kit's worker, and restores."""
 
     def back_up():
-        file = tmp_path / backups.backup(office, tmp_path).file
+        file = tmp_path / backup.backup(office, tmp_path).file
 
         def restore(file=file, replace=True):
             office.kit.now = office.kit.now.fromtimestamp(
@@ -57,7 +57,7 @@ def test_a_cap_holds_across_a_restore(site, provider, ledger_is_lost):
     site.duly("backup", "morning.tar")
     site.duly("run", "buy", "--follow")
     if ledger_is_lost:
-        site.ledger.link.call("FLUSHDB")
+        site.ledger.connection.call("FLUSHDB")
     else:
         shutil.rmtree(site.root / ".duly/spend")
     site.duly("approve", site.json("restore", "morning.tar", "--replace")["item"])
@@ -112,16 +112,16 @@ def test_a_restore_keeps_other_keys_expiries_and_the_archive_s_later_runs(office
     kit, echo = office.kit, step(lambda n: n, name="echo")
     echo.apply_async([1], task_id="first").get()
     retain()
-    kit.ledger.link.call("SET", "theirs", "then")
+    kit.ledger.connection.call("SET", "theirs", "then")
     back = restore()
     later = kit.run(echo, 2)
     retain()
-    kit.ledger.link.call("SET", "theirs", "now")
+    kit.ledger.connection.call("SET", "theirs", "now")
 
     back()
 
-    assert kit.ledger.link.call("GET", "theirs") == b"now"
-    assert kit.ledger.link.call("TTL", "duly:id:first") > 20 * 86_400
+    assert kit.ledger.connection.call("GET", "theirs") == b"now"
+    assert kit.ledger.connection.call("TTL", "duly:id:first") > 20 * 86_400
     assert (kit.show("first").output, kit.show(later).output) == (1, 2)
     assert len(list(kit.ledger.archive.folder.glob("*.gz"))) == 2
 
@@ -134,7 +134,7 @@ def test_what_would_lose_data_or_is_no_backup_is_refused_with_nothing_changed(
     data, bad = back.file.read_bytes(), tmp_path / "bad.tar"
     assert back.file.stat().st_mode & 0o077 == 0
     with pytest.raises(UsageError, match="exists"):
-        backups.backup(office, back.file)
+        backup.backup(office, back.file)
     with pytest.raises(DulyError, match="Stop them"):
         restoring.restore(office, back.file, replace=True)
     with pytest.raises(UsageError, match="--replace"):
@@ -144,7 +144,7 @@ def test_what_would_lose_data_or_is_no_backup_is_refused_with_nothing_changed(
         (b"not a tar", "not a whole backup"),
         (data[:middle], "not a whole backup"),
         (data[:middle] + b"D" + data[middle + 1 :], "cannot read the backup"),
-        (data.replace(b'{"format": 1', b'{"format": 9'), "Upgrade duly"),
+        (data.replace(b'{"format": 2', b'{"format": 9'), "Upgrade duly"),
         (
             data.replace(b'"archive": {}, "database": 0', b'"archive":{"../x":1},"a":  0'),
             "not a whole",
@@ -163,7 +163,7 @@ def test_a_job_that_follows_a_restored_run_is_held_with_it(office, restore):
     flow("nap", step(lambda: 1, name="one").s() | sleep("1h"))
     flow("act", step(lambda *_: done.append(1), name="acting").s())
     office.publish("[a]\nflow = 'nap'\nreport = false\n[b]\nafter = 'a'\nflow = 'act'")
-    runs.start(office, "a", None)
+    scheduling.start(office, "a", None)
     office.kit.advance("1m")
     back = restore()
     assert done == []
@@ -182,13 +182,13 @@ def test_a_job_that_follows_a_restored_run_is_held_with_it(office, restore):
 def test_a_server_that_would_refuse_the_data_loses_none_of_its_own(office, restore, server):
     back = restore()
     run = office.kit.run(step(lambda: 1, name="one"))
-    office.ledger.link.call("ACL", "SETUSER", "default", "-restore")
+    office.ledger.connection.call("ACL", "SETUSER", "default", "-restore")
     try:
         with pytest.raises(DulyError, match="Nothing was changed"):
             back()
     finally:
-        office.ledger.link.call("ACL", "SETUSER", "default", "+restore")
-    assert Ledger(Link(server.url)).runs.get(run.id)["state"] == "succeeded"
+        office.ledger.connection.call("ACL", "SETUSER", "default", "+restore")
+    assert Ledger(Connection(server.url)).runs.get(run.id)["state"] == "succeeded"
 
 
 def test_reports_that_are_missing_come_back_and_newer_ones_stay(office, restore):
@@ -214,10 +214,12 @@ def test_a_ledger_behind_sentinels_and_tls_is_backed_up_and_restored(office, tmp
         auth = f'sentinel auth-pass main "{PASSWORD}"'
         port = farm.node(watch, auth, tls=tls, password=SENTINEL_PASSWORD, sentinel=True).port
         options = f"ssl_ca_certs={tls[0]}&sentinel_password={quote(SENTINEL_PASSWORD)}"
-        ledger = Ledger(Link(f"rediss+sentinel://{farm.login}127.0.0.1:{port}/main/3?{options}"))
+        ledger = Ledger(
+            Connection(f"rediss+sentinel://{farm.login}127.0.0.1:{port}/main/3?{options}")
+        )
         there = SimpleNamespace(ledger=ledger, workspace=office.workspace)
         ledger.jobs.set_paused(["kept"], True)
-        file = tmp_path / backups.backup(there, tmp_path).file
+        file = tmp_path / backup.backup(there, tmp_path).file
         ledger.jobs.set_paused(["later"], True)
 
         restoring.restore(there, file)
@@ -235,9 +237,9 @@ def test_an_interrupted_restore_is_refused_by_all_until_it_is_run_again(
         patch.setattr(snapshots, "_copy", lambda *_: 1 / 0)
         back()
     with pytest.raises(UsageError, match="run `duly restore` again"):
-        Link(server.url).call("PING")
+        Connection(server.url).call("PING")
     back(replace=False)
-    assert Ledger(Link(server.url)).runs.get(run.id)["state"] == "succeeded"
+    assert Ledger(Connection(server.url)).runs.get(run.id)["state"] == "succeeded"
 
 
 def test_a_live_deployment_moves_to_a_new_workspace_with_its_private_server(site, tmp_path):
@@ -272,7 +274,7 @@ def test_a_live_deployment_moves_to_a_new_workspace_with_its_private_server(site
         new.up("--port", 0)
         assert "saw old" in new.duly("logs", old).stdout
         assert new.celery("result", old).stdout == "old\n"
-        new.ledger = Ledger(Link(PrivateServer(Workspace(new.root)).url))
+        new.ledger = Ledger(Connection(PrivateServer(Workspace(new.root)).url))
         until(lambda: "held since" in (new.show(running).reason or ""))
         new.duly("approve", item)
         assert new.wait(running).output == "TEXT"
@@ -286,10 +288,10 @@ def test_every_account_of_the_schedules_says_that_a_restore_holds_them(office, r
     item = restore()().item
     office.tick("2027-03-01T01:05Z")
     said = [
-        *jobs.overview(office, "tick")[0].notes,
-        jobs.why(office, "tick", 1)[0].why,
+        str(overview.overview(office, "tick")[0].trouble),
+        overview.why(office, "tick", 1)[0].why,
         status.status(office.ledger).hold,
-        *(f"{x.message} {x.fix}" for x in doctor._restore(office)),
+        *(f"{x.message} {x.fix}" for x in check_restore(office)),
     ]
     assert ["restore" in x and f"duly approve {item}" in x for x in said] == [True] * 4
 
@@ -298,5 +300,5 @@ def test_every_account_of_the_schedules_says_that_a_restore_holds_them(office, r
 def test_a_backup_makes_the_folder_that_it_is_given(office, retain, tmp_path, name):
     for hour in (1, 2):
         office.tick(f"2027-03-01T0{hour}:00Z")
-        backups.backup(office, f"{tmp_path}/{name}")
+        backup.backup(office, f"{tmp_path}/{name}")
     assert len(list((tmp_path / name).glob("duly-*.tar"))) == 2

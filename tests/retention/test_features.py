@@ -6,15 +6,16 @@ from datetime import timedelta
 import pytest
 
 from duly.archive import Archive
+from duly.budgets import costs
 from duly.errors import NotFound
-from duly.operations import events, inbox
-from duly.operations.history import reports
-from duly.operations.upkeep import costs
+from duly.hooks import events
+from duly.jobs import reports
+from duly.operations import inbox
 
 # Each is one key, or one for each job, step or executor: none grows with the number of runs.
 BOUNDED = re.compile(
-    r"duly:(meta|leases|limits|counters|jobs|hooks|feed:journal|inbox|notices|alerts|troubles:.*"
-    r"|(executor|knows):test#0)|redbeat:(:schedule|hourly)"
+    r"duly:(meta|leases|limits|counters|jobs|definitions|hooks|feed:journal|inbox|notices|alerts|health(:.*)?"
+    r"|(executor|serves):test#0)|redbeat:(:schedule|hourly)"
 )
 JOBS = """
 [work]
@@ -42,20 +43,22 @@ def test_after_retention_only_bounded_keys_last_and_events_are_still_known(desk,
         desk.post({"n": number, "text": "x" * 3000}, id=f"e{number}")
     desk.tick((desk.kit.now + timedelta(hours=3)).isoformat())
     first = desk.runs()[0]
-    report, sent = reports.report(desk.ledger, first.id), (desk.root / "sent").read_text()
+    report, sent = reports.of(desk.ledger, first.id), (desk.root / "sent").read_text()
     waiting = inbox.items(desk.ledger)
 
     assert retain() == 0
 
-    link = desk.ledger.link
-    lasting = [key.decode() for key in link.call("KEYS", "*") if link.call("PTTL", key) == -1]
+    connection = desk.ledger.connection
+    lasting = [
+        key.decode() for key in connection.call("KEYS", "*") if connection.call("PTTL", key) == -1
+    ]
     (graph,) = [key for key in lasting if not BOUNDED.fullmatch(key)]
-    assert link.call("HGET", graph, "users") == b"1"  # the published job
+    assert connection.call("HGET", graph, "users") == b"1"  # the published job
     desk.post({"n": 0, "text": "x" * 3000}, id="e0")
     assert [run.archived for run in desk.runs()] == [True] * 3
     assert (desk.runs()[0].delivery, first.delivery.state) == (first.delivery, "delivered")
     assert desk.event("e0").runs[0].state == "succeeded"
-    assert reports.report(desk.ledger, first.id) == report
+    assert reports.of(desk.ledger, first.id) == report
     assert inbox.items(desk.ledger) == waiting
     assert (desk.root / "sent").read_text() == sent
 
@@ -96,8 +99,11 @@ def test_a_large_payload_leaves_redis_with_its_run_and_can_still_be_replayed(des
 
     assert retain() == 0
 
-    link = desk.ledger.link
-    assert sum(link.call("MEMORY", "USAGE", key) for key in link.call("KEYS", "*")) < 100_000
+    connection = desk.ledger.connection
+    assert (
+        sum(connection.call("MEMORY", "USAGE", key) for key in connection.call("KEYS", "*"))
+        < 100_000
+    )
     assert [desk.event(id).payload for id in "01"] == payloads
     events.replay(desk, "builds", "0")
     desk.kit.advance(60)

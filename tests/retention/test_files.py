@@ -17,7 +17,10 @@ NAME = "2027-03-01.jsonl.gz"
 def add(folder, *ids, ended=2):
     about = {"name": "n", "state": "succeeded", "created": 1, "ended": ended}
     with writing(folder) as writer:
-        members = [[{"id": run, **about, "fields": {"ended": str(ended)}}] for run in ids]
+        members = [
+            [{"id": run, **about, "fields": {"ended": str(ended), "run": '{"name":"n"}'}}]
+            for run in ids
+        ]
         writer.append(writer.file_for("2027-03-01"), members)
 
 
@@ -45,7 +48,7 @@ def test_a_lost_index_is_rebuilt_with_the_latest_copy_of_each_run(tmp_path):
     add(tmp_path, "7", ended=9)
     (tmp_path / "index.sqlite").unlink()
     assert found(tmp_path) == sorted(map(str, range(300)))
-    assert Archive(tmp_path).get("7").fields == {"ended": "9"}
+    assert Archive(tmp_path).get("7").fields["ended"] == "9"
 
 
 def test_damage_anywhere_is_never_cut_away_with_what_follows_it(tmp_path):
@@ -72,7 +75,7 @@ def test_deleting_a_file_drops_its_runs(tmp_path):
 def test_a_newer_or_damaged_index_is_refused_with_the_fix(tmp_path):
     add(tmp_path, "a")
     with sqlite3.connect(tmp_path / "index.sqlite") as index:
-        index.execute("PRAGMA user_version = 2")
+        index.execute("PRAGMA user_version = 3")
     index.close()
     with pytest.raises(UsageError, match="Upgrade duly"):
         found(tmp_path)

@@ -4,11 +4,11 @@ import os
 
 from duly import step
 from duly.archive import files, writer
-from duly.ledger import Link, archiving, keys
-from duly.operations.history import runs
-from duly.runtime import processes
-from duly.server import PrivateServer
-from duly.workspace import Workspace
+from duly.config.workspace import Workspace
+from duly.ledger import Connection, archiving, keys
+from duly.operations import runs
+from duly.server.private import PrivateServer
+from duly.worker import processes
 from support import alive, until
 
 ECHO = """
@@ -38,9 +38,10 @@ def test_a_process_that_dies_at_each_point_of_archiving_loses_no_run(kit, retain
     kit.advance("8d")
     for point in (
         (files, "write_member", tear),
-        (writer.Writer, "_record", die),
+        (writer.Writer, "_write_rows", die),
         (archiving.Archiver, "_trim", die),
     ):
+        assert hasattr(*point[:2])
         doomed = processes.fork(lambda point=point: (setattr(*point), retain(0)))
         assert os.waitstatus_to_exitcode(os.waitpid(doomed, 0)[1]) == 9
         assert kit.ledger.history.counts()["runs"] == 30
@@ -55,22 +56,22 @@ def test_a_process_that_dies_at_each_point_of_archiving_loses_no_run(kit, retain
 
 def test_the_private_server_comes_back_from_a_torn_final_write(tmp_path):
     server, data = PrivateServer(Workspace(tmp_path)), tmp_path / ".duly/data"
-    Link(server.url, prepare=server.ensure).call("SET", "kept", 1)
+    Connection(server.url, prepare=server.ensure).call("SET", "kept", 1)
     for tail in (b"*3\r\n$4\r\nHSET\r\n$9\r\nduly:m", b"*3\r\n$4\r\nHS" + bytes(70_000)):
         server.leave()
         until(lambda: not alive((data / "server.lock").read_text()))
         with max(data.glob("appendonlydir/*.incr.aof")).open("ab") as file:
             file.write(tail)
 
-        assert Link(server.url, prepare=server.ensure).call("GET", "kept") == b"1"
+        assert Connection(server.url, prepare=server.ensure).call("GET", "kept") == b"1"
     server.leave()
 
 
 def test_an_older_duly_refuses_a_newer_ledger_and_leaves_it_untouched(site):
     site.flows(ECHO)
     site.write("beat/jobs.toml", "[often]\nevery = '1s'\ncommand = 'true'")
-    link = site.ledger.link
-    link.call("HSET", keys.META, "format", keys.FORMAT + 1)
+    connection = site.ledger.connection
+    connection.call("HSET", keys.META, "format", keys.FORMAT + 1)
     changes = site.ledger.history.server()["rdb_changes_since_last_save"]
 
     started = [site.spawn("celery", "-A", "workers", x) for x in ("worker", "beat")]

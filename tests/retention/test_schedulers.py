@@ -6,12 +6,12 @@ import pytest
 
 from duly import each, flow, step
 from duly.archive import Archive
+from duly.backups import backup
+from duly.config.settings import Retention
+from duly.config.workspace import Workspace
 from duly.errors import DulyError
-from duly.jobs.retention import Retainer
 from duly.ledger import Ledger
-from duly.operations.upkeep import backups
-from duly.policies.retention import Retention
-from duly.workspace import Workspace
+from duly.ledger.retention import RetentionService
 
 
 @pytest.fixture
@@ -22,12 +22,12 @@ def echo(kit):
 @pytest.fixture
 def other(kit, tmp_path):
     """The ledger, as a scheduler with another disk has it."""
-    return Ledger(kit.ledger.link, Archive(tmp_path / "other"))
+    return Ledger(kit.ledger.connection, Archive(tmp_path / "other"))
 
 
 def moves(ledger, **policy):
     before = ledger.history.counts()["runs"]
-    Retainer(ledger).round(Retention(**policy))
+    RetentionService(ledger).run_once(Retention(**policy))
     return before - ledger.history.counts()["runs"]
 
 
@@ -41,7 +41,7 @@ def test_history_stays_on_one_disk_while_its_scheduler_lives(kit, retain, echo, 
 
     assert kit.show(run).output == "x" * 5000
     with pytest.raises(DulyError, match=f"archive is at .*:{kit.ledger.archive.folder}"):
-        backups.backup(SimpleNamespace(ledger=other, workspace=Workspace(tmp_path)), tmp_path)
+        backup.backup(SimpleNamespace(ledger=other, workspace=Workspace(tmp_path)), tmp_path)
 
 
 @pytest.mark.parametrize(("silence", "policy"), [("25h", {}), ("6m", {"memory": "1kB"})])
@@ -70,9 +70,9 @@ def test_a_scheduler_that_cannot_write_lets_another_take_over(kit, retain, echo,
 def test_a_run_that_another_deletes_as_it_is_read_leaves_no_partial_copy(
     kit, retain, echo, monkeypatch, items, commands, whole
 ):
-    run, link = kit.run(flow("all", each(echo.s())), [0] * items), kit.ledger.link
+    run, connection = kit.run(flow("all", each(echo.s())), [0] * items), kit.ledger.connection
     kit.advance("8d")
-    send, reads = link.send, []
+    send, reads = connection.send, []
 
     def one_by_one(batch):
         for command in batch:
@@ -82,8 +82,8 @@ def test_a_run_that_another_deletes_as_it_is_read_leaves_no_partial_copy(
                 if len(reads) == commands:
                     send([("DEL", f"duly:run:{run.id}", f"duly:log:{run.id}")])
 
-    fields = link.call("HLEN", f"duly:run:{run.id}")
-    monkeypatch.setattr(link, "send", lambda batch: list(one_by_one(batch)))
+    fields = connection.call("HLEN", f"duly:run:{run.id}")
+    monkeypatch.setattr(connection, "send", lambda batch: list(one_by_one(batch)))
     moves(kit.ledger)
 
     copy = kit.ledger.archive.get(run.id)

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from duly import secrets
-from duly.runtime.logs import LINE_LENGTH, Log
 from duly.secrets import references
+from duly.worker.logs import LINE_LENGTH, Log
 from support import until
 
 SECRET = {

@@ -8,8 +8,8 @@ import pytest
 from celery import group
 
 from duly import Skip, ask, current_capsule, flow, step
-from duly.operations.history import samples
-from duly.operations.upkeep import cleaning
+from duly.capsules import cleaning
+from duly.jobs import samples
 from support.provider import Reply, calls
 
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="it needs bubblewrap")
@@ -324,7 +324,7 @@ def test_clean_keeps_work_that_was_not_delivered_or_whose_run_is_unknown(home, c
     run = working(home, clone, "echo x | tee new", 'deliver = "out"')
     assert run.state == "failed"
     if forgotten:
-        home.kit.ledger.link.call("DEL", f"duly:run:{run.id}")
+        home.kit.ledger.connection.call("DEL", f"duly:run:{run.id}")
     (cleaned,) = clean(home)
     assert cleaned.removed and clone.git("show", f"{cleaned.branch}:new") == "x"
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from duly import flow, step
-from duly.stages import checks
+from duly.jobs import verify
 from support.provider import Reply
 
 
@@ -124,7 +124,7 @@ def test_a_file_left_by_an_earlier_run_does_not_pass(home, monkeypatch):
     home.write("out/report.md", "Yesterday's.")
     tomorrow = time.time() + 86_400
     home.kit.now = datetime.fromtimestamp(tomorrow, UTC)
-    monkeypatch.setattr(checks, "time", SimpleNamespace(time=lambda: tomorrow))
+    monkeypatch.setattr(verify, "time", SimpleNamespace(time=lambda: tomorrow))
     home.jobs('[job]\ncommand = "echo Saved"\nverify = { file = "out/report.md" }')
     assert "was last written before this run began" in home.run().error
 

@@ -2,7 +2,7 @@
 
 import re
 
-from duly.operations.history import runs
+from duly.operations import runs
 from support import alive, kill_family, until
 from support.provider import Reply, calls, policies
 
@@ -45,7 +45,7 @@ def test_stages_stay_with_their_capsule_and_a_retry_rebuilds_it_once_its_host_is
     site.duly("approve", run)
     error = site.wait(run, "failed").error
     assert "must run on first" in error and "for 1s" in error
-    assert not site.ledger.history.lanes()
+    assert not site.ledger.history.ready_queues()
 
     runs.retry(site.ledger, runs.find(site.ledger, run))
     runs.emit(site.ledger, "look")
@@ -151,7 +151,7 @@ def test_a_capsule_is_not_renewed_while_a_branch_of_the_failed_try_still_works_i
     run = site.duly("run", "job").stdout.strip()
     until(lambda: site.marks("slow"))
     site.release("fail")
-    until(lambda: site.ledger.runs.get(run).get("again"))
+    until(lambda: site.ledger.runs.get(run).get("rewinding"))
     assert site.show(run).steps[0].attempts == 1
     site.release("go")
     site.wait(run)

@@ -4,8 +4,8 @@ import os
 import pytest
 
 from duly import flow, step
-from duly.operations.history import reports, samples
-from duly.operations.history.runs import start
+from duly.jobs import reports, samples
+from duly.jobs.scheduling import start
 from support.provider import Reply
 
 
@@ -25,7 +25,7 @@ def test_output_is_reported_unasked_under_its_slot_in_the_jobs_zone(home, provid
         "## Top\nAll calm.\n\n---\nCost: $0.2000 · Model: local/tiny · Runtime: "
     )
     (home.root / files(home)[0]).unlink()
-    kept = reports.report(home.ledger, run.id)
+    kept = reports.of(home.ledger, run.id)
     assert (kept.text, kept.path) == (text, "reports/job/2027-02-03-2100.md")
 
 
@@ -42,7 +42,7 @@ def test_output_is_reported_unasked_under_its_slot_in_the_jobs_zone(home, provid
 )
 def test_a_run_with_nothing_to_report_leaves_not_even_a_folder(home, options):
     home.jobs(f"[job]\n{options}")
-    assert reports.report(home.ledger, home.run().id) is None
+    assert reports.of(home.ledger, home.run().id) is None
     assert not (home.root / "reports").exists()
 
 
@@ -79,7 +79,7 @@ def test_a_persons_file_or_link_at_the_path_is_left_alone(home, tmp_path):
     (home.root / "notes/b.md").symlink_to(outside)
     for name in "ab":
         home.jobs(f'[job]\ncommand = "echo news"\nreport = "notes/{name}.md"')
-        path = reports.report(home.ledger, home.run().id).path
+        path = reports.of(home.ledger, home.run().id).path
         assert path.startswith(f"notes/{name}-") and "news" in (home.root / path).read_text()
     assert outside.read_text() == (home.root / "notes/a.md").read_text() == "mine"
 
@@ -110,7 +110,7 @@ def test_a_report_that_cannot_be_written_fails_only_a_job_that_gave_its_path(hom
     )
     usual, own = home.run("usual"), home.run("own")
     assert usual.state == "succeeded" and "cannot be written" in usual.steps[-1].note
-    assert reports.report(home.ledger, usual.id).text.startswith("news")
+    assert reports.of(home.ledger, usual.id).text.startswith("news")
     assert own.state == "failed"
     (home.root / "reports").unlink()
     assert home.kit.retry(own).state == "succeeded"
@@ -137,7 +137,7 @@ def test_a_sample_or_a_shadow_run_writes_no_file_and_is_no_earlier_output(home, 
     home.jobs('[job]\ncommand = "echo news"\nharmless = true\nverify = { unique = true }')
     sample = home.kit.show(samples.start(home.deployment, "job", None, size))
     assert sample.state == "succeeded" and not files(home)
-    assert reports.report(home.ledger, sample.id).path is None
+    assert reports.of(home.ledger, sample.id).path is None
     assert home.run().state == "succeeded" and len(files(home)) == 1
 
 
@@ -145,7 +145,7 @@ def test_a_runs_id_stays_text_in_the_footer_and_out_of_the_path(home):
     home.jobs('[job]\ncommand = "echo news"')
     home.run()
     home.kit.show(run := start(home.deployment, "job", None, "../`<b>`"))
-    made = reports.report(home.ledger, run)
+    made = reports.of(home.ledger, run)
     assert made.path in files(home) and "Run: `../'<b>'` " in made.text
 
 

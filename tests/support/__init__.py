@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from duly.ledger import Ledger, Link
-from duly.operations.history import runs
-from duly.operations.processes import status
-from duly.server import find_program
+from duly.ledger import Connection, Ledger
+from duly.local.init import init
+from duly.operations import runs, status
+from duly.server.private import find_program
 
 # What every flow module of a test starts with. `mark` is a step's own record of having run.
 PRELUDE = """\
@@ -93,7 +93,7 @@ class Server:
         flags = f"--bind 127.0.0.1 --port {self.port} --appendonly yes --appendfsync always"
         command = [find_program(), *flags.split(), "--save", ""]
         self.process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.DEVNULL)
-        Link(self.url, prepare=lambda: None).call("PING")
+        Connection(self.url, prepare=lambda: None).call("PING")
 
     def kill(self):
         self.process.kill()
@@ -110,8 +110,8 @@ class Site:
         self.env["PYTHONUNBUFFERED"] = "1"
         if server:
             self.env["DULY_REDIS_URL"] = server.url
-            self.ledger = Ledger(Link(server.url))
-        self.duly("init")
+            self.ledger = Ledger(Connection(server.url))
+        init(self.root)  # in this process, since the command would cost each test half a second
         (self.root / "flows/example.py").unlink()
 
     def write(self, name, text):

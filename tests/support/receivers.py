@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 from aiosmtpd.controller import Controller
+from aiosmtpd.smtp import AuthResult
 
 from support import free_port
 
@@ -140,7 +141,17 @@ class MailServer:
     def __init__(self, *script):
         self.script, self.mails, port = list(script), [], free_port()
         self.url = f"mailto://127.0.0.1:{port}?from=duly@example.com&to=owner@example.com"
-        self._controller = Controller(self, "127.0.0.1", port, server_hostname="localhost")
+        self.login_reply = "535 No"
+        self._controller = Controller(
+            self,
+            "127.0.0.1",
+            port,
+            server_hostname="localhost",
+            auth_require_tls=False,
+            authenticator=lambda *_: AuthResult(
+                success=False, handled=False, message=self.login_reply
+            ),
+        )
         self._controller.ready_timeout = 30
         self._controller.start()
 

@@ -9,11 +9,12 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from sentry_sdk.envelope import Envelope
 
-from duly import telemetry
-from duly.jobs.catalogue import Catalogue
-from duly.jobs.clock import Clock
+from duly.config.workspace import Workspace
+from duly.jobs.publisher import Publisher
+from duly.jobs.registry import JobRegistry
+from duly.schedule.entries import Entries
+from duly.telemetry import app
 from duly.telemetry.relay import Relay
-from duly.workspace import Workspace
 from support.provider import Loopback
 
 
@@ -79,7 +80,7 @@ class Post:
         self.kit, self.root, self.ledger = kit, root, kit.ledger
         self.workspace = kit.engine.workspace = Workspace(root)
         redbeat = SimpleNamespace(key_prefix="redbeat:", schedule_key="redbeat::schedule")
-        self.clock, self.relays = Clock(kit.engine, redbeat), []
+        self.clock, self.relays = Entries(kit.engine.ledger, redbeat), []
         kit.now = datetime.fromisoformat("2027-02-03T04:00Z")
         self.write("policies/zone.toml", 'tz = "UTC"')
 
@@ -89,7 +90,7 @@ class Post:
 
     def publish(self, jobs):
         self.write("beat/jobs.toml", jobs)
-        self.clock.publish(Catalogue.read(self.kit.engine))
+        Publisher(self.kit.engine, self.clock).publish(JobRegistry.read(self.kit.engine))
 
     def tick(self, at):
         self.kit.now = datetime.fromisoformat(f"2027-02-03T{at}Z")
@@ -98,7 +99,7 @@ class Post:
         self.kit.advance(0)
 
     def watch(self):
-        self.relays = [Relay(self.ledger, x) for x in telemetry.reporters(self.kit.engine)]
+        self.relays = [Relay(self.ledger, x) for x in app.reporters(self.kit.engine)]
 
     def send(self):
         for relay in self.relays:

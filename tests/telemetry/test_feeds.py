@@ -1,10 +1,11 @@
 import pytest
 
-from duly import step, telemetry
-from duly.jobs import journal
-from duly.ledger import keys
+from duly import step
+from duly.ledger import keys, replies
 from duly.ledger.feeds import JOURNAL, Feed
-from duly.ledger.watchers import Watchers
+from duly.schedule import journal
+from duly.telemetry import app
+from duly.telemetry.subscribers import Subscribers
 
 
 @pytest.fixture
@@ -17,17 +18,17 @@ def broken():
 
 
 def test_nothing_is_kept_for_watchers_that_are_off_or_gone_for_a_day(post, broken):
-    assert list(telemetry.reporters(post.kit.engine)) == []
+    assert list(app.reporters(post.kit.engine)) == []
     post.kit.run(broken)
-    for watcher in ("metrics", "sentry", "traces"):
-        Watchers(post.ledger.link).keep_on(watcher)
+    for subscriber in ("metrics", "sentry", "traces"):
+        Subscribers(post.ledger.connection).keep_on(subscriber)
     post.kit.advance("25h")
     post.kit.run(broken)
-    kept = (keys.COUNTERS, keys.FEED + "sentry", keys.FEED + "traces")
-    assert post.ledger.link.call("EXISTS", *kept) == 0
-    Watchers(post.ledger.link).keep_on("sentry")
+    kept = ("duly:counters", keys.FEED + "sentry", keys.FEED + "traces")
+    assert post.ledger.connection.call("EXISTS", *kept) == 0
+    Subscribers(post.ledger.connection).keep_on("sentry")
     post.kit.run(broken)
-    assert post.ledger.link.call("EXISTS", *kept) == 1
+    assert post.ledger.connection.call("EXISTS", *kept) == 1
 
 
 def test_lines_that_cannot_be_written_stay_in_the_journal(post, broken):
@@ -42,10 +43,12 @@ def test_lines_that_cannot_be_written_stay_in_the_journal(post, broken):
 
 def test_one_reader_has_a_feed_at_a_time_and_one_that_died_has_lost_nothing(post, broken):
     runs, seen = [post.kit.run(broken).id for _ in range(3)], []
-    link, feed = post.ledger.link, Feed(post.ledger.link, JOURNAL)
-    link.run("feed", {"key": keys.FEED + JOURNAL, "holder": "dead", "lease": 60_000, "most": 2})
+    connection, feed = post.ledger.connection, Feed(post.ledger.connection, JOURNAL)
+    connection.run(
+        replies.FEED, {"key": keys.FEED + JOURNAL, "holder": "dead", "lease": 60_000, "most": 2}
+    )
     assert not feed.read(2, seen.extend)
-    link.call("PEXPIRE", f"{keys.FEED}{JOURNAL}:turn", 0)
+    connection.call("PEXPIRE", f"{keys.FEED}{JOURNAL}:turn", 0)
     while feed.read(2, seen.extend):
         pass
     assert [event["run"] for event in seen if event["event"] == "failed"] == runs
@@ -69,4 +72,4 @@ def test_a_setting_that_cannot_work_is_named_and_stops_no_worker(
 ):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert list(telemetry.reporters(post.kit.engine)) == [] and said in caplog.text
+    assert list(app.reporters(post.kit.engine)) == [] and said in caplog.text

@@ -8,16 +8,17 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
 from duly import flow, record_spend, sleep, step
-from duly.jobs.retention import Retainer
+from duly.config.settings import Retention
 from duly.ledger import keys
-from duly.policies.retention import Retention
-from duly.web import health, metrics
+from duly.ledger.retention import RetentionService
+from duly.telemetry import exporter
+from duly.web import health
 from duly.web.app import Site
 
 OPS = Path(__file__).parents[2] / "ops"
 
 
-def client(post, part=metrics, host="127.0.0.1"):
+def client(post, part=exporter, host="127.0.0.1"):
     return TestClient(part.build(Site(post, host, 8040)), "http://127.0.0.1:8040")
 
 
@@ -65,14 +66,20 @@ def test_runs_are_counted_from_zero_and_still_count_when_they_have_left_redis(po
     }
     assert {name: found[name] for name in expected} == expected
     post.ledger.archive.folder = post.root / "archive"
-    Retainer(post.ledger).round(Retention(after=0))
+    RetentionService(post.ledger).run_once(Retention(after=0))
     assert post.ledger.history.counts()["runs"] == 0
     found = scrape(post)
     assert {name: found[name] for name in expected} == expected
 
 
+def test_a_job_on_a_hook_is_counted_from_zero_without_loading_the_users_code(post):
+    assert "duly_runs_total work failed" not in scrape(post)
+    post.write("beat/jobs.toml", 'work = { on = "builds", flow = "not-loaded" }')
+    assert scrape(post)["duly_runs_total work failed"] == 0
+
+
 def test_a_full_server_can_be_scraped(post):
-    post.ledger.link.call("CONFIG", "SET", "maxmemory", 1)
+    post.ledger.connection.call("CONFIG", "SET", "maxmemory", 1)
     assert scrape(post)["duly_ledger_up"] == 1
 
 
@@ -82,7 +89,7 @@ def test_work_that_no_worker_can_take_is_shown_by_its_queue(post):
 
     render.delay()
     post.kit.advance(0)
-    post.ledger.link.call("DEL", keys.LEASES)
+    post.ledger.connection.call("DEL", keys.LEASES)
     render.delay(), render.delay()
     found = scrape(post)
     assert found["duly_steps_ready gpu"] == found["duly_steps_unserved gpu"] == 2

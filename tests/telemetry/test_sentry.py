@@ -1,8 +1,9 @@
 import pytest
 
 from duly import each, flow, sleep, step
-from duly.jobs.catalogue import Catalogue
-from duly.policies.schedules import Schedule
+from duly.ai.errors import ModelRefused
+from duly.config.schedules import Schedule
+from duly.jobs.registry import JobRegistry
 from duly.telemetry import monitors
 from duly.telemetry.relay import NotSent
 
@@ -74,9 +75,21 @@ def test_no_argument_local_source_line_or_secret_is_sent(post, receiver, monkeyp
     assert receiver.events[0]["exception"]["values"][0]["value"] == "[SHOP_TOKEN]"
 
 
+def test_the_message_of_an_error_that_a_plug_in_calls_private_is_not_sent(post, receiver):
+    @step
+    def refused() -> None:
+        raise ModelRefused("unseen-prompt")
+
+    assert "unseen-prompt" in post.kit.run(refused).error
+    post.send()
+    assert len(receiver.events) == 1 and b"unseen" not in receiver.raw
+
+
 def test_a_report_that_cannot_be_made_holds_up_no_other(post, receiver, flaky, caplog):
     runs = [post.kit.run(flaky).id for _ in range(3)]
-    post.ledger.link.call("XADD", "duly:feed:sentry", "*", "event", '{"at": 1e13, "step": "x"}')
+    post.ledger.connection.call(
+        "XADD", "duly:feed:sentry", "*", "event", '{"at": 1e13, "step": "x"}'
+    )
     runs.append(post.kit.run(flaky).id)
     post.send()
     assert {event["tags"]["run"] for event in receiver.events} == set(runs)
@@ -107,8 +120,8 @@ def test_only_the_latest_slot_checks_in_and_finding_no_work_is_no_error(post, re
         broken = { every = "1h", command = "exit 3", catch_up = "all" }
     """)
     post.tick("07:00")
-    launch = Catalogue.read(post.kit.engine).launch("idle")
-    post.ledger.runs.submit(launch, None)
+    new_run = JobRegistry.read(post.kit.engine).prepare_run("idle")
+    post.ledger.runs.submit(new_run, None)
     post.kit.advance(0)
     post.send()
     assert sorted((x["monitor_slug"], x["status"]) for x in receiver.check_ins) == [

@@ -81,7 +81,7 @@ def test_a_returned_canvas_is_in_the_trace_and_a_child_run_is_linked(post, recei
 
 
 def test_a_large_each_has_spans_for_its_first_items_and_its_failures(post, receiver, monkeypatch):
-    monkeypatch.setattr("duly.telemetry.spans.MOST_ITEMS", 3)
+    monkeypatch.setattr("duly.telemetry.spans.MAX_ITEMS", 3)
 
     @step(name="item")
     def item(number):

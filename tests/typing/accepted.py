@@ -25,6 +25,7 @@ from duly import (
     step,
     wait_for,
 )
+from duly.delivery.testing import DeliveryKit
 from duly.testing.kit import Kit
 
 
@@ -96,6 +97,7 @@ sums = flow("sums", chord([add.s(1, 2), daily.s()], page.s()) | group(page.s(), 
 flow("cases", branch(page.s(), {1: sums.s(), 2: sleep("1h")}, otherwise=add.s(1)), rerun=True)
 
 flow("fan", page.s() | group(page.s(), page.si(1)) | daily.s())
+flow("mixed", fetch.s() | group(score.s(), add.s(1)) | page.s())
 flow("late", sleep(1) | page.s() | chord([page.s()], page.s()) | group(page.s()) | page.s())
 
 assert_type(daily, Flow)
@@ -108,3 +110,8 @@ fetch.delay_on_commit("news")
 def test_with_the_kit(duly_kit: Kit) -> None:
     duly_kit.replace(fetch, lambda channel: [])
     assert_type(duly_kit.run(daily, "news").id, str)
+    duly_kit.really_sends = not duly_kit.sent and duly_kit.run(daily).delivery.state == "none"
+
+
+def test_with_typed_messages(duly_kit: DeliveryKit) -> None:
+    assert_type(duly_kit.sent[0].text, str)

@@ -119,8 +119,8 @@ def test_a_run_finishes_although_every_wake_up_is_dropped(site):
     signal_all(family(worker), signal.SIGSTOP)
     runs = [site.call("main") for _ in range(2)]
     kill_family(worker)
-    for key in site.ledger.link.call("KEYS", "duly:wakeup:*"):
-        site.ledger.link.call("DEL", key)
+    for key in site.ledger.connection.call("KEYS", "duly:wakeup:*"):
+        site.ledger.connection.call("DEL", key)
     site.worker()
     assert [site.wait(run).output for run in runs] == [3, 3]
     assert counts(site) == [2, 2, 2]

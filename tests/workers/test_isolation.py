@@ -2,7 +2,7 @@
 
 import pytest
 
-from duly.operations.history import runs
+from duly.operations import runs
 from support import until
 
 BOTH = pytest.mark.parametrize("kind", ["def", "async def"])

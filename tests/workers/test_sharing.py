@@ -36,7 +36,7 @@ def test_a_lock_has_one_holder_at_a_time_and_is_granted_in_order(site):
     site.worker("-c2"), site.worker("-c2")
     script = """if True:
         from flows.main import *
-        from duly.celery.registry import current_engine
+        from duly.celery.app import current_engine
         for n in range(12):
             run = (second if n % 2 else first).delay(n).id
             while current_engine().ledger.runs.get(run)["state"] == "queued":
@@ -115,7 +115,7 @@ def test_a_default_worker_rests_with_one_executor_and_takes_on_more_for_a_backlo
         main = flow("main", each(brief.s()))
     """)
     site.worker()
-    assert len(site.ledger.link.call("ZRANGE", keys.LEASES, 0, -1)) <= 2  # and the event loop
+    assert len(site.ledger.connection.call("ZRANGE", keys.LEASES, 0, -1)) <= 2  # and the event loop
     run = site.call("main", [0] * 3000)
     until(lambda: len({pid for pid, *_ in site.marks("in")}) >= min(2, os.cpu_count()))
     site.release("go")
@@ -132,7 +132,9 @@ def test_one_slow_step_on_a_large_host_brings_one_spare_executor_and_not_one_a_c
     worker = site.worker()
     site.wait(site.call("main"))
     assert "concurrency: 12" in worker.log.read_text()
-    assert len(site.ledger.link.call("ZRANGE", keys.LEASES, 0, -1)) <= 3  # with the event loop
+    assert (
+        len(site.ledger.connection.call("ZRANGE", keys.LEASES, 0, -1)) <= 3
+    )  # with the event loop
 
 
 def test_slow_steps_do_not_hold_up_the_rest_on_a_default_worker(site):

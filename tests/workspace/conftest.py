@@ -18,10 +18,11 @@ import httpx2
 import pytest
 from standardwebhooks import Webhook
 
+from duly.config.workspace import Workspace
+from duly.jobs import scheduling
+from duly.jobs.current import job_registry
 from duly.operations.deployment import Deployment
-from duly.operations.history import runs
 from duly.web.app import App, Site
-from duly.workspace import Workspace
 from support.imap import Imap
 from support.provider import Provider, Reply, calls, policies
 from support.receivers import GitHub, MailServer, Receiver
@@ -40,9 +41,9 @@ TIERS = "".join(
 DULY = f"""#!{sys.executable}
 import functools, pathlib
 from duly.cli import main
-from duly.ledger import Link
+from duly.ledger import Connection
 now = float(pathlib.Path("now").read_text())
-Link.__init__ = functools.partialmethod(Link.__init__, clock=lambda: now)
+Connection.__init__ = functools.partialmethod(Connection.__init__, clock=lambda: now)
 main()
 """
 
@@ -77,6 +78,7 @@ def _model(request):
 
 class World(Deployment):
     has_history, _told = True, None
+    registry = property(lambda self: job_registry(self, fresh=True))
 
     def __init__(self, kit, root, stack, monkeypatch):
         self.kit, self.root, self.engine, self.ledger = kit, root, kit.engine, kit.ledger
@@ -86,7 +88,7 @@ class World(Deployment):
             shutil.copytree(ROOT / folder, root / folder)
         shutil.copy(ROOT / "flows/ci.py", root / "flows")
         monkeypatch.chdir(root)
-        self.ledger.link.call("CONFIG", "SET", "appendfsync", "no")  # nothing here crashes
+        self.ledger.connection.call("CONFIG", "SET", "appendfsync", "no")  # nothing here crashes
 
         self.provider, self.imap = stack.enter_context(Provider()), stack.enter_context(Imap())
         self.team, self.web = stack.enter_context(Receiver()), stack.enter_context(Web())
@@ -109,7 +111,7 @@ class World(Deployment):
             (root / folder).mkdir()
         self.write("bin/duly", DULY)
         (root / "bin/duly").chmod(0o755)
-        monkeypatch.setattr(kit.ledger.link, "clock", self._tell_time)
+        monkeypatch.setattr(kit.ledger.connection, "clock", self._tell_time)
         self.calendar()
         os.environ.update(
             PATH=f"{root}/bin:{os.environ['PATH']}",
@@ -117,7 +119,7 @@ class World(Deployment):
             CI_URL=self.ci.url,
             CI_TOKEN="a-ci-token",
             BUILDS_REPORT_URL=self.builds.url,
-            DULY_REDIS_URL=kit.ledger.link.url,
+            DULY_REDIS_URL=kit.ledger.connection.url,
             TEAM_CHANNEL_URL=self.team.apprise_url,
             IMAP_URL=self.imap.url,
             IMAP_USER=self.imap.user,
@@ -208,7 +210,7 @@ class World(Deployment):
         asyncio.run(client.post(f"/hooks/{hook}", content=body, headers=headers)).raise_for_status()
 
     def run(self, name, state="succeeded"):
-        run = self.kit.show(runs.start(self, name))
+        run = self.kit.show(scheduling.start(self, name))
         assert run.state == state, (run.reason, run.traceback or run.error)
         return run
 

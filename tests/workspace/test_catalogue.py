@@ -11,8 +11,8 @@ import tomllib
 from datetime import date
 from pathlib import Path
 
+from duly.jobs import scheduling
 from duly.operations import inbox
-from duly.operations.history import runs
 from support.imap import Imap
 from support.provider import Reply
 
@@ -126,9 +126,9 @@ def test_mail_is_read_with_an_oauth_login_and_again_if_the_line_drops(world):
     world.imap.accepts = lambda bearer: world.google.tokens[bearer][0] == "mail"
     world.imap.hang_ups = 1
     del os.environ["IMAP_PASSWORD"]
-    assert world.catalogue.get("email-triage").lacks == ["IMAP_PASSWORD or MAIL_REFRESH_TOKEN"]
+    assert world.registry.get("email-triage").lacks == ["IMAP_PASSWORD or MAIL_REFRESH_TOKEN"]
     os.environ["MAIL_REFRESH_TOKEN"] = "refresh-for-mail"
-    assert world.reread().get("email-triage").lacks == []
+    assert world.registry.get("email-triage").lacks == []
     world.run("email-triage")
     assert world.imap.subjects("INBOX", r"\Flagged") == ["Invoice overdue"]
 
@@ -176,7 +176,7 @@ def test_scripts_are_written_four_at_a_time_and_no_topic_twice(world):
     [report] = (world.root / "reports/youtube-scripts-blockbuddies").iterdir()
     assert report.read_text().startswith(run.output)
     rest, stars = (
-        runs.start(world, f"youtube-scripts-{x}") for x in ("blockbuddies", "stellartruths")
+        scheduling.start(world, f"youtube-scripts-{x}") for x in ("blockbuddies", "stellartruths")
     )
     assert "youtube-scripts" in world.kit.show(stars, settle=False).reason  # the lock
     assert world.kit.show(rest).output.startswith("## topic 12")
@@ -311,7 +311,7 @@ def test_an_upload_is_announced_though_the_next_is_refused(world):
         world.write(f"renders/{name}.mp4", "film", world.ago(hours=hours))
     serve = world.google.answer
     world.google.answer = lambda request: 403 if b"Zeta" in request.body else serve(request)
-    states = [world.kit.show(runs.start(world, "video-render-check")).state for _ in range(2)]
+    states = [world.kit.show(scheduling.start(world, "video-render-check")).state for _ in range(2)]
     assert ["Alpha: https://" in text for text in world.team.texts] == [True]
     assert states == ["succeeded", "failed"]
 

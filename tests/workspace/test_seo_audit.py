@@ -186,6 +186,7 @@ def test_with_no_url_the_run_is_skipped(kit):
     assert "set SEO_AUDIT_URLS" in run.reason
 
 
+@pytest.mark.long
 def test_a_real_site_gets_the_same_report_from_beat_and_after_a_killed_worker(docs, site):
     for folder in ("flows", "beat", "policies", "workers"):
         shutil.copytree(ROOT / folder, site.root / folder, dirs_exist_ok=True)

@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 import pytest
 
 from duly import approval, ask, each, flow, record_spend, step
+from duly.config.workspace import Workspace
 from duly.errors import InvalidValue
+from duly.jobs import scheduling
 from duly.operations.deployment import Deployment
-from duly.operations.history import runs
-from duly.operations.simulation import Scenario, simulate
-from duly.workspace import Workspace
+from duly.simulate.simulation import Scenario, simulate
 from support.receivers import Receiver
 
 MONDAY = datetime(2027, 2, 1, 0, 30, tzinfo=UTC)
@@ -147,7 +147,7 @@ def test_history_gives_times_costs_and_items_and_is_left_as_it_was(stage, kit):
         '[shop]\ncron = "0 9 * * *"\nflow = "shop"\n[idle]\nevery = "6h"\ncommand = "true"',
     )
     kit.now = MONDAY
-    assert kit.show(runs.start(stage, "shop")).cost_usd == 1
+    assert kit.show(scheduling.start(stage, "shop")).cost_usd == 1
     kit.ledger.jobs.set_paused(["idle"], True)
     changes = kit.ledger.history.server()["rdb_changes_since_last_save"]
 

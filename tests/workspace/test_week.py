@@ -8,13 +8,14 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from duly.budgets import costs
 from duly.delivery import alerts
-from duly.jobs.clock import Clock
-from duly.operations import hooks, inbox
-from duly.operations.history import runs
-from duly.operations.schedule import jobs
-from duly.operations.simulation import Scenario, simulate
-from duly.operations.upkeep import costs
+from duly.hooks import cutover
+from duly.jobs import overview, scheduling
+from duly.jobs.publisher import Publisher
+from duly.operations import inbox
+from duly.schedule.entries import Entries
+from duly.simulate.simulation import Scenario, simulate
 from support.provider import Failure
 
 HOME = ZoneInfo("America/Los_Angeles")
@@ -50,6 +51,7 @@ def furnish(world):
     world.blog()
 
 
+@pytest.mark.long
 def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(world):
     kit, subscribers, manual, heard, billed = world.kit, world.subscribers(), [], [], []
     kit.now, answer, logins = MONDAY, world.provider.answer, dict(world.google.logins)
@@ -80,18 +82,18 @@ def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(wo
         (at(0, 2), lambda: world.deployments.deploy(kit.now, "failure")),
         *((at(0, hour), lambda: world.post("fathom", CALL)) for hour in (3, 4)),
         (at(0, 0.5), lambda: fail(1)),  # for the poll
-        (at(0, 1), lambda: hooks.cutover(world, "builds")),
+        (at(0, 1), lambda: cutover.cutover(world, "builds")),
         (at(0, 9), lambda: fail(2)),  # for the hook
         (at(3, 9), lambda: fail(3, told=False)),  # for the reconciliation
         (at(2, 1), world.google.logins.clear),
         (at(3, 13), lambda: world.google.logins.update(logins)),
         (at(3, 5), lambda: world.provider.script.append(limited)),
-        (at(4, 8), lambda: manual.append(runs.start(world, "youtube-scripts-blockbuddies"))),
+        (at(4, 8), lambda: manual.append(scheduling.start(world, "youtube-scripts-blockbuddies"))),
         (at(4, 15), lambda: kit.approve("newsletter-draft@2027-02-05T18:00:00Z")),
     ]
-    clock = Clock(kit.engine, SimpleNamespace(key_prefix="b:", schedule_key="b::schedule"))
-    clock.publish(world.catalogue)
-    on = [job for job in world.catalogue.jobs.values() if job.policy.is_scheduled and not job.lacks]
+    clock = Entries(kit.engine.ledger, SimpleNamespace(key_prefix="b:", schedule_key="b::schedule"))
+    Publisher(kit.engine, clock).publish(world.registry)
+    on = [job for job in world.registry.jobs.values() if job.policy.is_scheduled and not job.lacks]
     slots = {
         x.name: [*takewhile(END.timestamp().__gt__, x.policy.slots(MONDAY.timestamp()))] for x in on
     }
@@ -111,8 +113,8 @@ def test_a_week_with_an_outage_an_expired_token_a_rate_limit_and_a_manual_run(wo
     kit.advance(END - kit.now)
 
     # Every slot has one record, and those that did not go well are the ones that the plot hit.
-    accounts = {name: jobs.why(world, name, 1000) for name in slots}
-    assert len(accounts) + 2 == len(world.catalogue.jobs) == 24  # two are started by hooks
+    accounts = {name: overview.why(world, name, 1000) for name in slots}
+    assert len(accounts) + 2 == len(world.registry.jobs) == 24  # two are started by hooks
     polls = accounts.pop("build-failure-poll")  # one record stands for those after its pause
     assert sum(x.slots for x in polls) == len(slots.pop("build-failure-poll"))
     assert Counter(x.state for x in polls)["succeeded"] == 1

@@ -1,4 +1,4 @@
-"""Where each run and graph is. It holds nothing that the files do not."""
+"""A SQLite index of where each run and graph is. It can be rebuilt from the files."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from duly.archive.files import FORMAT
 from duly.errors import DulyError, UsageError
 
 if TYPE_CHECKING:
     import sqlite3
 
-NAME, FORMAT = "index.sqlite", 1
+NAME = "index.sqlite"
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS files (file INTEGER PRIMARY KEY AUTOINCREMENT, name UNIQUE, size, damaged);

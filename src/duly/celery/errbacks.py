@@ -8,14 +8,14 @@ from typing import Any
 from celery.app.task import Context
 from pydantic_core import from_json
 
-from duly.celery import dialect
+from duly.celery import kombu_json
 from duly.celery.exceptions import rebuild
-from duly.celery.tasks import AnyTask
-from duly.ledger.work import split_address
-from duly.runtime.attempt import Attempt
+from duly.celery.registry import AnyTask
+from duly.ledger.records import split_address
+from duly.worker.attempt import Attempt
 
 
-def hears_error(attempt: Attempt) -> bool:
+def takes_error(attempt: Attempt) -> bool:
     """Whether an attempt's first argument is the error that has ended its run."""
     claim = attempt.claim
     opens = attempt.graph.opens_handler(claim.number)
@@ -32,7 +32,7 @@ def wants_details(
             return bool(signature.bind(*range(count), *args, **kwargs))
         return False
 
-    # Celery never gives a bound task the three, so one that can do with the id expects that.
+    # Celery gives a bound task only the id, so one that can be called that way expects it.
     bound = ismethod(getattr(task, "__wrapped__", None))
     return takes(3) and not (bound and takes(1))
 
@@ -46,18 +46,18 @@ def _failed_request(attempt: Attempt) -> Context:
     """Describe the step that failed. Its id is the run's, which is what `AsyncResult` knows."""
     ledger, run = attempt.context.ledger, attempt.claim.run
     record = ledger.runs.get(run)
-    address = record["failed"]
+    address = record.get("handling") or record["failed"]
     frame, number, _ = split_address(address)
-    graph = (ledger.history.fields(run, "frame", [frame])[frame] if frame else record)["graph"]
-    step = ledger.history.fields(run, "step", [address])[address]
-    name = ledger.graphs.load(graph).positions[number].node.name
+    graph = ledger.graph_of(run, frame)
+    step = ledger.history.step(run, address)
+    name = graph.positions[number].node.name
     request = Context(id=run, root_id=run, task=name, retries=step.get("retries", 0))
     args: list[bytes] = []
     kwargs: dict[str, bytes] = {}
-    if name in attempt.context.program.routines:
+    if name in attempt.context.app.definitions:
         claim = attempt.claim._replace(
-            graph=graph, address=address, input=step["input"], called=step.get("called", False)
+            graph=graph.hash, address=address, input=step["input"], called=step.get("called", False)
         )
         args, kwargs = Attempt(attempt.context, claim).arguments()
-    request.args, request.kwargs = dialect.load_arguments(args, kwargs)
+    request.args, request.kwargs = kombu_json.load_arguments(args, kwargs)
     return request

@@ -9,18 +9,20 @@ from typing import Any
 from kombu.utils import json
 from pydantic_core import PydanticCustomError, ValidationError
 
-from duly.errors import StepExited, worded
-from duly.ledger import Record
+from duly.errors import StepExited, format_error
+from duly.ledger.records import ErrorRecord
 
 
-def rebuild(error: Record) -> Exception:
+def rebuild(error: ErrorRecord) -> Exception:
     """Return an exception of the same class, with the same message, arguments and attributes.
 
-    A class that this process has not imported is stood in for by a subclass of its nearest base.
+    A class that this process has not imported is replaced by a subclass of its nearest base.
     The class's own __init__ is not called, since its arguments need not be those in `args`.
     """
     if "faults" in error:  # pydantic's, which can be neither subclassed nor made in the usual way
-        faults = [x | {"type": PydanticCustomError(x["type"], x["msg"])} for x in error["faults"]]
+        faults: list[Any] = [
+            x | {"type": PydanticCustomError(x["type"], x["msg"])} for x in error["faults"]
+        ]
         return ValidationError.from_exception_data(
             error["title"], [x | {"loc": tuple(x["loc"])} for x in faults]
         )
@@ -30,15 +32,15 @@ def rebuild(error: Record) -> Exception:
         args = [args[0], list(map(rebuild, error["members"]))]
     for kind in _classes(error):
         if not issubclass(kind, Exception):  # it would end the caller's program
-            return StepExited(f"The step raised {worded(error)}")
+            return StepExited(f"The step raised {format_error(error)}")
         with suppress(Exception):
-            exception = _made(kind, args, stored)
-            same = kind.__qualname__ == error["type"] and _says(exception, error["message"])
-            return exception if same else _made(_stand_in(kind, error), args, stored)
-    return _made(_stand_in(Exception, error), args, stored)
+            exception = _instantiate(kind, args, stored)
+            same = kind.__qualname__ == error["type"] and _has_message(exception, error["message"])
+            return exception if same else _instantiate(_subclass(kind, error), args, stored)
+    return _instantiate(_subclass(Exception, error), args, stored)
 
 
-def _classes(error: Record) -> Iterator[type[BaseException]]:
+def _classes(error: ErrorRecord) -> Iterator[type[BaseException]]:
     for module, name in [(error["module"], error["type"]), *error.get("bases", ())]:
         with suppress(KeyError, AttributeError):
             found = reduce(getattr, name.split("."), sys.modules[module])
@@ -46,7 +48,7 @@ def _classes(error: Record) -> Iterator[type[BaseException]]:
                 yield found
 
 
-def _made(kind: type[Exception], args: list[Any], stored: Record) -> Exception:
+def _instantiate(kind: type[Exception], args: list[Any], stored: dict[str, Any]) -> Exception:
     built_in: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     exception: Exception = built_in.__new__(kind, *args)
     built_in.__init__(exception, *args)
@@ -54,12 +56,12 @@ def _made(kind: type[Exception], args: list[Any], stored: Record) -> Exception:
     return exception
 
 
-def _says(exception: Exception, message: str) -> bool:
+def _has_message(exception: Exception, message: str) -> bool:
     with suppress(Exception):
         return str(exception) == message
     return False
 
 
-def _stand_in(base: type[Exception], error: Record) -> type[Exception]:
+def _subclass(base: type[Exception], error: ErrorRecord) -> type[Exception]:
     members = {"__module__": error["module"], "__str__": lambda _: error["message"]}
     return type(error["type"].rpartition(".")[2], (base,), members)

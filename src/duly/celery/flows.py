@@ -1,6 +1,8 @@
 """`flow()`: a named canvas, which is itself a Celery task."""
 
+import re
 import sys
+from collections.abc import Mapping
 from typing import Any, Literal, Unpack
 
 from celery.canvas import Signature
@@ -8,12 +10,14 @@ from celery.result import AsyncResult
 
 from duly.celery import registry
 from duly.celery.canvas import compile_canvas
+from duly.celery.engine import Engine
+from duly.celery.extensions import app_extensions
+from duly.celery.registry import Origin
 from duly.celery.steps import AdmissionOptions, Seconds
-from duly.celery.tasks import DurableTask, Origin
-from duly.errors import DefinitionError, suggest
-from duly.policies.budgets import Budget
-from duly.policies.gates import Admission
-from duly.policies.jobs import JobPolicy, check_name
+from duly.celery.tasks import DurableTask
+from duly.errors import DefinitionError, NotFound, suggest
+from duly.graph.nodes import all_nodes
+from duly.graph.semaphores import StartPolicy
 
 
 class FlowOptions(AdmissionOptions, total=False):
@@ -32,8 +36,7 @@ class FlowOptions(AdmissionOptions, total=False):
 
 
 class Flow(DurableTask):
-    job: JobPolicy | None
-    budget: Budget
+    plugin_options: Mapping[str, object]  # such as its schedule and its budget
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Start a run, as calling a Celery chain does."""
@@ -44,6 +47,15 @@ class Flow(DurableTask):
         return self.apply_async(args, kwargs)
 
 
+def check_name(name: object) -> str:
+    """A flow's or job's name goes into ids, file names and command lines, so it is kept plain."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,99}", name):
+        raise DefinitionError(
+            f"{name!r} cannot be a name. Use up to 100 letters, digits, dots, dashes and underscores."
+        )
+    return name
+
+
 def flow(name: str, canvas: Signature[Any], **options: Unpack[FlowOptions]) -> Flow:
     """Make a canvas durable under a name. With `cron` or `every` it is also a job."""
     where = f"Flow {check_name(name)!r}"
@@ -52,22 +64,32 @@ def flow(name: str, canvas: Signature[Any], **options: Unpack[FlowOptions]) -> F
         raise DefinitionError(f"{where}: unknown option {option!r}.{suggest(option, known)}")
     if given.pop("rerun", False) and isinstance(canvas, Signature):
         canvas = canvas.clone().set(rerun=True)  # type: ignore[call-arg]
-    policy = Admission.parse({k: given.pop(k) for k in Admission.model_fields if k in given}, where)
-    budget = Budget.parse(given.pop("budget", {}), f"{where}, its budget")
-    if given and not given.keys() & {"cron", "every"}:
-        raise DefinitionError(
-            f"{where}: {', '.join(given)} is for a schedule. Add `cron` or `every`."
-        )
+    policy = StartPolicy.parse(
+        {k: given.pop(k) for k in StartPolicy.model_fields if k in given}, where
+    )
+    for extension in app_extensions.items if given else ():
+        extension.check_flow(name, given)
     frame = sys._getframe(1)
     members = {
         "name": name,
-        "chain": compile_canvas(canvas, name),
+        "chain": (chain := compile_canvas(canvas, name)),
+        "eager_canvas": canvas if any(node.adopted for node in all_nodes(chain)) else None,
         "run_policy": policy,
-        "budget": budget,
-        "job": JobPolicy.parse({"flow": name, **given}, where) if given else None,
+        "plugin_options": given,
         "origin": Origin.of(frame),
         "__module__": frame.f_globals.get("__name__"),
     }
     task: Flow = type(name, (Flow,), members)()
-    registry.add(task)
+    task.register()
     return task
+
+
+def flow_names() -> set[str]:
+    return {name for name, task in registry.tasks.items() if isinstance(task, Flow)}
+
+
+def find_flow(engine: Engine, name: str) -> Flow:
+    if isinstance(task := registry.tasks.get(name), Flow):
+        return task
+    unread = "".join(f" {file} did not load." for file in engine.broken)
+    raise NotFound(f"No flow is named {name!r}.{suggest(name, flow_names())}{unread}")

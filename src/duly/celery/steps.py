@@ -21,14 +21,15 @@ from celery import Task
 from celery.canvas import Signature
 from celery.result import AsyncResult
 
-from duly.celery import registry
-from duly.celery.requests import InLedger
-from duly.celery.tasks import Chainable, DurableTask, Origin
+from duly.celery.canvas import compile_canvas
+from duly.celery.registry import Origin, RegisteredStep
+from duly.celery.requests import StepRequestMixin
+from duly.celery.tasks import Chainable, DurableTask
 from duly.errors import DefinitionError, suggest
 from duly.graph import Chain
 from duly.graph.contracts import Contract
-from duly.policies.gates import fields_of
-from duly.policies.steps import StepPolicy
+from duly.graph.semaphores import fields_of
+from duly.graph.step_policy import StepPolicy
 
 P = ParamSpec("P")
 R = TypeVar("R")  # what a call returns, which for an async step is a coroutine
@@ -62,15 +63,8 @@ class StepOptions(AdmissionOptions, total=False):
     needs: str | list[str]
 
 
-class Step(InLedger, DurableTask, Generic[P, R, T]):
+class Step(StepRequestMixin, DurableTask, RegisteredStep, Generic[P, R, T]):
     """A function that runs durably. Calling it directly just calls the function."""
-
-    function: Callable[..., Any]
-    policy: StepPolicy
-    contract: Contract
-    undo: Signature[Any] | None
-    bound: bool
-    sends_out = False  # whether it only shows or sends its input, and so needs no secret in it
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if self._is_a_message() and not self._attempt():
@@ -100,8 +94,6 @@ class Step(InLedger, DurableTask, Generic[P, R, T]):
 
     @cached_property
     def chain(self) -> Chain:  # type: ignore[override]
-        from duly.celery.canvas import compile_canvas
-
         return compile_canvas(self.s(), self.name)
 
 
@@ -175,7 +167,7 @@ def _define(fn: Any, bind: bool, options: dict[str, Any], origin: Origin) -> Ste
     # A class for each, because Celery binds a task to its app through its class.
     task: Step[..., Any, Any] = type(fn.__name__, (Step,), members)()
     task.__dict__["__wrapped__"] = fn
-    registry.add(task)
+    task.register()
     return task
 
 

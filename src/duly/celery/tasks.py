@@ -1,65 +1,57 @@
-"""What steps and flows share: calling one records a run, in place of sending a message."""
+"""The base of steps and flows. `delay()` on one records a run in the ledger, and sends no message."""
 
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import uuid
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from importlib import import_module
-from types import FrameType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
-from celery import Task
 from celery.canvas import Signature
-from celery.exceptions import Reject
+from celery.exceptions import Ignore, Reject
 from celery.result import AsyncResult
+from kombu.utils.functional import maybe_list
 
-from duly.celery import registry
-from duly.celery.options import that_matter
-from duly.errors import DefinitionError, DulyError, Unavailable, UsageError
-from duly.graph import Chain
-from duly.policies.gates import Admission
+from duly.celery import binding, kombu_json, registry, sending
+from duly.celery.app import current_engine
+from duly.celery.backend import result_of
+from duly.celery.canvas import runs_eagerly
+from duly.celery.engine import Engine
+from duly.celery.options import effective_options, headers_in
+from duly.celery.registry import RegisteredStep, RegisteredTask
+from duly.errors import DefinitionError, Unavailable, UsageError
+from duly.graph.semaphores import StartPolicy
+from duly.ledger import values
 
-_OF_A_CANVAS = ("chain", "chord", "group_id", "link", "link_error")
-
-
-@dataclass(frozen=True)
-class Origin:
-    file: str
-    line: int
-    lasting: bool  # at the top of a module, and not made anew by each call of a function
-
-    @classmethod
-    def of(cls, frame: FrameType) -> Self:
-        return cls(frame.f_code.co_filename, frame.f_lineno, frame.f_locals is frame.f_globals)
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+_CANVAS_OPTIONS = ("chain", "chord", "group_id", "link", "link_error")
+# What a run keeps of the call that has started it: apply_async's options, and the request's fields.
+_SENDER_FIELDS = {"link": "callbacks", "link_error": "errbacks", "group_id": "group"} | {
+    name: name for name in ("chain", "chord", "group_index", "reply_to", "root_id", "parent_id")
+}
 
 
 if TYPE_CHECKING:
-    AnyTask = Task[..., Any]
 
     class Chainable(Signature[Any]):
-        """A signature, to type checkers. They take `Signature | group` for a union of two dicts."""
+        """A Signature is a dict, so without this, mypy reads `a | group(...)` as a dict union."""
 
         def __or__(self, other: Signature[Any]) -> "Chainable": ...  # type: ignore[override]
 
 else:
-    AnyTask, Chainable = Task, Signature
+    Chainable = Signature
 
 
-class DurableTask(AnyTask):
-    origin: Origin
-    chain: Chain
-    run_policy: Admission = Admission()
-    # duly's own steps take shell lines and tools as arguments, so no message may name one.
-    is_built_in = False
-
-    # For a message that names this task, from a sender that does not use duly: see `run`.
+class DurableTask(RegisteredTask):
+    # These apply when a client without duly sends a message that names this task: see `run`.
     acks_late = ignore_result = store_errors_even_if_ignored = True
     typing = False
+    eager_canvas: Signature[Any] | None = None  # of a flow that has plain tasks
+
+    def register(self) -> None:
+        """Make it known by name to this process, and to its app if there is one yet."""
+        registry.add(self)
+        if Engine.current:
+            Engine.current.register(self)
 
     def signature(self, args: Any = None, *more: Any, **options: Any) -> Chainable:
         """Return a signature, without needing an app yet."""
@@ -72,7 +64,7 @@ class DurableTask(AnyTask):
         def s(self, *args: Any, **kwargs: Any) -> Chainable: ...
         def si(self, *args: Any, **kwargs: Any) -> Chainable: ...
 
-    else:  # mypy goes on refusing it
+    else:  # hidden from mypy, which then reports `step | step` by itself
 
         def __or__(self, other):
             raise DefinitionError(f"A canvas is made of signatures: write {self.name}.s() | ...")
@@ -91,20 +83,36 @@ class DurableTask(AnyTask):
         **options: Any,
     ) -> "AsyncResult[Any]":
         """Record a run, and return its result. The same `task_id` twice is one run."""
-        if options:
-            self._check_options(options)
+        engine = current_engine()
+        if self.eager_canvas and engine.obeys_eager and engine.app.conf.task_always_eager:
+            result: AsyncResult[Any] = self._eager().apply_async(args, kwargs, **options)
+            return result
+        headers, sender = self._read_options(options) if options else ({}, None)
+        if queue is None and options.get("routing_key"):
+            queue = binding.queue_of(engine.app, options)
         if queue is not None:
-            queue = Admission.parse(
+            queue = StartPolicy.parse(
                 {"queue": getattr(queue, "name", queue) or None}, self.name
             ).queue
-        engine = registry.current_engine()
-        launch = engine.launch(self, args or (), kwargs or {}, queue=queue)
+        call = args or (), kwargs or {}
+        new_run = engine.prepare_run(self, *call, queue=queue, replies=sender is not None)
         if countdown or eta or expires or priority is not None:
-            engine.time(launch, countdown=countdown, eta=eta, expires=expires, priority=priority)
-        return engine.result(engine.ledger.runs.submit(launch, task_id))
+            engine.set_start_options(
+                new_run, countdown=countdown, eta=eta, expires=expires, priority=priority
+            )
+        if sender is not None:
+            text = kombu_json.dump(sender, f"A link of {self.name}")
+            new_run.sender = values.pack(text, uuid.uuid4().hex, new_run.fields)
+        return result_of(engine, sending.submit(engine, new_run, task_id, headers))
 
     def apply(self, *args: Any, **options: Any) -> Any:
-        raise UsageError(f"{self.name} cannot run without a ledger. In tests, use `duly_kit`.")
+        """Run a flow of plain tasks here and now, with no run, as Celery does a canvas."""
+        return self._eager().apply(*args, **options)
+
+    def _eager(self) -> Any:
+        if self.eager_canvas is None or not runs_eagerly(self.eager_canvas):
+            raise UsageError(f"{self.name} cannot run without a ledger. In tests, use `duly_kit`.")
+        return self.eager_canvas.clone()
 
     def delay_on_commit(self, *args: Any, **kwargs: Any) -> None:
         """In Django, start the run when the current transaction commits, and never if it does not."""
@@ -115,46 +123,35 @@ class DurableTask(AnyTask):
         on_commit(partial(self.apply_async, *args, **kwargs))
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Turn a message into a run of the same id."""
+        """Called by a Celery worker that gets a message for this task. Record a run of the same id."""
         request = self.request
-        # What Celery would call next would get no result, and get it too early.
-        self._check_options({"chain": request.chain or request.chord or request.callbacks})
+        sender = {name: request.get(name) for name in _SENDER_FIELDS.values()}
+        headers = headers_in(request.as_execution_options())
         try:
-            self.apply_async(args, kwargs, request.id)
+            self.apply_async(args, kwargs, request.id, headers=headers, sender=sender)
         except Unavailable as error:
             raise Reject(str(error), requeue=True) from None
+        raise Ignore  # or Celery would store None as the result, and send the links at once
 
     def _is_a_message(self) -> bool:
         """Whether Celery is calling it for a message, as against code calling it as a function."""
         return self.__bound__ and not (self.request.called_directly or self.request.is_eager)
 
-    def _check_options(self, options: Mapping[str, Any]) -> None:
-        asked = that_matter(options, self.name)
-        if asked.keys() & _OF_A_CANVAS:
-            raise UsageError(
-                f"{self.name} is part of a canvas that Celery is running by itself. "
-                "Wrap the canvas in flow(NAME, canvas), and call that."
-            )
-        for name, value in asked.items():
-            if value:
+    def _read_options(
+        self, options: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        """Return a call's headers, and the fields of its request if something is linked to it."""
+        given = effective_options(options, self.name)
+        headers, sender = given.pop("headers", {}), given.pop("sender", None)
+        if given.keys() & _CANVAS_OPTIONS:
+            if isinstance(self, RegisteredStep):
+                raise UsageError(
+                    f"{self.name} is part of a canvas that Celery is running by itself. "
+                    "Wrap the canvas in flow(NAME, canvas), and call that."
+                )
+            sender = {field: options.get(name) for name, field in _SENDER_FIELDS.items()}
+            sender |= {name: maybe_list(sender[name]) for name in ("callbacks", "errbacks")}
+        for name, value in given.items():
+            if value and name not in (*_SENDER_FIELDS, "routing_key"):
                 raise UsageError(f"{self.name} cannot honour {name}={value!r}. Leave it out.")
-
-
-@contextmanager
-def plainly_on_the_command_line() -> Iterator[None]:
-    """Under the `celery` command, report duly's own errors as a line and not a traceback."""
-    try:
-        yield
-    except DulyError as error:
-        if not on_the_command_line():
-            raise
-        refusal = sys.modules["click"].ClickException(str(error))
-        refusal.exit_code = error.exit_code
-        raise refusal from None
-
-
-def on_the_command_line() -> bool:
-    context = "click" in sys.modules and sys.modules["click"].get_current_context(silent=True)
-    if not context or context.command.name not in ("call", "result"):
-        return False
-    return bool(context.command.callback.__module__.startswith("celery."))
+        return headers, sender

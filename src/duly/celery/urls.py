@@ -1,4 +1,4 @@
-"""One Redis, in the spellings that redis-py, kombu, RedBeat and the result backend each want."""
+"""Converts one Redis address between the forms of redis-py, kombu, RedBeat and the result backend."""
 
 import ssl
 from typing import Any
@@ -13,11 +13,11 @@ from duly.ledger.address import TLS_OPTIONS, Address, parse, without_secrets
 def settings(url: str) -> dict[str, Any]:
     """Return the settings that make the ledger's server an app's broker and result backend."""
     address = parse(url)
-    found: dict[str, Any] = {"broker_url": _spell(address, address.tls)}
+    found: dict[str, Any] = {"broker_url": _kombu_url(address, address.tls)}
     if not address.primary:
         return found | {"result_backend": found["broker_url"]}
     return found | {
-        "result_backend": _spell(address, {}),  # for Sentinel, Celery reads no TLS from a URL
+        "result_backend": _kombu_url(address, {}),  # for Sentinel, Celery reads no TLS from a URL
         "redis_backend_use_ssl": address.tls or None,
         "result_backend_transport_options": _sentinel_options(address),
     }
@@ -34,9 +34,9 @@ def connect_redbeat(app: Any, url: str) -> dict[str, Any]:
 def broker_options(url: str, conf: Any) -> dict[str, Any]:
     """Return an app's transport options, over those that it needs to follow a failover."""
     address, own = parse(url), dict(conf.broker_transport_options)
-    if address.socket or conf.broker_url != _spell(address, address.tls):
+    if address.socket or conf.broker_url != _kombu_url(address, address.tls):
         return own
-    # Without timeouts, kombu would wait for ever on a server that a partition has hidden.
+    # Without timeouts, kombu would wait for ever on a server that has become unreachable.
     timeouts = {"socket_timeout": 10, "socket_connect_timeout": 10, "health_check_interval": 5}
     return timeouts | (_sentinel_options(address) if address.primary else {}) | own
 
@@ -45,16 +45,16 @@ def _sentinel_options(address: Address) -> dict[str, Any]:
     return {"master_name": address.primary, "sentinel_kwargs": address.for_sentinels}
 
 
-def _spell(address: Address, tls: dict[str, Any]) -> str:
+def _kombu_url(address: Address, tls: dict[str, Any]) -> str:
     login = _login(address.login.get("username"), address.login.get("password"))
     if address.socket:
         database = {"virtual_host": address.db} if address.db else {}
         return _join("redis+socket", login, quote(address.socket), database)
     scheme = "sentinel" if address.primary else "rediss" if address.tls else "redis"
-    places = [
+    hosts = [
         f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in address.hosts
     ]
-    return ";".join(_join(scheme, login + place, f"/{address.db}", tls) for place in places)
+    return ";".join(_join(scheme, login + place, f"/{address.db}", tls) for place in hosts)
 
 
 def _login(username: str | None, password: str | None) -> str:
@@ -86,11 +86,11 @@ def of_broker(conf: Any) -> str:
     scheme = "rediss" if tls else "redis"
     if parts.scheme != "sentinel":
         return _join(scheme, parts.netloc, parts.path, tls)
-    places = ",".join([parts.netloc, *(x.netloc.rpartition("@")[2] for x in servers[1:])])
-    theirs = options.get("sentinel_kwargs") or {}
-    login = {f"sentinel_{x}": theirs[x] for x in ("username", "password") if theirs.get(x)}
+    hosts = ",".join([parts.netloc, *(x.netloc.rpartition("@")[2] for x in servers[1:])])
+    sentinel = options.get("sentinel_kwargs") or {}
+    login = {f"sentinel_{x}": sentinel[x] for x in ("username", "password") if sentinel.get(x)}
     path = f"/{quote(options.get('master_name', ''))}{parts.path}"
-    return _join(f"{scheme}+sentinel", places, path, tls | login)
+    return _join(f"{scheme}+sentinel", hosts, path, tls | login)
 
 
 def _join(scheme: str, netloc: str, path: str, query: dict[str, Any]) -> str:

@@ -1,65 +1,109 @@
-"""The `duly` command. Each command imports what it needs, so that the others start quickly."""
+"""The `duly` command, and how a plug-in adds to it."""
 
-import gc
 import os
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import click
 
-from duly.cli import (
-    backups,
-    completion,
-    costs,
-    dashboard,
-    events,
-    jobs,
-    moving,
-    people,
-    runs,
-    simulate,
-    stages,
-    start,
-)
-from duly.errors import DulyError, suggest
+from duly.cli import completion, inbox, runs
+from duly.errors import DulyError, PluginError, suggest
+from duly.plugins import ExtensionPoint
 
-_SECTIONS: dict[str, list[click.Command]] = {
-    "Start": [*start.COMMANDS, dashboard.dashboard, completion.completion],
-    "Jobs": [*jobs.COMMANDS, simulate.simulate],
-    "Moving": moving.COMMANDS,
-    "Runs": [*runs.COMMANDS, stages.report],
-    "Events": events.COMMANDS,
-    "People": people.COMMANDS,
-    "Upkeep": [costs.costs, stages.clean, *backups.COMMANDS],
-}
-_BRIEF = {"list", "runs", "show", "costs", "why", "next", "status", "inbox"}  # they print and end
+
+@dataclass(frozen=True)
+class HelpSection:
+    """Commands under a title in `duly --help`. Several plug-ins may add to one title."""
+
+    title: str
+    commands: Sequence[click.Command]
+    order: int = 100
+    """Lower comes first, among titles and within one. duly's own are from 10 to 79."""
+
+
+COMMANDS = ExtensionPoint[click.Command | HelpSection](
+    "commands", "COMMANDS", (click.Command, HelpSection)
+)
+"""A plug-in's click commands. One that is in no `HelpSection` is listed under "Plug-ins".
+
+    @click.command()
+    def hello() -> None:
+        click.echo(f"Hello from {deployment().workspace.root}")
+
+    COMMANDS = [hello]
+
+`duly.cli.options` has `deployment()` and the shared options, and `duly.cli.output` prints tables
+and JSON. A `DulyError` is shown as one line. `duly --help` imports every `commands.py`, so import
+anything slow inside the command.
+"""
+
+_CORE = [
+    HelpSection("Start", [completion.completion], 19),
+    HelpSection("Runs", [runs.list_runs, runs.show, runs.logs, runs.cancel], 41),
+    HelpSection("Runs", [runs.emit, runs.drain], 43),
+    HelpSection("People", [inbox.inbox, inbox.approve, inbox.reject], 60),
+]
+
+
+def _sections() -> list[HelpSection]:
+    sections, names = list(_CORE), set(_by_name(_CORE))
+    for item in COMMANDS.items:
+        sections.append(item if isinstance(item, HelpSection) else HelpSection("Plug-ins", [item]))
+        for name in (str(command.name) for command in sections[-1].commands):
+            if name in names:
+                raise PluginError(
+                    f"The plug-in {COMMANDS.package_of(item)!r} adds the command {name!r}, which "
+                    "exists already. Rename it."
+                )
+            names.add(name)
+    return sections
+
+
+def _by_name(sections: list[HelpSection]) -> dict[str, click.Command]:
+    return {str(x.name): x for section in sections for x in section.commands}
 
 
 class _Duly(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
+    """It holds the core's commands, and loads the plug-ins' only for a name that is not one."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return super().invoke(ctx)
+            return super().main(*args, **kwargs)
         except DulyError as error:
             click.echo(f"Error: {error}", err=True)
-            ctx.exit(error.exit_code)
-        except BrokenPipeError:  # as in `duly runs | head`
+            sys.exit(error.exit_code)
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except BrokenPipeError:  # as in `duly runs | head`, where click would exit with 1
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(_by_name(_sections()))
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.commands and not ctx.resilient_parsing and cmd_name[:1] != "-":
-            ctx.fail(f"No such command {cmd_name!r}.{suggest(cmd_name, self.commands)}")
-        return super().get_command(ctx, cmd_name)
+        command = self.commands.get(cmd_name) or _by_name(_sections()).get(cmd_name)
+        if not command and not ctx.resilient_parsing and not cmd_name.startswith("-"):
+            ctx.fail(f"No such command {cmd_name!r}.{suggest(cmd_name, self.list_commands(ctx))}")
+        return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, commands in _SECTIONS.items():
+        rows: dict[str, list[tuple[str, str]]] = {}
+        for section in sorted(_sections(), key=lambda section: section.order):
+            for command in section.commands:
+                if not command.hidden:
+                    row = (str(command.name), command.get_short_help_str(68))
+                    rows.setdefault(section.title, []).append(row)
+        for title, listed in rows.items():
             with formatter.section(title):
-                formatter.write_dl([(str(c.name), c.get_short_help_str(68)) for c in commands])
+                formatter.write_dl(listed)
 
 
 @click.group(
-    cls=_Duly,
-    commands=[command for commands in _SECTIONS.values() for command in commands],
-    context_settings={"help_option_names": ["-h", "--help"]},
+    cls=_Duly, commands=_by_name(_CORE), context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.option("-A", "--app", envvar="DULY_APP", help="An adopted Celery app, as for `celery -A`.")
 @click.version_option(package_name="duly")
@@ -68,9 +112,3 @@ def main(app: str | None) -> None:
 
     Exit status: 0 for success, 1 for failure, 2 for wrong usage or configuration.
     """
-    context = click.get_current_context()
-    if context.invoked_subcommand in _BRIEF:
-        # Looking for cycles among imported modules, as they load and at exit, takes a quarter of the time.
-        gc.disable()
-        context.call_on_close(gc.enable)
-        context.call_on_close(gc.freeze)

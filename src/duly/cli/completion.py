@@ -1,4 +1,4 @@
-"""Shell completion: of commands and options by click, and of names by a look at the files."""
+"""Shell completion: click completes commands and options, and `names` jobs and flows."""
 
 import re
 from contextlib import suppress
@@ -7,7 +7,7 @@ import click
 
 from duly.errors import DulyError
 
-# A key press cannot wait for the flows to be imported, so names are read from the text.
+# Importing the flows is too slow for a key press, so their names are found in the files' text.
 _NAMED = {
     "beat": ("*.toml", re.compile(rb"""^\s*\[\s*["']?([\w-]+)["']?\s*\]""", re.M)),
     "flows": ("*.py", re.compile(rb"""\bflow\(\s*["']([\w.-]+)["']""")),
@@ -16,7 +16,7 @@ _NAMED = {
 
 def names(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
     """Return the jobs and flows whose names start with what is typed."""
-    from duly.workspace import Workspace
+    from duly.config.workspace import Workspace
 
     found: set[bytes] = set()
     with suppress(DulyError, OSError):

@@ -1,16 +1,11 @@
 """Draws a run: whole for `show`, and line by line as it happens for `--follow`."""
 
-from __future__ import annotations
-
 import sys
 import textwrap
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import click
 
-from duly.cli import deliveries
-from duly.cli.costs import cost_text
 from duly.cli.output import (
     one_line,
     plain,
@@ -21,9 +16,8 @@ from duly.cli.output import (
     time_text,
     value_text,
 )
-
-if TYPE_CHECKING:
-    from duly.operations.history.views import RunView, StepView
+from duly.operations.formatting import cost_text
+from duly.operations.views import RUN_EXTENSIONS, RunView, StepView
 
 _MARKS = {"succeeded": "✓", "failed": "✗", "running": "▶", "waiting": "…", "queued": "·"}
 _MARKS |= {"pending": " ", "skipped": "-", "cancelled": "⊘"}
@@ -35,12 +29,12 @@ def draw(run: RunView, rows: list[StepView]) -> None:
         "name": run.name,
         "state": state_text(run.state) + (f" ({one_line(run.reason, 300)})" if run.reason else ""),
         "shadow": run.shadow and "nothing is sent",
-        "delivery": "; ".join(deliveries.lines(run)),
+        **{key: text for x in RUN_EXTENSIONS.items for key, text in x.facts(run).items()},
         "slot": run.slot and time_text(run.slot),
         "parent": run.parent,
         "created": time_text(run.created_at),
         "took": span_text(run.started_at, run.ended_at),
-        "cost": (run.cost_usd != 0 or run.tokens > 0) and cost_text(run.cost_usd),
+        "cost": (run.cost_usd != 0 or run.tokens > 0) and cost_text(run.cost_usd, run.known_usd),
         "input": run.input is not None and one_line(value_text(run.input), 200),
     }
     print_table([], [(name, text) for name, text in facts.items() if text])
@@ -51,9 +45,9 @@ def draw(run: RunView, rows: list[StepView]) -> None:
     for row in rows:
         for attempt in row.history[:-1] if row.state in ("succeeded", "failed") else row.history:
             if attempt.error:
-                told = one_line(attempt.error, 200)
+                error = one_line(attempt.error, 200)
                 click.echo(
-                    f"  {short_name(row.name)}, attempt {attempt.attempt} on {attempt.worker}: {told}"
+                    f"  {short_name(row.name)}, attempt {attempt.attempt} on {attempt.worker}: {error}"
                 )
     if run.error:
         click.echo("\n" + plain(run.traceback or run.error).rstrip())
@@ -62,7 +56,9 @@ def draw(run: RunView, rows: list[StepView]) -> None:
     for row in rows:
         if row.decision and row.decision["edited"]:
             _print_value(f"edited by {one_line(row.decision['by'])} to", row.output)
-    deliveries.print_unsent(run)
+    for extension in RUN_EXTENSIONS.items:
+        for line in extension.footer(run):
+            click.echo(line)
 
 
 def _print_value(title: str, value: object) -> None:
@@ -86,8 +82,8 @@ def _name(row: StepView) -> str:
 
 
 def _remarks(row: StepView) -> str:
-    decision = row.decision or {}
-    answer = "approved" if decision.get("approved") else "rejected"
+    decision = row.decision
+    answer = "approved" if decision and decision["approved"] else "rejected"
     remarks = [
         row.items and row.kind == "each" and _bar(row.items["done"], row.items["total"]),
         row.items and row.kind != "each" and f"{row.items['done']:,}/{row.items['total']:,}",
@@ -113,34 +109,34 @@ def _check_lines(row: StepView) -> list[str]:
     ]
 
 
-def _bar(done: float, total: float) -> str:
+def _bar(done: float, total: float | None) -> str:
     if not total:
         return f"{done:,.0f}"
     filled = max(0, min(20, int(20 * done / total)))
     return f"[{'#' * filled}{'-' * (20 - filled)}] {done:,.0f}/{total:,.0f}"
 
 
-def narrate(outlines: Iterable[list[StepView]], *, err: bool = False) -> None:
+def print_progress(outlines: Iterable[list[StepView]], *, err: bool = False) -> None:
     """Print a line for each change. On a terminal, a bar moves in place."""
     live = (sys.stderr if err else sys.stdout).isatty()
-    told: dict[str, object] = {}
+    printed: dict[str, object] = {}
     for rows in outlines:
-        moving = ""
+        bar_line = ""
         for row in rows:
             counts = row.items or row.progress
-            share = (
+            fifths = (
                 int(5 * counts["done"] / counts["total"]) if counts and counts["total"] else None
             )
-            news = (row.state, row.attempts, row.reason, None if live else share)
+            current = (row.state, row.attempts, row.reason, None if live else fifths)
             quiet = row.state in ("pending", "queued") or (row.kind == "group" and not row.error)
             quiet = quiet or (row.state == "skipped" and not row.attempts)
             quiet = quiet or (row.kind == "each" and row.state == "running" and not row.items)
             _, state, took, remarks = _cells(row)
             line = f"{_MARKS[row.state]} {_name(row):<28} {state}  {took}  {remarks}".rstrip()
             if live and counts and row.state == "running":
-                moving = click.unstyle(line)[:79]
-            elif not quiet and told.get(row.address) != news:
-                told[row.address] = news
+                bar_line = click.unstyle(line)[:79]
+            elif not quiet and printed.get(row.address) != current:
+                printed[row.address] = current
                 click.echo("\r\x1b[K" * live + "\n".join([line, *_check_lines(row)]), err=err)
         if live:
-            click.echo("\r\x1b[K" + moving, nl=False, err=err)
+            click.echo("\r\x1b[K" + bar_line, nl=False, err=err)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +17,22 @@ if TYPE_CHECKING:
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+@contextmanager
+def without_gc() -> Iterator[None]:
+    """Decorate a command that prints and exits, to turn the garbage collector off for it.
+
+    Collecting while modules are imported, and again at exit, takes a quarter of such a command's time.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def deployment() -> Deployment:
+    """Return the workspace that the command was run in, or the app that `-A` names."""
     from duly.operations.deployment import Deployment
 
     return Deployment(click.get_current_context().find_root().params["app"])
@@ -25,7 +43,7 @@ class Json(click.ParamType[Any]):
 
     name = "JSON"
 
-    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
             if value.startswith("@"):
                 with click.open_file(value[1:], "rb") as file:
@@ -40,12 +58,16 @@ class Json(click.ParamType[Any]):
 
 
 class Moment(click.ParamType[datetime]):
+    """An ISO date, or date and time."""
+
     name = "ISO"
 
     def __init__(self, time_of_day: str = "00:00") -> None:
-        self._time_of_day = time_of_day  # for a date alone
+        self._time_of_day = time_of_day  # used when only a date is given
 
-    def convert(self, value: Any, param: Any, ctx: Any) -> datetime:
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> datetime:
         try:
             return datetime.fromisoformat(value if value[10:] else f"{value}T{self._time_of_day}")
         except ValueError:
@@ -53,13 +75,17 @@ class Moment(click.ParamType[datetime]):
 
 
 class Seconds(click.ParamType[float]):
+    """A duration such as 90, 15m or 1h30m."""
+
     name = "TIME"
 
     def __init__(self, *, needs_unit: bool = False) -> None:
-        self._needs_unit = needs_unit  # where nobody means seconds
+        self._needs_unit = needs_unit  # for options where a bare number is most likely a mistake
 
-    def convert(self, value: Any, param: Any, ctx: Any) -> float:
-        from duly.policies.durations import seconds
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        from duly.config.durations import seconds
 
         if self._needs_unit and value.isdecimal() and float(value):
             self.fail(f"{value} needs a unit: write {value}m, {value}h or {value}d.")
@@ -72,6 +98,7 @@ class Seconds(click.ParamType[float]):
 class Days(click.IntRange):
     """A number of days, with or without its unit."""
 
-    def convert(self, value: Any, param: Any, ctx: Any) -> int:
-        number: Any = str(value).removesuffix("d")
-        return super().convert(number, param, ctx)
+    def convert(
+        self, value: object, param: click.Parameter | None, ctx: click.Context | None
+    ) -> int:
+        return super().convert(click.INT(str(value).removesuffix("d"), param, ctx), param, ctx)

@@ -1,22 +1,23 @@
 """Printing: JSON, tables, times, and text that came from a job."""
 
+import shutil
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from typing import Any
 
 import click
 
-from duly.operations.words import length_text
-from duly.operations.words import one_line as one_line
-from duly.operations.words import plain as plain
-from duly.operations.words import short_name as short_name
+from duly.operations.formatting import length_text
+from duly.operations.formatting import one_line as one_line
+from duly.operations.formatting import plain as plain
+from duly.operations.formatting import short_name as short_name
 
 _COLOURS = {"succeeded": "green", "failed": "red", "running": "cyan", "waiting": "yellow"}
-_COLOURS |= {"cancelled": "magenta", "missed": "red", "late": "red", "unrecorded": "red"}
+_COLOURS |= {"cancelled": "magenta", "missed": "red", "overdue": "red", "unrecorded": "red"}
 _COLOURS |= {"ok": "green", "warning": "yellow", "error": "red"}
+_COLOURS |= {"failing": "red", "undelivered": "red"}
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     from pydantic_core import to_json
 
     click.echo(to_json(value, indent=2, inf_nan_mode="strings"))
@@ -34,12 +35,17 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     click.echo("\n".join(line.rstrip() for line in text))
 
 
+def width() -> int:
+    """Return the terminal's columns. Where there is no terminal, lines are not cut to fit."""
+    return shutil.get_terminal_size((1_000_000, 0)).columns
+
+
 def note(text: str) -> None:
-    """Say something that is not the command's result."""
+    """Print to stderr, for anything that is not the command's result."""
     click.echo(text, err=True)
 
 
-def value_text(value: Any) -> str:
+def value_text(value: object) -> str:
     from pydantic_core import to_json
 
     return plain(value if isinstance(value, str) else to_json(value).decode())

@@ -2,17 +2,14 @@
 
 from typing import Any
 
-from duly.celery.canvas import compile_canvas
-from duly.celery.controls import CONTROL, approval, branch
+from duly.celery.canvas import CONTROL
+from duly.celery.primitives import approval, branch
 from duly.celery.steps import Seconds
 from duly.celery.tasks import Chainable
 from duly.delivery import steps
+from duly.delivery.settings import APPROVAL_TIMEOUT, DeliveryOptions
 from duly.errors import DefinitionError
-from duly.graph import Chain, Node
-from duly.policies.channels import DRAFT_SECONDS, DeliveryOptions, DeliverySettings
-from duly.policies.steps import DEFAULT_TIME_LIMIT
-
-_OWN_LIMIT: dict[str, Any] = {"time_limit": DEFAULT_TIME_LIMIT}  # a job's timeout is for its work
+from duly.graph.step_policy import DEFAULT_TIME_LIMIT
 
 
 def deliver(*channels: str, urgent: bool = False, approve: bool | Seconds = False) -> Chainable:
@@ -25,26 +22,15 @@ def deliver(*channels: str, urgent: bool = False, approve: bool | Seconds = Fals
     options = DeliveryOptions.parse(given, "deliver()")
     if not options.deliver:
         raise DefinitionError('deliver() needs a channel, as in deliver("team").')
-    return _canvas(options)
+    return delivery_canvas(options)
 
 
-def job_nodes(name: str, options: DeliveryOptions, settings: DeliverySettings) -> Chain:
-    """Return what follows a job's work."""
-    if not options.deliver:
-        return []
-    (sending,) = compile_canvas(_canvas(options), name)
-    kinds = {settings.channel(channel).kind for channel in options.deliver}
-    # A pull request is made of the capsule, and a command may look for what the work has left.
-    for node in sending.branches[0]:
-        node.host = (
-            "same" if "pull_request" in kinds else "preferred" if "command" in kinds else "any"
-        )
-    return [Node("milestone"), sending]
-
-
-def _canvas(options: DeliveryOptions) -> Chainable:
+def delivery_canvas(options: DeliveryOptions) -> Chainable:
     names, approve = options.deliver, bool(options.approve)
-    asking = approval(f"Send this to {', '.join(names)}?", timeout=options.approve or DRAFT_SECONDS)
-    draft = branch(steps.draft.s(names, approve).set(**_OWN_LIMIT), asking)
-    send = steps.send.s(names, options.urgent, approve).set(**_OWN_LIMIT)
+    asking = approval(
+        f"Send this to {', '.join(names)}?", timeout=options.approve or APPROVAL_TIMEOUT
+    )
+    limit: dict[str, Any] = {"time_limit": DEFAULT_TIME_LIMIT}  # a job's timeout is for its work
+    draft = branch(steps.draft.s(names, approve).set(**limit), asking)
+    send = steps.send.s(names, options.urgent, approve).set(**limit)
     return Chainable(CONTROL, kwargs={"kind": "group", "branches": [draft | send], "through": True})

@@ -1,39 +1,40 @@
-"""What can be told of a job's deliveries before it runs."""
+"""`duly doctor` has Apprise parse each channel's URL. It sends nothing."""
 
-from itertools import islice
-
-from duly.errors import DefinitionError
-from duly.policies.jobs import JobPolicy
-from duly.policies.settings import Settings
-
-_SLOTS = 200
-
-
-def check_delivery(policy: JobPolicy, settings: Settings) -> None:
-    for name in policy.deliver:
-        if settings.channel(name).pull_request and not (policy.capsule and policy.capsule.repo):
-            error = DefinitionError(
-                f"channel {name!r} opens a pull request, so the job needs a worktree: "
-                'capsule = { repo = "PATH" }.'
-            )
-            error.option = "deliver"
-            raise error
+from duly.config.needs import unset
+from duly.delivery.channels import AppriseChannel
+from duly.delivery.extensions import Message
+from duly.delivery.settings import ADD_ALERT_CHANNEL, NO_ALERT_CHANNEL, DeliverySettings
+from duly.errors import DulyError
+from duly.jobs.current import job_registry
+from duly.operations.checks import Check, Finding, Findings
+from duly.operations.deployment import Deployment
 
 
-def holding(policy: JobPolicy, settings: Settings, now: float) -> str | None:
-    """Say so, if quiet hours will hold the messages of any of a job's coming slots."""
-    people = any(settings.channel(name).keeps_quiet for name in policy.deliver)
-    return held_hours(policy, settings, now) if people and not policy.urgent else None
+def check_channels(deployment: Deployment) -> Findings:
+    for name, channel in job_registry(deployment).settings.of(DeliverySettings).channels.items():
+        if isinstance(channel, AppriseChannel) and not unset(channel):
+            try:
+                channel.sender(name, Message("doctor", "", None, "", ""))
+                yield Finding("channels", "ok", f"Apprise can read the URL of channel {name!r}.")
+            except DulyError as error:
+                yield Finding("channels", "error", str(error))
 
 
-def held_hours(policy: JobPolicy, settings: Settings, now: float) -> str | None:
-    if not (quiet := settings.quiet):
-        return None
-    slots = list(islice(policy.slots(now), _SLOTS))
-    held = sum(bool(quiet.ends(slot, settings.tz)) for slot in slots)
-    # So many slots within a day may not have reached the night, or left it.
-    frequent = len(slots) == _SLOTS and slots[-1] - slots[0] < 86_400
-    until = f"until {quiet.end:%H:%M} ({quiet.tz or settings.tz})"
-    if held and held == len(slots) and not frequent:
-        return f"its messages are held {until}"
-    return f"its messages are held from {quiet.start:%H:%M} {until}" if held or frequent else None
+def check_alerts(deployment: Deployment) -> Findings:
+    registry = job_registry(deployment)
+    settings = registry.settings.of(DeliverySettings)
+    if names := [x for x in settings.alert_channels if not unset(settings.channels[x])]:
+        yield Finding("alerts", "ok", f"Alerts go to {', '.join(names)}.")
+    elif settings.alert_channels:
+        name = settings.alert_channels[0]
+        message = (
+            f"No channel gets alerts: {name!r} needs {', '.join(unset(settings.channels[name]))}."
+        )
+        yield Finding("alerts", "warning", message, "Set that in .env.")
+    elif settings.summary is not None or (
+        settings.alerts is None and any(x.policy.is_unattended for x in registry.jobs.values())
+    ):
+        yield Finding("alerts", "warning", NO_ALERT_CHANNEL, ADD_ALERT_CHANNEL)
+
+
+CHECKS = [Check("channels", check_channels, 40), Check("alerts", check_alerts, 40)]

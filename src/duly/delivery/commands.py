@@ -1,20 +1,37 @@
-"""A shell line as a channel. It gets the message on stdin, and its status says if it was sent."""
+"""The command that suspends quiet hours."""
 
-from duly.delivery.sender import Refused, Sender, Unsure
-from duly.runtime import commands
+import click
 
-_CANNOT_START = (126, 127)
-_TRY_LATER = 75  # EX_TEMPFAIL, by which it says that it has sent nothing
+from duly.cli import HelpSection, output
+from duly.cli.options import Seconds, deployment, json_option
 
 
-class Command(Sender):
-    def send(self, parts: list[str], index: int, key: str) -> None:
-        line, env = self.channel.command or "", {"DULY_KEY": key}
-        ending = commands.run(commands.Command(line=line, stdin=parts[index], env=env))
-        try:
-            ending.check("its command")
-        except commands.CommandFailed as error:
-            # It may have failed after sending.
-            if ending.status not in (_TRY_LATER, *_CANNOT_START):
-                raise Unsure(str(error)) from None
-            raise Refused(str(error), final=ending.status in _CANNOT_START) from None
+@click.command()
+@click.option(
+    "--for",
+    "length",
+    type=Seconds(needs_unit=True),
+    default="2h",
+    show_default=True,
+    help="0 ends it.",
+)
+@json_option
+def awake(length: float, as_json: bool) -> None:
+    """Release held messages, and suspend quiet hours for a while."""
+    from duly.delivery import progress
+    from duly.operations import status
+
+    ledger = deployment().ledger
+    done = progress.awake(ledger, length)
+    if as_json:
+        return output.print_json(done)
+    if not length:
+        return click.echo("Quiet hours apply again.")
+    until = output.time_text(done.ends_at)
+    click.echo(f"Quiet hours are suspended until {until}. Messages released: {done.released:,}.")
+    if done.released and not status.workers(ledger):
+        output.note("No worker is running, so nothing is sent until `duly up`.")
+    return None
+
+
+COMMANDS = [HelpSection("People", [awake], 61)]

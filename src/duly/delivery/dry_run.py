@@ -1,4 +1,4 @@
-"""The real delivery, with its approvals, quiet hours and lines, to channels that send nothing.
+"""The real delivery, with its approvals, quiet hours and order, to channels that send nothing.
 
 It serves the test kit and `duly simulate`, so it needs none of a channel's secrets.
 """
@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from duly.delivery import steps
-from duly.delivery.sender import Sender
+from duly.delivery.extensions import Message, Sender
 from duly.delivery.sending import Delivery
 from duly.errors import UsageError
 
-STAGES: dict[str, Callable[..., Any]] = {  # each step's code, given a delivery
+STAGES: dict[str, Callable[..., Any]] = {  # each step's body, which takes a Delivery
     steps.draft.name: steps.needs_approval,
-    steps.send.name: steps.carry,
+    steps.send.name: steps.send_to_all,
 }
 
 
@@ -32,17 +32,17 @@ class DryRunDelivery(Delivery):
         super().__init__(value)
         self._sent = sent
 
-    def sender(self, name: str) -> Sender:
+    def sender_of(self, name: str, message: Message) -> Sender:
         channel = self.settings.channel(name)
-        nobody = _Nobody(name, channel, self.message(channel))
-        nobody.public, nobody.sent = channel.public, self._sent
-        if channel.url and not (channel.own or channel.public):
-            with suppress(UsageError):  # only its URL, if that is set, says whether it is mail
-                nobody.public = super().sender(name).is_public
-        return nobody
+        sender = _DryRunSender(name, channel, message)
+        sender.public, sender.sent = channel.public, self._sent
+        if channel.may_be_public and not (channel.own or channel.public):
+            with suppress(UsageError):  # its variables may be unset
+                sender.public = super().sender_of(name, message).is_public
+        return sender
 
 
-class _Nobody(Sender):
+class _DryRunSender(Sender):
     public: bool
     sent: list[Sent]
 

@@ -3,15 +3,15 @@
 from typing import Any
 
 from duly.celery.steps import StepOptions, step
+from duly.delivery.outbox import UNSENT
 from duly.delivery.sending import Delivery, Progress
 from duly.errors import Final, UsageError
-from duly.ledger.outbox import UNSENT
-from duly.runtime.attempt import Pause
-from duly.runtime.context import current_run
+from duly.worker.attempt import EndAttempt
+from duly.worker.context import current_run
 
-# For faults around the sending, such as a policy file caught in mid-edit. After a time limit, the
-# next attempt finds the open intent.
-_PERSISTENT: StepOptions = {
+# For faults around the sending, such as a policy file caught in mid-edit. A retry cannot send
+# twice, because each part is sent through `once`.
+_RETRIED: StepOptions = {
     "autoretry_for": (Exception,),
     "dont_autoretry_for": (Final,),
     "max_retries": 8,
@@ -25,58 +25,59 @@ class Undelivered(Final):
     """A channel has refused a message for good, or for as long as it is retried."""
 
 
-@step(**_PERSISTENT | {"name": "duly.draft"})
+@step(**_RETRIED | {"name": "duly.draft"})
 def draft(value: Any, channels: list[str], approve: bool) -> bool:
-    """Return whether it needs approval. That is settled here: a URL may be in the environment."""
+    """Return whether it needs approval. That can depend on a URL in the worker's environment."""
     return needs_approval(Delivery(value), channels, approve)
 
 
 def needs_approval(delivery: Delivery, channels: list[str], approve: bool) -> bool:
     try:
-        speaking = [sender for sender in map(delivery.sender, channels) if sender.parts()]
+        senders = [sender for sender in map(delivery.sender, channels) if sender.parts()]
     except UsageError as error:
         for name in channels:
             delivery.report(name, Progress("failed"))
         raise Undelivered(str(error)) from None
-    if delivery.is_trial or not any(approve or sender.is_public for sender in speaking):
+    if delivery.is_dry_run or not any(approve or sender.is_public for sender in senders):
         return False
-    for sender in speaking:
+    for sender in senders:
         delivery.report(sender.name, Progress("awaiting approval", reason=sender.describe()))
     return True
 
 
-@step(**_PERSISTENT | {"name": "duly.deliver"})
-def send(value: Any, channels: list[str], urgent: bool, approve: bool) -> list[dict[str, Any]]:
-    """Every channel goes as far as it can, whatever becomes of the others."""
-    return carry(Delivery(value), channels, urgent, approve)
+@step(**_RETRIED | {"name": "duly.deliver"})
+def send(value: Any, channels: list[str], urgent: bool, approve: bool) -> list[dict[str, object]]:
+    """Send to every channel. One that fails or has to wait does not hold up the others."""
+    return send_to_all(Delivery(value), channels, urgent, approve)
 
 
-draft.sends_out = send.sends_out = True
+draft.masks_input = send.masks_input = True
 
 
-def carry(
+def send_to_all(
     delivery: Delivery, channels: list[str], urgent: bool, approve: bool
-) -> list[dict[str, Any]]:
-    if delivery.is_trial:
+) -> list[dict[str, object]]:
+    if delivery.is_dry_run:
         current_run().checkpoint(UNSENT, lambda: True)
-        return [_rehearse(delivery, name, urgent, approve) for name in channels]
+        return [_preview(delivery, name, urgent, approve) for name in channels]
     for name in channels:
         delivery.advance(name, urgent=urgent, approve=approve)
     progress = delivery.progress.items()
     if waits := [(each.until, name, each) for name, each in progress if each.until]:
         until, name, first = min(waits)
         verb = "waiting to retry" if first.state == "retrying" else "held for"
-        raise Pause(
-            outcome="hold", due=round(until * 1000), reason=f"{verb} {name}: {first.reason}"
+        raise EndAttempt(
+            outcome="snooze", due=round(until * 1000), reason=f"{verb} {name}: {first.reason}"
         )
-    if delivery.doubts:
-        raise delivery.doubts[0]
+    if delivery.unknown_outcomes:
+        raise delivery.unknown_outcomes[0]
     if failures := [f"{name}: {each.reason}" for name, each in progress if each.state == "failed"]:
         raise Undelivered(f"Not delivered to {'; '.join(failures)}")
     return [{"channel": name, "state": each.state, "url": each.url} for name, each in progress]
 
 
-def _rehearse(delivery: Delivery, name: str, urgent: bool, approve: bool) -> dict[str, Any]:
+def _preview(delivery: Delivery, name: str, urgent: bool, approve: bool) -> dict[str, object]:
+    """Say what a sample or shadow run would have sent."""
     sender = delivery.sender(name)
     parts = sender.parts()
     waits = {

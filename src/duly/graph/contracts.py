@@ -1,27 +1,32 @@
 """A step's annotations as a contract: JSON comes in and goes out, validated by pydantic."""
 
 import inspect
+import logging
+import re
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import is_dataclass
 from functools import cached_property
 from inspect import Parameter
 from itertools import islice
-from types import NoneType, UnionType
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
+from duly.config.base import explain
 from duly.errors import DefinitionError, InvalidValue, suggest
-from duly.graph.differences import Difference, differences, is_equal
-from duly.graph.plain import is_plain_annotation, is_plain_value
-from duly.policies.base import explain
+from duly.graph.differences import Difference, differences, is_equal, lost_zone
+from duly.graph.plain_json import has_bytes, is_plain_annotation, is_plain_value, suits_any_consumer
+
+logger = logging.getLogger("duly")
 
 # By default pydantic would turn NaN into null, and refuse bytes that are not UTF-8.
 _CONFIG = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
-_LEVELS_AROUND = 50  # of the 200 that pydantic's parser takes
-Readers = Callable[[Any, bytes], Iterator[Difference]]
+_RESERVED_LEVELS = 50  # of the 200 levels of nesting that pydantic's parser takes
+# Given an output, its JSON and whether that is known to be plain, yields how the next steps would
+# get it changed.
+ConsumerCheck = Callable[[Any, bytes, bool], Iterator[Difference]]
+_TIME = re.compile(rb"T\d\d:")  # in a datetime's JSON
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIABLE = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -35,7 +40,7 @@ def dump_exact(value: Any, subject: str) -> bytes:
     """Write a value that nothing will convert back, and so must be plain JSON already."""
     text, changes = _dumped(value, subject)
     for change in changes:
-        raise InvalidValue(change.words(subject))
+        raise InvalidValue(change.describe(subject))
     return text
 
 
@@ -50,8 +55,8 @@ def _dumped(value: Any, subject: str) -> tuple[bytes, list[Difference]]:
 
 
 def _parsed(text: bytes, subject: str) -> Any:
-    """Read JSON as later steps and pages will, which put it inside further levels."""
-    levels = _LEVELS_AROUND if _may_be_deep(text) else 0
+    """Parse JSON with levels to spare, since later steps and pages nest it further."""
+    levels = _RESERVED_LEVELS if _may_be_deep(text) else 0
     try:
         value = from_json(b"[" * levels + text + b"]" * levels if levels else text)
     except ValueError as error:
@@ -68,25 +73,12 @@ def _may_be_deep(text: bytes) -> bool:
     return len(text) > 200 and text.count(b"[") + text.count(b"{") > 100
 
 
-def _needs_no_annotation(hint: Any) -> bool:
-    """A model counts, since a step that does not ask for it is meant to get its fields."""
-    origin, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if origin in (typing.Annotated, typing.Literal):
-        return origin is typing.Literal or _needs_no_annotation(inner[0])
-    if origin is dict and inner and inner[0] not in (str, Any):
-        return False
-    if origin in (list, tuple, dict, typing.Union, UnionType):
-        return all(map(_needs_no_annotation, inner))
-    is_model = hasattr(origin, "model_fields") or is_dataclass(origin)
-    return is_model or origin in (str, int, float, bool, NoneType, Any, ...)
-
-
 def _changes(sent: Any, arrived: Any, subject: str) -> list[Difference]:
     """Return the first difference, if there is one. Raise for any that is a loss."""
     changes: list[Difference] = []
     for change in () if is_equal(sent, arrived) else differences(sent, arrived):
         if change.is_loss:
-            raise InvalidValue(f"{subject}: {change.words('value')}")
+            raise InvalidValue(f"{subject}: {change.describe('value')}")
         changes = changes or [change]
     return changes
 
@@ -102,7 +94,7 @@ class Contract:
         bound: bool = False,
         opaque: type = Parameter,
     ) -> None:
-        """A function that may return an `opaque` promises nothing about its output."""
+        """A return annotation that includes `opaque`, such as a canvas, is ignored."""
         self.name = name
         self._function, self._opaque = function, opaque
         parameters = list(inspect.signature(function).parameters.values())[bound:]
@@ -133,13 +125,27 @@ class Contract:
 
     @cached_property
     def adapters(self) -> dict[str, TypeAdapter[Any]]:
-        return {name: self._adapter(name, hint) for name, hint in self.annotations.items()}
+        return {name: self._adapter(name, hint, _CONFIG) for name, hint in self.annotations.items()}
+
+    @cached_property
+    def _python_adapters(self) -> dict[str, TypeAdapter[Any]]:
+        """For values that have not been JSON. `adapters` would decode their text as Base64."""
+        hints = self.annotations.items()
+        return self.adapters | {k: self._adapter(k, x, None) for k, x in hints if has_bytes(x)}
+
+    @cached_property
+    def takes_bytes(self) -> bool:
+        """Whether the parameter that takes the previous step's output has `bytes` in its type."""
+        try:
+            return has_bytes(self.annotations.get(self.first_parameter or ""))
+        except DefinitionError:  # the step reports it when it is called
+            return False
 
     @property
     def first_parameter(self) -> str | None:
         """The one that takes the output of the step before."""
-        takers = [*self._by_position, self._variable.get(Parameter.VAR_POSITIONAL)]
-        return takers[0].name if takers[0] else None
+        matched = [*self._by_position, self._variable.get(Parameter.VAR_POSITIONAL)]
+        return matched[0].name if matched[0] else None
 
     def match(self, count: int, names: Sequence[str], *, whole: bool = True) -> list[str]:
         """Name the parameter that takes each of `count` positional and then the named arguments."""
@@ -148,19 +154,19 @@ class Contract:
             raise InvalidValue(
                 f"{self.name} takes {len(self._by_position)} positional arguments, not {count}"
             )
-        takers = self._by_position[:count]
-        takers += [extra] * (count - len(takers)) if extra else []
+        matched = self._by_position[:count]
+        matched += [extra] * (count - len(matched)) if extra else []
         for name in names:
-            taker = self._by_name.get(name) or self._variable.get(Parameter.VAR_KEYWORD)
-            if taker is None:
+            parameter = self._by_name.get(name) or self._variable.get(Parameter.VAR_KEYWORD)
+            if parameter is None:
                 hint = suggest(name, self._by_name)
                 if "mean" not in hint and len(self._by_name) == 1:
                     hint = f' Give its argument by name: {{"{next(iter(self._by_name))}": ...}}.'
                 raise InvalidValue(f"{self.name} has no parameter {name!r}.{hint}")
-            if taker.kind not in _VARIABLE and any(taker is other for other in takers):
+            if parameter.kind not in _VARIABLE and any(parameter is other for other in matched):
                 raise InvalidValue(f"{self.name} is given {name!r} twice")
-            takers.append(taker)
-        found = [taker.name for taker in takers]
+            matched.append(parameter)
+        found = [parameter.name for parameter in matched]
         if whole and (missing := [p.name for p in self._required if p.name not in found]):
             raise InvalidValue(f"{self.name} needs a value for {', '.join(map(repr, missing))}")
         return found
@@ -171,8 +177,8 @@ class Contract:
         """Turn arguments, each of them JSON, into what the function expects."""
         if len(args) == 1 and not kwargs and self._takes_one:  # as in most chains
             return [self.load_one(self._by_position[0].name, args[0])], {}
-        takers = self.match(len(args), list(kwargs))
-        values = list(map(self.load_one, takers, [*args, *kwargs.values()]))
+        matched = self.match(len(args), list(kwargs))
+        values = list(map(self.load_one, matched, [*args, *kwargs.values()]))
         return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
 
     def load_one(self, name: str, text: bytes) -> Any:
@@ -185,30 +191,34 @@ class Contract:
         except ValidationError as error:
             raise InvalidValue(f"Bad input for {self.name}: {explain(error, name)}") from None
 
-    def dump_output(self, value: Any, readers: Readers | None = None) -> bytes:
+    def dump_output(self, value: Any, consumers: ConsumerCheck | None = None) -> bytes:
         """Write an output that will arrive equal, or raise.
 
-        If its own annotation would not bring it back, it is up to its `readers`: theirs may.
+        If its own annotation would not restore it from JSON, those of its `consumers` may.
         """
         subject = f"The output of {self.name}"
         if (adapter := self.adapters.get("return")) is None:
             text, changes = _dumped(value, subject)
         else:
             try:
-                value = adapter.validator.validate_python(value)
+                value = self._python_adapters["return"].validator.validate_python(value)
             except ValidationError as error:
                 raise InvalidValue(
                     f"Bad output from {self.name}: {explain(error, 'return')}"
                 ) from None
             text, changes = self._serialized(adapter, value, subject, by_alias=True)
-        if readers and (changes or self._needs_typed_readers):
-            changes = list(islice(readers(value, text), 1))
+        is_typed = changes or (adapter and not self._returns_only_json)
+        if is_typed and _TIME.search(text, 0, 10_000) and (loss := lost_zone(value)):
+            logger.warning("%s: return%s", subject, loss)
+        if consumers:
+            is_plain = not changes and self._suits_any_consumer
+            changes = list(islice(consumers(value, text, is_plain), 1))
         if changes and adapter:  # it may have an alias for writing that it does not read
             by_name, left = self._serialized(adapter, value, subject, by_alias=False)
             if by_name != text and not left:
                 return by_name
         for change in changes:
-            raise InvalidValue(f"{subject}: {change.words('return')}")
+            raise InvalidValue(f"{subject}: {change.describe('return')}")
         return text
 
     @cached_property
@@ -216,9 +226,8 @@ class Contract:
         return is_plain_annotation(self.annotations["return"])
 
     @cached_property
-    def _needs_typed_readers(self) -> bool:
-        """Whether an output that suits its own annotation may yet reach a reader changed."""
-        return "return" in self.annotations and not _needs_no_annotation(self.annotations["return"])
+    def _suits_any_consumer(self) -> bool:
+        return suits_any_consumer(self.annotations.get("return", Any))
 
     def _serialized(
         self, adapter: TypeAdapter[Any], value: Any, subject: str, *, by_alias: bool
@@ -237,12 +246,15 @@ class Contract:
             _parsed(text, subject)
         return text, _changes(value, arrived, subject)
 
-    def changes(self, name: str, value: Any, text: bytes) -> Iterator[Difference]:
-        """Yield what a parameter gets from JSON that it would not get from the value itself."""
+    def changes(
+        self, name: str, value: Any, text: bytes, *, allow_base64: bool = False
+    ) -> Iterator[Difference]:
+        """Yield how what a parameter gets from JSON differs from what the value would give it."""
         if (adapter := self.adapters.get(name)) is None:
             return differences(value, from_json(text))
         try:
-            value = adapter.validator.validate_python(value)
+            direct = adapter if allow_base64 else self._python_adapters[name]
+            value = direct.validator.validate_python(value)
         except ValidationError:  # its annotation asks for another type, which JSON may give
             return iter(())
         try:
@@ -250,18 +262,21 @@ class Contract:
         except ValidationError:
             return differences(value, from_json(text))
 
-    def check_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """Refuse arguments that would not reach the function as they are."""
-        given = [*args, *kwargs.values()]
-        for name, value in zip(
-            self.match(len(args), list(kwargs), whole=False), given, strict=True
-        ):
-            for change in self.changes(name, value, dump(value, f"The input of {self.name}")):
-                raise InvalidValue(f"Bad input for {self.name}: {change.words(name)}")
+    def check_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[bytes]:
+        """Refuse arguments that would not reach the function as they are. Return each as JSON."""
+        names, values = self.match(len(args), list(kwargs), whole=False), [*args, *kwargs.values()]
+        texts = [dump(value, f"The input of {self.name}") for value in values]
+        for name, value, text in zip(names, values, texts, strict=True):
+            # A command line or an HTTP request has no other way to give bytes.
+            for change in self.changes(name, value, text, allow_base64=True):
+                raise InvalidValue(f"Bad input for {self.name}: {change.describe(name)}")
+        return texts
 
     def dump_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bytes:
-        self.check_arguments(args, kwargs)
-        return dump([args, kwargs], f"The input of {self.name}")
+        """Return `[args, kwargs]` as JSON."""
+        texts, count = self.check_arguments(args, kwargs), len(args)
+        named = [to_json(k) + b":" + x for k, x in zip(kwargs, texts[count:], strict=True)]
+        return b"[[%b],{%b}]" % (b",".join(texts[:count]), b",".join(named))
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Return a call's arguments by the names of their parameters, defaults included."""
@@ -269,10 +284,10 @@ class Contract:
         bound.apply_defaults()
         return {**kwargs, **bound.arguments}
 
-    def _adapter(self, name: str, hint: Any) -> TypeAdapter[Any]:
+    def _adapter(self, name: str, hint: Any, config: ConfigDict | None) -> TypeAdapter[Any]:
         try:
             try:
-                return TypeAdapter(hint, config=_CONFIG)
+                return TypeAdapter(hint, config=config)
             except PydanticUserError as error:
                 if error.code != "type-adapter-config-unused":
                     raise

@@ -1,14 +1,17 @@
-"""Finds where a value and what arrives of it part, so that an error can name the field."""
+"""Compares a value with what JSON makes of it, so that an error can name the field that changed."""
 
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from datetime import datetime
+from itertools import islice
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
 from duly.secrets import redact
+
+_MAX_SEARCHED, _ITEMS_SEARCHED = 100, 3  # for a zone: values in all, and items of each list
 
 
 class Difference(NamedTuple):
@@ -18,23 +21,26 @@ class Difference(NamedTuple):
 
     @property
     def is_loss(self) -> bool:
-        """Whether JSON has dropped something, as against giving it in a plainer form."""
+        """Whether JSON has dropped something, and not merely given it in a plainer form."""
         if isinstance(self.sent, Mapping) and isinstance(self.arrived, Mapping):
             return len(self.arrived) < len(self.sent)  # as for the keys 1 and "1"
         infinite = isinstance(self.sent, float) and not math.isfinite(self.sent)
         return infinite or isinstance(self.sent, SecretStr | SecretBytes | Secret)
 
-    def words(self, name: str) -> str:
+    def describe(self, name: str) -> str:
         if isinstance(self.sent, SecretStr | SecretBytes | Secret):
             return (
                 f"{name}{self.path} is a secret, which would arrive as asterisks. Read it from "
                 "the environment in the step that needs it."
             )
-        return (
-            f"{name}{self.path} is {_shown(self.sent)}, but would arrive as {_shown(self.arrived)}. "
-            "Values travel as JSON: annotate it with a type that JSON can bring back, or pass it "
-            "in the form in which it would arrive."
+        advice = (
+            "Bytes travel as Base64: return bytes, and not text, and annotate their parameter `bytes`."
+            if bytes in (type(self.sent), type(self.arrived))
+            else "Values travel as JSON: annotate it with a type that JSON can bring back, or pass "
+            "it in the form in which it would arrive."
         )
+        sent, arrived = _shown(self.sent), _shown(self.arrived)
+        return f"{name}{self.path} is {sent}, but would arrive as {arrived}. {advice}"
 
 
 def differences(sent: Any, arrived: Any, path: str = "") -> Iterator[Difference]:
@@ -52,11 +58,34 @@ def differences(sent: Any, arrived: Any, path: str = "") -> Iterator[Difference]
     alike = any(isinstance(sent, kind) and isinstance(arrived, kind) for kind in kinds)
     if not alike or ours.keys() != theirs.keys():
         yield Difference(path, sent, arrived)
-    in_turn = ours.keys() != theirs.keys() and len(ours) == len(theirs)
-    for key, other in zip(ours, theirs if in_turn else ours, strict=True):
+    # Keys that JSON has changed, as from 1 to "1", are paired by their position.
+    by_position = ours.keys() != theirs.keys() and len(ours) == len(theirs)
+    for key, other in zip(ours, theirs if by_position else ours, strict=True):
         if other in theirs:
-            step = f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
-            yield from differences(ours[key], theirs[other], path + redact(step))
+            yield from differences(ours[key], theirs[other], path + _accessor(key))
+
+
+def lost_zone(value: object) -> str | None:
+    """Describe a datetime in `value` whose zone changes its clocks, since JSON keeps only an offset.
+
+    This is for a warning, so a large value is only searched near its start.
+    """
+    found: list[tuple[tuple[object, ...], object]] = [((), value)]
+    for keys, x in found:
+        if isinstance(x, datetime) and x.tzinfo:
+            if len({x.replace(month=month, day=1).utcoffset() for month in (1, 7)}) > 1:
+                return (
+                    f"{''.join(map(_accessor, keys))} is in {x.tzinfo}, but arrives with a fixed "
+                    "UTC offset. Call .astimezone() on it before adding days or hours."
+                )
+        elif len(found) < _MAX_SEARCHED and not isinstance(x, str | int | float | None):
+            members = _members(x[:_ITEMS_SEARCHED] if isinstance(x, list | tuple) else x) or {}
+            found += [((*keys, k), v) for k, v in islice(members.items(), _MAX_SEARCHED)]
+    return None
+
+
+def _accessor(key: object) -> str:
+    return redact(f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]")
 
 
 def is_equal(one: Any, other: Any) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from duly.policies.gates import Gate, is_keyed
+from duly.graph.semaphores import Semaphore, is_keyed
 
 Kind = Literal["step", "group", "each", "branch", "child", "sleep", "wait", "approval", "milestone"]
 
@@ -30,14 +30,18 @@ class Node:
     spread: bool = False  # the value that comes in is a list of arguments
     from_text: bool = False  # it may come as a command's output, and be JSON inside that
     adopted: bool = False  # a plain Celery task, and not a @step
+    durable: bool = False  # of a durable app: its input is a whole Celery message
     branches: list[Chain] = field(default_factory=list)
     handlers: list[Chain] = field(default_factory=list)  # run if a failure here ends the run
     undo: list[Chain] = field(default_factory=list)  # at most one
+    finalizer: list[Chain] = field(default_factory=list)  # of a first node: run last, at any end
+    headers: dict[str, Any] = field(default_factory=dict)  # as in a message, so with any stamps
 
     queue: str = ""
     pinned: bool = False  # while compiling: a signature has named the queue
+    routing_key: str = ""  # until the app is known, and with it the queue
     priority: int | None = None
-    gates: list[Gate] = field(default_factory=list)
+    semaphores: list[Semaphore] = field(default_factory=list)
     time_limit: float | None = None
     soft_time_limit: float | None = None
     max_crashes: int = 5
@@ -47,14 +51,15 @@ class Node:
     expires: float | None = None
     expires_in: float | None = None  # from when it is ready
 
-    # With `anchors`, its run goes on at the host that did it, and waits that long if it is lost.
-    anchors: float | None = None
-    host: Literal["same", "preferred", "any", ""] = ""  # once its run is anchored; blank is "same"
+    # If it is set, the rest of the run stays on the host that did this node, and waits so long for it.
+    pins_host: float | None = None
+    host: Literal["same", "preferred", "any", ""] = ""  # once its run is pinned; blank is "same"
 
     through: bool = False  # what follows it gets its input, as for Celery's `link`
     limit: int | None = None  # each
     batch: int | None = None  # each
     keeps_errors: bool = False  # each
+    waits_for_all: bool = False  # group, each: when one branch fails, the others go on
     cases: list[Any] = field(default_factory=list)  # branch: one for each chain but the default
     text: str = ""  # wait: the event's name. approval: the question
     timeout: float | None = None  # wait, approval
@@ -69,8 +74,8 @@ class Node:
 
     @property
     def keyed(self) -> bool:
-        """Whether its gates are known only once a worker has read its input."""
-        return any(map(is_keyed, self.gates))
+        """Whether its semaphores are known only once a worker has read its input."""
+        return any(map(is_keyed, self.semaphores))
 
 
 Chain = list[Node]
@@ -79,7 +84,7 @@ _DEFAULTS = {
     each.name: each.default if each.default_factory is MISSING else each.default_factory()
     for each in fields(Node)
 }
-_NESTED = ("branches", "handlers", "undo")
+_NESTED = ("branches", "handlers", "undo", "finalizer")
 
 
 @dataclass(slots=True)
@@ -90,7 +95,7 @@ class Position:
     role: Literal["work", "handler", "undo"] = "work"
     depth: int = 0  # how many `each` are around it
     up: int | None = None  # the node that holds its branch
-    place: int = 0  # which of that node's branches this is
+    branch: int = 0  # which of that node's branches this is
     next: int | None = None
     first: int | None = None  # the first nodes of its own branches are numbered from here
     handlers: list[int] = field(default_factory=list)
@@ -106,6 +111,7 @@ class Graph:
         self.positions: list[Position] = []
         self._handlers: dict[str, int] = {}
         self._number(chain, self._add(Position(chain[0])))
+        self.finalizer = next((str(self._handler(x)) for x in chain[0].finalizer), None)
 
     @classmethod
     def from_text(cls, text: str | bytes) -> Graph:
@@ -117,11 +123,13 @@ class Graph:
 
     @cached_property
     def hash(self) -> str:
-        return hashlib.blake2b((self.text + self._owner).encode(), digest_size=12).hexdigest()
+        # The salt keeps a caller of format 1 from storing its own kind of nodes under this hash.
+        text = (self.text + self._owner).encode()
+        return hashlib.blake2b(text, digest_size=12, salt=b"format 2").hexdigest()
 
     @cached_property
     def adopts(self) -> bool:
-        """Whether any of its values may be in kombu's dialect of JSON."""
+        """Whether any of its values may be in kombu's JSON, which marks types."""
         return any(position.node.adopted for position in self.positions)
 
     def opens_handler(self, number: int) -> bool:
@@ -148,13 +156,13 @@ class Graph:
         number, here = start, self.positions[start]
         for index, node in enumerate(chain):
             if index:
-                following = Position(node, here.role, here.depth, here.up, here.place)
+                following = Position(node, here.role, here.depth, here.up, here.branch)
                 here.next = number = self._add(following)
                 here = following
             each = node.kind == "each"
             here.first = len(self.positions) if node.branches else None
-            for place, branch in enumerate(node.branches):
-                self._add(Position(branch[0], here.role, here.depth + each, number, place))
+            for which, branch in enumerate(node.branches):
+                self._add(Position(branch[0], here.role, here.depth + each, number, which))
             for branch, first in zip(node.branches, self.heads(number), strict=True):
                 self._number(branch, first)
             here.handlers = list(dict.fromkeys(map(self._handler, node.handlers)))
@@ -177,6 +185,14 @@ def first_nodes(chain: Chain) -> list[Node]:
     if not chain or chain[0].kind != "group":
         return chain[:1]
     return [node for branch in chain[0].branches for node in first_nodes(branch)]
+
+
+def all_nodes(chain: Chain) -> Iterator[Node]:
+    """Yield a chain's nodes and those of their branches, but not their handlers or undo steps."""
+    for node in chain:
+        yield node
+        for branch in node.branches:
+            yield from all_nodes(branch)
 
 
 def rewrite(chain: Chain, change: Callable[[Node], Node]) -> Chain:

@@ -1,4 +1,4 @@
-"""Reads a crontab as Vixie cron and its heirs do."""
+"""Reads a crontab as Vixie cron and its successors do."""
 
 import calendar
 import re
@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from duly.importers.entry import GENEROUS, Entry, Unfit, fingerprint, slug
+from duly.importers.entry import LONG_TIMEOUT, Entry, Unsupported, fingerprint, slug
 
 _SETTING = re.compile(r"""(["']?)([^\s="']+)\1[ \t]*=[ \t]*(.*)""")
 # cronie allows a dash before the times, which only keeps the job out of syslog.
 _JOB = re.compile(r"-?(@\w+|[\d*~]\S*(?:[ \t]+\S+){4})(?:[ \t]+(.*))?")
-_FOR_CRON = ("SHELL", "LOGNAME", "CRON_TZ", "RANDOM_DELAY")
+# These settings are not passed on as variables.
+_CRON_SETTINGS = ("SHELL", "LOGNAME", "CRON_TZ", "RANDOM_DELAY")
 _BOUNDS = ((0, 59), (0, 23), (1, 28), (1, 12), (0, 6))
 _LONG_NAMES = re.compile("|".join([*calendar.day_name, *calendar.month_name[1:]]), re.I)
 _WRAPPERS = {"bash", "sh", "env", "exec", "nice", "nohup", "sudo", "python", "python3", "node"}
@@ -26,7 +27,7 @@ class Line:
     times: str  # empty if it does not start as a job does
     rest: str
     settings: dict[str, str]
-    comment: str  # what stands right above it
+    comment: str  # the comment just above it
 
     @property
     def key(self) -> str:
@@ -39,9 +40,9 @@ def lines(text: str) -> Iterator[Line]:
     for number, whole in enumerate(text.split("\n"), 1):
         line = whole.lstrip(" \t")
         if line.startswith("#"):
-            remark = line.lstrip("#").strip()
-            is_prose = not re.match(r"m\s+h\s+dom|[\d*@]\S*\s+[\d*/]|@\w+\s|\S+\s*=", remark)
-            comments = [*comments[-2:], remark] if is_prose else []
+            comment = line.lstrip("#").strip()
+            is_prose = not re.match(r"m\s+h\s+dom|[\d*@]\S*\s+[\d*/]|@\w+\s|\S+\s*=", comment)
+            comments = [*comments[-2:], comment] if is_prose else []
             continue
         if setting := _SETTING.fullmatch(line.rstrip(" \t")):
             settings = settings | {setting[2]: re.sub(r"""^(["'])(.*)\1$""", r"\2", setting[3])}
@@ -57,29 +58,29 @@ def entries(text: str, *, system: bool, user: str | None, tz: str) -> Iterator[E
         entry = Entry(line.key, f"line {line.number}", "job")
         try:
             _translate(line, entry, system, user, tz)
-        except Unfit as reason:
+        except Unsupported as reason:
             entry.reason = str(reason)
         yield entry
 
 
 def _translate(line: Line, entry: Entry, system: bool, user: str | None, tz: str) -> None:
     if not line.times and "\u00a0" in line.rest:
-        raise Unfit("it has a no-break space, where cron needs a plain one")
+        raise Unsupported("it has a no-break space, where cron needs a plain one")
     if not line.times:
-        raise Unfit("it is neither NAME=value, nor five time fields and a command")
+        raise Unsupported("it is neither NAME=value, nor five time fields and a command")
     if line.times.lower() == "@reboot":
-        raise Unfit("@reboot names no times. Leave it in the crontab, or make it a service")
+        raise Unsupported("@reboot names no times. Leave it in the crontab, or make it a service")
     rest, settings = line.rest, line.settings
     if re.match(r"[\d*?][\d*?,/-]*(\s|$)", rest):
-        raise Unfit("it has more than five time fields, and schedulers disagree on the sixth")
+        raise Unsupported("it has more than five time fields, and schedulers disagree on the sixth")
     if system:
         user, rest = [*rest.split(maxsplit=1), "", ""][:2]
         if not USER_NAME.fullmatch(user):
-            raise Unfit(f"{user[:40]!r} stands where a system crontab names the user")
+            raise Unsupported(f"{user[:40]!r} stands where a system crontab names the user")
     # Some crons take flags here, for their mail and their log.
     command, stdin = _split_at_percent(re.sub(r"^(-[nq][ \t]+)+", "", rest))
     if not command.strip():
-        raise Unfit("it has no command")
+        raise Unsupported("it has no command")
     entry.name = _name(command)
     entry.options = {
         "description": line.comment or None,
@@ -91,8 +92,9 @@ def _translate(line: Line, entry: Entry, system: bool, user: str | None, tz: str
         "user": user,
         "cwd": settings.get("HOME", "~"),
         "inherit_env": False,
-        "env": {name: value for name, value in settings.items() if name not in _FOR_CRON} or None,
-        "timeout": GENEROUS,
+        "env": {name: value for name, value in settings.items() if name not in _CRON_SETTINGS}
+        or None,
+        "timeout": LONG_TIMEOUT,
         "overlap": "allow",
         "catch_up": "none",
     }
@@ -116,7 +118,7 @@ def _times(line: Line, entry: Entry) -> str:
         if span := re.fullmatch(r"(\d{0,2})~(\d{0,2})", text):
             choices = range(int(span[1] or least), int(span[2] or most) + 1)
             if not choices:
-                raise Unfit(f"the range {text} is empty")
+                raise Unsupported(f"the range {text} is empty")
             fields[index] = str(choices[int(fingerprint(line.key, index), 16) % len(choices)])
             entry.notes.append(
                 f"cron picked a value in {text} at random. It is {fields[index]} now."

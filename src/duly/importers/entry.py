@@ -1,4 +1,4 @@
-"""One job of another scheduler, on its way into duly."""
+"""One job of another scheduler, translated into duly's options."""
 
 import hashlib
 import json
@@ -8,28 +8,29 @@ from typing import Any
 from unicodedata import category, normalize
 
 # Every step has a time limit. This one is for work that had none.
-GENEROUS = "24h"
+LONG_TIMEOUT = "24h"
 
 
-class Unfit(ValueError):
-    """A job cannot be imported. The message is the reason."""
+class Unsupported(ValueError):
+    """A job cannot be imported, or exported. The message is the reason."""
 
 
 @dataclass
 class Entry:
-    key: str  # what it is known by in its source, on a second look
+    key: str  # identifies it in its source, so that a second import recognises it
     label: str  # where a person finds it there
-    name: str  # what to call it, if that is free
+    name: str  # the name for the job, unless that is taken
     enabled: bool = True
     options: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # how it differs from the original
-    secrets: dict[str, str] = field(default_factory=dict)  # cut out of the notes, to be kept
-    reason: str | None = None  # why it stays where it is
-    channels: dict[str, Any] = field(default_factory=dict)  # the tables of those that it needs
+    secrets: dict[str, str] = field(default_factory=dict)  # taken out of the notes, to go in .env
+    reason: str | None = None  # why it cannot be imported
+    alerts: bool = False  # its failures were sent to a person
+    channels: dict[str, dict[str, object]] = field(default_factory=dict)  # that it needs
     announces: bool = False  # whether its original sent its output to a chat
 
 
-def fingerprint(*values: Any) -> str:
+def fingerprint(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
 
 

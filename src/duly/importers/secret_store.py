@@ -6,9 +6,9 @@ from itertools import count
 
 from dotenv import dotenv_values
 
+from duly.config.workspace import Workspace
 from duly.errors import UsageError
 from duly.secrets import looks_secret
-from duly.workspace import Workspace
 
 _IN_A_COMMAND = re.compile(
     r"""(?ix) (?: \b\w*(?:token|secret|passw(?:or)?d|api_?key)\w* = | \bbearer\s+ )
@@ -21,8 +21,8 @@ def seems_to_hold_secret(command: str) -> bool:
     return bool(_IN_A_COMMAND.search(command))
 
 
-def public(env: dict[str, str]) -> dict[str, str]:
-    """Return the variables that can stand in a job file."""
+def without_secrets(env: dict[str, str]) -> dict[str, str]:
+    """Return the variables that are safe to write in a job file."""
     return {name: value for name, value in env.items() if not looks_secret(name, value)}
 
 
@@ -36,8 +36,8 @@ class SecretStore:
         self._numbers: dict[str, count[int]] = {}
         self.added: dict[str, str] = {}
 
-    def keep(self, hint: str, value: str) -> str:
-        """Return the ${NAME} that stands for a value from now on."""
+    def add(self, hint: str, value: str) -> str:
+        """Give a secret a name in `.env`, and return the ${NAME} to write in its place."""
         # The prefix keeps a job's DULY_REDIS_URL or OPENAI_API_KEY from becoming the workspace's.
         base = "SECRET_" + re.sub(r"[^A-Z0-9]+", "_", hint.upper())
         while (base, value) not in self._names:
@@ -48,7 +48,7 @@ class SecretStore:
             self._names.setdefault((base, self._stored.get(name) or ""), name)
         return f"${{{self._names[base, value]}}}"
 
-    def holds(self, value: str) -> bool:
+    def __contains__(self, value: str) -> bool:
         return value in self._values
 
     def save(self) -> None:

@@ -10,8 +10,8 @@ from typing import Literal
 import tzlocal
 
 from duly.errors import UsageError
-from duly.importers import accounts, crontab
-from duly.importers.entry import GENEROUS, Entry
+from duly.importers import cron_users, crontab
+from duly.importers.entry import LONG_TIMEOUT, Entry
 from duly.importers.openclaw import jobs, stores
 
 Format = Literal["crontab", "system-crontab", "openclaw"]
@@ -23,7 +23,7 @@ class Source:
     format: Format
     place: str  # where to look for the originals later: a path, or STDIN for nowhere
     entries: list[Entry]
-    notes: list[str] = field(default_factory=list)  # what goes for all of its jobs
+    notes: list[str] = field(default_factory=list)  # that apply to all of its jobs
 
 
 def content(file: str) -> str | stores.Store:
@@ -62,10 +62,10 @@ def read(file: str, format: Format | None, user: str | None, tz: str | None) -> 
 
 
 def _path(file: str) -> Path | None:
-    """Return the path of a file that will still be there, as a pipe will not."""
+    """Return the path of a regular file, which can be read again later. A pipe has none."""
     path = Path(file).absolute()
-    lasting = file != STDIN and path.is_file() and not re.match(r"/dev/(stdin|fd/)", file)
-    return path.parent.resolve() / path.name if lasting else None
+    is_regular = file != STDIN and path.is_file() and not re.match(r"/dev/(stdin|fd/)", file)
+    return path.parent.resolve() / path.name if is_regular else None
 
 
 def _crontab(
@@ -78,12 +78,12 @@ def _crontab(
             'start with five time fields, as in "30 6 * * 1-5 COMMAND", and nor does any other.'
         )
     if not format:
-        system = not user and accounts.has_user_column(text, path, name)
+        system = not user and cron_users.has_user_column(text, path, name)
         format = "system-crontab" if system else "crontab"
-    system, user = format == "system-crontab", user or accounts.owner(path)
+    system, user = format == "system-crontab", user or cron_users.owner(path)
     entries = list(crontab.entries(text, system=system, user=user, tz=tz))
-    notes = [f"cron has no time limit. Each job now has timeout = {GENEROUS!r}."]
-    users = {entry.options.get("user") for entry in entries} - {None, accounts.owner(None)}
+    notes = [f"cron has no time limit. Each job now has timeout = {LONG_TIMEOUT!r}."]
+    users = {entry.options.get("user") for entry in entries} - {None, cron_users.current_user()}
     if users:
         notes.append(
             f"The jobs of {', '.join(sorted(map(str, users)))} run as their `user`, if duly runs "
@@ -106,6 +106,6 @@ def _openclaw(store: stores.Store, path: Path | None, tz: str) -> Source:
         )
     if path and path.parent.name == "cron" and (database := stores.database_near(path)):
         notes.append(f"This file may be stale: newer versions keep their jobs in {database}.")
-    # A listing does not change when a job is turned off, so it is no place to look later.
+    # A listing does not change when a job is turned off, so it is useless to check it later.
     place = str(path) if path and store.total is None else STDIN
     return Source("openclaw", place, list(jobs.entries(store.jobs, tz)), notes)

@@ -1,4 +1,4 @@
-"""The clock changes of the coming year, over which schedulers disagree."""
+"""The daylight saving changes of the coming year, which schedulers handle differently."""
 
 import time
 from datetime import datetime, timedelta
@@ -6,8 +6,8 @@ from functools import cache
 from itertools import pairwise
 from zoneinfo import ZoneInfo
 
+from duly.config.schedules import Schedule
 from duly.errors import DefinitionError
-from duly.policies.schedules import Schedule
 
 YEAR = 366 * 86_400
 
@@ -20,7 +20,7 @@ def clock_changes(zone: ZoneInfo) -> list[tuple[float, float]]:
     return [(at + old, at + new) for (_, old), (at, new) in pairwise(offsets) if old != new]
 
 
-def keep_same_time(one: ZoneInfo, other: ZoneInfo) -> bool:
+def have_same_offsets(one: ZoneInfo, other: ZoneInfo) -> bool:
     now = time.time()
     return _offset(one, now) == _offset(other, now) and clock_changes(one) == clock_changes(other)
 

@@ -1,21 +1,29 @@
 """The steps that run a job's shell lines: its `command`, and its `when` and `hydrate` gates."""
 
 from duly.celery.steps import step
-from duly.errors import Skip
-from duly.runtime import sampling
-from duly.runtime.commands import Command, run
-from duly.runtime.context import current_attempt
-from duly.stages.capsules import enclosed
+from duly.errors import Final, Skip
+from duly.jobs.extensions import WorkFolder, current_folder
+from duly.jobs.silence import is_empty, is_silent
+from duly.worker import sampling
+from duly.worker.commands import Command, run
+from duly.worker.context import current_attempt, current_run
+
+
+def in_own_folder(spec: Command) -> tuple[Command, WorkFolder]:
+    """Return a command as it runs in the folder that its job's setup has made, and that folder."""
+    if not (folder := current_folder()):
+        raise Final("This run works in a folder of its own, and the plug-in for that is missing.")
+    return spec.model_copy(update=folder.options(spec.env)), folder
 
 
 @step(name="duly.command")
 def command(spec: Command, in_capsule: bool = False, is_data: bool = False) -> str:
-    """Output that `is_data` goes to a check or another job. The rest is only shown to people."""
-    current_attempt().conceals = True
-    ending = run(enclosed(spec) if in_capsule else spec)
+    """With `is_data` a program reads the output, which must be whole. Else it may be truncated."""
+    current_attempt().hides_secrets = True
+    ending = run(in_own_folder(spec)[0] if in_capsule else spec)
     ending.check("The command")
     if not is_data:
-        return ending.for_people()
+        return ending.truncated()
     ending.check_size("The command")
     ending.check_text("The command")
     return ending.output
@@ -23,22 +31,32 @@ def command(spec: Command, in_capsule: bool = False, is_data: bool = False) -> s
 
 @step(name="duly.when")
 def when(spec: Command) -> None:
-    """Only a silent exit 1 means no work. A check that is broken says something, and must fail."""
+    """Exit 1 with no output skips the run. With output, the check itself is broken, and fails."""
     ending = run(spec)
-    if ending.status == 1 and _is_blank(ending.output) and not ending.complaint:
+    if ending.status == 1 and _is_blank(ending.output) and not ending.last_error:
         raise Skip("its `when` check found no work")
     ending.check("The `when` check")
 
 
 @step(name="duly.hydrate")
-def hydrate(spec: Command) -> str:
-    current_attempt().conceals = True
+def hydrate(spec: Command, for_model: bool = False) -> str:
+    """To a program `[]` may well be news, but a model is not paid to read it."""
+    current_attempt().hides_secrets = True
     ending = run(spec)
     for check in (ending.check, ending.check_size, ending.check_text):
         check("The `hydrate` command")
     if _is_blank(ending.output):
         raise Skip("its `hydrate` command printed nothing")
+    if for_model and is_empty(ending.output):
+        raise Skip("its `hydrate` command found nothing")
     return sampling.first_of_text(current_attempt(), ending.output)
+
+
+@step(name="duly.has_data")
+def has_data() -> None:
+    """Keep a model from being asked about the empty output of the job before."""
+    if is_empty(value := current_run().value) or is_silent(value, from_model=False):
+        raise Skip("the job that it runs after put nothing out")
 
 
 def _is_blank(output: str) -> bool:

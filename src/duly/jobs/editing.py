@@ -6,27 +6,28 @@ The files are edited as text, a statement at a time, so that the work grows only
 import fcntl
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import tomlkit
 
 from duly import atomic
+from duly.config.files import parse_toml, read_text
 from duly.errors import UsageError
 from duly.jobs.toml_text import Statement, statements, table_text
-from duly.policies.files import parse_toml, read_text
 
 
 def add_jobs(
-    path: Path, jobs: Mapping[str, Mapping[str, Any]], notes: Mapping[str, list[str]] | None = None
+    path: Path,
+    jobs: Mapping[str, Mapping[str, object]],
+    notes: Mapping[str, list[str]] | None = None,
 ) -> None:
     """Append jobs to a file. A job's `notes` become comments under its name."""
     tables = [table_text(name, jobs[name], (notes or {}).get(name, [])) for name in jobs]
     _append(path, tables)
 
 
-def add_channels(path: Path, channels: Mapping[str, Mapping[str, Any]]) -> None:
+def add_channels(path: Path, channels: Mapping[str, Mapping[str, object]]) -> None:
     _append(path, ["[channels." + table_text(name, channels[name], [])[1:] for name in channels])
 
 
@@ -39,50 +40,76 @@ def _append(path: Path, tables: list[str]) -> None:
 def remove_job(path: Path, name: str) -> None:
     """Take a job out, with the comments among its lines. Those around it are kept."""
     with _locked(path):
-        kept, between, inside = "", "", False
+        kept, comments, after_job = "", "", False
         for statement in statements(_read(path)):
             if not statement.path:
-                between += statement.text
+                comments += statement.text
                 continue
-            goes = statement.path[0] == name
-            kept += _gap(kept, between, inside) if not (goes and inside) else ""
-            kept += "" if goes else statement.text
-            between, inside = "", goes
-        _write(path, (kept + _gap(kept, between, inside)).rstrip("\n") + "\n")
+            in_job = statement.path[0] == name
+            kept += "" if in_job and after_job else _gap(kept, comments, after_job)
+            kept += "" if in_job else statement.text
+            comments, after_job = "", in_job
+        _write(path, (kept + _gap(kept, comments, after_job)).rstrip("\n") + "\n")
 
 
 def unset(path: Path, names: list[str], key: str) -> None:
-    paths = {(name, key) for name in names}
+    """Remove one key from each of these jobs."""
+    jobs = set(names)
     with _locked(path):
-        kept = (_without(statement, paths, key) for statement in statements(_read(path)))
-        _write(path, "".join(kept))
+        _write(path, "".join(_without(x, jobs, key) for x in statements(_read(path))))
 
 
-def _gap(kept: str, between: str, after_removal: bool) -> str:
+def _gap(kept: str, comments: str, after_job: bool) -> str:
     """Leave one blank line where a job was, and not two."""
-    return between.lstrip("\n") if after_removal and kept[-2:] in ("", "\n\n") else between
+    return comments.lstrip("\n") if after_job and kept[-2:] in ("", "\n\n") else comments
 
 
-def _without(statement: Statement, paths: set[tuple[str, str]], key: str) -> str:
-    if (*statement.path, key) in paths and not statement.text.lstrip().startswith("["):
-        document: Any = tomlkit.parse(statement.text)  # a job on one line: name = { ... }
-        document[statement.path[0]].pop(key, None)
-        return tomlkit.dumps(document)
-    return "" if statement.path[:2] in paths else statement.text
+def _without(statement: Statement, jobs: set[str], key: str) -> str:
+    match statement.path:
+        case [job, first, *_] if job in jobs and first == key:
+            return ""
+        # Outside any table: `job = { key = ... }`, or `job.key = ...`.
+        case [job] if job in jobs and not statement.text.lstrip().startswith("["):
+            document = tomlkit.parse(statement.text)
+            if isinstance(table := document[job], dict) and key in table:
+                del table[key]
+                return tomlkit.dumps(document)
+    return statement.text
+
+
+def replace_all(texts: Mapping[Path, str]) -> None:
+    """Write several files, for a caller that has the lock. If one fails, put the others back."""
+    with ExitStack() as undo:
+        for path, text in texts.items():
+            with _explained(path):
+                before = path.read_bytes()
+                _write(path, text)
+            undo.callback(atomic.write, path.resolve(), before)
+        undo.pop_all()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Let one edit at a time read and replace a folder's files, or one of two would be lost."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # some network file systems lock no folders
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Let one edit at a time read and replace a file, or one of two would be lost."""
-    try:
+    with _explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            with suppress(OSError):  # some network file systems lock no folders
-                fcntl.flock(folder, fcntl.LOCK_EX)
+        with locked(path.parent):
             yield
-        finally:
-            os.close(folder)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UsageError(f"{path} cannot be written: {error.strerror}.") from None
     except UnicodeEncodeError as error:
@@ -92,7 +119,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 def _read(path: Path) -> str:
     text = read_text(path, path.name)
-    parse_toml(text, path.name)  # a file that is broken already is not ours to change
+    parse_toml(text, path.name)  # refuses a file that is already broken
     return text
 
 
@@ -100,6 +127,6 @@ def _write(path: Path, text: str) -> None:
     """Replace the file in one step, since a running scheduler may read it at any moment."""
     parse_toml(text, path.name)
     path = path.resolve()
-    windows = path.exists() and b"\r\n" in path.read_bytes()
-    data = (text.replace("\n", "\r\n") if windows else text).encode()
+    uses_crlf = path.exists() and b"\r\n" in path.read_bytes()
+    data = (text.replace("\n", "\r\n") if uses_crlf else text).encode()
     atomic.write(path, data)

@@ -1,6 +1,8 @@
 """A job, and the ordinary flow that it compiles to.
 
-when → hydrate → capsule → work → verify → report → approve → deliver
+when → hydrate → setup → work → verify → report → delivery → teardown
+
+Plug-ins fill some of these stages; see extensions.py.
 """
 
 from __future__ import annotations
@@ -11,22 +13,18 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from duly import delivery
-from duly.agents import prompt_work
-from duly.celery import registry
 from duly.celery.engine import Engine
-from duly.celery.flows import Flow
-from duly.errors import NotFound, suggest
+from duly.celery.flows import find_flow
+from duly.errors import DefinitionError, DulyError
 from duly.graph import Chain, Graph, Node
 from duly.graph.contracts import dump
 from duly.graph.nodes import first_nodes, rewrite
-from duly.jobs import command, listings
-from duly.jobs.sources import gathering
-from duly.ledger import Launch, Record
-from duly.policies.gates import Admission, Gate, fill
-from duly.policies.jobs import JobPolicy
-from duly.policies.settings import Settings
-from duly.stages import nodes, rewinding
+from duly.graph.semaphores import Semaphore, StartPolicy, fill
+from duly.jobs import command, rewinding, stages
+from duly.jobs.extensions import JobDefinition, Plan, job_extensions
+from duly.jobs.gather import gather_chain
+from duly.ledger import NewRun
+from duly.ledger.records import URGENT_PRIORITY, JobSpec, Rewind
 
 
 def as_arguments(given: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -36,133 +34,172 @@ def as_arguments(given: Any) -> tuple[list[Any], dict[str, Any]]:
     return [] if given is None else [given], {}
 
 
-def flow_names() -> set[str]:
-    return {name for name, task in registry.tasks.items() if isinstance(task, Flow)}
-
-
-def find_flow(engine: Engine, name: str) -> Flow:
-    if isinstance(task := registry.tasks.get(name), Flow):
-        return task
-    unread = "".join(f" {file} did not load." for file in engine.broken)
-    raise NotFound(f"No flow is named {name!r}.{suggest(name, flow_names())}{unread}")
-
-
 @dataclass(eq=False)
-class Job:
-    name: str
-    policy: JobPolicy
-    source: str  # the file that defines it
-    settings: Settings
+class Job(JobDefinition):
     followers: list[Job] = field(default_factory=list)  # the jobs that run `after` it
     lacks: list[str] = field(default_factory=list)  # unset settings, which keep it off
 
-    def launch(self, engine: Engine, given: Any = None) -> Launch:
-        """Prepare a run for a slot or a person, with the job's own input unless other is given."""
+    def fault(self) -> DefinitionError | None:
+        """Return what keeps it from running, which for a paused job is not an error yet."""
+        try:
+            for extension in job_extensions.items:
+                extension.check_ready(self)
+        except DefinitionError as error:
+            return error
+        return None
+
+    def remarks(self) -> list[str]:
+        fault = self.policy.paused and self.fault()
+        remarks = [remark for x in job_extensions.items for remark in x.remarks(self)]
+        return remarks + [f"it cannot run yet: {fault}"] * bool(fault)
+
+    def delay(self, now: float) -> str | None:
+        return "; ".join(filter(None, (x.delay(self, now) for x in job_extensions.items))) or None
+
+    def side_effects(self) -> str | None:
+        found = (x.side_effects(self) for x in job_extensions.items)
+        return "runs a command" if self.policy.command else next(filter(None, found), None)
+
+    def defaults(self) -> dict[str, object]:
+        return {k: v for x in job_extensions.items for k, v in x.defaults(self).items()}
+
+    def plan(self) -> Plan:
+        plan = Plan(output_is_data=bool(self.policy.verify or self.followers))
+        plan.has_followers = bool(self.followers)
+        for extension in job_extensions.items:
+            try:
+                extension.plan(self, plan)
+                plan.check()
+            except DulyError:
+                raise
+            except Exception as error:
+                raise DefinitionError(job_extensions.describe_failure(extension, error)) from error
+        return plan
+
+    def prepare_run(self, engine: Engine, given: Any = None) -> NewRun:
+        """Prepare a scheduled or manual run. `given` replaces or adds to the job's own input."""
         policy = self.policy
-        if isinstance(given, dict) and isinstance(policy.input, dict) and not policy.on:
+        if isinstance(given, dict) and isinstance(policy.input, dict) and not policy.trigger:
             given = policy.input | given
-        fed = given is not None and (policy.on or (policy.after and not isinstance(given, dict)))
-        args, kwargs = as_arguments(policy.input if given is None or fed else given)
-        launch = self._launch(engine, args, kwargs, fed=bool(fed))
-        if fed:  # by hand, in place of an event, or of the output of the job that it follows
-            launch.arguments = dump([[given], {}], "The input")
+        is_piped = given is not None and (
+            policy.trigger or (policy.after and not isinstance(given, dict))
+        )
+        args, kwargs = as_arguments(policy.input if given is None or is_piped else given)
+        new_run = self._prepare_run(engine, args, kwargs, is_piped=bool(is_piped))
+        if is_piped:  # `given` stands in for an event, or for the output of the job before it
+            new_run.arguments = dump([[given], {}], "The input")
         if policy.overlap != "allow":
-            same = dump([args, sorted(kwargs.items()), given if fed else None], "The input")
-            name = f"the last run of {self.name} ({hashlib.sha256(same).hexdigest()[:8]})"
-            launch.gates = [Gate(name=name, limit=1, rank=0, overlap=policy.overlap), *launch.gates]
-        return launch
+            same = dump([args, sorted(kwargs.items()), given if is_piped else None], "The input")
+            name = f"overlap:{self.name}|{hashlib.sha256(same).hexdigest()[:8]}"
+            new_run.semaphores = [
+                Semaphore(kind="overlap", name=name, limit=1, rank=0, overlap=policy.overlap),
+                *new_run.semaphores,
+            ]
+        return new_run
 
-    def as_follower(self, engine: Engine) -> Launch:
-        """Prepare the run that an event or another job's success starts. Overlap never drops one of these."""
-        launch = self._launch(engine, *as_arguments(self.policy.input), fed=True)
-        launch.job = {**(launch.job or {}), "paused": self.policy.paused}
-        return launch
+    def as_follower(self, engine: Engine) -> NewRun:
+        """Prepare the run that an event or another job's success starts. `overlap` does not apply."""
+        new_run = self._prepare_run(engine, *as_arguments(self.policy.input), is_piped=True)
+        new_run.job = {**(new_run.job or {}), "paused": self.policy.paused}
+        return new_run
 
-    def _launch(
-        self, engine: Engine, args: list[Any], kwargs: dict[str, Any], *, fed: bool
-    ) -> Launch:
-        policy, fed = self.policy, fed or bool(self.policy.hydrate)
+    def _prepare_run(
+        self, engine: Engine, args: list[Any], kwargs: dict[str, Any], *, is_piped: bool
+    ) -> NewRun:
+        """With `is_piped`, the work's first argument is an event or another job's output."""
+        policy, is_piped = self.policy, is_piped or bool(self.policy.hydrate)
         flow = find_flow(engine, policy.flow) if policy.flow else None
-        gates = Admission(lock=policy.lock).gates(self.name)
-        if flow and not fed:
-            launch = engine.launch(flow, _plain(args), _plain(kwargs), gates=gates)
+        semaphores = StartPolicy(lock=policy.lock).semaphores(self.name)
+        if flow and not is_piped:
+            new_run = engine.prepare_run(
+                flow, _as_json(args), _as_json(kwargs), semaphores=semaphores
+            )
         else:
-            gates += flow.run_policy.gates(flow.name) if flow else []
-            gates = [gate | {"name": fill(gate["name"], kwargs)} for gate in gates]
+            semaphores += flow.run_policy.semaphores(flow.name) if flow else []
+            semaphores = [
+                semaphore | {"name": fill(semaphore["name"], kwargs)} for semaphore in semaphores
+            ]
             priority = flow.run_policy.priority if flow else None
-            launch = Launch("", _NO_GRAPH, dump([args, kwargs], "The input"), gates, priority)
+            arguments = dump([args, kwargs], "The input")
+            new_run = NewRun("", _PLACEHOLDER_GRAPH, arguments, semaphores, priority)
+        plan = self.plan()
         queue = policy.queue or (flow.run_policy.queue if flow else None)
-        work = engine.bind(flow.chain if flow else self._work(), queue, policy.timeout)
-        for node in first_nodes(work) if flow and fed else ():
+        work = engine.bind(flow.chain if flow else self._work(plan), queue, policy.timeout)
+        for node in first_nodes(work) if flow and is_piped else ():
             node.from_text = True
-            # What comes in goes first, so the job's own input stands in the graph behind it.
-            node.args, node.kwargs = [*node.args, *_plain(args)], node.kwargs | _plain(kwargs)
-        work = [*work, *engine.bind(listings.after_work(policy), queue)]
-        launch.name = self.name
-        launch.graph, launch.rewind = self._staged(engine, work, queue)
+            # The piped value is the first argument, so the job's own input is bound after it.
+            node.args, node.kwargs = [*node.args, *_as_json(args)], node.kwargs | _as_json(kwargs)
+        if is_piped and policy.after and not policy.hydrate and _asks_a_model(first_nodes(work)):
+            plan.gates.append(stages.stage(command.has_data.name))
+        work = [*work, *engine.bind(plan.after_work, queue)]
+        new_run.name = self.name
+        new_run.graph, new_run.rewind = self._with_stages(engine, plan, work, queue)
         failure = self.settings.failure_policy(policy.on_failure)
-        launch.job = {"on_failure": failure.model_dump()} if failure.model_fields_set else {}
-        launch.job |= {"flow": policy.flow} if policy.flow else {}
-        launch.job |= {"urgent": True} if policy.urgent else {}
-        launch.job |= {} if policy.alerts else {"muted": True}
-        launch.followers = [job.as_follower(engine) for job in self.followers]
-        return launch
+        new_run.retry = failure.retry_spec()
+        new_run.job = JobSpec(on_failure=failure.then, urgent=plan.urgent, muted=plan.muted)
+        if plan.urgent:
+            new_run.priority = URGENT_PRIORITY
+        if policy.flow:
+            new_run.job["flow"] = policy.flow
+        if plan.holds_followers:
+            new_run.job["holds_followers"] = True
+        new_run.followers = [job.as_follower(engine) for job in self.followers]
+        return new_run
 
-    def _staged(
-        self, engine: Engine, work: Chain, queue: str | None
-    ) -> tuple[Graph, Record | None]:
+    def _with_stages(
+        self, engine: Engine, plan: Plan, work: Chain, queue: str | None
+    ) -> tuple[Graph, Rewind | None]:
         """Put the stages around the work. Return the graph, and where a retry starts over."""
         policy = self.policy
-        # Nobody need serve the default queue for a flow that has its own.
+        # Use the work's queue, since there may be no worker on the default one.
         queue = queue or next((node.queue for node in reversed(work) if node.queue), None)
-        gating = engine.bind(self._gating(engine), queue, policy.timeout)
-        gating = rewrite(gating, lambda node: replace(node, host="preferred"))
-        for node in () if policy.flow else [*gating, *work]:
-            node.anchors, node.host = policy.host_wait, "preferred"
-        for node in work if policy.capsule else ():
+        gates = engine.bind([*self._gates(engine, plan), *plan.gates], queue, policy.timeout)
+        gates = rewrite(gates, lambda node: replace(node, host="preferred"))
+        for node in () if policy.flow else [*gates, *work]:
+            node.pins_host, node.host = policy.host_wait, "preferred"
+        for node in work if plan.setup else ():
             node.host = "same"
-        before = [*gating, *engine.bind(nodes.capsule(policy), queue)]
-        sending = rewrite(self._sending(), lambda node: replace(node, host=node.host or "any"))
-        after = [*nodes.verify(policy), *nodes.report(policy), *sending, *nodes.release(policy)]
+        before = [*gates, *engine.bind(plan.setup, queue)]
+        delivery = rewrite(plan.delivery, lambda node: replace(node, host=node.host or "any"))
+        verify = stages.verify(policy, in_folder=bool(plan.setup))
+        after = [*verify, *stages.report(policy), *delivery, *plan.teardown]
         graph = Graph([*before, *work, *engine.bind(after, queue)])
-        return graph, rewinding.plan(graph, range(len(before), len(before) + len(work)))
+        setup = range(len(gates), len(before))
+        return graph, rewinding.plan(graph, setup, range(len(before), len(before) + len(work)))
 
-    def _gating(self, engine: Engine) -> Chain:
+    def _gates(self, engine: Engine, plan: Plan) -> Chain:
         policy, chain = self.policy, []
         if policy.when:
             check = self._shell(command.when.name, policy.when)
             chain.append(replace(check, through=True))
         if isinstance(policy.hydrate, dict):
-            chain += gathering(policy.hydrate, engine.broken)
+            chain += gather_chain(policy.hydrate, engine.broken)
         elif policy.hydrate:
             chain.append(self._shell(command.hydrate.name, policy.hydrate))
-        return [*chain, *listings.after_hydrate(policy)]
+            if _asks_a_model([*plan.work, *self.nodes()]):
+                chain[-1].kwargs = {"for_model": True}
+        return chain
 
-    def _work(self) -> Chain:
-        policy = self.policy
-        if not policy.command:
-            return prompt_work(self.name, policy, self.settings)
-        node = self._shell(command.command.name, policy.command, "stdin")
-        node.interrupted = "fail"  # it may have acted
-        node.kwargs = {"in_capsule": True} if policy.capsule else {}
-        channels = map(self.settings.channel, policy.deliver)
-        for_programs = any(channel.kind in ("command", "webhook") for channel in channels)
-        if policy.verify or policy.reconcile or self.followers or for_programs:
-            node.kwargs["is_data"] = True
+    def _work(self, plan: Plan) -> Chain:
+        if not self.policy.command:
+            return plan.work
+        node = self._shell(command.command.name, self.policy.command, "stdin")
+        node.interrupted = "fail"  # a second try could repeat its side effects
+        flags = {"in_capsule": bool(plan.setup), "is_data": plan.output_is_data}
+        node.kwargs = {name: True for name, is_set in flags.items() if is_set}
         return [node]
 
-    def _sending(self) -> Chain:
-        """Return the stages that follow the report."""
-        return delivery.job_nodes(self.name, self.policy, self.settings)
-
     def _shell(self, step: str, line: str, *more: str) -> Node:
-        options = {"shell", "user", "cwd", "env", "inherit_env", *more}
-        spec = self.policy.model_dump(include=options, exclude_defaults=True)
+        spec = self.policy.shell_options(*more)
         return Node("step", step, [{"line": line, **spec}], immutable=True)
 
 
-_NO_GRAPH = Graph([Node("group")])
+_PLACEHOLDER_GRAPH = Graph([Node("group")])
 
 
-def _plain(value: Any) -> Any:
+def _asks_a_model(nodes: Chain) -> bool:
+    return any(x.asks_a_model(node) for node in nodes for x in job_extensions.items)
+
+
+def _as_json(value: Any) -> Any:
     return from_json(dump(value, "The input"))

@@ -1,114 +1,190 @@
-"""Keeps the published jobs in step with the files, from a thread of its own.
+"""Keeps the published jobs in sync with the files, from a thread of its own.
 
 Reading thousands of jobs takes seconds, and no slot should wait for that.
 """
 
 import logging
+import math
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext
 
-from duly.agents.rules import current_rules
 from duly.celery.engine import Engine
+from duly.config.snapshot import REFUSED
+from duly.config.watcher import JOBS, POLICIES, Watcher
+from duly.config.workspace import host_name
 from duly.errors import Unavailable, UsageError
-from duly.jobs.catalogue import Catalogue
-from duly.jobs.clock import Clock
-from duly.ledger import ownership
-from duly.policies.settings import Settings
-from duly.workspace import host_name
+from duly.jobs import editing, identity, ownership, watchdog
+from duly.jobs.job import Job
+from duly.jobs.needs import off_error
+from duly.jobs.registry import JobRegistry
+from duly.schedule.entries import Entries, Entry
+from duly.schedule.services import SchedulerService
+from duly.secrets import redact
 
 logger = logging.getLogger("duly")
+_POLL_SECONDS = 0.3
+_RELOAD_SECONDS = 15  # time enough for a scheduler with new code to take over
+_NOTICE = "configuration"
 
-_LOOK_SECONDS, _SETTLE_SECONDS = 0.3, 0.1
 
-
-def check_owner(engine: Engine, catalogue: Catalogue) -> None:
+def check_owner(engine: Engine, registry: JobRegistry) -> None:
     """Refuse to publish over the jobs of another workspace."""
-    if not catalogue.faulty_files:
-        jobs = {*catalogue.jobs, *catalogue.faulty_jobs}
-        ownership.check(engine.ledger.link, _scheduler_name(engine), jobs)
+    if not registry.faulty_files:
+        jobs = {*registry.jobs, *registry.faulty_jobs}
+        ownership.check(engine.ledger.connection, _scheduler_name(engine), jobs)
 
 
 def _scheduler_name(engine: Engine) -> str:
     return host_name(engine.workspace) if engine.workspace else f"the app {engine.app.main}"
 
 
-class Publisher:
-    def __init__(self, engine: Engine, clock: Clock) -> None:
-        self._engine, self._clock = engine, clock
-        self._stamps: object = None
-        self._owns = False
-        self._reported: set[str] = set()
-        self._catalogue: Catalogue | None = None
-        self.forgotten = threading.Event()  # set it when the server has lost what was published
-
-    @property
-    def settings(self) -> Settings:
-        return self._catalogue.settings if self._catalogue else Settings(tz="UTC")
+class Publisher(SchedulerService):
+    def __init__(self, engine: Engine, entries: Entries) -> None:
+        super().__init__(engine, entries)
+        # However long a checkout takes: a job whose file is missing for a moment would be removed.
+        self._watcher = Watcher(engine.workspace, JOBS, POLICIES, max_wait=math.inf)
+        self._data_lost = threading.Event()
+        self._owns, self._started = False, time.time()
+        self._problems: list[str] = []
+        self._told: list[str] | None = None  # those of them that the inbox has
+        self._registry: JobRegistry | None = None
+        self._published: dict[str, object] = {}  # so that an edit costs only the jobs it changed
 
     def start(self) -> None:
         """Publish now, since this is a deploy, and from then on whenever a file changes."""
         self._publish_changes()
         threading.Thread(target=self._watch, name="publisher", daemon=True).start()
 
+    def on_data_loss(self) -> None:
+        self._data_lost.set()
+
+    def publish(self, registry: JobRegistry) -> None:
+        """Make the published jobs those of `registry`. What could not be read is left alone."""
+        faulty, files = {*registry.faulty_files, *registry.faulty_jobs}, registry.files
+        defined = {k: identity.define(x, files.sources[k]) for k, x in files.policies.items()}
+        blank = {file for file, text in registry.config.beat.items() if not text.strip()}
+        if (
+            identity.follow(self.engine.ledger, defined, faulty, blank)
+            and registry.settings.stagger
+        ):
+            registry = JobRegistry.read(self.engine, registry)  # with the offsets that they had
+        stored = self.engine.ledger.jobs.published()
+        # An entry includes the jobs that run `after` it, so an error in any keeps the old entry.
+        unread = {name for name, sources in stored.items() if not faulty.isdisjoint(sources)}
+        jobs = {x.name: x for x in registry.jobs.values() if x.policy.is_scheduled and not x.lacks}
+        published = {name: _fingerprint(job) for name, job in jobs.items() if name not in unread}
+        entries = []
+        for name, fingerprint in published.items():
+            if self._published.get(name) != fingerprint or name not in stored:
+                try:
+                    entries.append(self._entry(jobs[name]))
+                except UsageError as error:
+                    logger.error("%s: job %r: %s", jobs[name].source, name, error)
+        gone = stored.keys() - jobs.keys() - unread
+        for off in (x for x in map(registry.jobs.get, gone) if x and x.lacks):
+            logger.warning("%s", off_error(off.name, off.lacks))
+        self.entries.publish(entries, gone)
+        watchdog.watch(registry)
+        self._published = published
+
+    def _entry(self, job: Job) -> Entry:
+        policy, run = job.policy, job.prepare_run(self.engine)
+        task, sources = policy.flow or job.name, _sources(job)
+        return Entry(run, policy, task, sources, policy.catch_up, policy.max_late, policy.paused)
+
     def _watch(self) -> None:
         while True:
-            self.forgotten.wait(_LOOK_SECONDS)
+            self._data_lost.wait(_POLL_SECONDS)
             try:
                 self._publish_changes()
             except Unavailable:
-                time.sleep(_LOOK_SECONDS)
+                time.sleep(_POLL_SECONDS)
             except Exception:
                 logger.exception("The jobs could not be published, and go on as they were.")
 
     def _publish_changes(self) -> None:
-        stamps, afresh = self._look(), self.forgotten.is_set()
-        if stamps == self._stamps and not afresh:
-            return
-        # An editor or a checkout may be halfway through, with a file empty or gone for a moment.
-        while self._stamps is not None:
-            time.sleep(_SETTLE_SECONDS)
-            if stamps == (stamps := self._look()):
-                break
-        self._stamps = stamps
-        self.forgotten.clear()
+        if self._data_lost.is_set():
+            self._data_lost.clear()
+            self._watcher.reset()
+            self._owns, self._published, self._told = False, {}, None
+        if self._watcher.changed():
+            workspace = self.engine.workspace
+            with editing.locked(workspace.root / "beat") if workspace else nullcontext():
+                self._read()
+                self._publish()
+        if self._problems != self._told:
+            self._tell()
+
+    def _publish(self) -> None:
         try:
-            self._publish(afresh)
+            if self._registry and not self._owns:
+                self._take_over(self._registry)
+            self.publish(self._registry) if self._registry else self.entries.publish()
         except Unavailable:
-            self.forgotten.set()
+            self._data_lost.set()
             raise
 
-    def _publish(self, afresh: bool) -> None:
+    def _tell(self) -> None:
+        """Raise one alert for as long as the files have a fault, and another when they have none."""
+        ledger, workspace, text = self.engine.ledger, self.engine.workspace, ""
+        if self._problems:
+            # A job may name a flow that has only just been written, and is not loaded here.
+            code = workspace.stamps("flows/**/*.py") if workspace else []
+            since = max(self._started, (now := time.time()) - _RELOAD_SECONDS)
+            if any(since < at / 1e9 <= now for _, at, _ in code):
+                return
+            first, *more = self._problems
+            refused = self._registry and self._registry.config.refused
+            parts = [
+                first,
+                f"`duly list` has {len(more):,} more." * bool(more),
+                REFUSED * bool(refused),
+            ]
+            text = redact(" ".join(filter(None, parts)))
+        # Kept apart from the inbox, so that an alert which is dismissed stays so.
+        if text != ledger.jobs.fault():
+            if text:
+                ledger.notices.post(_NOTICE, _NOTICE, text)
+            else:
+                ledger.notices.recover(_NOTICE, _NOTICE, "it is fixed, and all edits are in force")
+            ledger.jobs.set_fault(text)
+        self._told = self._problems
+
+    def _read(self) -> None:
         try:
-            self._catalogue = Catalogue.read(self._engine, self._catalogue)
-            problems = self._catalogue.problems
+            self._registry = JobRegistry.read(self.engine, self._registry)
+            problems = self._registry.problems
+        except Unavailable:  # staggering reads the ledger
+            self._watcher.reset()
+            raise
         except UsageError as error:
             problems = [f"{error} Until that is fixed, the jobs go on as they were."]
         for problem in problems:
-            if problem not in self._reported:
+            if problem not in self._problems:
                 logger.error("%s", problem)
-        self._reported = set(problems)
-        if self._catalogue and (afresh or not self._owns):
-            self._take_over(self._catalogue)
-        self._clock.publish(self._catalogue, afresh=afresh)
-        with suppress(UsageError):
-            current_rules()  # keeps what is good now, for a worker that next looks after a typo
+        self._problems = problems
+        if problems:
+            self._watcher.retry()
 
-    def _take_over(self, catalogue: Catalogue) -> None:
-        link = self._engine.ledger.link
+    def _take_over(self, registry: JobRegistry) -> None:
+        workspace, connection = self.engine.workspace, self.engine.ledger.connection
         try:
-            if self._engine.workspace or any(
-                x.policy.is_scheduled for x in catalogue.jobs.values()
-            ):
-                link.check_for_work()
-            if self._engine.workspace is None or self._engine.workspace.outside_url():
-                check_owner(self._engine, catalogue)
+            if workspace or any(job.policy.is_scheduled for job in registry.jobs.values()):
+                connection.check_for_work()
+            if workspace is None or workspace.outside_url():
+                check_owner(self.engine, registry)
         except UsageError:
-            self._stamps = None  # so that another start() tries again
+            self._watcher.reset()  # so that another start() tries again
             raise
-        ownership.record(link, _scheduler_name(self._engine))
+        ownership.record(connection, _scheduler_name(self.engine))
         self._owns = True
 
-    def _look(self) -> object:
-        workspace = self._engine.workspace
-        return workspace.stamps("beat/**/*.toml", "policies/**/*.toml") if workspace else []
+
+def _sources(job: Job) -> list[str]:
+    """Return the jobs and files that an entry is made from."""
+    return [job.name, job.source, *(part for other in job.followers for part in _sources(other))]
+
+
+def _fingerprint(job: Job) -> object:
+    return job.policy, job.source, job.settings, list(map(_fingerprint, job.followers))

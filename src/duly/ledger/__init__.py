@@ -1,58 +1,59 @@
-"""The record of runs, steps, slots and effects, and the only code that knows Redis keys."""
+"""The record of runs, steps, slots and effects, in Redis. Features keep their own keys beside it."""
 
 from functools import partial
+from pathlib import Path
 from typing import Self
 
-from duly import identity
 from duly.archive import Archive
-from duly.ledger import safety
+from duly.config import identity
+from duly.config.workspace import Workspace
+from duly.graph import Graph
+from duly.ledger import migration, safety
 from duly.ledger.browse import Browser
+from duly.ledger.connection import Connection
 from duly.ledger.graphs import Graphs
 from duly.ledger.history import History
-from duly.ledger.jobs import Jobs
-from duly.ledger.link import Link
 from duly.ledger.notices import Notices
-from duly.ledger.outbox import Outbox
-from duly.ledger.runs import Launch, Record, Runs
-from duly.ledger.sessions import Sessions
+from duly.ledger.records import RunRecord, StepRecord
+from duly.ledger.renames import Renames
+from duly.ledger.runs import NewRun, Runs
+from duly.ledger.schedules import Jobs
 from duly.ledger.spend import Spend
-from duly.ledger.tokens import Tokens
+from duly.ledger.tasks import Tasks
 from duly.ledger.values import Values
 from duly.ledger.work import Leases
-from duly.server import PrivateServer
-from duly.workspace import Workspace
+from duly.server.private import PrivateServer
 
-__all__ = ["Launch", "Ledger", "Link", "Record"]
+__all__ = ["Connection", "Ledger", "NewRun", "RunRecord", "StepRecord"]
 
 
 class Ledger:
-    def __init__(self, link: Link, archive: Archive | None = None) -> None:
-        self.link, self.archive = link, archive or Archive()
-        self.graphs = Graphs(link, self.archive)
-        self.values = Values(link, self.archive)
-        self.runs = Runs(link, self.graphs, self.values)
-        self.history = History(link, self.archive)
-        self.browser = Browser(link, self.archive)
-        self.sessions = Sessions(link)
-        self.jobs = Jobs(link)
-        self.notices = Notices(link)
-        self.outbox = Outbox(link)
-        self.leases = Leases(link)
-        self.spend = Spend(link, self.archive)
-        self.tokens = Tokens(link)
+    def __init__(self, connection: Connection, archive: Archive | None = None) -> None:
+        self.connection, self.archive = connection, archive or Archive()
+        self.graphs = Graphs(connection, self.archive)
+        self.values = Values(connection, self.archive)
+        self.runs = Runs(connection, self.graphs, self.values)
+        self.tasks = Tasks(connection)
+        self.history = History(connection, self.archive)
+        self.browser = Browser(connection, self.archive)
+        self.jobs = Jobs(connection)
+        self.renames = Renames(connection, self.archive)
+        self.notices = Notices(connection)
+        self.leases = Leases(connection)
+        self.spend = Spend(connection, self.archive)
 
     @classmethod
     def of(cls, workspace: Workspace) -> Self:
         """Return a workspace's ledger. The private server starts when it is first needed."""
         url, archive, root = workspace.outside_url(), Archive.under(workspace.root), workspace.root
         if url:
-            ledger = cls.at(url, archive, identity.id_of(root))
+            ledger = cls.at(url, root, identity.id_of(root))
 
             def before_work() -> None:
-                safety.check(ledger.link)
+                safety.check(ledger.connection)
                 identity.note_shared(root)
 
-            ledger.link.before_work = before_work
+            ledger.connection.before_work = before_work
             return ledger
         server, asked_for = PrivateServer.of(workspace), workspace.asks_for_private()
 
@@ -61,13 +62,24 @@ class Ledger:
                 identity.refuse_if_shared(root)
             server.ensure()
 
-        link = Link(server.url, prepare=prepare)
-        link.shortage = server.shortage
-        return cls(link, archive)
+        connection = Connection(server.url, prepare=prepare)
+        connection.shortage = server.shortage
+        connection.migrate = partial(migration.migrate, folder=root / ".duly")
+        return cls(connection, archive)
 
     @classmethod
-    def at(cls, url: str, archive: Archive, workspace: str | None = None) -> Self:
-        """Return the ledger on a user's own server, which gets no work unless it is safe."""
-        link = Link(url, workspace=workspace)
-        link.before_work = partial(safety.check, link)
-        return cls(link, archive)
+    def at(cls, url: str, root: Path, workspace: str | None = None) -> Self:
+        """Return the ledger on a user's own server, which gets no work unless it is safe.
+
+        This host's files for it are under `root`.
+        """
+        connection = Connection(url, workspace=workspace)
+        connection.before_work = partial(safety.check, connection)
+        connection.migrate = partial(migration.migrate, folder=root / ".duly")
+        archive = Archive.under(root)
+        return cls(connection, archive)
+
+    def graph_of(self, run: str, frame: str) -> Graph:
+        """Return a run's graph, or with a `frame`, that of a canvas that one of its steps returned."""
+        record = self.history.fields(run, "frame", [frame])[frame] if frame else self.runs.get(run)
+        return self.graphs.load(record["graph"])

@@ -13,9 +13,9 @@ from pydantic_core import from_json
 
 from duly.archive import Line, Writer, writing
 from duly.errors import DulyError, Unavailable
-from duly.ledger import keys, scans
-from duly.ledger.link import Link
-from duly.ledger.recall import claim_of, graphs_in
+from duly.ledger import keys, replies, scans
+from duly.ledger.connection import Connection
+from duly.ledger.unarchiving import digest_of, graphs_in
 from duly.ledger.values import Values
 
 logger = logging.getLogger("duly")
@@ -55,30 +55,32 @@ def place_of(folder: Path) -> str:
     return f"{socket.gethostname()}:{folder}"
 
 
-def current_place(link: Link, since: float) -> str | None:
-    """Return where the archive is, if a scheduler has tended it since then."""
-    place, tended = link.call("HMGET", keys.META, "archive", "tended")
+def current_place(connection: Connection, since: float) -> str | None:
+    """Return where the archive is, if it has been tended since then."""
+    place, tended = connection.call("HMGET", keys.META, "archive", "tended")
     return place.decode() if place and int(tended) >= since * 1000 else None
 
 
 class Archiver:
-    def __init__(self, link: Link, values: Values, folder: Path) -> None:
-        self._link, self._values, self._folder = link, values, folder
+    def __init__(self, connection: Connection, values: Values, folder: Path) -> None:
+        self._connection, self._values, self._folder = connection, values, folder
         self._reported: set[str] = set()
         self._written: list[dict[str, Any]] = []  # what trim.lua needs to know of each
 
     def move(
-        self, before: float, keep_ids: float, day: str, after: str | None, *, sound: bool
+        self, before: float, keep_ids: float, day: str, after: str | None, *, writable: bool
     ) -> Moved:
         """Archive some of the oldest runs that had ended by `before`, in the file of `day`.
 
-        It does nothing while the archive is elsewhere. A folder that is not `sound` gives way.
+        It does nothing while the archive is elsewhere. A folder that is not `writable` gives way.
         """
         picks: list[_Pick] = []
         request = {"before": int(before * 1000), "most": _PAGE}
-        about = {"place": place_of(self._folder), "sound": sound}
+        about = {"place": place_of(self._folder), "writable": writable}
         for _ in range(_PAGES):
-            reply = self._link.run("pick", request | about | ({"after": after} if after else {}))
+            reply = self._connection.run(
+                replies.PICK, request | about | ({"after": after} if after else {})
+            )
             picks += (_Pick(*x) for x in reply["runs"] if x[0] not in self._reported)
             for run, why in dict(reply["faults"]).items():
                 self._report(run, why)
@@ -108,13 +110,13 @@ class Archiver:
         missing = [digest for digest in used if not writer.has_graph(name, digest)]
         for first in range(0, len(missing), _PAGE):
             page = missing[first : first + _PAGE]
-            texts = self._link.pipeline([("HGET", keys.GRAPH + x, "text") for x in page])
+            texts = self._connection.pipeline([("HGET", keys.GRAPH + x, "text") for x in page])
             yield ({"graph": x, "text": text} for x, text in zip(page, texts, strict=True) if text)
 
     def _small(self, picks: Sequence[_Pick]) -> Iterator[Line]:
         # Logs first: a run that is still here after them has had its whole log read.
         logs = [("LRANGE", keys.LOG + pick.id, 0, -1) for pick in picks if pick.lines]
-        replies = self._link.pipeline([*logs, *(("HGETALL", keys.RUN + x.id) for x in picks)])
+        replies = self._connection.pipeline([*logs, *(("HGETALL", keys.RUN + x.id) for x in picks)])
         lines = iter(replies)
         for pick, pairs in zip(picks, replies[len(logs) :], strict=True):
             log = next(lines) if pick.lines else []
@@ -124,20 +126,20 @@ class Archiver:
 
     def _large(self, pick: _Pick) -> Iterator[Line]:
         key, names = keys.RUN + pick.id, ("run", "input", "followers")
-        first = zip(names, self._link.call("HMGET", key, *names), strict=True)
+        first = zip(names, self._connection.call("HMGET", key, *names), strict=True)
         if not (line := self._first_line(pick, {name: text for name, text in first if text})):
             return
         yield line
         size = max(1, min(500, pick.fields * _MEMBER_BYTES // pick.size))
         frames: dict[str, str] = {}
-        for page in scans.pages(self._link, key, size=size):
+        for page in scans.pages(self._connection, key, size=size):
             fields = _texts({name: text for name, text in page.items() if name not in names})
             frames |= {name: text for name, text in fields.items() if name.startswith("frame:")}
             yield {"id": pick.id, "fields": fields}
         for start in range(0, pick.lines, 500):
-            log = self._link.call("LRANGE", keys.LOG + pick.id, start, start + 499)
+            log = self._connection.call("LRANGE", keys.LOG + pick.id, start, start + 499)
             yield {"id": pick.id, "log": _decoded(log)}
-        if not pick.is_still(self._link.call("HGET", key, "run")):
+        if not pick.is_still(self._connection.call("HGET", key, "run")):
             raise _Changed
         try:
             self._written[-1]["graphs"] += graphs_in(frames)
@@ -156,7 +158,7 @@ class Archiver:
             written["graphs"] = graphs_in(fields)
             if "named" in record:
                 arguments = self._values.load(pick.id, fields["input"][1:])
-                written["claim"] = claim_of(record["name"], arguments)
+                written["digest"] = digest_of(record["name"], arguments)
         except Unavailable:
             raise
         except _DAMAGE as error:
@@ -179,10 +181,12 @@ class Archiver:
         for page in filter(None, pages):
             further = page[0]["graphs"][_GRAPHS:]  # a run with so many has a page to itself
             del page[0]["graphs"][_GRAPHS:]
-            deleted += (count := self._link.run("trim", {"runs": page, "keep": keep})["deleted"])
+            deleted += (
+                count := self._connection.run(replies.TRIM, {"runs": page, "keep": keep})["deleted"]
+            )
             for first in range(0, len(further) if count else 0, _GRAPHS):
                 graphs = further[first : first + _GRAPHS]
-                self._link.run("release", {"graphs": graphs, "token": uuid.uuid4().hex})
+                self._connection.run(replies.RELEASE, {"graphs": graphs, "token": uuid.uuid4().hex})
         return deleted
 
     def _report(self, run: str, why: str) -> None:

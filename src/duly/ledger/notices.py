@@ -1,12 +1,12 @@
 """Inbox items that no step waits on: alerts, and failed runs under review."""
 
 import hashlib
-from typing import Any
 
 from pydantic_core import from_json
 
-from duly.ledger import keys
-from duly.ledger.link import Link
+from duly.ledger import keys, replies
+from duly.ledger.connection import Connection
+from duly.ledger.records import Notice
 
 ADDRESS = "notice"  # stands where an inbox entry has a step's address, and its key for the run
 
@@ -17,8 +17,8 @@ def item_id(run: str, address: str) -> str:
 
 
 class Notices:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
 
     def post(
         self, key: str, name: str, text: str, run: str | None = None, kind: str = "alert"
@@ -28,17 +28,27 @@ class Notices:
         Return whether it is new.
         """
         notice = {"kind": kind, "name": name, "text": text} | ({"run": run} if run else {})
-        return bool(self._link.run("notice", {"key": key, "notice": notice})["changed"])
+        return bool(self._connection.run(replies.NOTICE, {"key": key, "notice": notice})["changed"])
 
     def clear(self, key: str) -> bool:
         """Take an item out of the inbox. Return whether it was there."""
-        return bool(self._link.run("notice", {"key": key})["changed"])
+        return bool(self._connection.run(replies.NOTICE, {"key": key})["changed"])
+
+    def recover(self, key: str, name: str, text: str) -> None:
+        """Clear an alert, and tell the owner that its cause is over."""
+        recovery = {"kind": "recovered", "name": name, "text": text}
+        self._connection.run(replies.NOTICE, {"key": key, "recovery": recovery})
 
     def names(self, prefix: str) -> set[str]:
         """Return the rest of each key that starts so."""
-        found = (key.decode() for key in self._link.call("HKEYS", keys.NOTICES))
+        found = (key.decode() for key in self._connection.call("HKEYS", keys.NOTICES))
         return {key.removeprefix(prefix) for key in found if key.startswith(prefix)}
 
-    def get(self, key: str) -> dict[str, Any] | None:
-        text = self._link.call("HGET", keys.NOTICES, key)
-        return dict(from_json(text)) if text else None
+    def runs(self, key: str) -> list[str]:
+        """Return the runs that a notice stands for, oldest first, if it may be several."""
+        return [x.decode() for x in self._connection.call("ZRANGE", keys.NOTICE_RUNS + key, 0, -1)]
+
+    def get(self, key: str) -> Notice | None:
+        text = self._connection.call("HGET", keys.NOTICES, key)
+        notice: Notice | None = from_json(text) if text else None
+        return notice

@@ -1,7 +1,7 @@
 """Large values and graphs are written beside a script, so a crash can leave some without a run."""
 
-from duly.ledger import keys
-from duly.ledger.link import Link
+from duly.ledger import keys, replies
+from duly.ledger.connection import Connection
 
 _PATIENCE = 3600  # seconds for which their run may yet be recorded
 _AT_ONCE = 250
@@ -9,23 +9,25 @@ _OWNERS = {keys.RUN: "run", keys.GRAPH: "users"}  # the field that such a key ha
 
 
 class Orphans:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._cursor = b"0"
         self._seen: dict[str, tuple[float, str, int]] = {}  # key -> since when, its field, its size
 
     def look(self, now: float) -> None:
         """Look at a few more keys, and give up on those that have had no owner for an hour."""
         scan = ("SCAN", self._cursor, "MATCH", "duly:[rg]*", "COUNT", _AT_ONCE, "TYPE", "hash")
-        self._cursor, found = self._link.call(*scan)
+        self._cursor, found = self._connection.call(*scan)
         names = [key.decode() for key in found]
         asked = [(key, x) for key in names for start, x in _OWNERS.items() if key.startswith(start)]
-        owned = self._link.pipeline([("HEXISTS", *pair) for pair in asked])
+        owned = self._connection.pipeline([("HEXISTS", *pair) for pair in asked])
         for (key, field), has_owner in zip(asked, owned, strict=True):
             if has_owner:
                 self._seen.pop(key, None)
-            elif key not in self._seen and self._link.call("PTTL", key) == -1:
-                self._seen[key] = (now, field, self._link.call("HLEN", key))
+            elif key not in self._seen and self._connection.call("PTTL", key) == -1:
+                self._seen[key] = (now, field, self._connection.call("HLEN", key))
         due = [key for key, (since, _, _) in self._seen.items() if now - since > _PATIENCE]
         if due := due[:_AT_ONCE]:
-            self._link.run("abandoned", {"keys": {key: self._seen.pop(key)[1:] for key in due}})
+            self._connection.run(
+                replies.ABANDONED, {"keys": {key: self._seen.pop(key)[1:] for key in due}}
+            )

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from duly.archive import Archive
 from duly.ledger import keys
-from duly.ledger.link import Link
+from duly.ledger.connection import Connection
 from duly.ledger.values import as_one_value, shown
 from duly.secrets.references import mask
 
@@ -19,8 +19,8 @@ class Preview(NamedTuple):
 class Previews:
     """Reads values of one run, up to 256 KiB in all. values.py has their forms."""
 
-    def __init__(self, link: Link, archive: Archive | None = None) -> None:
-        self._link, self._archive = link, archive or Archive()
+    def __init__(self, connection: Connection, archive: Archive | None = None) -> None:
+        self._connection, self._archive = connection, archive or Archive()
         self._left, self._whole = _BYTES, True
 
     def read(self, run: str, value: str | None) -> Preview:
@@ -32,7 +32,7 @@ class Previews:
         return f"… {what}"
 
     def _fields(self, run: str, names: list[str]) -> list[str | None]:
-        found = self._link.call("HMGET", keys.RUN + run, *names)
+        found = self._connection.call("HMGET", keys.RUN + run, *names)
         if not any(found) and (archived := self._archive.get(run)):
             return list(map(archived.fields.get, names))
         return [text and text.decode() for text in found]
@@ -40,7 +40,7 @@ class Previews:
     def _read(self, run: str, value: str) -> Any:
         tag, rest = value[0], value[1:]
         if tag == "@":
-            size = self._link.call("HSTRLEN", keys.RUN + run, rest)
+            size = self._connection.call("HSTRLEN", keys.RUN + run, rest)
             text = self._fields(run, [rest])[0] if size <= self._left else None
             if not text or len(text) > self._left:
                 return self._cut(f"{size or len(text or ''):,} bytes")
@@ -50,7 +50,7 @@ class Previews:
             if isinstance(inner := self._read(run, rest), str):
                 return inner
             if tag == "(":
-                return as_one_value(*inner)
+                return as_one_value(*inner[:2])
             return {"error": inner["type"], "message": inner["message"]}
         if tag not in "*+>":
             self._left -= len(value) + 100

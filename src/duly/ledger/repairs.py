@@ -4,7 +4,8 @@ import logging
 import time
 from typing import NamedTuple
 
-from duly.ledger.link import Link
+from duly.ledger import replies
+from duly.ledger.connection import Connection, Request
 
 logger = logging.getLogger("duly")
 
@@ -14,19 +15,20 @@ class Inspection(NamedTuple):
     whole: bool  # whether there was time to look at every open run
 
 
-def mend(link: Link) -> int:
-    """Look at the next few open runs, and mend or fail any that is stuck. Say how many."""
-    for run, what in (faults := link.run("repair", {"mend": True})["faults"]):
-        logger.warning("Run %s was stuck, and has been mended or failed: %s.", run, what)
+def repair(connection: Connection) -> int:
+    """Look at the next few open runs, and fix or fail any that is stuck. Say how many."""
+    for run, what in (faults := connection.run(replies.REPAIR, {"fix": True})["faults"]):
+        logger.warning("Run %s was stuck, and has been fixed or failed: %s.", run, what)
     return len(faults)
 
 
-def inspect(link: Link, seconds: float) -> Inspection:
+def inspect(connection: Connection, seconds: float) -> Inspection:
     """Look at the open runs for up to so long, and change nothing."""
     faults: dict[str, str] = {}
-    request, deadline = {"mend": False}, time.monotonic() + seconds
+    request: Request = {"fix": False}
+    deadline = time.monotonic() + seconds
     while True:
-        reply = link.run("repair", request)
+        reply = connection.run(replies.REPAIR, request)
         faults |= dict(reply["faults"])
         if "cursor" not in reply or time.monotonic() > deadline:
             return Inspection(faults, "cursor" not in reply)

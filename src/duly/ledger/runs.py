@@ -1,73 +1,94 @@
-"""What callers do with runs: start them, wait for them, and step in."""
+"""What callers do with runs: start them, wait for them, cancel, retry and answer them."""
 
 import time
 import uuid
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 from pydantic_core import from_json
 
-from duly.errors import Conflict, InvalidValue, NotFound, Unavailable
+from duly.errors import Conflict, DulyError, InvalidValue, NotFound, Unavailable
 from duly.graph import Graph
-from duly.ledger import keys, values
+from duly.graph.semaphores import Semaphore
+from duly.ledger import keys, replies, values
+from duly.ledger.connection import Connection, Request
 from duly.ledger.graphs import Graphs, milliseconds
-from duly.ledger.link import Link
-from duly.ledger.recall import Recall, claim_of
-from duly.policies.gates import Gate
+from duly.ledger.records import (
+    ALERT_PRIORITY,
+    Address,
+    JobSpec,
+    MessageRecord,
+    RetrySpec,
+    Rewind,
+    RunRecord,
+    RunSpec,
+    Value,
+)
+from duly.ledger.unarchiving import Unarchiver, digest_of
 from duly.secrets import storable
 
-Record = dict[str, Any]  # as the scripts store it; lua/lib has the fields
 MAX_ID_LENGTH, _MAX_TEXT = 200, 1000
 
 
 @dataclass(slots=True)
-class Launch:
-    """A run that is ready to be recorded."""
+class NewRun:
+    """A run that is ready to be recorded. Times are seconds; `RunOptions` describes the fields."""
 
     name: str
     graph: Graph
     arguments: bytes  # [args, kwargs] as JSON
-    gates: Sequence[Gate] = ()
+    semaphores: Sequence[Semaphore] = ()
     priority: int | None = None
     delay: float | None = None
     at: float | None = None
     expires: float | None = None
     slot: int | None = None
-    job: Record | None = None  # for a job's run: its failure policy; lua/lib/jobs.lua reads it
-    followers: Sequence["Launch"] = ()
-    sample: int | None = None  # run on only so many items, send nothing, and save no state
-    shadow: bool = False  # run in full, but send nothing and save no state
-    rewind: Record | None = None  # where its work starts over; see stages/rewinding.py
+    job: JobSpec | None = None
+    retry: RetrySpec | None = None
+    followers: Sequence["NewRun"] = ()
+    sample: int | None = None
+    shadow: bool = False
+    rewind: Rewind | None = None
+    headers: Value | None = None
+    sender: Value | None = None
+    messages: dict[Address, MessageRecord] | None = None
+    fields: values.Fields = field(default_factory=dict)  # the large values that those refer to
 
-    def template(self) -> Record:
+    def template(self) -> RunSpec:
         """Return the run as the scripts take it, but for its id and its input."""
         template = {
             "name": self.name,
             "graph": self.graph.hash,
-            "gates": self.gates or None,
-            "guarded": any(gate.get("lock") for gate in self.gates) or None,
+            "semaphores": self.semaphores or None,
+            "exclusive": any(semaphore["kind"] == "lock" for semaphore in self.semaphores) or None,
             "priority": self.priority,
             "delay": milliseconds(self.delay),
             "due": milliseconds(self.at),
             "expires": milliseconds(self.expires),
             "slot": self.slot,
             "job": self.job,
+            "retry": self.retry,
             "rewind": self.rewind,
+            "finalizer": self.graph.finalizer,
+            "headers": self.headers,
+            "sender": self.sender,
+            "messages": self.messages or None,
             "sample": self.sample,
             "shadow": self.shadow or None,
             "followers": [follower.template() for follower in self.followers] or None,
         }
-        return {name: value for name, value in template.items() if value is not None}
+        return cast(RunSpec, {name: x for name, x in template.items() if x is not None})
 
-    def spec(self, run: str, fields: values.Fields) -> Record:
+    def spec(self, run: str, fields: values.Fields) -> RunSpec:
+        fields |= self.fields
         return spec_of(self.template(), self.arguments, run, fields)
 
     def graphs(self) -> list[Graph]:
         return [self.graph, *(graph for other in self.followers for graph in other.graphs())]
 
 
-def spec_of(template: Record, arguments: bytes, run: str, fields: values.Fields) -> Record:
+def spec_of(template: RunSpec, arguments: bytes, run: str, fields: values.Fields) -> RunSpec:
     """Complete a template. Large input goes into `fields`."""
     # Under a name of its own, or a second caller's input would overwrite the first one's.
     name = f"input:{uuid.uuid4().hex}" if len(arguments) > values.INLINE_BYTES else ""
@@ -75,28 +96,32 @@ def spec_of(template: Record, arguments: bytes, run: str, fields: values.Fields)
 
 
 class Runs:
-    def __init__(self, link: Link, graphs: Graphs, stored: values.Values) -> None:
-        self._link, self._graphs, self._values = link, graphs, stored
-        self._recall = Recall(link, graphs, stored.archive)
+    def __init__(self, connection: Connection, graphs: Graphs, stored: values.Values) -> None:
+        self._connection, self._graphs, self._values = connection, graphs, stored
+        self._unarchiver = Unarchiver(connection, graphs, stored.archive)
 
-    def submit(self, launch: Launch, run: str | None = None) -> str:
+    def submit(self, new_run: NewRun, run: str | None = None, *, named: bool = True) -> str:
         """Record a run and return its id. The same id with the same input is the same run."""
-        named, run = run is not None, str(uuid.uuid4()) if run is None else _checked_id(run)
-        if launch.followers:
-            self._graphs.store(*launch.graphs())
+        named = named and run is not None  # by its caller
+        run = str(uuid.uuid4()) if run is None else _checked_id(run)
+        if new_run.followers:
+            self._graphs.store(*new_run.graphs())
         fields: values.Fields = {}
-        request = {"run": launch.spec(run, fields)}
+        spec = new_run.spec(run, fields)
         if named:  # so that the id stays taken once the run is archived
-            request["run"]["named"] = True
-        reply = self._link.run("submit", request, list(values.store(run, fields)))
+            spec["named"] = True
+        request: Request = {"run": spec}
+        if new_run.priority == ALERT_PRIORITY:
+            request["even_if_full"] = True
+        reply = self._connection.run(replies.SUBMIT, request, list(values.store(run, fields)))
         if reply["outcome"] == "no graph":
-            self._graphs.store(launch.graph)
-            reply = self._link.run("submit", request)
+            self._graphs.store(new_run.graph)
+            reply = self._connection.run(replies.SUBMIT, request)
         if reply["outcome"] != "created":
-            self._compare(launch, run, request["run"]["input"], fields, reply.get("claim"))
+            self._compare(new_run, run, spec["input"], fields, reply.get("digest"))
         return run
 
-    def fill(self, launch: Launch, run: str, cut: Record | None) -> bool:
+    def fill(self, new_run: NewRun, run: str, cut: dict[str, Any] | None) -> bool:
         """Start a slot's run, unless it has one that was not merely passed over.
 
         `cut` says how to split the record of a range that covers it; see lua/fill.lua.
@@ -105,44 +130,53 @@ class Runs:
         if record and (record["state"] != "skipped" or "started" in record):
             return False
         if cut:
-            self._recall.one(cut["id"])
+            self._unarchiver.one(cut["id"])
         fields: values.Fields = {}
-        self._graphs.store(*launch.graphs())
-        request = {"run": launch.spec(run, fields), "token": uuid.uuid4().hex}
+        self._graphs.store(*new_run.graphs())
+        request = {"run": new_run.spec(run, fields), "token": uuid.uuid4().hex}
         request |= {"range": cut} if cut else {}
-        return bool(self._link.run("fill", request, list(values.store(run, fields)))["started"])
+        return bool(
+            self._connection.run(replies.FILL, request, list(values.store(run, fields)))["started"]
+        )
 
-    def find(self, run: str) -> Record | None:
-        text = self._link.call("HGET", keys.RUN + run, "run")
+    def find(self, run: str) -> RunRecord | None:
+        text = self._connection.call("HGET", keys.RUN + run, "run")
         if text is None and (archived := self._values.archive.summaries([run])):
-            return dict(from_json(archived[run].fields["run"]), archived=True)
-        return None if text is None else dict(from_json(text))
+            return read_run(run, archived[run].fields["run"]) | {"archived": True}
+        return None if text is None else read_run(run, text)
 
-    def get(self, run: str) -> Record:
+    def get(self, run: str) -> RunRecord:
         if (record := self.find(run)) is None:
             raise NotFound(f"No run has the id {run!r}. `duly runs` lists them.")
         return record
 
+    def task_state(self, run: str) -> bytes | None:
+        """Return the state and the details that one of a run's tasks has last given Celery."""
+        value = self._connection.call("HGET", keys.RUN + run, keys.TASK_STATE)
+        return None if value is None else self._values.load(run, value.decode())
+
     def refuse_if_elsewhere(self, run: str) -> None:
         """For an id that `find` does not know: raise if it is that of a run in another archive."""
-        if self._link.call("EXISTS", keys.ID + run):
+        if self._connection.call("EXISTS", keys.ID + run):
             raise NotFound(
                 f"Run {run} has ended, and is in the archive of another host. Ask there."
             )
 
-    def wait(self, run: str, timeout: float | None = None) -> Record:
+    def wait(self, run: str, timeout: float | None = None) -> RunRecord:
         """Return a run's record once it has ended, or as it stands after `timeout` seconds."""
         deadline = time.monotonic() + (1e9 if timeout is None else timeout)
 
-        def listen() -> Record:
-            with self._link.subscribed(keys.done(run, self._link.address.db)) as receive:
+        def listen() -> RunRecord:
+            with self._connection.subscribed(
+                keys.done(run, self._connection.address.db)
+            ) as receive:
                 # Read after subscribing, or the end could fall between the two. Read again now and
                 # then, since a connection that has silently died brings no news.
                 while "ended" not in (record := self.get(run)):
                     if (left := deadline - time.monotonic()) <= 0:
                         break
                     if news := receive(min(left, 5)):
-                        return dict(from_json(news))
+                        return read_run(run, news)
                 return record
 
         record = self.get(run)
@@ -153,24 +187,34 @@ class Runs:
                 time.sleep(0.1)
         return record
 
-    def cancel(self, run: str, reason: str) -> bool:
-        """Cancel a run. Return False if it had ended already."""
+    def cancel(self, run: str, reason: str, *, graceful: bool = False) -> bool:
+        """Cancel a run. Return False if it had ended. If `graceful`, its running steps may finish."""
         self.get(run)
         request = {"run": run, "reason": storable(reason, _MAX_TEXT), "token": uuid.uuid4().hex}
-        return bool(self._link.run("cancel", request)["cancelled"])
+        return bool(
+            self._connection.run(replies.CANCEL, request | {"graceful": graceful})["cancelled"]
+        )
 
     def retry(self, run: str, redo: Iterable[str] = ()) -> bool:
         """Start an ended run again. Return False if some of its steps have yet to stop."""
-        request = {"run": run, "generation": self.get(run).get("generation", 0)}
-        self._recall.family(run)
+        request: Request = {"run": run, "generation": self.get(run).get("generation", 0)}
+        self._unarchiver.family(run)
         if names := dict.fromkeys(redo, True):
             request["redo"] = names
-        return bool(self._link.run("retry", request)["outcome"] == "retried")
+        outcome = self._connection.run(replies.RETRY, request)["outcome"]
+        if outcome == "chord_ended":
+            raise DulyError(
+                f"Run {run} is a part of a chord that has failed already, so a retry would not run "
+                "the chord's body. Send the chord again."
+            )
+        return outcome == "retried"
 
     def emit(self, event: str, payload: bytes) -> int:
         """Record an event. Return how many steps were waiting for it."""
         request = {"event": event, "payload": payload.decode(), "keep": keys.KEEP_MS}
-        return int(self._link.run("emit", request | {"token": uuid.uuid4().hex})["woken"])
+        return int(
+            self._connection.run(replies.EMIT, request | {"token": uuid.uuid4().hex})["woken"]
+        )
 
     def decide(
         self,
@@ -191,26 +235,35 @@ class Runs:
         )
         if edit is not None:
             request["edit"] = values.pack(edit, f"edit:{token}", fields, "The edit")
-        reply = self._link.run("decide", request, list(values.store(run, fields)))
+        reply = self._connection.run(replies.DECIDE, request, list(values.store(run, fields)))
         return bool(reply["outcome"] == "decided")
 
     def _compare(
-        self, launch: Launch, run: str, given: str, fields: values.Fields, claim: str | None
+        self, new_run: NewRun, run: str, given: str, fields: values.Fields, digest: str | None
     ) -> None:
-        record, stored = self._link.call("HMGET", keys.RUN + run, "run", "input")
+        record, stored = self._connection.call("HMGET", keys.RUN + run, "run", "input")
         if fields and stored != given.encode():
-            self._link.call("HDEL", keys.RUN + run, *fields)
+            self._connection.call("HDEL", keys.RUN + run, *fields)
         if record:
             name, first = from_json(record)["name"], self._values.load(run, stored.decode()[1:])
-            same = first == launch.arguments or from_json(first) == from_json(launch.arguments)
-        elif claim := claim or (self._link.call("GET", keys.ID + run) or b"").decode():
-            name, same = claim.partition(" ")[2], claim == claim_of(launch.name, launch.arguments)
+            same = first == new_run.arguments or from_json(first) == from_json(new_run.arguments)
+        elif digest := digest or (self._connection.call("GET", keys.ID + run) or b"").decode():
+            name, same = (
+                digest.partition(" ")[2],
+                digest == digest_of(new_run.name, new_run.arguments),
+            )
         else:
             return  # it has just been archived, and nothing is kept to compare
-        if name != launch.name:
+        if name != new_run.name:
             raise Conflict(f"The id {run!r} belongs to a run of {name!r}. Choose another id.")
         if not same:
             raise Conflict(f"Run {run!r} was started with other input. Choose another id.")
+
+
+def read_run(run: str, text: str | bytes) -> RunRecord:
+    record: RunRecord = from_json(text)
+    record["id"] = run
+    return record
 
 
 def _checked_id(run: object) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from duly.errors import UsageError, suggest
+from duly.ledger.connection import Connection, without_secrets
 from duly.ledger.history import History
-from duly.ledger.link import Link, without_secrets
 
 SETTING = "DULY_ACCEPT_RISK"
 _RISKS = ("eviction", "no-persistence", "replace-jobs")
@@ -15,7 +15,7 @@ _RISKS = ("eviction", "no-persistence", "replace-jobs")
 class Risk(NamedTuple):
     name: str
     problem: str
-    command: str  # for redis-cli; it mends the server
+    command: str  # for redis-cli; it fixes the server
 
 
 def accepted() -> set[str]:
@@ -36,16 +36,18 @@ def risks(info: Mapping[str, str], *, has_sentinels: bool) -> Iterator[Risk]:
         yield Risk("no-persistence", problem, "CONFIG SET appendonly yes appendfsync always")
 
 
-def check(link: Link) -> None:
-    allowed, info = accepted(), History(link).server()
+def check(connection: Connection) -> None:
+    allowed, info = accepted(), History(connection).server()
     found = [
-        x for x in risks(info, has_sentinels=bool(link.address.primary)) if x.name not in allowed
+        x
+        for x in risks(info, has_sentinels=bool(connection.address.primary))
+        if x.name not in allowed
     ]
     if found:
         commands = " and ".join(f"`{risk.command}`" for risk in found)
         names = ",".join(sorted({*allowed, *(risk.name for risk in found)}))
         raise UsageError(
-            f"Redis at {without_secrets(link.url)} {'. It '.join(x.problem for x in found)}. "
+            f"Redis at {without_secrets(connection.url)} {'. It '.join(x.problem for x in found)}. "
             f"In redis-cli, run {commands}, and then `CONFIG REWRITE`. Or, to accept the risk, "
             f"set {SETTING}={names}."
         )

@@ -1,70 +1,117 @@
-"""Puts the Lua together as one library of Redis functions, one for each file in `lua/`.
+"""Joins the Lua of the ledger and of its plug-ins into one library of Redis functions.
 
-As functions, the shared files in `lua/lib` are defined once. A plain script would define them anew
-at every call, which costs half as much again as the transition itself.
+Each file in a `lua/` folder is a script: one atomic transition. The files in `lua/lib/` are shared,
+and a library defines them only once. A plain EVAL would define them anew at every call, which costs
+half as much again as the transition itself.
+
+A script's header can have two directives:
+
+    -- include: NAME              the ledger's lib/NAME.lua goes in front of it, anew at each call
+    -- memory:  refused when full it accepts new work; a full server still runs all other scripts,
+                                  and this one if its request has `even_if_full`
+
+Lua allows only 200 local names at a time. A shared file that has this directive keeps its others to itself:
+
+    -- exports: NAME, ...         its functions that later files use
 """
 
 import hashlib
+import re
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
 
-_LUA = Path(__file__).with_name("lua")
+from duly import plugins
+from duly.errors import PluginError
 
+Reply = TypeVar("Reply")
+
+_LEDGER, _LUA, _FILE_MARK = "duly.ledger", Path(__file__).with_name("lua"), "-- file: "
 # In order: each file may use what those before it define.
-_LIBRARY = (
-    "keys",
-    "records",
-    "keeping",
-    "lanes",
-    "waits",
-    "watchers",
-    "notices",
-    "state",
-    "gates",
-    "graph",
-    "nodes",
-    "runs",
-    "jobs",
-    "faults",
-    "claims",
-    "events",
-    "commits",
-    "requests",
+_SHARED = (
+    *("common", "records", "graph_users", "names", "places", "ready_queues", "inbox", "waits"),
+    *("state", "semaphores", "graph", "nodes", "runs", "retries", "damage", "backlog", "claims"),
+    *("events", "tasks", "commits", "request"),
 )
-# What only a few scripts use goes in front of those alone, and starts afresh at every call.
-_ALSO: dict[str, tuple[str, ...]] = dict.fromkeys(("reserve", "settle", "charge"), ("spend",))
-_ALSO |= {"emit": ("emits",), "admit": ("emits", "bursts")}
-_ALSO["sweep"] = ("hosts",)
-_ALSO["pick"] = _ALSO["trim"] = ("leaving",)
-_ALSO["outbox"] = _ALSO["awake"] = ("outboxes",)
-# A server that has reached its maxmemory refuses these, and runs the rest: accepted work must end.
-NEW_WORK = ("admit", "submit", "fire", "fill", "emit")
+
+
+@dataclass(frozen=True)
+class Script(Generic[Reply]):
+    """The file `lua/NAME.lua`, and the type of its reply."""
+
+    name: str
+    reply: type[Reply]
+
+
+class Library(NamedTuple):
+    name: str  # it has the source's digest, so that two versions of duly can share a server
+    source: str
+    as_script: str  # for EVAL, with a script's name and its request
+    new_work: set[str]  # the scripts that a full server refuses
+
+    def locate(self, line: int) -> tuple[str, str]:
+        """Return the package, and the file and line in it, of a line that Redis names in an error."""
+        lines = self.source.split("\n")[: line - 1]
+        for distance, text in enumerate(reversed(lines), 1):
+            if text.startswith(_FILE_MARK):
+                package, file = text.removeprefix(_FILE_MARK).split(" ", 1)
+                return package, f"{file}:{distance}"
+        return _LEDGER, "its start"
 
 
 @cache
-def library() -> tuple[str, str]:
-    """Return the source, and the name that prefixes its functions.
-
-    The name has the source's digest, so that two versions of duly can share a server in a deploy.
-    """
-    names = sorted(path.stem for path in _LUA.glob("*.lua"))
-    body = [_read(f"lib/{part}") for part in _LIBRARY] + ["local transitions = {}"]
-    for name in names:
-        parts = [*(_read(f"lib/{part}") for part in _ALSO.get(name, ())), _read(name)]
-        body += [f"transitions['{name}'] = function(json)\nopen(json)", *parts, "end"]
-    # While a library loads, Redis hides all that a transition needs. The first call defines them.
-    lines = ["local function define()", *body, "return transitions\nend\nlocal defined"]
-    for name in names:
-        flags = "" if name in NEW_WORK else "'allow-oom'"
+def library() -> Library:
+    body = [*map(_shared, _SHARED), "local scripts = {}"]
+    names, new_work = list[str](), set[str]()
+    folders = {package: folder / "lua" for package, folder in plugins.packages().items()}
+    for package, folder in ({_LEDGER: _LUA} | folders).items():
+        if not folder.is_dir():
+            continue
+        # Lua allows a function only 200 local names, and the ledger's own files use most of them.
+        body.append("do" if package == _LEDGER else "do local function define_plugin()")
+        if package != _LEDGER and (files := sorted(folder.glob("lib/*.lua"))):
+            body += [f"current_plugin = '{package}'", *(_read(package, folder, x) for x in files)]
+        for path in sorted(folder.glob("*.lua")):
+            if path.stem in names:
+                raise PluginError(f"{path} has the name of another script. Rename it.")
+            names.append(name := path.stem)
+            text = _read(package, folder, path)
+            included = map(_shared, re.findall(r"(?m)^-- include: (\w+)", text))
+            body += [
+                f"scripts['{name}'] = function(json)\nbegin_request(json)",
+                *included,
+                text,
+                "end",
+            ]
+            if re.search(r"(?m)^-- memory: +refused when full", text):
+                new_work.add(name)
+        body.append("end" if package == _LEDGER else "end define_plugin() end")
+    # Redis hides `redis.call` and `cjson` while a library loads, so the first call defines it all.
+    lines = ["local function define()", *body, "return scripts\nend"]
+    as_script = "\n".join(["#!lua flags=allow-oom", *lines, "return define()[ARGV[1]](ARGV[2])"])
+    lines.append("local defined")
+    functions = [(name, name, "" if name in new_work else "'allow-oom'") for name in names]
+    functions += [(f"{name}_forced", name, "'allow-oom'") for name in sorted(new_work)]
+    for function, name, flags in functions:
         lines.append(
-            f"redis.register_function{{ function_name = NAME .. '_{name}', flags = {{ {flags} }}, "
-            "callback = function(_, arguments) defined = defined or define() "
-            f"return defined['{name}'](arguments[1]) end }}"
+            f"redis.register_function{{ function_name = NAME .. '_{function}', "
+            f"flags = {{ {flags} }}, callback = function(_, arguments) "
+            f"defined = defined or define() return defined['{name}'](arguments[1]) end }}"
         )
     source = "\n".join(lines)
     name = "duly_" + hashlib.sha256(source.encode()).hexdigest()[:12]
-    return f"#!lua name={name}\nlocal NAME = '{name}'\n{source}", name
+    return Library(name, f"#!lua name={name}\nlocal NAME = '{name}'\n{source}", as_script, new_work)
 
 
-def _read(name: str) -> str:
-    return (_LUA / f"{name}.lua").read_text(encoding="utf-8")
+def _shared(name: str) -> str:
+    text = _read(_LEDGER, _LUA, _LUA / "lib" / f"{name}.lua")
+    if not (exports := re.search(r"(?m)^-- exports: (.*)", text)):
+        return text
+    text = re.sub(rf"(?m)^local (?=function ({exports[1].replace(', ', '|')})\()", "", text)
+    return f"local {exports[1]}\ndo\n{text}end"
+
+
+def _read(package: str, folder: Path, path: Path) -> str:
+    name = path.relative_to(folder.parent).as_posix()
+    return f"{_FILE_MARK}{package} {name}\n{path.read_text(encoding='utf-8')}"

@@ -15,11 +15,13 @@ from zoneinfo import ZoneInfo
 from pydantic_core import from_json
 
 from duly.archive import Archive
-from duly.ledger import keys, scans
-from duly.ledger.link import Link
-from duly.ledger.runs import Record
+from duly.ledger import keys, replies, scans
+from duly.ledger.connection import Connection, Request
+from duly.ledger.records import Claim
+from duly.ledger.replies import SpendReply
+from duly.ledger.scripts import Script
 from duly.ledger.spend_copy import Accounts
-from duly.ledger.work import Claim, ClaimLost
+from duly.ledger.work import ClaimLost
 
 Unit = Literal["usd", "unpriced"]  # dollars, or the tokens of models that have no price
 WORKSPACE = ""  # the owner of the accounts that every charge goes to
@@ -87,28 +89,36 @@ class Refusal:
 
 @dataclass
 class Total:
-    usd: float = 0  # what is known of the cost
+    usd: float = 0  # all that has a price, and so counts against caps
     tokens: int = 0
     unpriced: int = 0  # tokens whose cost is not known
     calls: int = 0
+    unconfirmed: float = 0  # the part of `usd` that is only the worst case of unanswered calls
 
     @classmethod
-    def of(cls, account: Record) -> "Total":
-        counts = (int(account.get(name, 0)) for name in ("tokens", "unpriced", "calls"))
-        return cls(account.get("usd", 0) / _SCALE["usd"], *counts)
+    def of(cls, account: Mapping[str, int]) -> "Total":
+        tokens, unpriced, calls = (
+            int(account.get(name, 0)) for name in ("tokens", "unpriced", "calls")
+        )
+        usd, unconfirmed = (account.get(name, 0) / _SCALE["usd"] for name in ("usd", "unconfirmed"))
+        return cls(usd, tokens, unpriced, calls, unconfirmed)
 
     @classmethod
     def sum(cls, totals: Iterable["Total"]) -> "Total":
-        rows = ((x.usd, x.tokens, x.unpriced, x.calls) for x in totals)
+        rows = ((x.usd, x.tokens, x.unpriced, x.calls, x.unconfirmed) for x in totals)
         return cls(*map(sum, zip(*rows, strict=True)))
 
     @property
     def cost(self) -> float | None:
         return None if self.unpriced else round(self.usd, 9)
 
+    @property
+    def known(self) -> float:
+        """What has surely been spent."""
+        return round(max(0, self.usd - self.unconfirmed), 9)
+
     def __add__(self, other: "Total") -> "Total":
-        usd, tokens = self.usd + other.usd, self.tokens + other.tokens
-        return Total(usd, tokens, self.unpriced + other.unpriced, self.calls + other.calls)
+        return Total.sum((self, other))
 
 
 @dataclass
@@ -134,8 +144,8 @@ class Charge(NamedTuple):
 
 
 class Spend:
-    def __init__(self, link: Link, archive: Archive | None = None) -> None:
-        self._link, self._archive = link, archive or Archive()
+    def __init__(self, connection: Connection, archive: Archive | None = None) -> None:
+        self._connection, self._archive = connection, archive or Archive()
         self._lead = 0.0  # of the ledger's clock over this host's
 
     def reserve(
@@ -156,12 +166,12 @@ class Spend:
             unit: {"most": _whole(need.most, unit), "least": _whole(need.least, unit)}
             for unit, need in needs.items()
         }
-        reply = self._run("reserve", request, payer, caps)
+        reply = self._run(replies.RESERVE, request, payer, caps)
         if (outcome := reply["outcome"]) == "stale":
             raise ClaimLost
         if outcome == "held":
             return Refusal("held", reply["reason"], reply["delay"] / 1000)
-        if outcome != "go":
+        if outcome in ("busy", "over"):
             cap = caps[int(reply["cap"]) - 1]
             return Refusal(outcome, cap=cap, spent=reply["spent"] / _SCALE[cap.unit])
         granted = {unit: reply["granted"][unit] / _SCALE[unit] for unit in needs}
@@ -176,25 +186,29 @@ class Spend:
         hold: Hold | None = None,
     ) -> Accounts:
         """Say what a call cost. With None that is not known, and its worst case stands."""
-        request: Record = {"run": reservation.run, "token": reservation.token, "answered": answered}
+        request: Request = {
+            "run": reservation.run,
+            "token": reservation.token,
+            "answered": answered,
+        }
         if uses is not None:
             request["uses"] = list(map(_written, uses))
         if hold:
             request["hold"] = {"name": hold.name, "reason": hold.reason, "key": reservation.key}
             request["hold"] |= {"length": round(hold.seconds * 1000), "alert": hold.alert or False}
-        return dict(self._link.run("settle", request).get("accounts", {}))
+        return dict(self._connection.run(replies.SETTLE, request).get("accounts", {}))
 
     def charge(self, payer: Payer, use: Use) -> Accounts:
         """Book what has been spent already."""
         claim = payer.claim
         request = {"run": claim.run, "address": claim.address, "attempt": claim.attempt}
         request |= {"token": uuid.uuid4().hex, "use": _written(use)}
-        return dict(self._run("charge", request, payer).get("accounts", {}))
+        return dict(self._run(replies.CHARGE, request, payer).get("accounts", {}))
 
     def days(self, days: Sequence[date]) -> dict[str, dict[date, Day]]:
         """Return what each name spent on each of those days on which it spent anything."""
         found: dict[str, dict[date, Day]] = {}
-        replies = self._link.pipeline([("HGETALL", f"{keys.COSTS}{day}") for day in days])
+        replies = self._connection.pipeline([("HGETALL", f"{keys.COSTS}{day}") for day in days])
         for day, reply in zip(days, replies, strict=True):
             for name, spent in _day(tuple(reply)).items():
                 found.setdefault(name, {})[day] = spent
@@ -203,7 +217,9 @@ class Spend:
     def so_far(self, owner: str, today: date) -> dict[str, Total]:
         """Return what counts against an owner's caps for this day, week and month."""
         periods = periods_of(today)
-        texts = self._link.pipeline([("HGET", keys.SPEND + x, owner) for x in periods.values()])
+        texts = self._connection.pipeline(
+            [("HGET", keys.SPEND + x, owner) for x in periods.values()]
+        )
         return {
             x: Total.of(from_json(text or b"{}")) for x, text in zip(periods, texts, strict=True)
         }
@@ -214,7 +230,7 @@ class Spend:
 
     def some_charges(self, run: str) -> tuple[list[Charge], bool]:
         """Return the charges that a quick look finds, and whether those are all."""
-        whole = self._link.call("HLEN", keys.RUN + run) <= _QUICK_FIELDS
+        whole = self._connection.call("HLEN", keys.RUN + run) <= _QUICK_FIELDS
         return _charges(self._scan(run, "charge:*", None if whole else 2)), whole
 
     def checkpoints(self, run: str, key: str) -> dict[str, Any]:
@@ -230,9 +246,11 @@ class Spend:
         }
 
     def _scan(self, run: str, pattern: str, pages: int | None = None) -> dict[str, Any]:
-        return dict(scans.of_run(self._link, self._archive, run, pattern, pages))
+        return dict(scans.of_run(self._connection, self._archive, run, pattern, pages))
 
-    def _run(self, script: str, request: Record, payer: Payer, caps: Sequence[Cap] = ()) -> Any:
+    def _run(
+        self, script: Script[SpendReply], request: Request, payer: Payer, caps: Sequence[Cap] = ()
+    ) -> SpendReply:
         names = list(payer.runs.values())
         while True:
             today = datetime.fromtimestamp(time.time() + self._lead, payer.zone).date()
@@ -246,7 +264,7 @@ class Spend:
                 "from": midnight(today, payer.zone) * 1000,
                 "to": midnight(today + timedelta(1), payer.zone) * 1000,
             }
-            if (reply := self._link.run(script, request))["outcome"] != "clock":
+            if (reply := self._connection.run(script, request)).get("outcome") != "clock":
                 return reply
             self._lead = reply["now"] / 1000 - time.time()
 
@@ -278,21 +296,21 @@ def _whole(amount: float, unit: Unit) -> int:
     return round(amount * _SCALE[unit])
 
 
-def _cap(cap: Cap, periods: Mapping[str, str]) -> Record:
+def _cap(cap: Cap, periods: Mapping[str, str]) -> dict[str, Any]:
     account = {"run": cap.run} if cap.run else {"period": periods[cap.period], "owner": cap.owner}
     notice = f"budget:{cap.owner}:{cap.period}:{cap.unit}"
     limit = _whole(cap.limit, cap.unit)
     return {**account, "unit": cap.unit, "limit": limit, "notice": notice, "text": cap.alert}
 
 
-def _written(use: Use) -> Record:
-    written: Record = {"model": use.model, "input": use.input, "output": use.output}
+def _written(use: Use) -> dict[str, Any]:
+    written: dict[str, Any] = {"model": use.model, "input": use.input, "output": use.output}
     if use.usd is None:  # at least one token, or the cost would pass for nothing
         return written | {"unpriced": max(1, use.input + use.output)}
     return written | {"usd": _whole(use.usd, "usd")}
 
 
-def _charges(records: Mapping[str, Record]) -> list[Charge]:
+def _charges(records: Mapping[str, dict[str, Any]]) -> list[Charge]:
     found = [
         Charge(x["address"], x["attempt"], x["at"] / 1000, _uses(x), "unsettled" in x)
         for x in records.values()
@@ -300,7 +318,7 @@ def _charges(records: Mapping[str, Record]) -> list[Charge]:
     return sorted(found, key=lambda charge: charge.at)
 
 
-def _uses(charge: Record) -> list[Use]:
+def _uses(charge: dict[str, Any]) -> list[Use]:
     return [
         Use(use["model"], Total.of(use).cost, use.get("input", 0), use.get("output", 0))
         for use in charge["uses"]

@@ -13,10 +13,10 @@ from pathlib import Path
 from pydantic_core import from_json, to_json
 
 from duly.ledger import keys, scans
-from duly.ledger.link import Link
-from duly.ledger.runs import Record
+from duly.ledger.connection import Connection
 
-Accounts = Mapping[str, Mapping[str, Record]]  # by a period's key, and then by owner
+Account = dict[str, int]  # such as its `usd`, `tokens` and `calls`
+Accounts = Mapping[str, Mapping[str, Account]]  # by a period's key, and then by owner
 _KEPT_MS = 400 * 86_400_000
 _FILE_BYTES = 1024
 
@@ -36,7 +36,7 @@ def write(folder: Path, accounts: Accounts) -> None:
                 file.write(to_json(own).ljust(_FILE_BYTES))
 
 
-def carry(restored: Link, replaced: Link, folder: Path) -> None:
+def carry(restored: Connection, replaced: Connection, folder: Path) -> None:
     """Raise the totals of a ledger that is being restored."""
     for key, fields in (*_in_ledger(replaced), *_on_disk(folder)):
         for field, later in fields.items():
@@ -45,23 +45,26 @@ def carry(restored: Link, replaced: Link, folder: Path) -> None:
         restored.call("PEXPIRE", key, _KEPT_MS, "NX")
 
 
-def highest(account: Record, later: Record) -> Record:
+def highest(account: Account, later: Account) -> Account:
     totals = {name: x for name, x in later.items() if not name.startswith(("held_", "told_"))}
     return account | {name: max(x, account.get(name, 0)) for name, x in totals.items()}
 
 
-def _settled(account: Record) -> Record:
+def _settled(account: Account) -> Account:
     """Leave out the worst cases of calls in flight, which another worker may yet correct."""
     units = ("usd", "unpriced")
     return {unit: account.get(unit, 0) - account.get(f"held_{unit}", 0) for unit in units}
 
 
-def _in_ledger(link: Link) -> Iterator[tuple[str, Mapping[str, Record]]]:
-    for key in scans.keys_starting(link, keys.SPEND, keys.COSTS):
-        yield key.decode(), {k: from_json(x) for k, x in scans.fields(link, key.decode()).items()}
+def _in_ledger(connection: Connection) -> Iterator[tuple[str, Mapping[str, Account]]]:
+    for key in scans.keys_starting(connection, keys.SPEND, keys.COSTS):
+        yield (
+            key.decode(),
+            {k: from_json(x) for k, x in scans.fields(connection, key.decode()).items()},
+        )
 
 
-def _on_disk(folder: Path) -> Iterator[tuple[str, Mapping[str, Record]]]:
+def _on_disk(folder: Path) -> Iterator[tuple[str, Mapping[str, Account]]]:
     for path in folder.glob("*"):
         with suppress(ValueError):  # a power cut may have emptied it
             yield from from_json(path.read_bytes()).items()

@@ -4,7 +4,7 @@ JSON             a small value, in place
 @FIELD           a large one, in that field of the run's hash
 *COUNT:ADDRESS   the list of a group's or an each's parts; with +, the parts joined end to end
 >LENGTH:IDVALUE  a value of the child run ID
-(VALUE           the arguments of a call, as [args, kwargs]
+(VALUE           the arguments of a call, as [args, kwargs]; a Celery message has more after those
 !VALUE           as a part: an item's error
 ~                as a part: a skipped item
 
@@ -20,7 +20,7 @@ from duly import limits
 from duly.archive import Archive
 from duly.errors import NotFound
 from duly.ledger import keys
-from duly.ledger.link import Command, Link
+from duly.ledger.connection import Command, Connection
 from duly.secrets import redact, redact_value, references
 
 INLINE_BYTES = 2048
@@ -78,8 +78,8 @@ def shown(text: bytes | str) -> Any:
 class Values:
     redacts = True  # a test asserts on values as they are
 
-    def __init__(self, link: Link, archive: Archive | None = None) -> None:
-        self._link, self.archive = link, archive or Archive()
+    def __init__(self, connection: Connection, archive: Archive | None = None) -> None:
+        self._connection, self.archive = connection, archive or Archive()
         # Large values that this process has just written: the next step usually wants them.
         self.recent: dict[tuple[str, str], bytes] = {}
 
@@ -89,7 +89,9 @@ class Values:
             return value.encode()
         rest, opened = value[1:], references.mask if masked else references.reveal
         if tag == "@":
-            text = self.recent.get((run, rest)) or self._link.call("HGET", keys.RUN + run, rest)
+            text = self.recent.get((run, rest)) or self._connection.call(
+                "HGET", keys.RUN + run, rest
+            )
             return opened(text or self._archived(run, [rest])[0])
         if tag == "(":
             return to_json(as_one_value(*self.arguments(run, value)))
@@ -108,15 +110,17 @@ class Values:
         return b"[" + b",".join(parts) + b"]"
 
     def arguments(self, run: str, value: str) -> tuple[list[Any], dict[str, Any]]:
-        args, kwargs = from_json(self.load(run, value[1:]))
+        args, kwargs, *_ = from_json(self.load(run, value[1:]))
         return args, kwargs
 
-    def checkpoint(self, run: str, address: str, era: int, key: str) -> Any:
+    def checkpoint(self, run: str, address: str, input_generation: int, key: str) -> Any:
         """Return a checkpoint that a step is known to have stored."""
-        return self.read(run, self.load(run, f"@checkpoint:{address}:{era}:{key}").decode())
+        return self.read(
+            run, self.load(run, f"@checkpoint:{address}:{input_generation}:{key}").decode()
+        )
 
     def save(self, run: str, fields: Fields) -> None:
-        self._link.store(list(store(run, fields)))
+        self._connection.store(list(store(run, fields)))
 
     def read(self, run: str, value: str | None) -> Any:
         return None if value is None else from_json(self.load(run, value))
@@ -139,7 +143,7 @@ class Values:
 
     def _parts(self, run: str, address: str, count: int, masked: bool) -> list[bytes]:
         chunks = [range(first, min(first + _CHUNK, count)) for first in range(0, count, _CHUNK)]
-        replies = self._link.pipeline(
+        replies = self._connection.pipeline(
             [("HMGET", keys.RUN + run, *(f"part:{address}:{i}" for i in chunk)) for chunk in chunks]
         )
         if any(None in reply for reply in replies):

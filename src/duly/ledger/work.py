@@ -3,89 +3,59 @@
 import uuid
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Unpack
 
 from pydantic_core import from_json, to_json
 
 from duly import limits
 from duly.errors import Unavailable, UsageError
-from duly.ledger import keys, values
-from duly.ledger.link import Command, Link
+from duly.ledger import keys, replies, values
+from duly.ledger.connection import Command, Connection, Request
+from duly.ledger.records import Claim, Outcome, Report
+from duly.ledger.replies import ArriveReply, EffectReply, ExchangeReply
 
-BEAT = 0.5  # seconds between a worker's renewals
-_LONGER, _USUAL_LEASE = 27, limits.LEASE_SECONDS.default
-_WAKEUP_SECONDS = 2  # one can be lost with the executor that took it, so idle ones look anyway
+HEARTBEAT = 0.5  # seconds between a worker's renewals
+_EXCLUSIVE_EXTRA, _USUAL_LEASE = 27, limits.LEASE_SECONDS.default
+_WAKEUP_SECONDS = 2  # a wake-up is lost if its executor dies, so idle ones look this often anyway
 
 
 def lease() -> float:
     """Return the seconds of a worker's silence after which its steps are claimed again."""
-    if (seconds := limits.LEASE_SECONDS.value) < 4 * BEAT:
+    if (seconds := limits.LEASE_SECONDS.value) < 4 * HEARTBEAT:
         raise UsageError(f"{limits.LEASE_SECONDS.setting} is {seconds}. Set it to 2 or more.")
     return seconds
 
 
 def long_lease() -> float:
     """Return the same for steps that must never run twice at once."""
-    return lease() + _LONGER
+    return lease() + _EXCLUSIVE_EXTRA
 
 
-class Claim(NamedTuple):
-    """The right to run one attempt of a step. Absent values are False."""
+class Commit:
+    """A report on a claim, with the large values that must be stored ahead of it."""
 
-    run: str
-    name: str
-    slot: int
-    graph: str
-    address: str
-    attempt: int
-    input: str
-    called: bool  # `input` holds all of the arguments, as self.retry() gave them
-    retries: int
-    crashes: int
-    era: int
-    token: int
-    run_token: int
-    guarded: bool
-    cleanup: bool  # an undo step or an error handler, which a cancellation does not stop
-    gates: int  # how many it has passed
+    __slots__ = ("fields", "report")
 
-    @property
-    def entry(self) -> str:
-        return f"{self.address} {self.run}"
-
-    @property
-    def key(self) -> str:
-        """What names the step in every attempt and generation of its run."""
-        return f"{self.run}:{self.address}"
-
-    @property
-    def number(self) -> int:
-        """Its node's number in its graph."""
-        return int(self.address.rpartition("/")[2].partition(".")[0])
-
-
-def split_address(address: str) -> tuple[str, int, list[str]]:
-    """Return an address's frame, its node's number, and its index in each `each` around it."""
-    frame, slash, rest = address.rpartition("/")
-    number, *indices = rest.split(".")
-    return frame + slash, int(number), indices
-
-
-class Commit(dict[str, Any]):
-    """A report on a claim; lua/lib/commits.lua has the outcomes. Without one it is only news."""
-
-    __slots__ = ("fields",)
-
-    def __init__(self, run: str, address: str, attempt: int, **report: Any) -> None:
-        super().__init__(run=run, address=address, attempt=attempt, **report)
+    def __init__(self, claim: Claim, **outcome: Unpack[Outcome]) -> None:
+        self.report: Report = {
+            "run": claim.run,
+            "address": claim.address,
+            "attempt": claim.attempt,
+            **outcome,
+        }
         self.fields: values.Fields = {}
 
+    def update(self, outcome: Outcome) -> None:
+        report: Outcome = self.report
+        report.update(outcome)
+
     def pack(self, text: bytes, subject: str = "The value") -> str:
-        return values.pack(text, f"{self['address']}:{self['attempt']}", self.fields, subject)
+        name = f"{self.report['address']}:{self.report['attempt']}"
+        return values.pack(text, name, self.fields, subject)
 
 
 class ClaimLost(BaseException):
-    """The ledger has given this executor up for dead, or its claim to another."""
+    """This executor's lease has run out, or its claim has gone to another."""
 
 
 @dataclass
@@ -95,96 +65,157 @@ class Sweep:
     cancelling: Collection[str] = ()
     next: float | None = None  # seconds until a timer is due
     repair: bool = False  # whether it is this worker's turn
+    urgent: int | None = None  # the priority of an urgent step that waits for an executor
 
 
 class ExecutorClient:
-    """One executor's dealings with the ledger. Only one thread at a time may call `exchange`."""
+    """An executor's client of the ledger. Only one thread at a time may call `exchange`."""
 
-    def __init__(self, link: Link, stored: values.Values, executor: str, lanes: Sequence[str]):
-        self.executor = executor
+    def __init__(
+        self,
+        connection: Connection,
+        stored: values.Values,
+        executor: str,
+        ready_queues: Sequence[str],
+        priority: int | None = None,
+    ):
+        """A spare executor has a `priority`. It claims nothing less urgent, and never waits."""
+        self.executor, self._priority = executor, priority
         self.cancelling: Collection[str] = ()
         self.caught_up = True  # whether the last exchange left nothing waiting for it
         self.on_timer: Callable[[float], None] = lambda seconds: None
-        self._link, self._values, self._lanes = link, stored, lanes
-        wakeups = [keys.WAKEUP + lane for lane in ("", *lanes)]
-        self._wakeup: Command = ("BZPOPMIN", *wakeups, _WAKEUP_SECONDS)
+        self._connection, self._values = connection, stored
+        self._serve(ready_queues)
+        self._registration: Request | None = None  # not yet sent
         self._epoch = 0
-        self._unsure = False  # whether the ledger may hold claims that never reached us
+        self._lost_a_reply = False  # whether the ledger may hold claims that never reached us
+
+    def _serve(self, ready_queues: Sequence[str]) -> None:
+        self._ready_queues = ready_queues
+        wakeups = [keys.WAKEUP + ready_queue for ready_queue in ("", *ready_queues)]
+        self._wakeup: Command = ("BZPOPMIN", *wakeups, _WAKEUP_SECONDS)
 
     def register(self, about: dict[str, Any]) -> None:
-        request = {
+        self._connection.run(replies.REGISTER, self._request_to_register(about))
+
+    def register_later(self, about: dict[str, Any], ready_queues: Sequence[str]) -> None:
+        """Register, or change the ready queues, at the start of the next exchange."""
+        self._serve(ready_queues)
+        self._registration = self._request_to_register(about)
+
+    def _request_to_register(self, about: dict[str, Any]) -> Request:
+        return {
             "executor": self.executor,
-            "lanes": self._lanes,
+            "ready_queues": self._ready_queues,
             "lease": lease() * 1000,
             "about": to_json(about).decode(),
         }
-        self._link.run("register", request)
+
+    def abandon_exchange(self) -> None:
+        """An exchange was cut short. The next one gives back whatever that has claimed."""
+        self._epoch += 1
+        self._lost_a_reply = True
 
     def await_wakeup(self) -> None:
-        self._link.call(*self._wakeup)
+        self._connection.call(*self._wakeup)
 
     def exchange(
         self,
         commits: Sequence[Commit],
         *,
-        room: int = 0,
-        quick: dict[str, bool] | str | None = None,
-        streak: bool = True,
+        capacity: int = 0,
+        batchable: dict[str, bool] | str | None = None,
+        continues: bool = True,
         wait: bool = False,
         woken: bool = False,
-        holding: Callable[[], Iterable[str]] = tuple,
+        once: bool = False,
+        known_claims: Callable[[], Iterable[str]] = tuple,
     ) -> list[Claim]:
-        """Commit, then claim. With `wait`, the server first holds the request until a wake-up comes."""
-        request = {"executor": self.executor, "commits": commits, "room": room}
-        request |= {"quick": quick or {}, "streak": streak, "woken": woken or wait}
+        """Commit, then claim up to `capacity` steps; lua/exchange.lua describes the rest.
+
+        With `wait`, the server first holds the request until a step is ready. With `once`, an
+        outage raises Unavailable.
+        """
+        request = {
+            "executor": self.executor,
+            "commits": [x.report for x in commits],
+            "capacity": capacity,
+        }
+        request |= {"batchable": batchable or {}, "continues": continues, "woken": woken or wait}
+        if self._priority is not None:
+            if wait:
+                raise ClaimLost  # it has nothing left to do or to report, and exits
+            request |= {"priority": self._priority, "batchable": {}, "continues": False}
         before = _stores(commits) + ([self._wakeup] if wait else [])
 
-        def attempt() -> Any:
+        def attempt() -> ExchangeReply:
+            if self._registration:
+                self._connection.run_once(replies.REGISTER, self._registration)
+                self._registration = None
             request["epoch"] = self._epoch
-            if self._unsure:
-                request["holding"] = dict.fromkeys(holding(), True)
+            if self._lost_a_reply:
+                request["known_claims"] = dict.fromkeys(known_claims(), True)
             try:
-                return self._link.run_once("exchange", request, before)
+                return self._connection.run_once(replies.EXCHANGE, request, before)
             except Unavailable:
                 self._epoch += 1
-                self._unsure |= room > 0
+                self._lost_a_reply |= capacity > 0
                 raise
 
-        reply = self._link.retrying(attempt)
+        reply = attempt() if once else self._connection.retrying(attempt)
         if reply.get("gone"):
             raise ClaimLost
-        self._unsure = False
-        self._values.recent = {(c["run"], k): v for c in commits for k, v in c.fields.items()}
+        self._lost_a_reply = False
+        self._values.recent = {
+            (c.report["run"], k): v for c in commits for k, v in c.fields.items()
+        }
         self.cancelling, self.caught_up = reply.get("cancelling", ()), reply["caught_up"]
         if "timer" in reply:
             self.on_timer(reply["timer"] / 1000)
-        return [Claim(*claim) for claim in reply["claims"]]
+        return [Claim(**claim) for claim in reply["claims"]]
 
-    def recall(self, claim: Claim, key: str) -> bytes | None:
+    def read_checkpoint(self, claim: Claim, key: str) -> bytes | None:
         """Return a checkpoint's value, if an attempt of this step has stored one."""
-        value = self._link.call("HGET", keys.RUN + claim.run, _checkpoint(claim, key))
+        value = self._connection.call("HGET", keys.RUN + claim.run, _checkpoint(claim, key))
         return None if value is None else self._values.load(claim.run, value.decode())
 
     def checkpoint(self, claim: Claim, key: str, text: bytes) -> None:
+        self.store(claim, _checkpoint(claim, key), text, f"The checkpoint {key!r}")
+
+    def store(self, claim: Claim, field: str, text: bytes, subject: str) -> None:
+        """Set a field of the claim's run to a value."""
         fields: values.Fields = {}
-        value = values.pack(text, uuid.uuid4().hex, fields, f"The checkpoint {key!r}")
-        request = self._fence(claim) | {"field": _checkpoint(claim, key), "value": value}
-        if self._link.run("checkpoint", request, list(values.store(claim.run, fields))):
+        value = values.pack(text, uuid.uuid4().hex, fields, subject)
+        request = self._fence(claim) | {"field": field, "value": value}
+        if self._connection.run(replies.CHECKPOINT, request, list(values.store(claim.run, fields))):
             raise ClaimLost
 
-    def effect(self, claim: Claim, key: str, token: str, action: str, **more: Any) -> Any:
+    def arrive(self, claim: Claim, text: bytes) -> ArriveReply:
+        """Announce the output of the last step of a branch; lua/arrive.lua says what for."""
+        fields: values.Fields = {}
+        value = values.pack(text, f"{claim.address}:{claim.attempt}", fields)
+        request = self._fence(claim) | {"value": value}
+        return self._connection.run(replies.ARRIVE, request, list(values.store(claim.run, fields)))
+
+    def effect(
+        self, claim: Claim, key: str, token: str, action: str, **more: object
+    ) -> EffectReply:
         """Move an effect's key along; lua/effect.lua has the actions and the replies."""
         request = {"effect": key, "token": token, "action": action, "keep": keys.KEEP_MS, **more}
-        reply = self._link.run("effect", self._fence(claim) | request)
+        reply = self._connection.run(replies.EFFECT, self._fence(claim) | request)
         if reply.get("outcome") == "stale":
             raise ClaimLost
         return reply
 
     def state(self, claim: Claim) -> dict[str, str]:
         """Return what the claim's flow or job has kept, with its own run's changes, as JSON."""
-        saved, staged = self._link.pipeline(
-            [("HGETALL", keys.STATE + claim.name), ("HGET", keys.RUN + claim.run, "staged")]
-        )
+        name, key = claim.name, keys.RUN + claim.run
+        while True:  # the state moves with its job, which may have been renamed since the claim
+            saved, (staged, run) = self._connection.pipeline(
+                [("HGETALL", keys.STATE + name), ("HMGET", key, "staged", "run")]
+            )
+            if not run or name == (name := from_json(run)["name"]):
+                break
         pairs = zip(saved[::2], saved[1::2], strict=True)
         return {k.decode(): v.decode() for k, v in pairs} | dict(from_json(staged or b"{}"))
 
@@ -195,32 +226,45 @@ class ExecutorClient:
 class Leases:
     """What a worker does on behalf of its executors, and for the ledger as a whole."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
 
-    def sweep(self, renew: Sequence[str]) -> Sweep:
-        times = {"beat": BEAT * 1000, "lease": _USUAL_LEASE * 1000, "longer": _LONGER * 1000}
-        reply = self._link.run("sweep", {"renew": renew, **times})
+    def sweep(self, renew: Sequence[str], busy_with: Collection[str] = ()) -> Sweep:
+        times = {
+            "heartbeat": HEARTBEAT * 1000,
+            "lease": _USUAL_LEASE * 1000,
+            "longer": _EXCLUSIVE_EXTRA * 1000,
+        }
+        busy = {"busy_with": dict.fromkeys(busy_with, True)} if busy_with else {}
+        reply = self._connection.run(replies.SWEEP, {"renew": renew, **times, **busy})
         silent = {name: from_json(about) for name, about in dict(reply["silent"]).items()}
         due = reply["next"] / 1000 if "next" in reply else None
-        return Sweep(reply["gone"], silent, reply["cancelling"], due, reply["repair"])
+        return Sweep(
+            reply["gone"], silent, reply["cancelling"], due, reply["repair"], reply.get("urgent")
+        )
 
     def publish_limits(self, limits: dict[str, dict[str, Any]]) -> None:
         """Have queued runs go by these limits; lua/limits.lua has their form."""
-        self._link.run("limits", {"limits": limits})
+        self._connection.run(replies.LIMITS, {"limits": limits})
 
     def report_death(
         self, executor: str, outcomes: Sequence[Commit], cause: str | None, *, charged: bool
     ) -> None:
-        request = {"executor": executor, "commits": outcomes, "charged": charged}
-        self._link.run(
-            "report_death", request | ({"cause": cause} if cause else {}), _stores(outcomes)
+        request = {
+            "executor": executor,
+            "commits": [x.report for x in outcomes],
+            "charged": charged,
+        }
+        self._connection.run(
+            replies.REPORT_DEATH, request | ({"cause": cause} if cause else {}), _stores(outcomes)
         )
 
 
 def _checkpoint(claim: Claim, key: str) -> str:
-    return f"checkpoint:{claim.address}:{claim.era}:{key}"
+    return f"checkpoint:{claim.address}:{claim.input_generation}:{key}"
 
 
 def _stores(commits: Sequence[Commit]) -> list[Command]:
-    return [command for c in commits if c.fields for command in values.store(c["run"], c.fields)]
+    return [
+        command for c in commits if c.fields for command in values.store(c.report["run"], c.fields)
+    ]

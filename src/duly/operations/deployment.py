@@ -1,19 +1,18 @@
-"""The deployment that an operation works on. It loads the user's code only if it must."""
+"""The workspace or app that an operation works on. It loads the user's code only if it must."""
 
 from __future__ import annotations
 
-import re
+import ast
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from duly.config.workspace import Workspace
 from duly.ledger import Ledger
-from duly.server import PrivateServer
-from duly.workspace import Workspace
+from duly.server.private import PrivateServer
 
 if TYPE_CHECKING:
     from duly.celery.engine import Engine
-    from duly.jobs.catalogue import Catalogue
 
 
 class Deployment:
@@ -30,16 +29,15 @@ class Deployment:
 
     @cached_property
     def ledger(self) -> Ledger:
-        """Reading history needs no code, unless only the app can say where its ledger is."""
-        return Ledger.of(self.workspace) if self._has_plain_app() else self.engine.ledger
+        """The flows are not imported for it, and the app only if it may be an adopted one."""
+        return Ledger.of(self.workspace) if self._has_standard_app() else self._bare_engine.ledger
 
-    def _has_plain_app(self) -> bool:
-        """Whether the app is plainly an `App`. Any other may be adopted, in whatever module."""
+    def _has_standard_app(self) -> bool:
+        """Whether the app is known, without running it, to be an `App` of this workspace."""
+        if self.app:
+            return False
         own = self.workspace.root / "workers" / "__init__.py"
-        if self.app or not own.exists():
-            return not self.app
-        names = set(re.findall(rb"\w+", own.read_bytes()))
-        return b"App" in names and b"adopt" not in names
+        return not own.exists() or _makes_standard_app(own.read_bytes())
 
     @property
     def has_history(self) -> bool:
@@ -51,28 +49,44 @@ class Deployment:
         return (self.workspace.root / ".duly" / "data").exists()
 
     def leave_server(self) -> None:
+        """Stop using the private server, which stops once no process uses it."""
         if self.uses_private_server:
             PrivateServer.of(self.workspace).leave()
 
     @property
     def uses_private_server(self) -> bool:
-        return self.ledger.link.url == PrivateServer.of(self.workspace).url
+        return self.ledger.connection.url == PrivateServer.of(self.workspace).url
+
+    @property
+    def has_loaded_code(self) -> bool:
+        return "_bare_engine" in vars(self)
 
     @cached_property
     def engine(self) -> Engine:
-        from duly.app import load
-
-        engine = load(self.app)
-        engine.app.loader.import_default_modules()
-        return engine
+        """The app's engine, with every flow imported."""
+        self._bare_engine.app.loader.import_default_modules()
+        return self._bare_engine
 
     @cached_property
-    def catalogue(self) -> Catalogue:
-        from duly.jobs.catalogue import Catalogue
+    def _bare_engine(self) -> Engine:
+        from duly.celery.app import load
 
-        return Catalogue.read(self.engine)
+        return load(self.app)
 
-    def reread(self) -> Catalogue:
-        """Return the catalogue after a change to its files."""
-        self.__dict__.pop("catalogue", None)
-        return self.catalogue
+
+def _makes_standard_app(source: bytes) -> bool:
+    """Whether a module only makes the app as `duly init` does, and perhaps sets its `conf`.
+
+    Any other statement could import or adopt another app, so such a module has to be run.
+    """
+    try:
+        statements = ast.parse(source).body
+    except (SyntaxError, ValueError):
+        return False
+    code = [
+        ast.unparse(x)
+        for x in statements
+        if not (isinstance(x, ast.Expr) and isinstance(x.value, ast.Constant))  # a docstring
+    ]
+    made = code[:2] == ["from duly import App", "app = App(__file__)"]
+    return made and all(line.startswith("app.conf.") for line in code[2:])

@@ -1,22 +1,27 @@
-"""What waits for a person: approvals, failures under review, doubts and alerts."""
+"""What waits for a person: approvals, failures under review, unknown outcomes and alerts."""
 
 import getpass
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
 from duly.errors import DulyError, InvalidValue, NotFound, UsageError
 from duly.graph.contracts import dump
 from duly.ledger import Ledger, notices
 from duly.ledger.previews import Previews
-from duly.ledger.work import split_address
+from duly.ledger.records import split_address
+from duly.operations import runs
 from duly.operations.deployment import Deployment
-from duly.operations.history import runs
-from duly.operations.history.views import error_of, moment
+from duly.operations.formatting import adds_to
+from duly.operations.views import error_of, moment
 from duly.secrets import redact
 
-UNEDITED: Any = object()
+UNEDITED = object()
+Entry = tuple[str, str]  # a run and a step's address, or a notice's key and notices.ADDRESS
+_MOST_COMPARED = 2000  # of the oldest entries, in looking for repeats
 
+# For each kind of item: what approving it does, and what rejecting it does.
 _CHOICES = {
     "approval": ("go on", "cancel the run"),
     "rerun": ("run it again", "fail the run"),
@@ -40,47 +45,79 @@ class Item:
     if_rejected: str
     created_at: datetime | None
     expires_at: datetime | None
-    whole: bool = True  # whether `draft` is all of the draft
+    whole: bool = True  # False if `draft` was cut short
+    count: int = 1  # how many failures it stands for
+    # The run and address of each later step that asks the same, and gets the same answer.
+    repeats: list[Entry] = field(default_factory=list)
 
 
 def items(ledger: Ledger) -> list[Item]:
     """Return the inbox, oldest first."""
-    found = [_item(ledger, run, address) for run, address in ledger.history.inbox()]
-    return [item for item in reversed(found) if item]
+    return _items(ledger, list(ledger.history.inbox())[::-1])
 
 
 def page(ledger: Ledger, first: int, count: int) -> list[Item]:
     """Return part of the inbox, oldest first, with large drafts cut short."""
-    entries = ledger.browser.inbox(first, count)
-    return [item for entry in entries if (item := _item(ledger, *entry, Previews(ledger.link)))]
+    later = {entry for rest in repeats(ledger).values() for entry in rest}
+    entries = (x for x in ledger.browser.inbox(0, first + count + len(later)) if x not in later)
+    return _items(ledger, list(islice(entries, first, first + count)), previews=True)
+
+
+def repeats(ledger: Ledger) -> dict[Entry, list[Entry]]:
+    """Return the first step to ask about each failure, and the later ones of its name that do."""
+    entries = [x for x in ledger.browser.inbox(0, _MOST_COMPARED) if x[1] != notices.ADDRESS]
+    steps = dict(zip(entries, ledger.browser.steps(entries), strict=True))
+    failures = {entry: x for entry, x in steps.items() if x.get("asks") in ("rerun", "effect")}
+    names = {x["id"]: x["name"] for x in ledger.browser.records([run for run, _ in failures])}
+    alike: dict[object, list[Entry]] = {}
+    for entry, step in failures.items():
+        alike.setdefault((names.get(entry[0]), step["asks"], step.get("reason")), []).append(entry)
+    return {first: rest for first, *rest in alike.values() if rest}
 
 
 def find(ledger: Ledger, text: str) -> Item:
-    """Return the item that has this id, or the one item of the run whose id starts so."""
+    """Return the item that has this id, or the only item of the run with this id prefix."""
     entries = list(ledger.history.inbox())
-    named = [
-        entry
-        for entry in entries
-        if text in (notices.item_id(*entry), entry[0].removeprefix("review:"))
+    named = [entry for entry in entries if text in (notices.item_id(*entry), entry[0])]
+    named = named or [
+        (key, address)
+        for key, address in entries
+        if key.startswith("review:") and text in (key[len("review:") :], *ledger.notices.runs(key))
     ]
     named = named or [entry for entry in entries if len(text) >= 4 and entry[0].startswith(text)]
     if len(named) > 1:
         raise UsageError(f"{text!r} fits {len(named)} items. Give an id from `duly inbox`.")
     if not named or not (item := _item(ledger, *named[0])):
         raise NotFound(f"Nothing in the inbox has the id {text!r}. It may have been answered.")
+    return _with_repeats(item, repeats(ledger).get(named[0], []))
+
+
+def _items(ledger: Ledger, entries: list[Entry], *, previews: bool = False) -> list[Item]:
+    grouped = repeats(ledger)
+    later = {entry for rest in grouped.values() for entry in rest}
+    return [
+        _with_repeats(item, grouped.get(entry, []))
+        for entry in entries
+        if entry not in later
+        and (item := _item(ledger, *entry, Previews(ledger.connection) if previews else None))
+    ]
+
+
+def _with_repeats(item: Item, later: list[Entry]) -> Item:
+    item.repeats, item.count = later, item.count + len(later)
     return item
 
 
 def check_edit(deployment: Deployment, item: Item, edit: Any) -> None:
-    """Refuse an edit that the next step could not take, while the person is still there."""
-    from duly.celery.canvas import contract_of
+    """Refuse an edit that the next step could not take, before it is approved and fails the run."""
+    from duly.celery.registry import contract_of
 
     ledger, (prefix, number, _) = deployment.engine.ledger, split_address(item.address)
     run = item.run or ""
-    holder = (
+    owner = (
         ledger.history.fields(run, "frame", [prefix])[prefix] if prefix else ledger.runs.get(run)
     )
-    positions = ledger.graphs.load(holder["graph"]).positions
+    positions = ledger.graphs.load(owner["graph"]).positions
     node = None if (following := positions[number].next) is None else positions[following].node
     if node and not node.immutable and (contract := contract_of(node.step)):
         try:
@@ -106,8 +143,11 @@ def decide(
         return
     if item.kind in ("review", "alert", "restore"):
         if approved and item.kind == "review" and item.run:
-            runs.retry(ledger, runs.find(ledger, item.run))
-        ledger.notices.clear(item.address)
+            # Each retry takes its run out of the item. One that fails again meanwhile stays in it.
+            for run in ledger.notices.runs(item.address) or [item.run]:
+                runs.retry(ledger, runs.find(ledger, run))
+        else:
+            ledger.notices.clear(item.address)
         return
     edited = None if edit is UNEDITED else dump(edit, "The edit")
     by = by or getpass.getuser()
@@ -115,15 +155,26 @@ def decide(
         item.run or "", item.address, approved=approved, by=by, note=note, edit=edited
     ):
         raise DulyError(f"Item {item.id} has just been answered by someone else.")
+    for run, address in item.repeats:
+        ledger.runs.decide(run, address, approved=approved, by=by, note=note, edit=None)
 
 
 def _notice(ledger: Ledger, key: str) -> Item | None:
     if not (notice := ledger.notices.get(key)):
         return None
     kind, run = notice["kind"], notice.get("run")
-    error = run and error_of(ledger, run, (ledger.runs.find(run) or {}).get("error"))[0]
-    text = redact(notice["text"]) + (f" ({error})" if error else "")
-    since = moment(notice["at"])
+    record = ledger.runs.find(run) if run else None
+    error = record and error_of(ledger, record["id"], record.get("error"))[0]
+    text = redact(notice["text"])
+    text += f" ({error})" if error and adds_to(text, error) else ""
+    since, choices = moment(notice["at"]), _CHOICES[kind]
+    if kind == "review" and (count := notice.get("count", 1)) > 1:
+        retried = len(ledger.notices.runs(key))
+        which = f"all {retried:,}" if retried == count else f"the latest {retried:,}"
+        choices = (
+            f"retry {which} runs" if retried > 1 else "retry the latest run",
+            "leave them failed",
+        )
     return Item(
         notices.item_id(key, notices.ADDRESS),
         kind,
@@ -132,21 +183,24 @@ def _notice(ledger: Ledger, key: str) -> Item | None:
         key,
         text,
         None,
-        *_CHOICES[kind],
+        *choices,
         since,
         None,
+        count=notice.get("count", 1),
     )
 
 
-def _item(ledger: Ledger, run: str, address: str, cut: Previews | None = None) -> Item | None:
+def _item(ledger: Ledger, run: str, address: str, previews: Previews | None = None) -> Item | None:
     if address == notices.ADDRESS:
         return _notice(ledger, run)
-    step = ledger.history.fields(run, "step", [address]).get(address, {})
+    step = ledger.history.step(run, address)
     if step.get("wait") != "person":
         return None
     kind = step["asks"]
     value = step["input"] if kind == "approval" else None
-    draft, whole = cut.read(run, value) if cut else (ledger.values.shown(run, value), True)
+    draft, whole = (
+        previews.read(run, value) if previews else (ledger.values.shown(run, value), True)
+    )
     return Item(
         notices.item_id(run, address),
         kind,

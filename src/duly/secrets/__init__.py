@@ -16,12 +16,12 @@ from duly.secrets.variables import URL_PASSWORD
 from duly.secrets.variables import looks_secret as looks_secret
 
 _SHORT = 6  # a secret with fewer characters is hidden only as a word of its own
-_LOOK_SECONDS = 0.1
-_AROUND_A_CUT = re.compile(r"(?<![^\s'\"])([^\s'\"]{0,200}?)\.\.\.([^\s'\"]{0,200})")
-_learned: dict[str, str] = {}  # each secret that this process has met, and its name
-_environment: dict[str, str] = {}  # as it was when it was last looked through
-_look: Callable[[], None] | None = None
-_next_look = 0.0
+_RESCAN_SECONDS = 0.1
+_TRUNCATED = re.compile(r"(?<![^\s'\"])([^\s'\"]{0,200}?)\.\.\.([^\s'\"]{0,200})")
+_learned: dict[str, str] = {}  # each secret that this process has seen, and its name
+_environment: dict[str, str] = {}  # as it was at the last scan
+_reload: Callable[[], None] | None = None
+_next_scan = 0.0
 _thread = threading.local()
 
 
@@ -39,7 +39,7 @@ def learn_dotenv(values: Mapping[str, str]) -> None:
 
 
 def learn_from(table: Mapping[str, Any], environment: Mapping[str, str] = os.environ) -> None:
-    """Learn what stands in a secret's place in a policy file, or has a secret's name."""
+    """Learn the values in a policy file whose keys hold secrets, or are named like secrets."""
     for value, name in secrets_in(table, environment):
         if not variables.is_placeholder(value):
             learn(value, name)
@@ -50,7 +50,10 @@ def _learn_named(table: Mapping[str, Any], where: str = "") -> None:
     for key, value in table.items():
         if isinstance(value, Mapping):
             _learn_named(value, f"{where}{key}.")
-        elif isinstance(value, str) and key not in ("token_url", "key"):  # a hook's names a field
+        elif isinstance(value, str) and key not in (
+            "token_url",
+            "key",
+        ):  # a hook's `key` is a field
             value = os.path.expandvars(value) if "${" in value else value
             name = key.replace("-", "_")
             if "${" not in value and variables.is_secret_in_environment(name, value):
@@ -58,28 +61,28 @@ def _learn_named(table: Mapping[str, Any], where: str = "") -> None:
                 learn(token, where + key)
 
 
-def watch(look: Callable[[], None]) -> None:
-    """Have `look` learn what is new before text is redacted. A step with no text pays nothing."""
-    global _look, _next_look
-    if look != _look:
-        _look, _next_look = look, 0.0
+def watch(reload: Callable[[], None]) -> None:
+    """Call `reload`, to learn new secrets, before redacting. It runs at most ten times a second."""
+    global _reload, _next_scan
+    if reload != _reload:
+        _reload, _next_scan = reload, 0.0
 
 
 def known() -> Mapping[str, str]:
     """Return each way in which a secret may be spelt, with the secret's name."""
-    if time.monotonic() >= _next_look or len(os.environ) != len(_environment):
-        _look_again()
-    return _spelt(len(_learned))
+    if time.monotonic() >= _next_scan or len(os.environ) != len(_environment):
+        _rescan()
+    return _all_spellings(len(_learned))
 
 
-def _look_again() -> None:
-    global _environment, _next_look
-    if getattr(_thread, "looking", False):  # a warning about `.env` comes back here
+def _rescan() -> None:
+    global _environment, _next_scan
+    if getattr(_thread, "scanning", False):  # `reload` may log a warning, which is redacted too
         return
-    began, _thread.looking = time.monotonic(), True
+    began, _thread.scanning = time.monotonic(), True
     try:
-        if _look:
-            _look()
+        if _reload:
+            _reload()
         environment = os.environ.copy()
         for name, value in sorted(environment.items() - _environment.items()):
             if variables.is_secret_in_environment(name, value):
@@ -87,13 +90,13 @@ def _look_again() -> None:
             for password in variables.passwords_in(value):
                 learn(password, name)
     finally:
-        _thread.looking = False
-    # Only now, or another thread would pass meanwhile.
-    _environment, _next_look = environment, began + _LOOK_SECONDS
+        _thread.scanning = False
+    # Set last, or another thread could skip its scan and miss a secret that is still being learned.
+    _environment, _next_scan = environment, began + _RESCAN_SECONDS
 
 
 @lru_cache(maxsize=1)
-def _spelt(count: int) -> dict[str, str]:
+def _all_spellings(count: int) -> dict[str, str]:
     """The count is only the cache's key: secrets are added, and never forgotten."""
     return {x: name for value, name in list(_learned.items()) for x in _spellings(value)}
 
@@ -108,7 +111,7 @@ def _spellings(value: str) -> set[str]:
 
 
 def split(text: str) -> list[str]:
-    """Split a text at its secrets, which take the odd places."""
+    """Split a text at its secrets, which are at the odd indexes."""
     found = tuple(filter(text.__contains__, known()))
     return _pattern(found).split(text) if found else [text]
 
@@ -130,11 +133,11 @@ def redact(text: str, *, urls: bool = True) -> str:
         parts[1::2] = [f"[{names[spelling]}]" for spelling in parts[1::2]]
         text = "".join(parts)
     if "..." in text:
-        text = _AROUND_A_CUT.sub(_without_stumps, text)
+        text = _TRUNCATED.sub(_redact_truncated, text)
     return URL_PASSWORD.sub(r"\1:***@", text) if urls and "://" in text else text
 
 
-def _without_stumps(cut: re.Match[str]) -> str:
+def _redact_truncated(cut: re.Match[str]) -> str:
     """Hide the two ends of a secret whose middle a library has left out, as pydantic's errors do."""
     before, after = cut.groups()
     for secret, name in known().items():

@@ -1,4 +1,4 @@
-"""Which values in `policies/` are secrets by where they stand, whatever their variables are called."""
+"""Which settings in `policies/` hold secrets, judged by their keys and not by variables' names."""
 
 import os
 import re
@@ -11,8 +11,8 @@ _SECRET = re.compile(
     r"|oauth\..+\.(client_secret|refresh_token)"
 )
 _SECRET_URL = re.compile(r"channels\.([^.]+|.+\.(url|webhook))|watchdog\.ping|mcp\..+\.url")
-_PASSED_ON = re.compile(r"mcp\..+\.(env|headers)\..+")
-_OPEN = re.compile(r"channels\..+\.api|providers\..+\.base_url|oauth\..+\.(token_url|client_id)")
+_FOR_SUBPROCESS = re.compile(r"mcp\..+\.(env|headers)\..+")
+_PUBLIC = re.compile(r"channels\..+\.api|providers\..+\.base_url|oauth\..+\.(token_url|client_id)")
 
 _HOST = r"([a-z0-9-]+(\.[a-z0-9-]+)+|localhost)(:\d+)?|[a-z0-9-]+:\d{1,5}"
 _ORIGIN = re.compile(r"https?://[\w.-]+(:\d+)?/?")
@@ -26,7 +26,7 @@ _BEFORE_A_PASSWORD = re.compile(r"://[^/@]*:$|(token|secret|key|pass(word)?)=$",
 
 
 def texts(value: Any, place: str = "") -> Iterator[tuple[str, str]]:
-    """Yield each text that is a secret or a URL, with its dotted place."""
+    """Yield each text that is a secret or a URL, with its dotted key."""
     if isinstance(value, Mapping):
         for key, inner in value.items():
             yield from texts(inner, f"{place}.{key}" if place else key)
@@ -34,7 +34,7 @@ def texts(value: Any, place: str = "") -> Iterator[tuple[str, str]]:
         for inner in value:
             yield from texts(inner, place)
     elif isinstance(value, str) and any(
-        kind.fullmatch(place) for kind in (_SECRET, _SECRET_URL, _PASSED_ON, _OPEN)
+        kind.fullmatch(place) for kind in (_SECRET, _SECRET_URL, _FOR_SUBPROCESS, _PUBLIC)
     ):
         yield place, value
 
@@ -42,7 +42,7 @@ def texts(value: Any, place: str = "") -> Iterator[tuple[str, str]]:
 def secrets_in(table: Mapping[str, Any], variables: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """Yield each secret with a name for it. `table` is as it is written, with its ${NAME}s."""
     for place, text in texts(table):
-        if _OPEN.fullmatch(place):
+        if _PUBLIC.fullmatch(place):
             continue
         for found in _VARIABLE.finditer(text):
             value = variables.get(found[1], "").strip()
@@ -54,7 +54,7 @@ def secrets_in(table: Mapping[str, Any], variables: Mapping[str, str]) -> Iterat
 
 
 def _is_plain(place: str, before: str, value: str) -> bool:
-    if _PASSED_ON.fullmatch(place):
+    if _FOR_SUBPROCESS.fullmatch(place):
         return bool(_PLAIN_KEY.search(place) or _PLAIN.fullmatch(value) or os.path.exists(value))
     if _BEFORE_A_PASSWORD.search(before):
         return False

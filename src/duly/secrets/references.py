@@ -1,17 +1,22 @@
 """JSON in which each secret is replaced by a reference to it, so that the ledger need not hold it.
 
-The form is `$[TEXT, [NAME, DIGEST], TEXT, ...]`. No JSON starts with `$`, so no data can pass for a
-reference. The digest says which value and which spelling it was.
+The form is `$[TEXT, [NAME, DIGEST], TEXT, ...]`. No JSON starts with `$`, so data is never mistaken
+for it. The digest identifies the secret's value, and how it was escaped.
 """
 
 import hashlib
+from collections.abc import Callable
 
 from pydantic_core import from_json, to_json
 
 from duly import secrets
 from duly.errors import Final
+from duly.plugins import ExtensionPoint
 
 MARK = b"$"
+# For a plug-in whose secrets are not in the environment. Its `secrets.py` lists a function that is
+# given the name of a secret which this process lacks, and calls `secrets.learn` if it can fetch it.
+_loaders = ExtensionPoint[Callable[[str], None]]("secrets", "SECRET_LOADERS")
 
 
 class SecretChanged(Final):
@@ -33,9 +38,12 @@ def reveal(stored: bytes) -> bytes:
     """Return exactly the JSON that was concealed."""
     if not stored.startswith(MARK):
         return stored
-    spellings = {_digest(spelling): spelling for spelling in secrets.known()}
-    parts = from_json(stored[1:])
+    spellings, parts = _by_digest(), from_json(stored[1:])
     for name, digest in parts[1::2]:
+        if digest not in spellings:
+            for load in _loaders.items:
+                load(name)
+            spellings = _by_digest()
         if digest not in spellings:
             raise SecretChanged(
                 f"An earlier step's output held the secret {name}, which is not set here, or has "
@@ -57,6 +65,10 @@ def mask(stored: bytes) -> bytes:
     except ValueError:  # a secret stood outside a string
         return to_json(text.decode())
     return text
+
+
+def _by_digest() -> dict[str, str]:
+    return {_digest(spelling): spelling for spelling in secrets.known()}
 
 
 def _digest(spelling: str) -> str:

@@ -1,7 +1,7 @@
 """Which variables hold secrets.
 
-What `.env` holds is secret unless it plainly is not. The rest of the environment has much that a
-user never chose, so there it takes a secret's name or a secret's shape.
+A value in `.env` is a secret unless it is clearly an ordinary setting. The rest of the environment
+holds much that the user never chose, so there a variable needs a name or a value like a secret's.
 """
 
 import os
@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 NOT_SECRET = "DULY_NOT_SECRET"
 
-# Not across JSON's strings or its escaped line ends, nor from a port to an address in the query.
+# It must not match across JSON strings or escaped newlines, nor `host:80?to=a@b`.
 URL_PASSWORD = re.compile(r'(?<=://)([^/\s:@"\\?#]{0,200}):(?!\d+[?#])([^/\s@"\\]{1,500})@')
 _TOKEN_SHAPE = re.compile(r"^(sk-|gh[pousr]_|github_pat_|xox[a-z]-|AKIA|eyJ)\S{12}|://hooks\.")
 _ENDS_IN_SECRET = re.compile(
@@ -19,7 +19,7 @@ _ENDS_IN_SECRET = re.compile(
     r"|(^|_)(PASS|PASSCODE|PW|PIN|OTP|SALT|SIG)$|_PWD$",
     re.I,
 )
-_SPEAKS_OF_SECRETS = re.compile(
+_MENTIONS_SECRET = re.compile(
     r"TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL|AUTHORIZATION|WEBHOOK|^OTEL_.*HEADERS$"
     r"|(^|_)((API)?KEYS?|DSN|PASS|PASSPHRASE|AUTH)($|_)|_PWD$",
     re.I,
@@ -34,7 +34,7 @@ _SETTING_NAME = re.compile(
     r"TAG|LABEL|PREFIX|SUBJECT|DIR|FOLDER|PATH|FILE|(CHAT|CHANNEL|PROJECT|USER)(_ID)?)S?$",
     re.I,
 )
-_SWITCH = re.compile(r"true|false|yes|no|on|off|none|null|[01]", re.I)
+_BOOLEAN = re.compile(r"true|false|yes|no|on|off|none|null|[01]", re.I)
 _AMOUNT_NAME = re.compile(
     r"(^|_)(MAX|MIN|LIMIT|COUNT|SIZE|BYTES|ROWS|SECONDS|MS|TIMEOUT)($|_)", re.I
 )
@@ -55,7 +55,7 @@ _PLAIN = re.compile(
         ]
     )
 )
-_RUN_OF_CHARACTERS = re.compile(r"[\w+=-]{8,}")
+_LONG_WORD = re.compile(r"[\w+=-]{8,}")
 _SHORTEST_PART = 4
 
 
@@ -79,7 +79,7 @@ def _has_secret_shape(value: str) -> bool:
 
 def _is_exempt(name: str, value: str) -> bool:
     listed = name in os.environ.get(NOT_SECRET, "").replace(",", " ").split()
-    return listed or not value or bool(_SWITCH.fullmatch(value)) or _is_file(value)
+    return listed or not value or bool(_BOOLEAN.fullmatch(value)) or _is_file(value)
 
 
 def is_secret_in_dotenv(name: str, value: str) -> bool:
@@ -88,7 +88,7 @@ def is_secret_in_dotenv(name: str, value: str) -> bool:
     if _has_secret_shape(value) or (_ENDS_IN_SECRET.search(name) and not _OTHER_KEY.search(name)):
         return True
     is_setting = _SETTING_NAME.search(name) or _OTHER_KEY.search(name)
-    if _SPEAKS_OF_SECRETS.search(name) and not _OTHER_KEY.search(name):
+    if _MENTIONS_SECRET.search(name) and not _OTHER_KEY.search(name):
         is_setting = None
     is_amount = _AMOUNT_NAME.search(name) and value.replace("_", "").isdecimal()
     if is_amount or (is_setting and not _is_random(value)):
@@ -105,7 +105,7 @@ def is_secret_in_environment(name: str, value: str) -> bool:
     if _ENDS_IN_SECRET.search(name) or _TOKEN_SHAPE.search(value):
         return "PASS" in name.upper() or not is_placeholder(value)
     is_setting = value.isalpha() and re.search(r"(^|_)AUTH($|_)", name, re.I)
-    return bool(_SPEAKS_OF_SECRETS.search(name)) and len(value) >= 8 and not is_setting
+    return bool(_MENTIONS_SECRET.search(name)) and len(value) >= 8 and not is_setting
 
 
 def is_placeholder(value: str) -> bool:
@@ -116,7 +116,7 @@ def is_placeholder(value: str) -> bool:
 def looks_secret(name: str, value: str) -> bool:
     """Whether a variable should stay out of files that are shared. A key file's path need not."""
     shaped = URL_PASSWORD.search(value) or _TOKEN_SHAPE.search(value)
-    return bool(value and (_SPEAKS_OF_SECRETS.search(name) or shaped)) and not os.path.exists(value)
+    return bool(value and (_MENTIONS_SECRET.search(name) or shaped)) and not os.path.exists(value)
 
 
 def _items(value: str) -> list[str]:
@@ -134,11 +134,11 @@ def parts_of(secret: str) -> Iterator[str]:
     """Yield the pieces that code may use alone: lines, a list's items, and keys inside the rest."""
     lines = re.split(r"[\r\n,;]+|\\n", secret)
     pieces = [line.strip(" \t\"'[]{}") for line in lines] if len(lines) > 1 else []
-    runs = _RUN_OF_CHARACTERS.findall(secret)
+    runs = _LONG_WORD.findall(secret)
     pieces += [
         x for x in runs if (re.search(r"\d", x) and re.search("[A-Za-z]", x)) or _is_random(x)
     ]
     for piece in pieces:
-        plain = _PLAIN.fullmatch(piece) or _SWITCH.fullmatch(piece) or piece.startswith("-----")
+        plain = _PLAIN.fullmatch(piece) or _BOOLEAN.fullmatch(piece) or piece.startswith("-----")
         if len(piece) >= _SHORTEST_PART and not plain:
             yield piece

@@ -1,4 +1,4 @@
-"""A server for a moment, which reads a snapshot and keeps nothing."""
+"""A temporary server, which loads a snapshot and saves nothing."""
 
 import subprocess
 import tempfile
@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from duly.errors import DulyError
-from duly.server import find_program
+from duly.server.private import find_program, server_command
 
 
 @contextmanager
@@ -20,10 +20,9 @@ def serving(snapshot: Path, database: int) -> Iterator[str]:
         socket, log = Path(folder, "redis.sock"), Path(folder, "log")
         settings = {"port": 0, "unixsocket": socket, "logfile": log, "save": ""}
         settings |= {"dir": snapshot.parent, "dbfilename": snapshot.name, "databases": 1024}
-        flags = [part for name, value in settings.items() for part in (f"--{name}", str(value))]
-        server = subprocess.Popen([find_program(), *flags], stdin=subprocess.DEVNULL)
+        server = subprocess.Popen(server_command(settings), stdin=subprocess.DEVNULL)
         try:
-            while not log.exists() or "eady to accept" not in log.read_text(errors="replace"):
+            while not log.exists() or b"ready to accept" not in log.read_bytes().lower():
                 if server.poll() is not None:
                     tail = "\n".join(log.read_text(errors="replace").splitlines()[-3:])
                     raise DulyError(f"{find_program()} cannot read the backup's ledger:\n{tail}")

@@ -18,5 +18,5 @@ def attempt_span_id(run: str, address: str, attempt: int) -> str:
 
 
 def node_span_id(run: str, address: str, reopened: int | None) -> str:
-    """For a node that runs no code, or with no address for the run. Each retry has its own."""
+    """For a node that runs no code, or for the run if `address` is empty. `duly retry` changes it."""
     return digest("node", run, address, reopened)[:16]

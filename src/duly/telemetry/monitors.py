@@ -2,41 +2,40 @@
 
 import math
 import re
-from typing import Any
 
-from duly.policies import cron
-from duly.policies.schedules import Schedule
+from duly.config import cron
+from duly.config.schedules import Schedule
 from duly.telemetry.ids import digest
 
 _SLUG_LENGTH = 50
-_LONGEST_MINUTES = 40_320  # 28 days, the most that Sentry takes
+_MAX_MINUTES = 40_320  # 28 days, the most that Sentry takes
 
 
 def slug(job: str) -> str:
-    """Keep a name that Sentry takes as it is. Names that have to change must not become one."""
+    """Keep a name that is a valid slug. Any other gets a digest, so that no two jobs share a slug."""
     plain = re.sub(r"[^a-z0-9_]+", "-", job.lower()).strip("-_")
     if plain == job and len(job) <= _SLUG_LENGTH and not job.isdigit():
         return job
     return f"{plain[: _SLUG_LENGTH - 7] or 'job'}-{digest(job)[:6]}"
 
 
-def config(schedule: Schedule, late_after: float) -> dict[str, Any] | None:
+def config(schedule: Schedule, late_after: float) -> dict[str, object] | None:
     """Return None for a schedule that Sentry cannot follow."""
     if schedule.cron:
-        fields = cron.plain(schedule.cron).split()
+        fields = cron.normalize(schedule.cron).split()
         seconds = fields.pop(0) if len(fields) == 6 else "0"
         if not seconds.isdigit():
             return None
-        shape: dict[str, Any] = {"type": "crontab", "value": " ".join(fields)}
+        timing: dict[str, object] = {"type": "crontab", "value": " ".join(fields)}
         late_after += schedule.offset + int(seconds)
     elif schedule.every and not schedule.every % 60:
-        shape = {"type": "interval", "value": int(schedule.every // 60), "unit": "minute"}
+        timing = {"type": "interval", "value": int(schedule.every // 60), "unit": "minute"}
     else:
         return None
     return {
-        "schedule": shape,
+        "schedule": timing,
         "timezone": schedule.zone.key,
-        "checkin_margin": min(math.ceil(late_after / 60), _LONGEST_MINUTES),
+        "checkin_margin": min(math.ceil(late_after / 60), _MAX_MINUTES),
         # Steps have time limits of their own, and a run may rightly wait for days.
-        "max_runtime": _LONGEST_MINUTES,
+        "max_runtime": _MAX_MINUTES,
     }

@@ -1,4 +1,4 @@
-"""Carries a feed to its reporter, in a thread. Of all the workers, one does so at a time."""
+"""A thread that passes the ledger's feed of events to a reporter. One worker reads a feed at a time."""
 
 import logging
 import threading
@@ -7,15 +7,15 @@ from contextlib import suppress
 from typing import Protocol
 
 from duly.errors import DulyError, Unavailable
-from duly.ledger import Ledger, Record
-from duly.ledger.feeds import Feed
-from duly.ledger.watchers import Watcher, Watchers
+from duly.ledger import Ledger
+from duly.ledger.feeds import Feed, FeedEvent
+from duly.telemetry.subscribers import Subscriber, Subscribers
 
 logger = logging.getLogger("duly")
 
 _BATCH = 50  # Sentry's transport drops what does not fit its queue of 100
 _GIVE_UP_SECONDS = 3600  # or a batch that will never be taken would hold up the rest
-_LOOK_SECONDS, _RETRY_SECONDS, _FINISH_SECONDS = 1, 10, 5
+_POLL_SECONDS, _RETRY_SECONDS, _FINISH_SECONDS = 1, 10, 5
 
 
 class NotSent(DulyError):
@@ -23,37 +23,41 @@ class NotSent(DulyError):
 
 
 class Reporter(Protocol):
-    watcher: Watcher
+    subscriber: Subscriber
 
-    def report(self, events: list[Record]) -> None: ...
+    def report(self, events: list[FeedEvent]) -> None: ...
 
 
 class Relay:
     def __init__(self, ledger: Ledger, reporter: Reporter) -> None:
-        self._ledger, self._reporter, self._watchers = ledger, reporter, Watchers(ledger.link)
-        self._feed = Feed(ledger.link, reporter.watcher)
+        self._ledger, self._reporter, self._subscribers = (
+            ledger,
+            reporter,
+            Subscribers(ledger.connection),
+        )
+        self._feed = Feed(ledger.connection, reporter.subscriber)
         self._finishing, self._problem = threading.Event(), ""
-        self._thread = threading.Thread(target=self._keep, name=reporter.watcher, daemon=True)
+        self._thread = threading.Thread(target=self._loop, name=reporter.subscriber, daemon=True)
         with suppress(Unavailable):  # the thread goes on trying
-            self._watchers.keep_on(reporter.watcher)
+            self._subscribers.keep_on(reporter.subscriber)
 
     def start(self, **_: object) -> None:
         if not self._thread.ident:
             self._thread.start()
 
     def finish(self, **_: object) -> None:
-        """Report the last steps, since there may be no other worker. What is left waits for one."""
+        """Send what is pending, since this may be the last worker. Anything unsent stays in the feed."""
         self._finishing.set()
         self.start()
         self._thread.join(_FINISH_SECONDS)
 
     def drain(self) -> None:
-        self._watchers.keep_on(self._reporter.watcher)
+        self._subscribers.keep_on(self._reporter.subscriber)
         while self._feed.read(_BATCH, self._report):
-            self._watchers.keep_on(self._reporter.watcher)
-            time.sleep(0)  # the worker's own threads have heartbeats to send
+            self._subscribers.keep_on(self._reporter.subscriber)
+            time.sleep(0)  # let the worker's heartbeat thread run
 
-    def _report(self, events: list[Record]) -> None:
+    def _report(self, events: list[FeedEvent]) -> None:
         try:
             self._reporter.report(events)
         except Unavailable:
@@ -62,14 +66,14 @@ class Relay:
             if self._ledger.history.now() - events[-1]["at"] / 1000 < _GIVE_UP_SECONDS:
                 raise
             logger.error("Gave up %d reports for %s: %r", len(events), self._thread.name, error)
-        except Exception:  # one of them cannot be made, and waiting would not change that
+        except Exception:  # one event is at fault, so send them singly and drop only that one
             if len(events) == 1:
                 logger.exception("Gave up a report for %s.", self._thread.name)
                 return
             for event in events:
                 self._report([event])
 
-    def _keep(self) -> None:
+    def _loop(self) -> None:
         while True:
             last, problem = self._finishing.is_set(), ""
             try:
@@ -82,4 +86,4 @@ class Relay:
             if last:
                 return
             self._problem = problem
-            self._finishing.wait(_RETRY_SECONDS if problem else _LOOK_SECONDS)
+            self._finishing.wait(_RETRY_SECONDS if problem else _POLL_SECONDS)

@@ -4,23 +4,29 @@ import logging
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import sentry_sdk
+from sentry_sdk.client import BaseClient
 from sentry_sdk.scope import add_global_event_processor
 from sentry_sdk.transport import HttpTransport
+from sentry_sdk.types import Event, Hint
 from sentry_sdk.utils import BadDsn
 
 from duly.celery.engine import Engine
+from duly.config.schedules import Schedule
+from duly.config.settings import Settings
+from duly.config.snapshot import current_snapshot
 from duly.errors import UsageError
-from duly.ledger import Ledger, Record
-from duly.ledger.watchers import Watcher, Watchers
-from duly.policies.schedules import Schedule
-from duly.policies.settings import Settings, read_settings
-from duly.runtime.attempt import current
+from duly.jobs.settings import JobSettings
+from duly.ledger import Ledger
+from duly.ledger.feeds import FeedEvent
 from duly.telemetry import ids, monitors
 from duly.telemetry.errors import Error, read_error
 from duly.telemetry.relay import NotSent
+from duly.telemetry.settings import TelemetrySettings
+from duly.telemetry.subscribers import Subscriber, Subscribers
+from duly.worker.attempt import current
 
 logger = logging.getLogger("duly")
 
@@ -37,8 +43,8 @@ class _Transport(HttpTransport):
         self.outage |= _reason.startswith(("network", "status_5", "full_queue"))
 
 
-def reporter(engine: Engine) -> "Sentry | None":
-    """Use the app's own client if it has one. Ours hooks into nothing, and so collects nothing."""
+def reporter(engine: Engine) -> "SentryReporter | None":
+    """Use the app's own client if it has one. Otherwise make one with no integrations."""
     client = sentry_sdk.get_client()
     try:
         if not client.transport:
@@ -49,25 +55,27 @@ def reporter(engine: Engine) -> "Sentry | None":
         logger.error("SENTRY_DSN is not a DSN. Copy it from the project's Client Keys in Sentry.")
         return None
     try:
-        settings = read_settings(engine.workspace) if engine.workspace else Settings(tz="UTC")
+        workspace = engine.workspace  # whose flows may not be loaded yet
+        settings = (current_snapshot(workspace) if workspace else engine.config).settings
     except UsageError as error:
         logger.error("Sentry gets failures but no check-ins until this is fixed: %s", error)
         settings = Settings.parse({"tz": "UTC", "sentry": {"crons": False}})
-    add_global_event_processor(_leave_steps_to_the_ledger)  # which executors inherit
-    return Sentry(engine.ledger, client, settings)
+    add_global_event_processor(_drop_duplicate)  # which executors inherit
+    return SentryReporter(engine.ledger, client, settings)
 
 
-def _leave_steps_to_the_ledger(event: Any, hint: Any) -> Any:
-    """Sentry's Celery integration wraps an adopted task, and would report it as a step too."""
-    errors = event.get("exception", {}).get("values", ()) if current.get() else ()
+def _drop_duplicate(event: Event, hint: Hint) -> Event | None:
+    """Sentry's Celery integration also reports an adopted task's failure, which would count twice."""
+    in_flow = (attempt := current.get()) and not attempt.node.durable
+    errors = event.get("exception", {}).get("values", ()) if in_flow else ()
     wrapped = any((x.get("mechanism") or {}).get("type") == "celery" for x in errors)
     return None if wrapped else event
 
 
-class Sentry:
-    watcher: Watcher = "sentry"
+class SentryReporter:
+    subscriber: Subscriber = "sentry"
 
-    def __init__(self, ledger: Ledger, client: Any, settings: Settings) -> None:
+    def __init__(self, ledger: Ledger, client: BaseClient, settings: Settings) -> None:
         self._ledger, self._client, self._settings = ledger, client, settings
         self._scope = None
         if client is sentry_sdk.get_client():  # its tags apply, but not the worker's breadcrumbs
@@ -75,17 +83,17 @@ class Sentry:
             self._scope.update_from_scope(sentry_sdk.get_isolation_scope())
             self._scope.clear_breadcrumbs()
 
-    def report(self, events: list[Record]) -> None:
+    def report(self, events: list[FeedEvent]) -> None:
         for event in events:
-            made = self._failure(event) if "step" in event else self._check_in(event)
-            if made:
-                self._client.capture_event(made, scope=self._scope)
+            report = self._failure(event) if "step" in event else self._check_in(event)
+            if report:
+                self._client.capture_event(report, scope=self._scope)
         self._client.flush(_FLUSH_SECONDS)
         if isinstance(transport := self._client.transport, _Transport) and transport.outage:
             transport.outage = False
             raise NotSent("Sentry did not take them")
 
-    def _failure(self, event: Record) -> dict[str, Any] | None:
+    def _failure(self, event: FeedEvent) -> Event | None:
         run, attempt = event["run"], event.get("attempt", 0)
         error = read_error(self._ledger, run, event.get("error"))
         if self._ignores(error):
@@ -93,7 +101,7 @@ class Sentry:
         trace = ids.trace_id(run, event["created"])
         exception = {"type": error.type, "module": error.module, "value": error.message}
         frames = {"stacktrace": {"frames": list(map(_frame, error.frames))}} if error.frames else {}
-        details = {"address": event["address"], "attempts": attempt}
+        details: dict[str, object] = {"address": event["address"], "attempts": attempt}
         if "slot" in event:
             details["slot"] = datetime.fromtimestamp(event["slot"], UTC).isoformat()
         return {
@@ -102,9 +110,9 @@ class Sentry:
             "level": "error",
             "logger": "duly",
             "transaction": event["step"],
-            "server_name": event.get("executor", "").rpartition("#")[0] or None,
+            "server_name": cast("str", event.get("executor", "").rpartition("#")[0] or None),
             "tags": {"job": event["name"], "run": run, "step": event["step"]},
-            # Every command fails in the same code, and each job's failure is an issue of its own.
+            # All commands fail in the same code, so Sentry would group every job's in one issue.
             "fingerprint": [
                 event["name"],
                 event["step"],
@@ -130,32 +138,36 @@ class Sentry:
             for ignored in self._client.options["ignore_errors"]
         )
 
-    def _check_in(self, event: Record) -> dict[str, Any] | None:
-        clock = self._settings.sentry.crons and Watchers(self._ledger.link).clock(event["name"])
-        if not clock:
+    def _check_in(self, event: FeedEvent) -> Event | None:
+        crons = self._settings.of(TelemetrySettings).sentry.crons
+        if not crons or not (
+            published := Subscribers(self._ledger.connection).clock(event["name"])
+        ):
             return None
-        schedule = Schedule.model_validate_json(clock)
-        config = monitors.config(schedule, self._settings.watchdog.late_after)
+        schedule = Schedule.model_validate_json(published)
+        config = monitors.config(schedule, self._settings.of(JobSettings).watchdog.late_after)
         # Sentry takes a check-in to be for the latest slot, and a backfill's is not.
         if not config or next(schedule.slots(event["slot"])) * 1000 <= event["created"]:
             return None
+        # Nor is a late one. But a run that has checked in as started must still check in as ended.
         stale = self._ledger.history.now() - event["at"] / 1000 > _STALE_SECONDS
         if stale and (event["event"] == "started" or "started" not in event):
-            return None  # nor is one that has waited, though a run that began must still end
+            return None
+        trace = ids.trace_id(event["run"], event["created"])
         took = (event["at"] - event["started"]) / 1000 if "started" in event else None
         return {
             "type": "check_in",
-            "check_in_id": ids.trace_id(event["run"], event["created"]),
+            "check_in_id": trace,
             "monitor_slug": monitors.slug(event["name"]),
             "monitor_config": config,
             "status": _STATUSES.get(event["event"], "error"),
             "duration": took,
-            "contexts": {"trace": {"trace_id": ids.trace_id(event["run"], event["created"])}},
+            "contexts": {"trace": {"trace_id": trace}},
         }
 
 
-def _frame(frame: tuple[str, int, str]) -> dict[str, Any]:
-    """With no line of source, which may hold a prompt."""
+def _frame(frame: tuple[str, int, str]) -> dict[str, object]:
+    """Leave out the line of source, which may hold a prompt."""
     path, here = Path(frame[0]), Path.cwd()
     library = path.is_relative_to(sys.prefix) or path.is_relative_to(sys.base_prefix)
     return {

@@ -3,10 +3,9 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from functools import lru_cache
 from itertools import islice
-from typing import Any
 
 from celery import signals
 from opentelemetry import context, trace
@@ -18,50 +17,48 @@ from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from duly.errors import NotFound
-from duly.ledger import Ledger, Record
-from duly.ledger.watchers import Watcher
-from duly.runtime.attempt import current
+from duly.ledger import Ledger
+from duly.ledger.feeds import FeedEvent
 from duly.telemetry import ids
 from duly.telemetry.relay import NotSent
 from duly.telemetry.spans import Span, Spans
+from duly.telemetry.subscribers import Subscriber
+from duly.worker.attempt import current
 
 _BATCH = 512
 _SCOPE = InstrumentationScope("duly")
-_attached: ContextVar[Any] = ContextVar("duly_trace", default=None)
+_attached: ContextVar[Token[context.Context] | None] = ContextVar("duly_trace", default=None)
 
 
-class Traces:
-    watcher: Watcher = "traces"
+class TraceReporter:
+    subscriber: Subscriber = "traces"
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._exporter = ledger, OTLPSpanExporter()
-        self._sampler = TracerProvider(
-            shutdown_on_exit=False
-        ).sampler  # as OTEL_TRACES_SAMPLER says
-        named = "OTEL_SERVICE_NAME" in os.environ or SERVICE_NAME in os.environ.get(
-            "OTEL_RESOURCE_ATTRIBUTES", ""
-        )
+        self._sampler = TracerProvider(shutdown_on_exit=False).sampler  # by OTEL_TRACES_SAMPLER
+        given = os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
+        named = "OTEL_SERVICE_NAME" in os.environ or SERVICE_NAME in given
         self._resource = Resource.create({} if named else {SERVICE_NAME: "duly"})
         signals.task_prerun.connect(self._enter_step)
         signals.task_postrun.connect(self._leave_step)
 
-    def report(self, events: list[Record]) -> None:
+    def report(self, events: list[FeedEvent]) -> None:
         spans = (span for run in events for span in self._known_spans(run))
         while batch := list(islice(spans, _BATCH)):
             if self._exporter.export(batch) is not SpanExportResult.SUCCESS:
                 raise NotSent("the collector did not take them")
 
-    def _known_spans(self, run: Record) -> Iterator[ReadableSpan]:
+    def _known_spans(self, run: FeedEvent) -> Iterator[ReadableSpan]:
         with suppress(NotFound):  # it has gone to another host's archive, with its graph
             yield from self._spans(run)
 
-    def _spans(self, run: Record) -> Iterator[ReadableSpan]:
-        own = ids.trace_id(run["run"], run["created"])
-        for span in Spans(self._ledger, run) if self._is_sampled(own, run["name"]) else ():
+    def _spans(self, run: FeedEvent) -> Iterator[ReadableSpan]:
+        trace_id = ids.trace_id(run["run"], run["created"])
+        for span in Spans(self._ledger, run) if self._is_sampled(trace_id, run["name"]) else ():
             yield ReadableSpan(
                 span.name,
-                _context(own, span.id),
-                parent=_context(own, span.parent) if span.parent else None,
+                _context(trace_id, span.id),
+                parent=_context(trace_id, span.parent) if span.parent else None,
                 resource=self._resource,
                 attributes={"duly.job": run["name"], "duly.run": run["run"], **span.attributes},
                 events=_events(span),
@@ -72,17 +69,19 @@ class Traces:
                 instrumentation_scope=_SCOPE,
             )
 
-    def _is_sampled(self, own: str, name: str) -> bool:
-        outcome = self._sampler.should_sample(context.Context(), int(own, 16), name)
+    def _is_sampled(self, trace_id: str, name: str) -> bool:
+        outcome = self._sampler.should_sample(context.Context(), int(trace_id, 16), name)
         return outcome.decision is Decision.RECORD_AND_SAMPLE
 
     def _enter_step(self, **_: object) -> None:
-        """The spans that a step's own code makes go under that of its attempt."""
+        """The spans that a step's code makes become children of its attempt's span."""
         if attempt := current.get():
             claim = attempt.claim
-            own = _trace_of(attempt.context.ledger, claim.run)
+            trace_id = _trace_of(attempt.context.ledger, claim.run)
             span = ids.attempt_span_id(claim.run, claim.address, claim.attempt)
-            parent = trace.NonRecordingSpan(_context(own, span, self._is_sampled(own, claim.name)))
+            parent = trace.NonRecordingSpan(
+                _context(trace_id, span, self._is_sampled(trace_id, claim.name))
+            )
             _attached.set(context.attach(trace.set_span_in_context(parent)))
 
     def _leave_step(self, **_: object) -> None:
@@ -96,12 +95,12 @@ def _trace_of(ledger: Ledger, run: str) -> str:
     return ids.trace_id(run, ledger.history.records([run])[0]["created"])
 
 
-def _context(own: str, span: str, sampled: bool = True) -> trace.SpanContext:
-    return trace.SpanContext(int(own, 16), int(span, 16), False, trace.TraceFlags(sampled))
+def _context(trace_id: str, span: str, sampled: bool = True) -> trace.SpanContext:
+    return trace.SpanContext(int(trace_id, 16), int(span, 16), False, trace.TraceFlags(sampled))
 
 
 def _events(span: Span) -> list[Event]:
     if not (span.error and span.parent):
         return []
-    about = {"exception.type": span.error.type, "exception.message": span.error.message}
-    return [Event("exception", about, span.end * 10**6)]
+    attributes = {"exception.type": span.error.type, "exception.message": span.error.message}
+    return [Event("exception", attributes, span.end * 10**6)]

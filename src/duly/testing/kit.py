@@ -1,40 +1,46 @@
-"""The real ledger and runtime over fakeredis, driven one step at a time by a test."""
+"""The real ledger and worker code over fakeredis, driven one step at a time by a test."""
 
-import asyncio
 import inspect
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import partial
-from typing import Any, Self
+from functools import cache
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import fakeredis
 from celery import current_app
 
-from duly.celery import registry
 from duly.celery.engine import Engine
-from duly.celery.program import CeleryProgram
+from duly.celery.flows import find_flow
+from duly.celery.registry import AnyTask
 from duly.celery.steps import Seconds
-from duly.celery.tasks import AnyTask
-from duly.delivery.dry_run import STAGES, DryRunDelivery, Sent
+from duly.celery.worker_app import CeleryWorkerApp
+from duly.config.durations import seconds
+from duly.config.workspace import Workspace
 from duly.errors import DulyError, UsageError
-from duly.jobs.job import find_flow
-from duly.ledger import Ledger, Link, Record, keys, repairs
+from duly.ledger import Connection, Ledger, RunRecord, keys, repairs
 from duly.ledger.runs import Runs
 from duly.ledger.work import Commit, ExecutorClient
-from duly.operations import inbox
-from duly.operations.history import runs
-from duly.operations.history.views import RunView
-from duly.policies.durations import seconds
-from duly.runtime import logs
-from duly.runtime.attempt import Attempt, ExecutorContext, current_log
-from duly.runtime.program import Routine
-from duly.workspace import Workspace
+from duly.operations import inbox, runs
+from duly.operations.views import RunView
+from duly.plugins import ExtensionPoint
+from duly.worker import execute, logs
+from duly.worker.attempt import Attempt, ExecutorContext, StepDefinition, current_log
 
 _EXECUTOR = "test#0"
 _MOST_SKIPS = 100_000
 Run = RunView | str
+StandIns = dict[str, Callable[..., Any]]  # by the name of the step that each replaces
+
+if TYPE_CHECKING:
+
+    class KitRun(RunView):
+        """Tells a type checker that plug-ins add attributes, as they add fields to the JSON."""
+
+        def __getattr__(self, name: str) -> Any: ...
+else:
+    KitRun = RunView
 
 
 class Kit:
@@ -42,6 +48,9 @@ class Kit:
 
     Steps run one at a time, and their time limits are not enforced.
     """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        return object.__new__(cast(type[Self], _with_mixins(cast(type, cls))))
 
     def __init__(self, *, url: str | None = None) -> None:
         """With `url`, use that empty Redis in place of fakeredis."""
@@ -51,30 +60,39 @@ class Kit:
             if url
             else fakeredis.FakeRedis(server=fakeredis.FakeServer(), protocol=2).connection_pool
         )
-        self.ledger = Ledger(Link(url or "redis://fakeredis", pool=pool, clock=lambda: self._now))
-        self.ledger.runs = _DrivenRuns(self.ledger, self.settle)
+        self.ledger = Ledger(
+            Connection(url or "redis://fakeredis", pool=pool, clock=lambda: self._now)
+        )
+        self.ledger.runs = _InlineRuns(self.ledger, self.settle)
         self.ledger.values.redacts = False
-        self._stand_ins: dict[str, Callable[..., Any]] = {}
-        self.sent: list[Sent] = []
-        """The messages that `deliver` would have sent, in order."""
-        self.really_sends = False
-        """Set it to have them go to their channels instead."""
+        self._stand_ins: StandIns = {}
+
+    if TYPE_CHECKING:  # for the attributes of the plug-ins' mixins
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    def default_stand_ins(self) -> StandIns:
+        """Return what runs in place of steps that a test has not replaced. Mixins add to this."""
+        return {}
 
     def __enter__(self) -> Self:
-        self._outer = registry.engine
+        self._outer = Engine.current
         app = self._outer.app if self._outer else current_app._get_current_object()  # type: ignore[attr-defined]
         self.engine = Engine(
-            app, lambda: self.ledger, self._outer.workspace if self._outer else _here()
+            app, lambda: self.ledger, self._outer.workspace if self._outer else _workspace()
         )
+        self.engine.durable = bool(self._outer and self._outer.durable)
+        self.engine.obeys_eager = False
         self.engine.activate()
         return self
 
     def __exit__(self, *_: object) -> None:
-        registry.engine = self._outer
+        Engine.current = self._outer
 
     @property
     def now(self) -> datetime:
-        """The ledger's time, which stands still until something skips it ahead."""
+        """The ledger's time, which moves only when the kit skips ahead."""
         return datetime.fromtimestamp(self._now, UTC)
 
     @now.setter
@@ -85,34 +103,34 @@ class Kit:
         """Call `stand_in` in place of a step's code. Its annotations and policy still hold."""
         self._stand_ins[step if isinstance(step, str) else step.name] = stand_in
 
-    def run(self, flow: AnyTask | str, /, *args: Any, **kwargs: Any) -> RunView:
+    def run(self, flow: AnyTask | str, /, *args: Any, **kwargs: Any) -> KitRun:
         """Run a flow until it ends, or waits for an event or a person. Sleeps and backoff are skipped."""
         flow = find_flow(self.engine, flow) if isinstance(flow, str) else flow
         return self.show(flow.apply_async(args, kwargs).id)
 
-    def show(self, run: Run, *, settle: bool = True) -> RunView:
+    def show(self, run: Run, *, settle: bool = True) -> KitRun:
         """Return a run as it stands, by default once nothing more can happen by itself."""
         if settle:
             self.settle()
-        return runs.show(self.ledger, _id(run))[0]
+        return cast(KitRun, runs.show(self.ledger, _id(run))[0])
 
     def emit(self, event: str, payload: Any = None) -> None:
         runs.emit(self.ledger, event, payload)
 
-    def approve(self, run: Run, *, edit: Any = inbox.UNEDITED) -> RunView:
+    def approve(self, run: Run, *, edit: Any = inbox.UNEDITED) -> KitRun:
         item = inbox.find(self.ledger, _id(run))
         inbox.decide(self.ledger, item, approved=True, by="test", edit=edit)
         return self.show(run)
 
-    def reject(self, run: Run) -> RunView:
+    def reject(self, run: Run) -> KitRun:
         inbox.decide(self.ledger, inbox.find(self.ledger, _id(run)), approved=False, by="test")
         return self.show(run)
 
-    def cancel(self, run: Run) -> RunView:
+    def cancel(self, run: Run) -> KitRun:
         runs.cancel(self.ledger, runs.find(self.ledger, _id(run)))
         return self.show(run)
 
-    def retry(self, run: Run, *, from_step: AnyTask | str | None = None) -> RunView:
+    def retry(self, run: Run, *, from_step: AnyTask | str | None = None) -> KitRun:
         name = getattr(from_step, "name", from_step)
         runs.retry(self.ledger, runs.find(self.ledger, _id(run)), str(name) if name else None)
         return self.show(run)
@@ -130,59 +148,77 @@ class Kit:
         """Run all that can run, skipping ahead through sleeps, backoff and rate limits."""
         for _ in range(_MOST_SKIPS):
             self._work()
-            if (due := self._next_pause_end()) is not None:
+            if (due := self._next_skippable_timer()) is not None:
                 self._now = max(self._now, due)
-            elif not repairs.mend(self.ledger.link):  # which fails a run that waits for itself
+            elif not repairs.repair(self.ledger.connection):  # it fails a deadlocked run
                 return
         raise DulyError("The flow never stops sleeping. Start it with .delay(), and use advance().")
 
-    def _next_pause_end(self) -> float | None:
+    def _next_skippable_timer(self) -> float | None:
         for entry, due in self.ledger.history.timers(1000):
             address, _, run = entry.partition(" ")
-            step = self.ledger.history.fields(run, "step", [address]).get(address, {})
+            step = self.ledger.history.step(run, address)
             if step.get("wait") not in ("event", "person"):
                 return due
         return None
 
     def _work(self) -> None:
-        program = CeleryProgram(self.engine, "test", [])
-        program.prepare()
-        self.ledger.leases.publish_limits(program.limits())
-        muted = {} if self.really_sends else {x: partial(self._deliver, x) for x in STAGES}
-        for name, stand_in in (muted | self._stand_ins).items():
-            program.routines[name] = _StandIn(program.routines[name], stand_in)
-        release = logs.capture(current_log, program.packages())
+        worker_app = CeleryWorkerApp(self.engine, "test", [])
+        worker_app.prepare()
+        self.ledger.leases.publish_limits(worker_app.limits())
+        for name, stand_in in (self.default_stand_ins() | self._stand_ins).items():
+            worker_app.definitions[name] = _StandIn(worker_app.definitions[name], stand_in)
+        release = logs.capture(current_log, worker_app.packages())
         try:
-            while self._round(program):
+            while self._round(worker_app):
                 pass
         finally:
             release()
 
-    def _deliver(self, stage: str, value: Any, *options: Any, **named: Any) -> Any:
-        return STAGES[stage](DryRunDelivery(value, self.sent), *options, **named)
-
-    def _round(self, program: CeleryProgram) -> bool:
+    def _round(self, worker_app: CeleryWorkerApp) -> bool:
         """Fire due timers and run what is ready. Return whether there may be more to do."""
         ledger = self.ledger
         sweep = ledger.leases.sweep([_EXECUTOR])
-        known = set(program.lanes(shared=False)) | {
-            keys.lane("", name) for name in program.routines
+        known = set(worker_app.ready_queues(shared=False)) | {
+            keys.ready_queue("", name) for name in worker_app.definitions
         }
-        lanes = [x for x in ledger.history.lanes() if keys.lane("", keys.split_lane(x)[0]) in known]
-        client = ExecutorClient(ledger.link, ledger.values, _EXECUTOR, lanes)
+        ready_queues = [
+            x
+            for x in ledger.history.ready_queues()
+            if keys.ready_queue("", keys.split_ready_queue(x)[0]) in known
+        ]
+        client = ExecutorClient(ledger.connection, ledger.values, _EXECUTOR, ready_queues)
         client.register({"worker": "test", "worker_pid": 0, "pid": 0, "host": "", "queues": []})
-        context, commits = ExecutorContext(program, ledger, client), list[Commit]()
-        while claims := client.exchange(commits, room=1, streak=False):
+        context, commits = ExecutorContext(worker_app, ledger, client), list[Commit]()
+        while claims := client.exchange(commits, capacity=1, continues=False):
             attempts = (Attempt.of(context, claim) for claim in claims)
-            commits = [x.run(asyncio.run) if isinstance(x, Attempt) else x for x in attempts]
-        return bool(lanes or commits) or (sweep.next is not None and sweep.next <= 0)
+            commits = [execute.run(x) if isinstance(x, Attempt) else x for x in attempts]
+        return bool(ready_queues or commits) or (sweep.next is not None and sweep.next <= 0)
 
 
-class _StandIn(Routine):
-    def __init__(self, real: Routine, function: Callable[..., Any]) -> None:
+KIT_MIXINS = ExtensionPoint[type[Kit]]("testing", "KIT_MIXINS", subclass_of=Kit)
+"""Subclasses of `Kit`. Every kit is an instance of all of them, so each must call `super()`.
+
+One can add attributes and methods, and extend `default_stand_ins` to keep its steps from acting.
+"""
+
+
+@cache
+def _with_mixins(cls: type[Kit]) -> type[Kit]:
+    bases = dict.fromkeys([cls, *KIT_MIXINS.items, Kit])
+    # Python wants every class listed before its own bases.
+    return type("Kit", tuple(sorted(bases, key=lambda base: -len(base.__mro__))), {})
+
+
+class _StandIn(StepDefinition):
+    def __init__(self, real: StepDefinition, function: Callable[..., Any]) -> None:
         self.name, self.policy, self.contract = real.name, real.policy, real.contract
         self.is_async = inspect.iscoroutinefunction(function)
-        self.limits, self.takes_json, self.sends_out = real.limits, real.takes_json, real.sends_out
+        self.limits, self.takes_json, self.masks_input = (
+            real.limits,
+            real.takes_json,
+            real.masks_input,
+        )
         self.is_built_in, self._real, self._function = real.is_built_in, real, function
 
     def load(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any]]:
@@ -192,20 +228,20 @@ class _StandIn(Routine):
         return self._function(*args, **kwargs)
 
 
-class _DrivenRuns(Runs):
-    """Waiting for a run is what makes it run."""
+class _InlineRuns(Runs):
+    """With no worker, `wait` runs the steps itself."""
 
     def __init__(self, ledger: Ledger, settle: Callable[[], None]) -> None:
-        super().__init__(ledger.link, ledger.graphs, ledger.values)
+        super().__init__(ledger.connection, ledger.graphs, ledger.values)
         self._settle = settle
 
-    def wait(self, run: str, timeout: float | None = None) -> Record:
+    def wait(self, run: str, timeout: float | None = None) -> RunRecord:
         self._settle()
         return self.get(run)
 
 
-def _here() -> Workspace | None:
-    """Return the workspace under test, whose policies name the providers and budgets."""
+def _workspace() -> Workspace | None:
+    """Return the workspace under test, so that its policies/ apply."""
     with suppress(UsageError):
         return Workspace.find()
     return None

@@ -1,1 +1,1 @@
-"""The web process: webhooks, probes and the dashboard, on one port."""
+"""The web process: the plug-ins' routes, a health check and the dashboard, on one port."""

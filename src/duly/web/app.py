@@ -1,24 +1,14 @@
-"""Which part of the web process answers a path.
+"""The web process's ASGI app, which passes each request to the plug-in that serves its path."""
 
-Each part is an ASGI app of its own, and checks its own callers: a hook's secret opens nothing but
-that hook, and the dashboard's sign-in means nothing to a hook. A part is imported on its first
-request, so an idle process stays small.
-"""
-
+from collections.abc import Callable
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
-from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from duly.config.workspace import Workspace
 from duly.operations.deployment import Deployment
-
-# Each names a function that takes a `Site` and returns an ASGI app.
-_HOOKS = "duly.web.hooks:build"
-_PATHS = {"/healthz": "duly.web.health:build", "/metrics": "duly.web.metrics:build"}
-_DASHBOARD = "duly.web.dashboard:build"  # every other path
-
-_EXPOSED = ("/healthz",)  # what a port that serves only hooks answers besides
+from duly.plugins import ExtensionPoint
 
 
 @dataclass(frozen=True)
@@ -26,28 +16,54 @@ class Site:
     deployment: Deployment
     host: str  # as it was bound, such as 127.0.0.1 or 0.0.0.0
     port: int
-    hooks_only: bool = False
+    hooks_only: bool = False  # serve only the routes that are `exposed`
+
+
+@dataclass(frozen=True)
+class Route:
+    """An ASGI app on a path. It must check its own callers: the dashboard's sign-in does not apply."""
+
+    path: str
+    """If it ends in "/", every path below it matches too. The longest match wins."""
+    factory: str
+    """`module:function` of a function that takes a `Site` and returns the app.
+
+    It is imported on the first request, so that an idle process stays small.
+    """
+    eager: bool = False
+    """Import it at start-up instead, so that no caller has to wait."""
+    exposed: bool = False
+    """Serve it with `duly web --hooks-only` too, whose port may be open to the internet."""
+    needs_fixed_port: Callable[[Workspace], bool] = lambda workspace: False
+    """Whether outside callers rely on the port. If none does, a busy default port is not an error."""
+
+    def matches(self, path: str) -> bool:
+        return path.startswith(self.path) if self.path.endswith("/") else path == self.path
+
+
+ROUTES = ExtensionPoint[Route]("routes", "ROUTES", Route)
+"""For example, `ROUTES = [Route("/ping", "my_plugin.ping:build")]`. For a page, see `PAGES`."""
 
 
 class App:
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._parts: dict[str, ASGIApp] = {}
-        self._part(_HOOKS)  # no sender waits for an import
+        routes = [route for route in ROUTES.items if route.exposed or not site.hooks_only]
+        self._routes = sorted(routes, key=lambda route: -len(route.path))
+        self._apps: dict[str, ASGIApp] = {}
+        for route in routes:
+            if route.eager:
+                self._app(route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        name = self._route(scope["path"])
-        part = self._part(name) if name else PlainTextResponse("Not found.\n", 404)
-        await part(scope, receive, send)
+        for route in self._routes:
+            if route.matches(scope["path"]):
+                return await self._app(route)(scope, receive, send)
+        from starlette.responses import PlainTextResponse  # `duly up` imports this module too
 
-    def _route(self, path: str) -> str | None:
-        if path.startswith("/hooks/"):
-            return _HOOKS
-        if self._site.hooks_only and path not in _EXPOSED:
-            return None
-        return _PATHS.get(path, _DASHBOARD)
+        return await PlainTextResponse("Not found.\n", 404)(scope, receive, send)
 
-    def _part(self, name: str) -> ASGIApp:
-        if name not in self._parts:
-            self._parts[name] = resolve_name(name)(self._site)
-        return self._parts[name]
+    def _app(self, route: Route) -> ASGIApp:
+        if route.path not in self._apps:
+            self._apps[route.path] = resolve_name(route.factory)(self._site)
+        return self._apps[route.path]

@@ -6,13 +6,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from duly.errors import Unavailable
-from duly.ledger import Ledger, Link
-from duly.operations.processes import status
+from duly.ledger import Connection, Ledger
+from duly.operations import status
 from duly.web.app import Site
 
 
 def build(site: Site) -> ASGIApp:
-    ledger = impatient(site.deployment.ledger)
+    ledger = with_short_timeout(site.deployment.ledger)
 
     def answer(request: Request) -> Response:
         try:
@@ -31,7 +31,11 @@ def build(site: Site) -> ASGIApp:
     return Route("/healthz", answer).handle
 
 
-def impatient(ledger: Ledger) -> Ledger:
-    """A probe must hear of an outage before its own timeout, where other callers wait it out."""
-    link = ledger.link
-    return Ledger(Link(link.url, pool=link.pool, clock=link.clock, patience=0.2, timeout=2))
+def with_short_timeout(ledger: Ledger) -> Ledger:
+    """Return the ledger for a probe, which must report an outage and not wait for its end."""
+    connection = ledger.connection
+    return Ledger(
+        Connection(
+            connection.url, pool=connection.pool, clock=connection.clock, retry_for=0.2, timeout=2
+        )
+    )

@@ -1,1 +1,1 @@
-"""OpenClaw's scheduled jobs: where they are kept, how they are spelt, and what they mean."""
+"""Reads OpenClaw's scheduled jobs, and translates them."""

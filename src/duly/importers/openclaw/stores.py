@@ -20,7 +20,7 @@ _COPY_TRIES = 5
 
 @dataclass
 class Store:
-    jobs: list[Any]
+    jobs: list[object]
     total: int | None = None  # only in what `openclaw cron list` prints, which may be one page
 
 
@@ -48,7 +48,7 @@ def from_json(text: str, name: str) -> Store:
 
 
 def from_database(path: Path) -> Store:
-    """Read a copy: even a read-only connection writes beside a database that has a log."""
+    """Read a copy: even a read-only connection writes beside a database in WAL mode."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             with closing(sqlite3.connect(_copy(path, Path(folder)))) as database:
@@ -61,7 +61,7 @@ def from_database(path: Path) -> Store:
             ) from None
 
 
-def _job(id: str, name: str, enabled: int, text: str) -> dict[str, Any]:
+def _job(id: str, name: str, enabled: int, text: str) -> dict[str, object]:
     job = {}
     # A damaged row is reported, as a job that lacks its parts.
     with suppress(ValueError, TypeError):

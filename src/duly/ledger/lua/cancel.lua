@@ -3,13 +3,24 @@
 --
 -- request: run, reason
 --          token  made by the caller, so that a resent request gets the first answer
--- reply:   cancelled = false if there was nothing left to stop
+--          graceful  its running steps may finish
+-- reply:   CancelReply
 
 local run = load_run(request.run)
 if not run then return cjson.encode({ cancelled = false }) end -- it is in the archive
 if run.ended and not run.running then return cjson.encode({ cancelled = run.cancel == request.token }) end
-run.cancel, run.again = request.token, nil
+run.cancel, run.rewinding = request.token, nil
 put(run, 'run', run)
-if run.running then call('SADD', CANCELLING, run.id) end
-stop(run, 'cancelled', request.reason)
-return conclude({ cancelled = true })
+if not request.graceful then
+  local was_graceful = run.graceful
+  run.graceful = nil
+  if run.running then call('SADD', CANCELLING, run.id) end
+  if was_graceful then -- its child runs were left to finish too
+    run.clearing_waits = true
+    advance_ending(run)
+  end
+elseif not run.ending then
+  run.graceful = true
+end
+stop_run(run, 'cancelled', request.reason)
+return write_and_reply({ cancelled = true })

@@ -1,7 +1,8 @@
 -- Book what a step has spent already, with no reservation.
 --
 -- request: run, address, attempt, token, payer (as for reserve.lua), use
--- reply:   outcome = "booked", or "clock" with now
+-- reply:   SpendReply
+-- include: spend
 
 local run, field = load_run(request.run), 'charge:' .. request.token
 if get(run, field) then return cjson.encode({ outcome = 'booked' }) end
@@ -10,4 +11,4 @@ if is_another_day(request.payer) then return cjson.encode({ outcome = 'clock', n
 count_run(request.payer)
 book(request.payer, request.use, 1)
 put(run, field, { address = request.address, attempt = request.attempt, at = now, uses = { request.use } })
-return conclude_spend({ outcome = 'booked' })
+return write_spend_and_reply({ outcome = 'booked' })

@@ -2,7 +2,7 @@
 --
 -- request: entry, approved, by, note, edit (a value), keep (milliseconds)
 --          token  made by the caller, so that a resent request gets the first answer
--- reply:   outcome = "decided" or "unknown"
+-- reply:   DecideReply
 
 local step = load_entry(request.entry)
 if step and step.decision and step.decision.token == request.token then
@@ -17,31 +17,31 @@ step.decision = {
   edited = request.edit and true, token = request.token,
 }
 local refusal = 'rejected by ' .. request.by .. (request.note and ': ' .. request.note or '')
-if not live(step) then
+if not is_live(step) then
   abandon(step)
 elseif step.asks == 'effect' then
-  -- Another step may have met the same doubt, and been answered first.
+  -- Another step may have asked about the same effect, and been answered first.
   local key = 'duly:effect:' .. step.effect
   local effect = cjson.decode(call('GET', key) or '{}')
   local sender = effect.entry and load_entry(effect.entry)
-  if not effect.result and not holds(sender, effect.executor, effect.attempt) then
+  if not effect.result and not holds_claim(sender, effect.executor, effect.attempt) then
     if request.approved then
       call('DEL', key)
     else
       call('SET', key, cjson.encode({ result = 'null', entry = step.entry }), 'PX', request.keep)
     end
   end
-  ready(step)
+  make_ready(step)
 elseif step.asks == 'rerun' and request.approved then
-  ready(step)
+  make_ready(step)
 elseif step.asks == 'rerun' then
   local message = step.node.name .. ' was interrupted, and running it again was ' .. refusal
-  fail(step, fault('celery.exceptions', 'WorkerLostError', message))
+  fail(step, make_error('celery.exceptions', 'WorkerLostError', message))
 elseif request.approved then
   finish(step, request.edit or step.input)
 else
   abandon(step, refusal)
-  halt(step, 'cancelled', refusal)
+  stop_scope(step, 'cancelled', refusal)
 end
-review(step.run)
-return conclude({ outcome = 'decided' })
+advance_ending(step.run)
+return write_and_reply({ outcome = 'decided' })

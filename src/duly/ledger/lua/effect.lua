@@ -3,8 +3,8 @@
 -- request: executor, entry, attempt, effect (the key), token (one for each call of once), keep
 --          action = "intend", "done" with result, or "unsent"
 --          resend  with "intend": go ahead although an earlier sender's outcome is not known
---          tidying the step is being stopped, so a cancellation has been heard and no longer holds it back
--- reply:   outcome = "go", "done" with result and entry, "sending", "held", "unknown" with at, or "stale"
+--          stopping the step has been cancelled and is cleaning up, which may still send effects
+-- reply:   EffectReply
 
 local key = 'duly:effect:' .. request.effect
 local effect = cjson.decode(call('GET', key) or '{}')
@@ -23,15 +23,15 @@ if effect.result then
 end
 
 local step = load_entry(request.entry)
-if not holds(step, request.executor, request.attempt) or not (live(step) or request.tidying) then
+if not holds_claim(step, request.executor, request.attempt) or not (is_live(step) or request.stopping) then
   return cjson.encode({ outcome = 'stale' })
 elseif step.run.sample or step.run.shadow then -- it sends nothing, and leaves the key to a real run
   return cjson.encode({ outcome = 'done', result = 'null', entry = request.entry })
-elseif not mine and on_hold() then
+elseif not mine and held_since_restore() then
   return cjson.encode({ outcome = 'held' })
 elseif effect.token and not mine then
   local other = effect.entry ~= request.entry and load_entry(effect.entry)
-  if holds(other, effect.executor, effect.attempt) then return cjson.encode({ outcome = 'sending' }) end
+  if holds_claim(other, effect.executor, effect.attempt) then return cjson.encode({ outcome = 'sending' }) end
   if not request.resend then return cjson.encode({ outcome = 'unknown', at = effect.at }) end
 end
 
@@ -40,6 +40,6 @@ call('SET', key, cjson.encode({
   token = request.token, entry = request.entry, executor = request.executor,
   attempt = request.attempt, at = effect.at or now,
 }))
-step.guarded = true
+step.exclusive = true
 save(step)
-return conclude({ outcome = 'go' })
+return write_and_reply({ outcome = 'go' })

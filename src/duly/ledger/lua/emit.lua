@@ -2,7 +2,8 @@
 --
 -- request: event (its name), payload, keep (milliseconds)
 --          token  made by the caller, so that a resent request does nothing
--- reply:   woken, a count
+-- reply:   EmitReply
+-- memory:  refused when full
 
 local name, receipt = request.event, 'duly:receipt:' .. request.token
 local woken = call('GET', receipt)
@@ -10,4 +11,4 @@ if not woken then
   woken = emit(name, request.payload, request.keep)
   call('SET', receipt, woken, 'EX', 600)
 end
-return conclude({ woken = tonumber(woken) })
+return write_and_reply({ woken = tonumber(woken) })

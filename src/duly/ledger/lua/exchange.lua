@@ -1,14 +1,15 @@
--- An executor's one round trip: commit what it has finished, then claim what it should do next.
+-- An executor's one round trip: commit the steps that it has finished, then claim its next ones.
 --
 -- request: executor, commits
---          epoch    rises when the executor gives up on a reply; older requests are refused
---          holding  after such a loss, the entries that it knows of; its other claims go back
---          room     how many claims it can take
---          quick    the lanes whose steps it takes many at a time; "all" for an event loop
---          streak   whether the steps that these commits make ready may go before older ones
---          woken    whether it has just taken a wake-up
--- reply:   claims, or gone = true if the executor was given up for dead
---          caught_up  whether nothing else is waiting for it
+--          capacity      how many claims it can take
+--          batchable     the ready queues whose steps are quick enough to claim many at once; "all" for
+--                        an event loop
+--          continues     whether steps that these commits make ready may go ahead of older ones
+--          priority      for a spare executor: it takes only steps of this priority, or a more urgent one
+--          woken         whether it has just consumed a wake-up
+--          epoch         raised by the executor when a reply is lost, which voids its older requests
+--          known_claims  sent after such a loss; its other claims never reached it, and are undone
+-- reply:   ExchangeReply
 
 local executor = request.executor
 local epoch = tonumber(call('HGET', 'duly:executor:' .. executor, 'epoch'))
@@ -17,88 +18,94 @@ if request.epoch < epoch then return cjson.encode({}) end
 if request.epoch > epoch then call('HSET', 'duly:executor:' .. executor, 'epoch', request.epoch) end
 
 apply(executor, request.commits)
-if request.holding then
-  reclaim(executor, give_back, function(step) return request.holding[step.entry] end)
+if request.known_claims then
+  reclaim(executor, unclaim, function(step) return request.known_claims[step.entry] end)
 end
 
-local knows, known = 'duly:knows:' .. executor, {}
-local room, shared = request.room, request.quick == 'all'
+local serves, served = 'duly:serves:' .. executor, {}
+local capacity, is_event_loop = request.capacity, request.batchable == 'all'
 local claims, entries = {}, {}
 
-local function is_quick(lane)
-  return shared or request.quick[lane]
+local function is_batchable(ready_queue)
+  return is_event_loop or request.batchable[ready_queue]
 end
 
 local function claim(step)
   local run, node = step.run, step.node
-  local careful = guarded(step) or node.interrupted
+  local exclusive = is_exclusive(step) or node.interrupted
   -- A step that may be slow, or may not run twice, must not wait behind others in one process.
-  if not shared and (careful or step.token or not is_quick(lane_of(step))) then room = 1 end
-  room = room - 1
-  step.state, step.held, step.executor = 'running', true, executor
+  if not is_event_loop and (exclusive or step.token or not is_batchable(ready_queue_of(step))) then capacity = 1 end
+  capacity = capacity - 1
+  step.state, step.claimed, step.executor = 'running', true, executor
   step.attempt, step.started, step.ended = (step.attempt or 0) + 1, now, nil
-  if run.job and not run.started then journal_run(run, 'started') end
+  if run.job and not run.started then
+    journal_run(run, 'started')
+    call_back('run_started', run)
+  end
   run.started = run.started or now
-  tally(run, 'running', 1)
+  add_to(run, 'running', 1)
   if step.token then start_rates(step) end
   entries[#entries + 1] = step.entry
+  local input = run.delivery_tag and '(' .. get(run, 'task') or step.input
   claims[#claims + 1] = {
-    run.id, run.name, run.slot or false, step.graph, step.address, step.attempt, step.input,
-    step.called or false, step.retries or 0, step.crashes or 0, step.era or 0,
-    step.token or false, run.token or false, careful and true or false, step.cleanup ~= nil,
-    step.passed or 0,
+    run = run.id, name = run.name, graph = step.graph, address = step.address, attempt = step.attempt,
+    input = input, slot = run.slot, called = step.called, retries = step.retries,
+    crashes = step.crashes, input_generation = step.input_generation, token = step.token,
+    run_token = run.token, exclusive = exclusive and true or nil, cleanup = step.cleanup and true,
+    permits = step.permits, message = step.message and step.message.fields, headers = run.headers,
   }
 end
 
-local function may_join(step, lane)
-  return #claims == 0 or shared or lane == OWN_LANE
-    or (is_quick(lane) and not (guarded(step) or step.node.interrupted or step.token))
+local function may_batch(step, ready_queue)
+  return #claims == 0 or is_event_loop or ready_queue == LEDGER_QUEUE
+    or (is_batchable(ready_queue) and not (is_exclusive(step) or step.node.interrupted or step.token))
 end
 
--- Claim steps that became ready in this script, from position `first` in `fresh`.
-local function claim_fresh(first)
+-- Claim steps that became ready in this script, from position `first` in `newly_ready`.
+local function claim_newly_ready(first)
   local index, kept = first, first
-  while index <= #fresh do
-    local step, lane = fresh[index], lane_of(fresh[index])
-    if known[lane] == nil then known[lane] = call('ZSCORE', knows, lane) and true end
-    local own = step.deferred or step.count or step.token -- these keep their place in line
-    if room > 0 and not own and known[lane] and may_join(step, lane) then
-      local done, taken = isolated(step.run.id, take, step, lane)
+  while index <= #newly_ready do
+    local step, ready_queue = newly_ready[index], ready_queue_of(newly_ready[index])
+    if served[ready_queue] == nil then served[ready_queue] = call('ZSCORE', serves, ready_queue) and true end
+    local own = step.deferred or step.count or step.token -- these always go through their queue
+    if capacity > 0 and not own and served[ready_queue] and may_batch(step, ready_queue) then
+      local done, taken = isolated(step.run.id, take_ready, step, ready_queue)
       if done and taken then claim(step) end
     else
-      fresh[kept], kept = step, kept + 1
+      newly_ready[kept], kept = step, kept + 1
     end
     index = index + 1
   end
-  for rest = #fresh, kept, -1 do fresh[rest] = nil end
+  for rest = #newly_ready, kept, -1 do newly_ready[rest] = nil end
 end
 
-local function known_lanes()
-  return call('ZINTER', 2, LANES, knows, 'WEIGHTS', 1, 0)
+local function served_queues()
+  if request.priority then return urgent_queues(serves, request.priority) end
+  return call('ZINTER', 2, READY_QUEUES, serves, 'WEIGHTS', 1, 0)
 end
 
-if request.streak and room > 0 then claim_fresh(1) end
-while room > 0 and budget > 0 do
-  enqueue()
-  local lane = known_lanes()[1]
-  if not lane or not (#claims == 0 or lane == OWN_LANE or is_quick(lane)) then break end
-  drain(lane, is_quick(lane) and room or 1, function(entry)
-    local step = room > 0 and load_entry(entry)
-    if step and step.listed and not step.count and not may_join(step, lane) then room = 0 end
-    if room <= 0 then return false end
-    local first = #fresh + 1
-    if take(step, lane, is_quick(lane) and room or lane == OWN_LANE and 100 or 1) then claim(step) end
-    claim_fresh(first)
+if request.continues and capacity > 0 then claim_newly_ready(1) end
+while capacity > 0 and work_left > 0 do
+  flush_ready_queues()
+  local ready_queue = served_queues()[1]
+  if not ready_queue or not (#claims == 0 or ready_queue == LEDGER_QUEUE or is_batchable(ready_queue)) then break end
+  drain(ready_queue, is_batchable(ready_queue) and capacity or 1, function(entry)
+    local step = capacity > 0 and load_entry(entry)
+    if step and step.enqueued and not step.count and not may_batch(step, ready_queue) then capacity = 0 end
+    if capacity <= 0 then return false end
+    local first = #newly_ready + 1
+    if take_ready(step, ready_queue, is_batchable(ready_queue) and capacity or ready_queue == LEDGER_QUEUE and 100 or 1) then claim(step) end
+    claim_newly_ready(first)
     return true
   end)
 end
-call_with('SADD', 'duly:held:' .. executor, entries)
+call_with('SADD', 'duly:claims:' .. executor, entries)
 
-enqueue()
-local waiting = call('EXISTS', LANES) == 1 and known_lanes() or {}
--- The wake-up that woke this executor may belong to a lane that it did not get to.
-if request.woken and room <= 0 then
-  for _, lane in ipairs(waiting) do wake_executor(lane) end
+flush_ready_queues()
+local waiting = call('EXISTS', READY_QUEUES) == 1 and served_queues() or {}
+-- The wake-up that this executor consumed may be for a queue that it had no room for. Put it back.
+if request.woken and capacity <= 0 then
+  for _, ready_queue in ipairs(waiting) do wake_executor(ready_queue) end
 end
-local cancelling = shared and call('SMEMBERS', CANCELLING) or nil
-return conclude({ claims = claims, caught_up = #waiting == 0, cancelling = cancelling })
+local cancelling = is_event_loop and call('SMEMBERS', CANCELLING) or nil
+return write_and_reply({ claims = claims, caught_up = #waiting == 0, cancelling = cancelling })

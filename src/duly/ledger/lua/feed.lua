@@ -3,7 +3,7 @@
 -- request: key, holder (made by the caller)
 --          lease, most  take the turn for so long, and read so many events
 --          through      without a lease: drop the events up to this id, and give up the turn
--- reply:   entries, which is empty while another reader has the turn
+-- reply:   FeedReply
 
 local turn = request.key .. ':turn'
 local holder = call('GET', turn)

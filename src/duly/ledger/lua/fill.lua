@@ -4,12 +4,13 @@
 --          token  made by the caller, so that a resent request gets the first answer
 --          range  if a record of several slots covers this one: its id; how many of them come
 --                 `before`, the last of which is `previous`; and the `next` slot and its `next_id`
--- reply:   started = false if the slot has a run already
+-- reply:   FillReply
+-- memory:  refused when full
 
 local spec, run, cut = request.run, load_run(request.run.id), request.range
 local passed_over = run and run.state == 'skipped' and not run.started
 if run and not passed_over then return cjson.encode({ started = run.filled == request.token }) end
-if slot_is_archived(spec) then return cjson.encode({ started = false }) end
+if slot_is_archived(spec) or (not run and is_recorded(spec)) then return cjson.encode({ started = false }) end
 
 local range = cut and load_run(cut.id)
 if range and range.slots and range.last_slot >= spec.slot then
@@ -31,5 +32,5 @@ if run then
   call('HDEL', run.key, 'step:start', 'followers')
 end
 spec.filled = request.token
-begin(record_run(spec))
-return conclude({ started = true })
+start_run(record_run(spec))
+return write_and_reply({ started = true })

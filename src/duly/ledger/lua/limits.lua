@@ -1,14 +1,14 @@
--- Record the concurrency and rate limits that a worker's code has, for the runs that began under others.
+-- Record the concurrency and rate limits in a worker's code, so that runs which are already queued obey them.
 --
--- request: limits, {a step's or a flow's name: {concurrency, rate: its gate, if it has one}}
+-- request: limits, {a step's or a flow's name: {concurrency, rate: its semaphore, if it has one}}
 
-for owner, gates in pairs(request.limits) do
-  gates.since = now
-  call('HSET', LIMITS, owner, cjson.encode(gates))
+for owner, semaphores in pairs(request.limits) do
+  semaphores.since = now
+  call('HSET', LIMITS, owner, cjson.encode(semaphores))
   for _, kind in ipairs({ 'concurrency', 'rate' }) do
-    -- A wait list for one key of many is served at its next release, or by repair.lua.
-    local name = 'the ' .. kind .. ' limit of ' .. owner
-    if call('EXISTS', 'duly:line:' .. name) == 1 then set_timer('gate ' .. name, now) end
+    -- Grant any new permits now. A keyed limit's wait lists get them at the next release, or from repair.lua.
+    local name = kind .. ':' .. owner
+    if call('EXISTS', 'duly:waitlist:' .. name) == 1 then set_timer('semaphore ' .. name, now) end
   end
 end
-return conclude({})
+return write_and_reply({})

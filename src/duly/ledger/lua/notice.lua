@@ -1,7 +1,13 @@
 -- Post a notice to the inbox, or clear one.
 --
 -- request: key, and notice unless it is to be cleared
--- reply:   changed, whether the inbox has gained or lost an item
+--          recovery  an alert that says that its cause is over
+-- reply:   NoticeReply
 
 if request.notice then return cjson.encode({ changed = notify(request.key, request.notice) }) end
-return cjson.encode({ changed = clear_notice(request.key) })
+local cleared, recovery = clear_notice(request.key), request.recovery
+if recovery then
+  journal({ event = recovery.kind, name = recovery.name, text = recovery.text })
+  call_back('alert', recovery)
+end
+return cjson.encode({ changed = cleared })

@@ -4,12 +4,11 @@
 -- disks of whichever schedulers lead. The first place to archive keeps that job while it asks.
 --
 -- request: before  only runs that had ended by then
---          after   where the last page ended, as a score of duly:runs; none to start
+--          after   where the last page ended, as a score of duly:created; none to start
 --          most
---          place   the caller's host and folder, and whether that is `sound`, as far as it knows
--- reply:   runs, each [id, about how many bytes, fields, log lines, the SHA-1 of its record]
---          after   for the next page, if there may be one
---          faults  runs that cannot be read, and why
+--          place   the caller's host and folder, and whether that is `writable`, as far as it knows
+-- reply:   PickReply
+-- include: archiving
 
 local picked, faults = {}, {}
 local place, tended = unpack(call('HMGET', META, 'archive', 'tended'))
@@ -22,8 +21,8 @@ end
 local function consider(id)
   local key = 'duly:run:' .. id
   local text = call('HGET', key, 'run')
-  local run = text and track(id, cjson.decode(text))
-  if not run or not run.ended or run.ended > request.before or not may_leave(run) then return end
+  local run = text and cache_run(id, cjson.decode(text))
+  if not run or not run.ended or run.ended > request.before or not may_archive(run) then return end
   local fields = call('HLEN', key)
   local bytes = call('MEMORY', 'USAGE', key, 'SAMPLES', fields > 8 and 100 or 8)
   picked[#picked + 1] = { id, bytes, fields, call('LLEN', 'duly:log:' .. id), redis.sha1hex(text) }
@@ -35,7 +34,7 @@ for index = 1, #page, 2 do
   local read, why = pcall(consider, page[index])
   if not read then faults[page[index]] = message_of(why) end
 end
-if request.sound and silence > 10000 and (place == request.place or #picked > 0) then
+if request.writable and silence > 10000 and (place == request.place or #picked > 0) then
   call('HSET', META, 'archive', request.place, 'tended', now)
 end
 -- Runs that share the last one's score and are not on this page wait for the next pass.

@@ -3,6 +3,7 @@
 -- request: schedule (RedBeat's sorted set), and entries, each with name and key, and either
 --            remove = true, or
 --            parts, definition, version, clock (its schedule as text) and first (its next slot)
+-- include: clock
 
 -- An entry keeps its graphs in the ledger. One that has been damaged only fails to let them go.
 local function use_entry(definition, change)
@@ -29,4 +30,5 @@ for _, entry in ipairs(request.entries) do
     end
   end
 end
+note_scheduled(now)
 return cjson.encode({})

@@ -1,77 +1,77 @@
--- Look at some of the open runs for any that nothing would ever wake.
+-- Look at some of the open runs, for any that nothing would ever move again.
 --
--- A run's records are written last, and all together. So they are the truth, and a queue, a timer or
--- a wait list that disagrees is put right from them. A run that cannot be mended is failed.
+-- A run's records are written last, and all at once, so they are the truth. A ready queue, a timer or a
+-- wait list that disagrees with them is corrected. A run that cannot be corrected is failed.
 --
--- request: mend    false only reports
---          cursor  where a report goes on; mending keeps its own place in duly:meta
--- reply:   faults, each [run, what is wrong]; checked, a count of runs; cursor, unless all were seen
+-- request: fix    false only reports
+--          cursor  where a report goes on; mending keeps its own cursor in duly:meta
+-- reply:   RepairReply
 
-local faults, gates_seen = {}, {}
+local faults, semaphores_seen = {}, {}
 
-local function found(run, what, mend)
+local function found(run, what, fix)
   faults[#faults + 1] = { run.id, what }
-  if not request.mend then return end
-  mend()
+  if not request.fix then return end
+  fix()
   put(run, 'run', run)
-  review(run)
+  advance_ending(run)
 end
 
 local function lacks(key, member)
   return not call('ZSCORE', key, member)
 end
 
--- Return the run that has the only place of the gate at which a step waits.
+-- Return the run that has the only permit of the semaphore that a step waits for.
 local function sole_holder(step)
-  local gate = next_gate(step)
-  local holder = not gate.per and size_of(gate, step.run) == 1 and call('ZRANGE', 'duly:gate:' .. gate.name, 0, 0)[1]
+  local semaphore = next_semaphore(step)
+  local holder = not semaphore.per and size_of(semaphore, step.run) == 1 and call('ZRANGE', 'duly:semaphore:' .. semaphore.name, 0, 0)[1]
   return holder and string.match(holder, '^start (.*)')
 end
 
 -- Whether `run` cannot end before `other` does, because it waits for a child or a lock that waits so.
 local function waits_for(run, other, seen)
   if run == other then return true end
-  if not run or seen[run] or budget <= 0 then return false end
-  seen[run], budget = true, budget - 10
+  if not run or seen[run] or work_left <= 0 then return false end
+  seen[run], work_left = true, work_left - 10
   for _, entry in ipairs(call('SRANDMEMBER', 'duly:parked:' .. run.id, 10)) do
     local step = load_entry(entry)
-    local blocker = step and (step.wait == 'child' and step.child or step.wait == 'gate' and sole_holder(step))
+    local blocker = step and (step.wait == 'child' and step.child or step.wait == 'semaphore' and sole_holder(step))
     if blocker and waits_for(load_run(blocker), other, seen) then return true end
   end
   return false
 end
 
-local function check_gate(step)
-  local run, gate = step.run, next_gate(step)
-  local places = 'duly:gate:' .. gate.name
+local function check_semaphore(step)
+  local run, semaphore = step.run, next_semaphore(step)
+  local permits = 'duly:semaphore:' .. semaphore.name
   local owner = sole_holder(step)
   -- Damage in the owner's records is found when it has its own turn, and is not this run's.
   local read_all, is_cycle = pcall(function() return owner and waits_for(load_run(owner), run, {}) end)
   if read_all and is_cycle then
-    local why = 'it waits for ' .. gate.name .. ', which run ' .. owner .. ' keeps until this one has ended'
+    local why = 'it waits for ' .. in_words(semaphore) .. ', which run ' .. owner .. ' keeps until this one has ended'
     return found(run, why, function()
       unpark(step)
-      free_gates(step)
+      release_semaphores(step)
       local fix = '. A flow and its own steps or children need different locks, always taken in one order.'
-      fail(step, fault('duly.errors', 'Deadlock', step.node.name .. ' can never start: ' .. why .. fix), true)
+      fail(step, make_error('duly.errors', 'Deadlock', step.node.name .. ' can never start: ' .. why .. fix), true)
     end)
   end
-  if gates_seen[places] then return end
-  gates_seen[places] = true
-  for _, entry in ipairs(call('ZRANGEBYSCORE', places, 'inf', 'inf', 'LIMIT', 0, 20)) do
+  if semaphores_seen[permits] then return end
+  semaphores_seen[permits] = true
+  for _, entry in ipairs(call('ZRANGEBYSCORE', permits, 'inf', 'inf', 'LIMIT', 0, 20)) do
     local read, holder = pcall(load_entry, entry)
-    local its = read and holder and holder.passed and holder.run
+    local its = read and holder and holder.permits and holder.run
     if not its or (its.ended and not (its.running or its.parked or its.granted)) then
-      found(run, gate.name .. ' is held by ' .. entry .. ', which has ended', function()
-        call('ZREM', places, entry)
-        serve_line(gate.name)
+      found(run, in_words(semaphore) .. ' is held by ' .. entry .. ', which has ended', function()
+        call('ZREM', permits, entry)
+        grant_waiters(semaphore.name)
       end)
     end
   end
-  if step.wait == 'gate' and lacks(TIMERS, 'gate ' .. gate.name) and has_place(gate, run) then
-    found(run, 'it waits for ' .. gate.name .. ', which is free', function() serve_line(gate.name) end)
-  elseif gate.per and request.mend and lacks(TIMERS, 'gate ' .. gate.name) then
-    watch_rate(gate.name)
+  if step.wait == 'semaphore' and lacks(TIMERS, 'semaphore ' .. semaphore.name) and has_permit(semaphore, run) then
+    found(run, 'it waits for ' .. in_words(semaphore) .. ', which is free', function() grant_waiters(semaphore.name) end)
+  elseif semaphore.per and request.fix and lacks(TIMERS, 'semaphore ' .. semaphore.name) then
+    set_rate_timer(semaphore.name)
   end
 end
 
@@ -81,7 +81,7 @@ local function check_child(step)
   if child.ended then
     found(step.run, 'its child run has ended unheard', function()
       unpark(step)
-      if live(step) then hear_child(step, child) else abandon(step) end
+      if is_live(step) then take_child_result(step, child) else abandon(step) end
     end)
   elseif lacks(OPEN, child.id) then
     found(child, 'it is not among the open runs', function() call('ZADD', OPEN, child.created, child.id) end)
@@ -92,45 +92,53 @@ local function check_wait(step)
   local run, name = step.run, step.node.name
   local function restore(what, key, score)
     if lacks(key, step.entry) then
-      found(run, name .. ' has lost its ' .. what, function() call('ZADD', key, score or ticket(), step.entry) end)
+      found(run, name .. ' has lost its ' .. what, function() call('ZADD', key, score or next_sequence(), step.entry) end)
     end
+  end
+  -- A delay that began while the clock was ahead begins again, or it would last until the clock caught up.
+  if request.fix and step.since and step.since > now + 1000 then
+    step.due, step.since = step.due - (step.since - now), now
+    set_timer(step.entry, step.due)
+    save(step)
   end
   if step.due then restore('timer', TIMERS, step.due) end
   if step.wait == 'child' and not step.due then return check_child(step) end
-  if not live(step) then return end
+  if not is_live(step) then return end
   if step.wait == 'person' then
     restore('item in the inbox', INBOX, now)
   elseif step.wait == 'event' then
-    restore('place among the listeners', step.line)
-  elseif step.wait == 'gate' then
-    restore('place in the wait list', step.line, priority_of(step) * PRIORITY + step.ticket)
-    check_gate(step)
+    restore('place among the listeners', step.wait_list)
+  elseif step.wait == 'semaphore' then
+    restore('place in the wait list', step.wait_list, priority_of(step) * PRIORITY + step.sequence)
+    check_semaphore(step)
   elseif not step.due then
     error({ err = name .. ' waits for a time that it does not have' })
   end
 end
 
 local function check_step(step)
-  local run, name, held = step.run, step.node.name, 'duly:held:' .. (step.executor or '')
+  local run, name, held = step.run, step.node.name, 'duly:claims:' .. (step.executor or '')
   if (step.wait or step.granted) and call('SISMEMBER', 'duly:parked:' .. run.id, step.entry) == 0 then
     found(run, name .. " is not among its run's waits", function()
       call('SADD', 'duly:parked:' .. run.id, step.entry)
-      run.unswept = run.ending and true
+      run.clearing_waits = run.ending and true
     end)
   end
-  if step.held and lacks(LEASES, step.executor) then
+  if step.claimed and lacks(LEASES, step.executor) then
     found(run, name .. ' is held by an executor that is gone', function()
-      let_go(step)
+      release_claim(step)
       interrupt(step, 'its worker stopped answering', true)
     end)
-  elseif step.held and call('SISMEMBER', held, step.entry) == 0 then
+  elseif step.claimed and call('SISMEMBER', held, step.entry) == 0 then
     found(run, name .. " is not among its executor's claims", function() call('SADD', held, step.entry) end)
   elseif step.wait then
     check_wait(step)
-  elseif step.listed and live(step) then
-    local lane = lane_of(step)
-    if lacks('duly:lane:' .. lane, step.entry) or lacks(LANES, lane) then
-      found(run, name .. ' is ready, but in no queue', function() fresh[#fresh + 1] = step end)
+  elseif step.enqueued and is_live(step) then
+    local ready_queue = ready_queue_of(step)
+    if lacks('duly:ready:' .. ready_queue, step.entry) or lacks(READY_QUEUES, ready_queue) then
+      found(run, name .. ' is ready, but in no queue', function()
+        newly_ready[#newly_ready + 1], touched_queues[ready_queue] = step, true
+      end)
     end
   end
 end
@@ -144,26 +152,26 @@ local function check_run(id, cursor, size)
   end
   if run.writes.run then return cursor end -- mending another has moved it, and its steps are not written yet
   local page = call('HSCAN', run.key, cursor or 0, 'MATCH', 'step:*', 'COUNT', size)
-  local active, counts = {}, { running = 0, parked = 0, granted = 0, listed = 0 }
+  local active, counts = {}, { running = 0, parked = 0, granted = 0, enqueued = 0 }
   for index = 1, #page[2], 2 do
     local text = page[2][index + 1]
     -- Most steps have ended, and are not worth decoding.
     local step = not string.find(text, '"state":%s*"succeeded"') and load_step(run, string.sub(page[2][index], 6))
     if step then
-      local is = { running = step.held, parked = step.wait, granted = step.granted, listed = step.listed and live(step) }
+      local is = { running = step.claimed, parked = step.wait, granted = step.granted, enqueued = step.enqueued and is_live(step) }
       for counter, yes in pairs(is) do counts[counter] = counts[counter] + (yes and 1 or 0) end
-      if step.held or step.wait or step.listed then active[#active + 1] = step end
+      if step.claimed or step.wait or step.enqueued then active[#active + 1] = step end
     end
   end
   local whole = not cursor and page[1] == '0'
   for counter, count in pairs(whole and counts or {}) do
-    if (run[counter] or 0) ~= count and counter ~= 'listed' then
+    if (run[counter] or 0) ~= count and counter ~= 'enqueued' then
       found(run, 'its count of ' .. counter .. ' steps is wrong', function() run[counter] = count > 0 and count or nil end)
     end
   end
-  local listed = run.listed and (not run.ending or run.cleaning)
-  if whole then listed = counts.listed > 0 end
-  local idle = not (run.running or run.parked or run.granted or listed)
+  local enqueued = run.enqueued and (not run.ending or run.cleaning)
+  if whole then enqueued = counts.enqueued > 0 end
+  local idle = not (run.running or run.parked or run.granted or enqueued)
   if idle and not run.writes.run and lacks(TIMERS, 'run ' .. id) then
     error({ err = 'none of its steps is ready, running or waiting' })
   end
@@ -174,7 +182,7 @@ local function check_run(id, cursor, size)
 end
 
 -- A large run gets one page of its steps in each pass, so that it holds up no other's turn.
-local kept = request.cursor or request.mend and call('HGET', META, 'repairing')
+local kept = request.cursor or request.fix and call('HGET', META, 'repairing')
 local place = kept and cjson.decode(kept) or { runs = '0', steps = {} }
 local page = call('ZSCAN', OPEN, place.runs, 'COUNT', 50)
 local size, ids = math.max(40, math.floor(4000 / math.max(2, #page[2]))), {}
@@ -184,7 +192,7 @@ for _, id in ipairs(ids) do
   place.steps[id] = read and rest or nil
   if not read then
     faults[#faults + 1] = { id, message_of(rest) }
-    if request.mend then give_up(id, message_of(rest)) end
+    if request.fix then fail_damaged_run(id, message_of(rest)) end
   end
 end
 for id in pairs(page[1] == '0' and place.steps or {}) do
@@ -192,6 +200,6 @@ for id in pairs(page[1] == '0' and place.steps or {}) do
 end
 place.runs = page[1]
 local cursor = (place.runs ~= '0' or next(place.steps)) and cjson.encode(place) or nil
-if request.mend and cursor then call('HSET', META, 'repairing', cursor) end
-if request.mend and kept and not cursor then call('HDEL', META, 'repairing') end
-return conclude({ faults = faults, checked = #ids, cursor = cursor })
+if request.fix and cursor then call('HSET', META, 'repairing', cursor) end
+if request.fix and kept and not cursor then call('HDEL', META, 'repairing') end
+return write_and_reply({ faults = faults, checked = #ids, cursor = cursor })

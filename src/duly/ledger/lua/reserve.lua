@@ -5,13 +5,13 @@
 --          needs  {unit: {most, least}}; less than `most` is granted only if no more can come free
 --          caps   each with unit, limit, notice, text, and either run or period and owner
 --          holds  the names of the holds that apply; key, a digest of the provider's key
--- reply:   outcome = "go" with granted, "held" with reason and delay, "busy" or "over" with cap
---          (its place) and spent, "clock" with now, or "stale"
+-- reply:   SpendReply
+-- include: spend
 
-local PROBE_LOOK = 5000 -- how soon the others ask how a probe went
+local PROBE_POLL = 5000 -- how soon the others ask how a probe went
 
 local step, payer = load_entry(request.entry), request.payer
-if not holds(step, request.executor, request.attempt) or not live(step) then
+if not holds_claim(step, request.executor, request.attempt) or not is_live(step) then
   return cjson.encode({ outcome = 'stale' })
 end
 local known = get_table(step.run, 'charge:' .. request.token)
@@ -22,7 +22,7 @@ local probe, probed
 for _, name in ipairs(request.holds) do
   local hold = cjson.decode(call('HGET', HOLDS, name) or '{}')
   if hold.due and hold.due > now and hold.key == request.key then
-    local delay = math.min(hold.due - now, hold.probing and PROBE_LOOK or math.huge)
+    local delay = math.min(hold.due - now, hold.probing and PROBE_POLL or math.huge)
     return cjson.encode({ outcome = 'held', reason = hold.reason, delay = delay })
   elseif hold.alert then
     probe, probed = name, hold
@@ -32,43 +32,43 @@ for _, name in ipairs(request.holds) do
 end
 
 -- Close some of the reservations whose steps have died, and go on for as long as any turn up.
-local function forfeit()
+local function release_dead_reservations()
   local found
   repeat
     found = false
     local sample = call('HRANDFIELD', RESERVED, 5, 'WITHVALUES')
-    for place = 1, #sample, 2 do
-      local reservation = cjson.decode(sample[place + 1])
-      if not holds(load_entry(reservation.entry), reservation.executor, reservation.attempt) then
-        release(sample[place], reservation)
-        found, budget = true, budget - 10
+    for index = 1, #sample, 2 do
+      local reservation = cjson.decode(sample[index + 1])
+      if not holds_claim(load_entry(reservation.entry), reservation.executor, reservation.attempt) then
+        release(sample[index], reservation)
+        found, work_left = true, work_left - 10
       end
     end
-  until not found or budget <= 0
+  until not found or work_left <= 0
 end
 
 local function account_of(cap)
-  return cap.run and run_account(cap.run) or period_account(cap.period, cap.owner)
+  return cap.run and run_account(cap.run) or period_account(payer, cap.period, cap.owner)
 end
 
-local function judge()
+local function check_caps()
   local granted, busy = { model = request.model }, nil
   for unit, need in pairs(request.needs) do granted[unit] = need.most end
-  for place, cap in ipairs(request.caps) do
+  for index, cap in ipairs(request.caps) do
     local account, need = account_of(cap), request.needs[cap.unit]
-    local room, held = cap.limit - (account[cap.unit] or 0), account['held_' .. cap.unit] or 0
-    local spent = cap.limit - room - held
-    if room + held < need.least then return { outcome = 'over', cap = place, spent = spent } end
-    if room < need.most and held > 0 then busy = { outcome = 'busy', cap = place, spent = spent } end
-    granted[cap.unit] = math.min(granted[cap.unit], room)
+    local left, held = cap.limit - (account[cap.unit] or 0), account['held_' .. cap.unit] or 0
+    local spent = cap.limit - left - held
+    if left + held < need.least then return { outcome = 'over', cap = index, spent = spent } end
+    if left < need.most and held > 0 then busy = { outcome = 'busy', cap = index, spent = spent } end
+    granted[cap.unit] = math.min(granted[cap.unit], left)
   end
   return busy or { outcome = 'go', granted = granted }
 end
 
-local reply = judge()
+local reply = check_caps()
 if reply.outcome == 'busy' or request.attempt > 1 then
-  forfeit()
-  reply = judge()
+  release_dead_reservations()
+  reply = check_caps()
 end
 
 if reply.outcome == 'over' then
@@ -107,9 +107,9 @@ elseif reply.outcome == 'go' then
   }
   step.run.refused = nil
   count_run(payer)
-  book(payer, reply.granted, 1)
+  book(payer, reply.granted, 1, true)
   hold_back(reservation, 1)
   put(step.run, 'charge:' .. request.token, charge)
   call('HSET', RESERVED, request.token, cjson.encode(reservation))
 end
-return conclude_spend(reply)
+return write_spend_and_reply(reply)

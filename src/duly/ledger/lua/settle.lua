@@ -4,6 +4,8 @@
 --          uses      what it cost, which may be nothing; without it, the worst case stands
 --          answered  whether the provider served the call, which ends a pause that it was probing
 --          hold      name, reason, length, key, and for a pause, alert
+-- reply:   SpendReply
+-- include: spend
 
 local text = call('HGET', RESERVED, request.token)
 if not text then return cjson.encode({}) end
@@ -11,7 +13,7 @@ if not text then return cjson.encode({}) end
 local reservation = cjson.decode(text)
 release(request.token, reservation)
 if request.uses then
-  book(reservation.payer, reservation.use, -1)
+  book(reservation.payer, reservation.use, -1, true)
   for _, use in ipairs(request.uses) do book(reservation.payer, use, 1) end
   local run, field = load_run(request.run), 'charge:' .. request.token
   local charge = run and get_table(run, field)
@@ -26,9 +28,9 @@ local probed = probe and call('HGET', HOLDS, probe)
 if probed and request.answered then
   call('HDEL', HOLDS, probe)
   clear_notice('provider:' .. probe)
-  wake_held_calls()
+  wake_snoozed()
   journal({ event = 'recovered', name = probe, run = request.run, text = 'it answers again' })
-  tell({ kind = 'recovered', name = probe, text = 'it answers again' })
+  call_back('alert', { kind = 'recovered', name = probe, text = 'it answers again' })
 elseif probed then
   probed = cjson.decode(probed)
   probed.probing = nil
@@ -49,4 +51,4 @@ if hold then
     notify('provider:' .. hold.name, { kind = 'alert', name = hold.name, run = request.run, text = hold.alert })
   end
 end
-return conclude_spend({})
+return write_spend_and_reply({})

@@ -1,17 +1,17 @@
--- Record a run and make its first steps ready.
+-- Record a run, and make its first steps ready.
 --
--- request: run (see record_run)
--- reply:   outcome = "created", "exists" (nothing was changed) or "no graph" (store it and resend)
---          or "archived", with the claim that trim.lua kept of a run whose caller had `named` it
+-- request: run, a RunSpec
+-- reply:   SubmitReply
+-- memory:  refused when full
 
 if call('HEXISTS', 'duly:run:' .. request.run.id, 'run') == 1 then
   return cjson.encode({ outcome = 'exists' })
 end
-local claim = request.run.named and call('GET', 'duly:id:' .. request.run.id)
-if claim then
-  return cjson.encode({ outcome = 'archived', claim = claim })
+local digest = request.run.named and call('GET', 'duly:id:' .. request.run.id)
+if digest then
+  return cjson.encode({ outcome = 'archived', digest = digest })
 elseif not has_graph(request.run.graph) then
   return cjson.encode({ outcome = 'no graph' })
 end
-begin(record_run(request.run))
-return conclude({ outcome = 'created' })
+start_run(record_run(request.run))
+return write_and_reply({ outcome = 'created' })

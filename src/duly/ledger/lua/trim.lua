@@ -3,16 +3,17 @@
 -- request: runs, each with id, and
 --            seen    the SHA-1 of its record
 --            graphs  those that it uses, but for its own
---            claim   if a caller chose its id: what a second call with that id is compared to
+--            digest   if a caller chose its id: what a second call with that id is compared to
 --          keep  for how long after a run's end its id or slot stays taken, in milliseconds
--- reply:   deleted, a count
+-- reply:   TrimReply
+-- include: archiving
 
 local deleted, released = {}, {}
 
-local function remember(run, claim)
+local function remember(run, digest)
   local left = run.ended + request.keep - now
   -- Ten minutes at least: its children go after it, and a new run would take them for its own.
-  if claim then call('SET', 'duly:id:' .. run.id, claim, 'PX', math.max(left, 600000)) end
+  if digest then call('SET', 'duly:id:' .. run.id, digest, 'PX', math.max(left, 600000)) end
   if left <= 0 then return end
   local passed_over = run.state == 'skipped' and not run.started -- a backfill may yet run it
   if is_slot(run) and not passed_over then
@@ -28,11 +29,10 @@ end
 
 for _, given in ipairs(request.runs) do
   local text = call('HGET', 'duly:run:' .. given.id, 'run')
-  local run = text and redis.sha1hex(text) == given.seen and track(given.id, cjson.decode(text))
-  if run and may_leave(run) then
-    remember(run, given.claim)
-    -- output.lua takes a run that has left for one that succeeded.
-    if run.gave and run.state ~= 'succeeded' and call('GET', run.gave) == run.id then call('DEL', run.gave) end
+  local run = text and redis.sha1hex(text) == given.seen and cache_run(given.id, cjson.decode(text))
+  if run and may_archive(run) then
+    remember(run, given.digest)
+    call_back('run_archived', run)
     release(run.graph)
     for _, graph in ipairs(given.graphs or {}) do release(graph) end
     call('ZREM', 'duly:runs:' .. run.name, run.id)

@@ -1,30 +1,13 @@
-"""The geometry of bar charts and of time axes. Places are fractions of the width or the height."""
+"""The geometry of bar charts and of time axes. Positions are fractions of the width or the height."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from duly.operations.words import cost_text, length_text
+from duly.operations.formatting import cost_text, length_text
 
-_ROUND_SECONDS = (
-    1,
-    2,
-    5,
-    10,
-    15,
-    30,
-    60,
-    120,
-    300,
-    600,
-    900,
-    1800,
-    3600,
-    7200,
-    10_800,
-    21_600,
-    43_200,
-)
+_ROUND_SECONDS = [1, 2, 5, 10, 15, 30]
+_ROUND_SECONDS += [60 * n for n in (1, 2, 5, 10, 15, 30)] + [3600 * n for n in (1, 2, 3, 6, 12)]
 
 
 @dataclass
@@ -39,7 +22,7 @@ class Bar:
 class Chart:
     bars: Sequence[Bar]
     top: float
-    write: Callable[[float], str]
+    format: Callable[[float], str]
 
 
 def of_costs(bars: Sequence[Bar]) -> Chart:
@@ -51,7 +34,7 @@ def of_lengths(bars: Sequence[Bar]) -> Chart:
 
 
 def ticks(seconds: float) -> list[tuple[float, str]]:
-    """Return the marks of an axis that is so long."""
+    """Return the position and label of each tick on a time axis of this length."""
     step = _round_length(seconds / 4)
     places = (n * step for n in range(math.ceil(0.88 * seconds / step)))
     return [(at / seconds, length_text(at) if at else "0") for at in places]

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 from markupsafe import Markup
 
-from duly.operations.words import length_text
+from duly.operations.formatting import length_text
 
 Moment = datetime | float
 _DAYS = {-1: "Yesterday", 0: "Today", 1: "Tomorrow"}
@@ -48,11 +48,11 @@ class Clock:
             return ""
         return length_text((end.timestamp() if end else self.now) - start.timestamp())
 
-    def within(self, reason: str) -> str:
-        """Put the times that a reason gives in UTC into the viewer's zone."""
+    def localize(self, reason: str) -> str:
+        """Rewrite each "until ... UTC" in a run's reason into the viewer's zone."""
 
         def local(found: re.Match[str]) -> str:
-            with suppress(ValueError, OverflowError):  # a job's own text may only look like one
+            with suppress(ValueError, OverflowError):  # a step's own text may only look like a time
                 return self.text(datetime.fromisoformat(f"{found[1]}Z"), seconds=True)
             return found[0]
 

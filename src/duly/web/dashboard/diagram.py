@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from duly.operations.history.views import StepView
-from duly.operations.words import one_line, short_name
+from duly.operations.formatting import one_line, short_name
+from duly.operations.views import StepView
 
-HEIGHT, _ROW, _GAP, _LETTER, _MOST = 44, 54, 28, 7.7, 60
+_ROW, _GAP, _LETTER = 54, 28, 7.7  # in pixels
+_MOST = 60  # boxes
 
 
 @dataclass
@@ -65,7 +66,8 @@ class Diagram:
 
 
 def _tree(rows: list[StepView]) -> tuple[list[_Node], bool]:
-    chains: list[list[_Node]] = [[]]  # the one that is being filled at each depth
+    """Nest an outline's rows. Also return whether all of them fit."""
+    chains: list[list[_Node]] = [[]]  # the chain that is being filled, at each depth
     count = 0
     for row in rows:
         owner = chains[row.depth - 1][-1] if 0 < row.depth <= len(chains) else None

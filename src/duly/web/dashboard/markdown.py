@@ -1,4 +1,4 @@
-"""A job's or a model's Markdown, as HTML that can neither run nor fetch anything."""
+"""Untrusted Markdown, as HTML that can neither run nor fetch anything."""
 
 import re
 from functools import lru_cache
@@ -7,7 +7,7 @@ import nh3
 from markdown_it import MarkdownIt
 from markupsafe import Markup
 
-from duly.operations import words
+from duly.operations import formatting
 
 _LONGEST_MARKDOWN = 50_000  # characters; more takes too long to parse, and is shown as it is
 # No raw HTML, and no images: fetching one would tell its host what a prompt injection put in its URL.
@@ -25,8 +25,7 @@ _CLEANER = nh3.Cleaner(
 
 @lru_cache(maxsize=32)
 def markdown(text: str) -> Markup:
-    text = words.plain(text.replace("\r\n", "\n"))
-    text = re.sub(r" <!-- \w+ -->\n$", "", text)  # the mark at the end of a report
+    text = formatting.plain(text.replace("\r\n", "\n"))
     if len(text) > _LONGEST_MARKDOWN:
         return Markup("<pre>{}</pre>").format(text)
     tokens = _MARKDOWN.parse(text)

@@ -1,15 +1,15 @@
-"""The templates, and how text that came from a job or a model gets into them."""
+"""The Jinja environment, and its filters for text and values that came from a run."""
 
 import json
 import re
-from typing import Any
 from urllib.parse import quote
 
-from jinja2 import Environment, PackageLoader, select_autoescape
+from jinja2 import Environment, FileSystemLoader
 from markupsafe import Markup, escape
 from pydantic_core import to_json
 
-from duly.operations import words
+from duly import plugins
+from duly.operations import formatting
 
 
 def _markdown(text: str) -> Markup:
@@ -18,11 +18,11 @@ def _markdown(text: str) -> Markup:
     return markdown(text)
 
 
-def value_text(value: Any, indent: int | None = 2) -> str:
+def value_text(value: object, indent: int | None = 2) -> str:
     return value if isinstance(value, str) else to_json(value, indent=indent, fallback=str).decode()
 
 
-def tidy(value: Any) -> str:
+def compact_text(value: object) -> str:
     """Write a value on one line if it is short, or a list of numbers."""
     flat = isinstance(value, list) and not any(isinstance(x, list | dict | str) for x in value[:5])
     if not isinstance(value, str) and (
@@ -33,8 +33,8 @@ def tidy(value: Any) -> str:
 
 
 def message(text: str) -> Markup:
-    """Write one of duly's own sentences, in which commands stand in backquotes."""
-    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(words.plain(text))))
+    """Escape one of duly's own messages, and show what is in backquotes as code."""
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(formatting.plain(text))))
 
 
 def run_url(run: str) -> str:
@@ -48,8 +48,8 @@ def job_url(name: str) -> str:
 
 
 TEMPLATES = Environment(
-    loader=PackageLoader("duly.web.dashboard"),
-    autoescape=select_autoescape(),
+    loader=FileSystemLoader(plugins.folders("templates")),
+    autoescape=True,
     trim_blocks=True,
     lstrip_blocks=True,
     auto_reload=False,
@@ -58,15 +58,15 @@ TEMPLATES.filters |= {
     "markdown": _markdown,
     "value": value_text,
     "json": lambda value: to_json(value, fallback=str).decode(),
-    "tidy": tidy,
+    "compact": compact_text,
     "message": message,
     "run_url": run_url,
     "job_url": job_url,
-    "plain": words.plain,
-    "line": words.one_line,
-    "short": words.short_name,
-    "length_text": words.length_text,
-    "cost": words.cost_text,
+    "plain": formatting.plain,
+    "line": formatting.one_line,
+    "short": formatting.short_name,
+    "length_text": formatting.length_text,
+    "cost": formatting.cost_text,
     "n": "{:,}".format,
     "pc": "{:.2%}".format,
 }

@@ -1,120 +1,148 @@
 -- Moving through a graph: enter() gives a node its input, and finish() passes its output on.
 --
--- A retry is a new generation, which walks the graph again from the top. A step's `era` is the
--- generation that gave it its input, and `made` the one that gave it its output. Its record is
--- reused unless something upstream was made after its era.
+-- Retrying a run begins a new generation, which walks the graph again from the top. Each step records
+-- the generation that gave it its input, and the one that made its output. A step's record is reused
+-- unless its input comes from a later generation than the one that it had.
 
-local stop, review -- in runs.lua
+local stop_run, advance_ending -- in runs.lua
 local starters = {} -- in nodes.lua
-local jobs = {} -- in jobs.lua
-local enter, finish, end_item
-local EAGER = 32 -- a group this small starts at once; larger ones start as workers ask for work
+local retries = {} -- in retries.lua
+local enter, finish, end_item, give_up, skip
+local START_AT_ONCE = 32 -- a group this small starts at once; larger ones start as workers ask for work
 local NO_ARGUMENTS = '([[],{}]'
 
 local function enter_inside(owner, address, input)
-  enter(owner.run, address, input, owner.era, owner.cleanup)
+  enter(owner.run, address, input, owner.input_generation, owner.cleanup)
 end
 
+-- Start a node, or in a retry go on from what its old record says.
 local function start(step)
-  local was = step.was
-  step.deferred, step.was = nil, nil
+  local previous = step.previous_state
+  step.deferred, step.previous_state = nil, nil
   if step.frame then
     step.state = step.tail and 'succeeded' or 'running'
     enter_inside(step, step.frame .. '0', NO_ARGUMENTS)
-  elseif step.verdict then
-    step.state = was
-    end_item(step, step.verdict, step.made or 0)
-  elseif was == 'succeeded' and not (step.count or step.place or step.node == START or step.node.milestone) then
-    finish(step, step.output, step.made or 0)
+  elseif step.item_outcome then
+    step.state = previous
+    end_item(step, step.item_outcome, step.output_generation or 0)
+  elseif previous == 'succeeded' and not (step.count or step.chosen or step.node == START or step.node.milestone) then
+    finish(step, step.output, step.output_generation or 0)
   else
-    if was == 'failed' and step.attempt then file_attempt(step, was, step.error) end
-    step.error, step.reason = nil, nil
+    if previous == 'failed' and step.attempt then record_attempt(step, previous, step.error) end
+    step.error, step.reason, step.handlers = nil, nil, nil
+    if step.message and step.message.dropped then return skip(step, step.message.dropped) end
     starters[step.node.kind](step)
   end
 end
 
--- The record for a node that a retry reaches: the old one to go on from, or a clean one.
-local function recall(run, address, since)
-  local old, step = load_step(run, address), { era = run.generation }
-  if not old then return attach(run, address, step) end
-  free_gates(old)
+-- Return the record for a node that a retry has reached: the old one if it is still valid, or a blank one.
+local function reuse_or_reset(run, address, since)
+  local old, step = load_step(run, address), { input_generation = run.generation }
+  if not old then return cache_step(run, address, step) end
+  release_semaphores(old)
   local redo = run.redo and (run.redo[old.node.name] or run.redo[address])
-  if (old.era or 0) >= (since or 0) and not old.undone and not redo then
-    old.was = old.was or old.state
-    old.retries, old.tries, old.crashes, old.listed = nil, nil, nil, nil
+  if (old.input_generation or 0) >= (since or 0) and not old.undone and not redo then
+    old.previous_state = old.previous_state or old.state
+    old.retries, old.tries, old.crashes, old.enqueued = nil, nil, nil, nil
     return old
   end
   for _, field in ipairs({ 'attempt', 'started', 'ended', 'executor', 'lines' }) do
     step[field] = old[field]
   end
-  if old.attempt then file_attempt(old, old.state, old.error) end
-  return attach(run, address, step)
+  if old.attempt then record_attempt(old, old.state, old.error) end
+  return cache_step(run, address, step)
+end
+
+-- Keep the messages of steps that have yet to be entered.
+local function store_messages(run, messages)
+  run.has_messages = true
+  for address, message in pairs(messages) do
+    message.generation = run.generation
+    put(run, 'message:' .. address, message)
+  end
+end
+
+local function take_message(step, message)
+  step.message = message
+  if message.arguments then step.input, step.called = message.arguments, true end
 end
 
 function enter(run, address, input, since, cleanup)
-  budget = budget - 1
-  local step = run.generation and recall(run, address, since) or attach(run, address, {})
+  work_left = work_left - 1
+  local step = run.generation and reuse_or_reset(run, address, since) or cache_step(run, address, {})
   if not step.called then step.input = input end
+  -- A message that is older than the step's input was made from another value.
+  local message = run.has_messages and not step.message and get_table(run, 'message:' .. address)
+  if message and (message.generation or 0) >= (since or 0) then take_message(step, message) end
   step.generation, step.cleanup = run.generation, cleanup
   step.canvas = step.prefix ~= '' and step.graph or nil
-  if step.node.undo then run.careful = true end
+  if step.node.undo then run.awaits_steps = true end
   save(step)
-  if budget > 0 then return start(step) end
+  if work_left > 0 then return start(step) end
   step.deferred = true
-  ready(step)
+  make_ready(step)
 end
 
-local function page_item(fan, index)
-  local field = 'page:' .. fan.items .. ':' .. math.floor(index / fan.page)
-  local frames = fan.run.frames
-  frames[field] = frames[field] or get_table(fan.run, field)
-  return frames[field][index % fan.page + 1]
+local function page_item(fan_out, index)
+  local field = 'page:' .. fan_out.items .. ':' .. math.floor(index / fan_out.page)
+  local frames = fan_out.run.frames
+  frames[field] = frames[field] or get_table(fan_out.run, field)
+  return frames[field][index % fan_out.page + 1]
 end
 
-local function has_room(fan)
-  local limit = fan.node.limit
-  return fan.entered < fan.count and not (limit and fan.entered - fan.done >= limit)
+local function has_room(fan_out)
+  local limit = fan_out.node.limit
+  return fan_out.entered < fan_out.count and not (limit and fan_out.entered - fan_out.done >= limit)
 end
 
--- Start up to `most` more branches of a group or an each. The rest wait behind one lane entry,
--- which goes to the back every time: that is why a huge fan-out holds no other run up.
-local function widen(fan, most)
-  local node = fan.node
-  while most > 0 and budget > 0 and has_room(fan) and live(fan) do
-    local index = fan.entered
-    fan.entered, most = index + 1, most - 1
+-- Start up to `most` more branches of a group, or items of an each. The rest are represented by one entry
+-- in a ready queue, which goes to the back each time, so that a huge fan-out holds up no other run.
+local function start_branches(fan_out, most)
+  local node = fan_out.node
+  while most > 0 and work_left > 0 and has_room(fan_out) and is_live(fan_out) do
+    local index = fan_out.entered
+    fan_out.entered, most = index + 1, most - 1
     if node.kind == 'each' then
-      local address = fan.prefix .. node.first .. fan.indices .. '.' .. index
-      enter_inside(fan, address, page_item(fan, index))
+      local address = fan_out.prefix .. node.first .. fan_out.indices .. '.' .. index
+      enter_inside(fan_out, address, page_item(fan_out, index))
     else
-      enter_inside(fan, fan.prefix .. (node.first + index) .. fan.indices, fan.input)
+      enter_inside(fan_out, fan_out.prefix .. (node.first + index) .. fan_out.indices, fan_out.input)
     end
   end
-  if has_room(fan) then list(fan) end
-  save(fan)
+  if has_room(fan_out) then enqueue(fan_out) end
+  save(fan_out)
 end
 
--- The output of a fan is a reference to its parts, which whoever needs it puts together.
-local function join(fan)
-  local kind = fan.node.batch and '+' or '*'
-  local output = fan.node.through and fan.input or kind .. fan.count .. ':' .. fan.address
-  finish(fan, output, fan.generation and (fan.made or 0))
+-- The output of a fan-out is a reference to its parts. The reader puts them together; see values.py.
+local function output_of(fan_out)
+  local kind = fan_out.node.batch and '+' or '*'
+  return fan_out.node.through and fan_out.input or kind .. fan_out.count .. ':' .. fan_out.address
 end
 
-local function open_fan(fan, count)
-  fan.state, fan.count, fan.entered, fan.done = 'running', count, 0, 0
-  fan.started, fan.made, fan.failed, fan.skipped = fan.started or now, fan.era, nil, nil
-  if count == 0 then return join(fan) end
-  widen(fan, fan.node.kind == 'group' and EAGER or 0)
+local function join(fan_out)
+  if fan_out.stopped_by then
+    local cause = load_step(fan_out.run, fan_out.stopped_by)
+    fan_out.state, fan_out.ended = cause.state, now
+    return give_up(fan_out, cause)
+  end
+  finish(fan_out, output_of(fan_out), fan_out.generation and (fan_out.output_generation or 0))
 end
 
-local function choose(step, place)
-  step.state, step.place = 'running', place
-  enter_inside(step, step.prefix .. (step.node.first + place) .. step.indices, step.input)
+local function start_fan_out(fan_out, count)
+  fan_out.state, fan_out.count, fan_out.entered, fan_out.done = 'running', count, 0, 0
+  fan_out.started, fan_out.output_generation, fan_out.failed, fan_out.skipped = fan_out.started or now, fan_out.input_generation, nil, nil
+  fan_out.stopped_by, fan_out.arriving = nil, nil
+  if count == 0 then return join(fan_out) end
+  start_branches(fan_out, fan_out.node.kind == 'group' and START_AT_ONCE or 0)
 end
 
--- Go on with the canvas that a step returned. One that ends its own frame hands its caller on,
--- so a loop of any length never has to be unwound.
+local function choose(step, branch)
+  step.state, step.chosen = 'running', branch
+  enter_inside(step, step.prefix .. (step.node.first + branch) .. step.indices, step.input)
+end
+
+-- Go on with the canvas that a step has returned, in a new frame. If the step is the last of its own frame,
+-- the new frame returns straight to that frame's caller. This tail call lets a loop be of any length.
 local function expand(step, graph)
   local run, node = step.run, step.node
   local more = node.next or node.up or node.undo or node.handlers or node.cleanup
@@ -129,122 +157,167 @@ local function expand(step, graph)
   for address, other in pairs(run.generation and run.steps or {}) do
     if other.prefix == step.frame and other.canvas ~= graph then run.steps[address] = nil end
   end
-  step.era = step.generation
+  step.input_generation = step.generation
   start(step)
 end
 
--- The node whose branch or returned canvas holds this one, and which branch that is.
+-- Return the step whose branch or returned canvas holds this one, and which branch that is.
 local function owner_of(step)
   local node, run = step.node, step.run
   if not node.up then
     local back = not node.cleanup and frame_of(run, step.prefix).back
     return back and load_step(run, back)
   end
-  local indices, place = step.indices, node.place
-  if node.item then indices, place = string.match(indices, '^(.*)%.(%d+)$') end
-  return load_step(run, step.prefix .. node.up .. indices), place
+  local indices, branch = step.indices, node.branch
+  if node.item then indices, branch = string.match(indices, '^(.*)%.(%d+)$') end
+  return load_step(run, step.prefix .. node.up .. indices), branch
 end
 
-local function hand_up(owner, place, value, made)
-  if not owner.count then return finish(owner, value, made) end
-  put(owner.run, 'part:' .. owner.address .. ':' .. place, value)
+-- Whether a branch has announced its output ahead of its commit; see arrive.lua.
+local function has_arrived(owner, branch)
+  return get(owner.run, 'arrived:' .. owner.address .. ':' .. branch) == tostring(owner.generation or 0)
+end
+
+local function finish_branch(owner, branch, value, generation)
+  if not owner.count then return finish(owner, value, generation) end
+  put(owner.run, 'part:' .. owner.address .. ':' .. branch, value)
+  if owner.arriving and has_arrived(owner, branch) then add_to(owner, 'arriving', -1) end
   owner.done = owner.done + 1
-  if made and made > (owner.made or 0) then owner.made = made end
+  if generation and generation > (owner.output_generation or 0) then owner.output_generation = generation end
   save(owner)
   if owner.done == owner.count then
     join(owner)
   elseif has_room(owner) then
-    list(owner)
+    enqueue(owner)
   end
 end
 
-local function push_cleanup(run, address, input, undoes)
-  tally(run, 'cleanups', 1)
-  put(run, 'cleanup:' .. run.cleanups, { address = address, input = input, undoes = undoes })
+local function push_cleanup(run, cleanup)
+  add_to(run, 'cleanups', 1)
+  put(run, 'cleanup:' .. run.cleanups, cleanup)
 end
 
--- End what a step is part of: the current cleanup if it is one, and otherwise its run.
-local function halt(step, ending, reason)
+local function push_handlers(handlers, failed)
+  for index = #handlers, 1, -1 do
+    push_cleanup(failed.run, { address = handlers[index], input = failed.error, handles = failed.address })
+  end
+end
+
+-- End what a step is part of: the current undo step or error handler if it is one, or else its run.
+local function stop_scope(step, ending, reason)
   local run = step.run
-  if not step.cleanup then return stop(run, ending, reason) end
+  if not step.cleanup then return stop_run(run, ending, reason) end
   if ending == 'failed' or ending == 'cancelled' then run.unclean = step.address end
-  run.cleaning, run.unswept = nil, true
-  review(run)
+  run.cleaning, run.clearing_waits = nil, true
+  advance_ending(run)
 end
 
-function finish(step, output, made)
+function finish(step, output, generation)
   local run, node = step.run, step.node
   step.state, step.output, step.error = 'succeeded', output, nil
-  step.made = made or run.generation
-  step.ended = step.made ~= run.generation and step.ended or now
+  step.output_generation = generation or run.generation
+  step.ended = step.output_generation ~= run.generation and step.ended or now
   save(step)
   if node.undo then
-    push_cleanup(run, step.prefix .. node.undo .. step.indices, output, step.address)
+    push_cleanup(run, { address = step.prefix .. node.undo .. step.indices, input = output, undoes = step.address })
   end
-  if not live(step) then return end
+  if not is_live(step) then return end
   if node.through then output = step.input end
   if node.next then
-    return enter(run, step.prefix .. node.next .. step.indices, output, step.made, step.cleanup)
+    return enter(run, step.prefix .. node.next .. step.indices, output, step.output_generation, step.cleanup)
   end
-  local owner, place = owner_of(step)
-  if owner then return hand_up(owner, place, output, step.made) end
+  local owner, branch = owner_of(step)
+  if owner then return finish_branch(owner, branch, output, step.output_generation) end
   if not step.cleanup then run.output = output end
-  halt(step, 'succeeded')
+  stop_scope(step, 'succeeded')
+end
+
+-- End a branch or an item that has no output. Two of its steps can both fail, and only the first counts.
+local function end_branch(owner, branch, item_outcome, generation)
+  local mark = 'ended:' .. owner.address .. ':' .. branch
+  if get(owner.run, mark) == tostring(owner.generation or 0) then return end
+  put(owner.run, mark, tostring(owner.generation or 0))
+  local counter = item_outcome == '~' and 'skipped' or 'failed'
+  owner[counter] = (owner[counter] or 0) + 1
+  finish_branch(owner, branch, item_outcome, generation)
 end
 
 -- Let a skip ("~") or a failure ("!" and the error) end only the item that a step belongs to.
 -- Return false if no `each` around the step takes it.
-function end_item(step, verdict, made)
-  local skipped = verdict == '~'
-  local owner, place = owner_of(step)
-  while owner and not (owner.node.keeps_errors or (skipped and owner.node.kind == 'each')) do
-    owner, place = owner_of(owner)
+function end_item(step, item_outcome, generation)
+  local skipped = item_outcome == '~'
+  local owner, branch = owner_of(step)
+  while owner and not (owner.node.keeps_errors or (skipped and (owner.node.kind == 'each' or owner.node.through))) do
+    owner, branch = owner_of(owner)
   end
   if not owner then return false end
-  step.verdict, step.made = verdict, made
-  -- Two branches of one item can both fail; the first one speaks for it.
-  local mark = 'ended:' .. owner.address .. ':' .. place
-  if get(owner.run, mark) ~= tostring(owner.generation or 0) then
-    put(owner.run, mark, tostring(owner.generation or 0))
-    local counter = skipped and 'skipped' or 'failed'
-    owner[counter] = (owner[counter] or 0) + 1
-    hand_up(owner, place, verdict, made)
-  end
+  step.item_outcome, step.output_generation = item_outcome, generation
+  end_branch(owner, branch, item_outcome, generation)
   return true
+end
+
+-- Return the addresses of the error handlers of a step and of all that holds it, inside `group` if given.
+local function handlers_of(step, group, indices)
+  local handlers, seen, holder = {}, {}, step
+  while holder and holder ~= group do
+    for _, number in ipairs(holder.node.handlers or {}) do
+      local address = holder.prefix .. number .. indices
+      if not seen[address] then handlers[#handlers + 1], seen[address] = address, true end
+    end
+    holder = owner_of(holder)
+  end
+  return handlers
+end
+
+-- Nothing can follow `step`, because `cause` has failed, been skipped or expired: it is that step, or one
+-- inside it. This ends the run, but in a group that waits for all its members it first ends only a branch.
+function give_up(step, cause)
+  local run, failed = step.run, cause.state == 'failed' and not step.cleanup
+  local owner, branch = owner_of(step)
+  while owner and not owner.node.waits_for_all do owner, branch = owner_of(owner) end
+  if not owner then
+    if failed then
+      push_handlers(handlers_of(step, nil, ''), cause)
+      run.error, run.failed = cause.error, cause.address
+    end
+    return stop_scope(step, cause.state, cause.reason)
+  end
+  -- Members can share a handler. An index gives each call of it a record of its own.
+  local handlers = failed and handlers_of(step, owner, '.' .. (run.failures or 0)) or {}
+  if #handlers > 0 then
+    step.handlers = handlers
+    add_to(run, 'failures', 1)
+    put(run, 'failure:' .. run.failures, step.address)
+  end
+  if not owner.stopped_by or (cause.state == 'failed' and load_step(run, owner.stopped_by).state ~= 'failed') then
+    owner.stopped_by = cause.address
+    save(owner)
+  end
+  end_branch(owner, branch, cause.state == 'failed' and '!' .. cause.error or '~', run.generation)
 end
 
 local function fail(step, error, final)
   local run = step.run
   step.state, step.error, step.ended = 'failed', error, now
   save(step)
-  if live(step) and not final and jobs.tries_again(step) then return end
-  if not live(step) or end_item(step, '!' .. error, run.generation) then return watch.failure(step) end
-  local rewinds = not step.cleanup and run.rewind and not final and jobs.will_rewind(run)
-  watch.failure(step)
-  if step.cleanup then return halt(step, 'failed') end
-  -- Error handlers are for a failure that ends the run.
-  local handlers, seen, holder = {}, {}, not rewinds and step
-  while holder do
-    for _, number in ipairs(holder.node.handlers or {}) do
-      local address = holder.prefix .. number
-      if not seen[address] then handlers[#handlers + 1], seen[address] = address, true end
-    end
-    holder = owner_of(holder)
-  end
-  for index = #handlers, 1, -1 do push_cleanup(run, handlers[index], error) end
+  if is_live(step) and not final and retries.retry_step(step) then return end
+  if not is_live(step) or end_item(step, '!' .. error, run.generation) then return call_back('step_failed', step) end
+  local rewinds = not step.cleanup and run.rewind and not final and retries.will_rewind(run)
+  call_back('step_failed', step)
+  if not rewinds then return give_up(step, step) end
   run.error, run.failed = error, step.address
-  stop(run, 'failed')
+  stop_run(run, 'failed')
 end
 
-local function skip(step, reason)
+function skip(step, reason)
   step.state, step.reason, step.ended = 'skipped', reason, now
   save(step)
-  if not live(step) or end_item(step, '~', step.generation) then return end
-  halt(step, 'skipped', reason)
+  if not is_live(step) or end_item(step, '~', step.generation) then return end
+  give_up(step, step)
 end
 
 local function abandon(step, reason)
   step.state, step.reason, step.ended = 'cancelled', reason, now
-  free_gates(step)
+  release_semaphores(step)
   save(step)
 end

@@ -1,23 +1,24 @@
 -- How each kind of node starts, once it has its input.
 
--- What only a worker can do: run code, or look inside a value.
+-- These need a worker, to run code or to look inside a value.
 local function start_work(step)
-  local due = step.node.at or step.node.delay and now + step.node.delay
-  if due and due > now then park(step, 'timer', 'waiting for its start time', due) else ready(step) end
+  local timing = step.message or step.node
+  local due = timing.at or timing.delay and now + timing.delay
+  if due and due > now then park(step, 'timer', 'waiting for its start time', due) else make_ready(step) end
 end
 
 starters.step, starters.child, starters.wait = start_work, start_work, start_work
 
 function starters.group(step)
-  open_fan(step, step.node.count)
+  start_fan_out(step, step.node.count)
 end
 
 function starters.each(step)
-  if step.count then open_fan(step, step.count) else start_work(step) end
+  if step.count then start_fan_out(step, step.count) else start_work(step) end
 end
 
 function starters.branch(step)
-  if step.place then choose(step, step.place) else start_work(step) end
+  if step.chosen then choose(step, step.chosen) else start_work(step) end
 end
 
 function starters.sleep(step)
@@ -31,23 +32,39 @@ function starters.approval(step)
   step.asks = 'approval'
 end
 
--- A run with a start time or gates of its own waits for them as a step named "start".
+-- Apply a job's overlap rule if its last run has not ended. Return true if that skips this run.
+local function overlaps(run, semaphore)
+  if (semaphore.overlap ~= 'skip' and semaphore.overlap ~= 'replace') or is_free(semaphore, run) then return false end
+  if semaphore.overlap == 'skip' then
+    local holder = call('ZRANGE', 'duly:semaphore:' .. semaphore.name, 0, 0)[1] or ''
+    stop_run(run, 'skipped', 'overlap: run ' .. string.sub(holder, #'start ' + 1) .. ' had not ended')
+    return true
+  end
+  for _, key in ipairs({ 'duly:waitlist:', 'duly:semaphore:' }) do
+    for _, entry in ipairs(call('ZRANGE', key .. semaphore.name, 0, 99)) do
+      stop_run(load_entry(entry).run, 'cancelled', 'overlap: replaced by run ' .. run.id)
+    end
+  end
+  return false
+end
+
+-- A run with a start time or semaphores of its own waits for them as a step named "start".
 function starters.start(step)
   local run = step.run
   if run.due and run.due > now then
     return park(step, 'timer', 'waiting for its start time', run.due)
   end
-  step.gates = run.gates
-  if step.gates and jobs.overlaps(run, next_gate(step)) then return end
-  if not step.gates or admit(step) then admitted(step) end
+  step.semaphores = run.semaphores
+  if step.semaphores and overlaps(run, next_semaphore(step)) then return end
+  if not step.semaphores or acquire(step) then on_acquired(step) end
 end
 
-function admitted(step)
+function on_acquired(step)
   if step.node ~= START then
     mark_granted(step, true)
-    return ready(step)
+    return make_ready(step)
   end
-  if step.gates then start_rates(step) end
+  if step.semaphores then start_rates(step) end
   step.run.token = step.token or step.run.token
-  finish(step, step.input, step.generation and (step.run.era or 0))
+  finish(step, step.input, step.generation and (step.run.input_generation or 0))
 end

@@ -1,10 +1,11 @@
--- Runs and steps as tables. Each is read once, and written once by write(run) as the script ends.
+-- Runs and steps as Lua tables. A script reads each at most once, and write() stores the changed ones
+-- together as the script ends.
 --
--- What a table's metatable supplies (run.id, step.run, step.node, ...) is not stored.
+-- A table's metatable supplies some fields that are not stored, such as run.id and step.node.
 
 local runs, changed, closed
 
-local function track(id, run)
+local function cache_run(id, run)
   local known = { id = id, key = 'duly:run:' .. id, steps = {}, frames = {}, writes = {} }
   runs[id] = setmetatable(run, { __index = known })
   return run
@@ -13,10 +14,10 @@ end
 local function load_run(id)
   if runs[id] then return runs[id] end
   local text = call('HGET', 'duly:run:' .. id, 'run')
-  return text and track(id, cjson.decode(text))
+  return text and cache_run(id, cjson.decode(text))
 end
 
--- Set a field of the run's hash to a string or a table.
+-- Set a field of the run's hash to a string, or to a table that is encoded when it is written.
 local function put(run, field, value)
   if not run.writes.run then
     run.writes.run = run
@@ -38,12 +39,12 @@ local function save(step)
   put(step.run, step.field, step)
 end
 
-local function tally(run, counter, change)
+local function add_to(run, counter, change)
   local count = (run[counter] or 0) + change
   run[counter] = count > 0 and count or nil
 end
 
--- A canvas that a step returns runs in a frame, whose id prefixes the addresses inside it.
+-- A canvas that a step returns runs in a frame of its own, whose id prefixes the addresses inside it.
 local function frame_of(run, prefix)
   if prefix == '' then return run end
   run.frames[prefix] = run.frames[prefix] or get_table(run, 'frame:' .. prefix)
@@ -64,7 +65,7 @@ local function node_of(graph, number)
 end
 
 -- An address is [frame/]node[.index]..., with one index for every `each` around the node.
-local function attach(run, address, step)
+local function cache_step(run, address, step)
   local known = { run = run, address = address, field = 'step:' .. address }
   known.entry = address .. ' ' .. run.id
   if address == 'start' then
@@ -87,18 +88,18 @@ local function load_step(run, address)
   if step and step.canvas and step.canvas ~= frame_of(run, string.match(address, '^%x+/')).graph then
     return
   end
-  return step and attach(run, address, step)
+  return step and cache_step(run, address, step)
 end
 
--- An entry names a step in lanes, lines, timers and the inbox: "ADDRESS RUN".
+-- An entry is how ready queues, wait lists, timers and the inbox name a step: "ADDRESS RUN".
 local function load_entry(entry)
   local address, id = string.match(entry, '^(%S+) (.*)$')
   local run = load_run(id)
   return run and load_step(run, address)
 end
 
--- Keep an attempt that another will follow. The step's record describes only the latest.
-local function file_attempt(step, state, error)
+-- Keep an attempt that another will follow, since the step's own record describes only the latest.
+local function record_attempt(step, state, error)
   local field = 'attempt:' .. step.address .. ':' .. step.attempt
   put(step.run, field, get(step.run, field) or {
     state = state, started = step.started, ended = step.ended or now, executor = step.executor,
@@ -106,8 +107,9 @@ local function file_attempt(step, state, error)
   })
 end
 
--- Whether a step may still move. Once its run is ending, only the current cleanup does.
-local function live(step)
+-- Whether a step may still go on. It may not once a retry has begun a new generation. While its run is
+-- ending, only the current undo step or error handler may.
+local function is_live(step)
   local run = step.run
   return step.generation == run.generation
     and (not run.ending or (step.cleanup ~= nil and step.cleanup == run.cleaning))
@@ -115,7 +117,7 @@ end
 
 local function write(run)
   if not run.ended then
-    local idle = run.parked and not run.running and not run.listed
+    local idle = run.parked and not run.running and not run.enqueued
     run.state = idle and 'waiting' or run.started and 'running' or 'queued'
   end
   local fields, record = {}, nil
@@ -125,7 +127,8 @@ local function write(run)
     if field == 'run' then record = fields[#fields] end
   end
   call_with('HSET', run.key, fields)
-  -- Only now, so that nobody hears of an end that was not stored. Databases share their channels.
+  -- Announce the end only after it is stored. All of a server's databases share its channels, so the
+  -- channel's name includes the database.
   if closed[run] and run.ended then
     call('ZREM', OPEN, run.id)
     call('PUBLISH', (request.db and 'duly:done/' .. request.db .. ':' or 'duly:done:') .. run.id, record)

@@ -1,7 +1,8 @@
 -- Accounts, and the charges that are booked to them. Money is in billionths of a dollar.
 --
 -- A reservation is booked as spent from the start, and corrected when it is settled, so one that a
--- crash leaves open needs nobody to count it. `held_*` is the part that may yet come back.
+-- crash leaves open needs nobody to count it. `held_*` is the part that may yet come back, and
+-- `unconfirmed` the dollars that are only the worst case of a call that has had no answer.
 
 -- luacheck: push ignore 211
 -- Each script that includes this file uses only a part of it.
@@ -30,24 +31,31 @@ local function run_account(id)
   return run.spend
 end
 
-local function period_account(period, owner)
-  return row('duly:spend:' .. period, owner)
+-- A job may be renamed while a call is in flight. Its run has the name that its accounts have.
+local function owner_now(payer, owner)
+  local run = owner == payer.name and load_run(payer.runs[#payer.runs])
+  return run and run.name or owner
+end
+
+local function period_account(payer, period, owner)
+  return row('duly:spend:' .. period, owner_now(payer, owner))
 end
 
 local function accounts_of(payer)
   local accounts = {}
   for _, id in ipairs(payer.runs) do accounts[#accounts + 1] = run_account(id) end
   for _, period in pairs(payer.periods) do
-    for _, owner in ipairs(payer.owners) do accounts[#accounts + 1] = period_account(period, owner) end
+    for _, owner in ipairs(payer.owners) do accounts[#accounts + 1] = period_account(payer, period, owner) end
   end
   return accounts
 end
 
-local function book(payer, use, sign)
-  local line = row('duly:costs:' .. payer.periods.day, payer.name .. ' ' .. use.model)
+local function book(payer, use, sign, unconfirmed)
+  local line = row('duly:costs:' .. payer.periods.day, owner_now(payer, payer.name) .. ' ' .. use.model)
   add(line, 'calls', sign)
   for _, account in ipairs({ line, unpack(accounts_of(payer)) }) do
     for _, unit in ipairs(UNITS) do add(account, unit, sign * (use[unit] or 0)) end
+    if unconfirmed then add(account, 'unconfirmed', sign * (use.usd or 0)) end
     add(account, 'tokens', sign * ((use.input or 0) + (use.output or 0)))
   end
 end
@@ -62,7 +70,7 @@ end
 local function count_run(payer)
   local run = load_run(payer.runs[#payer.runs])
   if not run or run.counted then return end
-  local line = row('duly:costs:' .. payer.periods.day, payer.name)
+  local line = row('duly:costs:' .. payer.periods.day, run.name)
   run.counted = true
   add(line, (run.sample or run.shadow) and 'samples' or 'runs', 1)
   if not (run.slot or run.sample or run.shadow) then add(line, 'unscheduled', 1) end
@@ -80,13 +88,13 @@ local function is_another_day(payer)
   return now < payer.from or now >= payer.to
 end
 
-local function conclude_spend(reply)
+local function write_spend_and_reply(reply)
   reply.accounts = {} -- for the worker's own copy; see spend_copy.py
   for key, fields in pairs(rows) do
     if string.find(key, '^duly:spend:') then reply.accounts[key] = fields end
     for field, value in pairs(fields) do call('HSET', key, field, cjson.encode(value)) end
     call('PEXPIRE', key, SPEND_KEPT)
   end
-  return conclude(reply)
+  return write_and_reply(reply)
 end
 -- luacheck: pop

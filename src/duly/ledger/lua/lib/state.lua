@@ -8,7 +8,7 @@ local function saved_state(run, name)
 end
 
 local function state_conflict(name)
-  return fault('duly.errors', 'StateConflict', "The state '" .. name .. "' was changed by another run or "
+  return make_error('duly.errors', 'StateConflict', "The state '" .. name .. "' was changed by another run or "
     .. 'step after this one had read it. `duly retry` starts again from its new value. To have them take '
     .. 'turns, give the flow concurrency=1, and an each() limit=1.')
 end

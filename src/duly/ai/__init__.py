@@ -1,0 +1,1 @@
+"""Prompt jobs and `ask`: model calls, tools, and outside agents."""

@@ -1,0 +1,1 @@
+"""Outside agents, which a job chooses with `runner`: Claude Code and OpenClaw."""

@@ -1,0 +1,148 @@
+"""The keys of a prompt job, and what `policies/` says of tiers, providers, prices and tool servers."""
+
+from fnmatch import fnmatch
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from duly.budgets.settings import Amount
+from duly.config.base import ConfigModel
+from duly.config.durations import TimeLimit
+from duly.config.files import Url
+from duly.config.settings import Settings
+from duly.jobs.policy import JobPolicy
+
+PROMPT_ARGUMENT = "duly_prompt"  # the keyword argument by which a step gets them
+TOOLS = ("read", "write", "edit", "exec", "fetch")
+READING_TOOLS = ("read", "fetch")
+Api = Literal["openai", "anthropic", "google", "openrouter"]
+
+# The providers that need no table, and the variables that may hold their keys.
+KEY_NAMES: dict[str, tuple[str, ...]] = {
+    "openai": ("OPENAI_API_KEY",),
+    "anthropic": ("ANTHROPIC_API_KEY",),
+    "google": ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+    "openrouter": ("OPENROUTER_API_KEY",),
+}
+
+DEFAULT_TIER = "data"
+_TIERS: dict[str, dict[str, object]] = {
+    "data": {
+        "model": "google/gemini-3-flash-preview",
+        "fallbacks": ["openrouter/google/gemini-3-flash-preview"],
+        "timeout": "5m",
+    },
+    "bulk": {"model": "openrouter/deepseek/deepseek-chat-v3", "timeout": "15m"},
+    "judgment": {
+        "model": "anthropic/claude-sonnet-5-5",
+        "fallbacks": ["openrouter/anthropic/claude-sonnet-5.5"],
+        "timeout": "10m",
+    },
+}
+
+
+class Tier(ConfigModel):
+    model: str
+    fallbacks: list[str] = []
+    timeout: TimeLimit | None = None
+    max_tokens: PositiveInt | None = None
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys([self.model, *self.fallbacks]))
+
+
+class Provider(ConfigModel):
+    base_url: Url | None = None
+    api_key: str | None = Field(default=None, repr=False)
+    api: Api | None = None  # its wire format: by default that of its name, or else OpenAI's
+    probe_every: TimeLimit = 300  # how often a paused provider is tried again
+
+
+class Price(ConfigModel):
+    """US dollars for a million tokens."""
+
+    input: Amount = Field(allow_inf_nan=False)
+    output: Amount = Field(allow_inf_nan=False)
+
+
+class McpServer(ConfigModel):
+    command: Annotated[list[str], Field(min_length=1)] | None = None
+    env: dict[str, str] = Field(default={}, repr=False)
+    url: Url | None = None
+    headers: dict[str, str] = Field(default={}, repr=False)
+
+    @model_validator(mode="after")
+    def _command_or_url(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("give it exactly one of `command` and `url`")
+        return self
+
+
+class AiSettings(Settings):
+    expanded_on_use = ("providers", "mcp")
+
+    tiers: dict[str, Tier] = Field(default={}, validate_default=True)
+    deny_models: list[str] = ["*opus*", "*fable*", "*mythos*", "*gpt-*-pro*", "*/o?-pro*"]
+    providers: dict[str, Provider] = {}
+    prices: dict[str, Price] = {}
+    mcp: dict[str, McpServer] = {}
+    fetch_private: list[str] = []  # HOST or HOST:PORT, which `fetch` may reach though not public
+
+    @field_validator("tiers", mode="before")
+    @classmethod
+    def _merge_with_defaults(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        tiers = _TIERS | given
+        for name in _TIERS:
+            if isinstance(own := given.get(name), dict):
+                # A user who picks a model has not agreed to send data to the default fallbacks.
+                tiers[name] = _TIERS[name] | ({"fallbacks": []} if "model" in own else {}) | own
+        return tiers
+
+    def denied_by(self, model: str) -> str | None:
+        """Return the pattern that keeps a model from unattended jobs, if one does."""
+        return next((x for x in self.deny_models if fnmatch(model.lower(), x.lower())), None)
+
+
+class PromptOptions(ConfigModel):
+    prompt: str | None = None
+    prompt_file: str | None = None
+    model: str | None = None
+    fallbacks: list[str] | None = None  # None: the tier's
+    tools: list[str] | Literal["all"] = []
+    returns: str | None = None  # "module:Type"
+    runner: Literal["duly", "claude", "openclaw"] = "duly"
+    agent: str | None = None  # which of OpenClaw's agents
+    thinking: str | None = None
+    max_tokens: PositiveInt | None = None  # of one reply
+    max_turns: PositiveInt | None = None
+
+    @property
+    def tool_names(self) -> list[str]:
+        return list(TOOLS if self.tools == "all" else dict.fromkeys(self.tools))
+
+
+class PromptJob(JobPolicy, PromptOptions):
+    work_keys = ("prompt", "prompt_file")
+    synonyms = {"task": "prompt"}
+
+    @property
+    def has_prompt(self) -> bool:
+        return bool(self.prompt or self.prompt_file)
+
+    @property
+    def calls_models(self) -> bool:
+        """Whether duly's own agent runs it, which needs the `ai` extra."""
+        return self.has_prompt and self.runner == "duly"
+
+    @model_validator(mode="after")
+    def _only_with_a_prompt(self) -> Self:
+        given = sorted(self.model_fields_set & set(PromptOptions.model_fields))
+        if given and not self.has_prompt:
+            raise ValueError(f"`{given[0]}` is for a job with a prompt")
+        return self
+
+
+SETTINGS, JOB_OPTIONS = [AiSettings], [PromptJob]

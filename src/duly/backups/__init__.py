@@ -1,0 +1,1 @@
+"""`duly backup` and `duly restore`."""

@@ -1,0 +1,50 @@
+"""Commands that copy the ledger and the archive, and bring them back."""
+
+from pathlib import Path
+
+import click
+
+from duly.cli import HelpSection, output
+from duly.cli.options import deployment, json_option
+
+
+@click.command()
+@click.argument("file", required=False, type=click.Path())
+@json_option
+def backup(file: str | None, as_json: bool) -> None:
+    """Copy the ledger, archive and reports to one file.
+
+    FILE may be a folder, which is made if need be. By default it is .duly/backups.
+    """
+    from duly.backups.backup import backup
+
+    here = deployment()
+    made = backup(here, file or here.workspace.private("backups"))
+    output.print_json(made) if as_json else click.echo(made.file)
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--replace", is_flag=True, help="Discard the runs that the ledger has now.")
+@json_option
+def restore(file: Path, replace: bool, as_json: bool) -> None:
+    """Go back to a backup, holding schedules and effects."""
+    from duly.backups.restore import restore
+
+    done = restore(deployment(), file, replace=replace)
+    if as_json:
+        return output.print_json(done)
+    click.echo(f"Restored the ledger as of {output.time_text(done.taken_at)}. Runs: {done.runs:,}.")
+    click.echo("Whatever was done since then is not known, and may be done again:")
+    for name, count in done.unfinished.items():
+        click.echo(f"  {name}: the remaining steps of its unfinished runs ({count:,})")
+    for name, slot in done.due.items():
+        click.echo(f"  {name}: its slots from {output.time_text(slot)}, as its catch_up says")
+    click.echo("  any id, event or effect that was first used since, if it comes again")
+    return click.echo(
+        "Those runs, all schedules and all effects are held. `duly cancel` the runs and "
+        f"`duly pause` the jobs that must not repeat, then: duly approve {done.item}"
+    )
+
+
+COMMANDS = [HelpSection("Upkeep", [backup, restore], 72)]

@@ -1,0 +1,169 @@
+"""`duly restore`: go back to a backup, and hold whatever might then happen twice."""
+
+import hashlib
+import os
+import shutil
+import tarfile
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AwareDatetime, BaseModel, Field
+
+from duly import atomic
+from duly.archive import writing
+from duly.backups import snapshots
+from duly.backups.backup import ARCHIVE, LEDGER, MANIFEST, REPORTS
+from duly.errors import DulyError, UsageError
+from duly.ledger import Connection, Ledger, keys, migration, spend_copy
+from duly.ledger.work import lease
+from duly.operations import inbox
+from duly.operations.deployment import Deployment
+from duly.server import scratch
+
+_MOST_LISTED = 10
+
+
+class _Manifest(BaseModel):
+    format: int
+    taken_at: AwareDatetime
+    database: int
+    archive: dict[Annotated[str, Field(pattern=r"^\w[\w-]*\.jsonl\.gz$")], int]
+
+
+@dataclass
+class Restored:
+    taken_at: datetime
+    runs: int
+    unfinished: dict[str, int]  # by name: runs whose later steps may have run already
+    due: dict[str, datetime]  # by job: its first slot that may have run already
+    item: str  # in the inbox; approving it ends the hold
+
+
+def restore(deployment: Deployment, file: Path, *, replace: bool = False) -> Restored:
+    """Nothing is changed until the whole backup has been read."""
+    ledger, private = deployment.ledger, deployment.workspace.private()
+    ledger.connection.restoring = True
+    ledger.connection.check_for_work()
+    _check_target(ledger, replace)
+    with tempfile.TemporaryDirectory(dir=private) as folder:
+        manifest = _unpack(file, Path(folder))
+        with scratch.serving(Path(folder, LEDGER), manifest.database) as url:
+            source = Ledger(Connection(url, timeout=120))
+            migration.migrate_snapshot(source.connection)
+            snapshots.check_compatible(source.connection, ledger.connection)
+            now = ledger.history.now()
+            age = now - manifest.taken_at.timestamp()
+            snapshots.prepare(source.connection, ledger.connection, age)
+            spend_copy.carry(source.connection, ledger.connection, private / "spend")
+            restored = _hold(source, manifest.taken_at, now)
+            if ledger.archive.folder and manifest.archive:
+                _merge_archive(Path(folder, ARCHIVE), ledger.archive.folder)
+            _add_missing(Path(folder, REPORTS), deployment.workspace.root / REPORTS)
+            snapshots.replace(source.connection, ledger.connection)
+    return restored
+
+
+def _check_target(ledger: Ledger, replace: bool) -> None:
+    if snapshots.is_half_restored(ledger.connection):
+        return
+    if ledger.history.executors(silent_for=lease()) or ledger.history.beat_is_running():
+        raise DulyError("Workers or a scheduler are using this ledger. Stop them, and try again.")
+    if not replace and (count := ledger.history.counts()["runs"]):
+        raise UsageError(
+            f"This ledger has runs ({count:,}), which a restore would discard. Back it up, and then "
+            "pass --replace."
+        )
+
+
+def _unpack(file: Path, into: Path) -> _Manifest:
+    with _reading(file), tarfile.open(file) as tar:
+
+        def extract(name: str) -> Path:
+            if not (source := tar.extractfile(name)):
+                raise KeyError(name)
+            (into / name).parent.mkdir(parents=True, exist_ok=True)
+            with (into / name).open("wb") as copy:
+                shutil.copyfileobj(source, copy)
+            return into / name
+
+        manifest = _Manifest.model_validate_json(extract(MANIFEST).read_bytes())
+        if manifest.format > keys.FORMAT:
+            raise UsageError(
+                f"{file} holds a ledger of format {manifest.format}, and this duly reads up to "
+                f"{keys.FORMAT}. Upgrade duly."
+            )
+        reports = (x for x in tar.getnames() if x.startswith(REPORTS) and ".." not in x.split("/"))
+        for name in (LEDGER, *(ARCHIVE + name for name in manifest.archive), *reports):
+            extract(name)
+    return manifest
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DulyError(f"{file} cannot be unpacked: {error.strerror or error}.") from None
+    except (tarfile.TarError, KeyError, ValueError, EOFError):
+        raise UsageError(f"{file} is not a whole backup, as `duly backup` writes one.") from None
+
+
+def _hold(source: Ledger, taken: datetime, now: float) -> Restored:
+    """Post the inbox item that holds unfinished runs, schedules and effects until approved."""
+    unfinished = Counter(run["name"] for run in source.history.opened(0, float("inf")))
+    cursors = source.jobs.cursors(sorted(source.jobs.published()))
+    due = {job: datetime.fromtimestamp(at, UTC) for job, at in cursors.items() if 0 < at <= now}
+    slots = {job: f"from {at:%Y-%m-%d %H:%M}" for job, at in due.items()}
+    text = (
+        f"The ledger was restored to {taken:%Y-%m-%d %H:%M:%S} UTC, and knows of no run that was "
+        "made or went on since. Unfinished runs may repeat steps and effects: "
+        f"{_abridged(unfinished)}. Jobs may repeat slots: {_abridged(slots)}. "
+        "Cancel the runs and pause the jobs that must not; until this is approved, those runs, "
+        "all schedules and all effects wait."
+    )
+    source.notices.post(keys.HOLD, "restore", text, kind="restore")
+    item = inbox.find(source, keys.HOLD).id
+    return Restored(taken, source.history.counts()["runs"], dict(unfinished), due, item)
+
+
+def _abridged(details: Mapping[str, object]) -> str:
+    named = [f"{name} ({detail})" for name, detail in list(details.items())[:_MOST_LISTED]]
+    more = [f"and {len(details) - _MOST_LISTED:,} more"] if len(details) > _MOST_LISTED else []
+    return ", ".join(named + more) or "none"
+
+
+def _merge_archive(unpacked: Path, folder: Path) -> None:
+    """Add the backup's files to the archive. One whose name is taken gets another name."""
+    with writing(folder):
+        for path in sorted(unpacked.iterdir()):
+            size, digest = path.stat().st_size, _digest(path)
+            other = folder / path.name.replace(".", f"_{digest[:8]}.", 1)
+            own = folder / path.name
+            if other.exists() or (own.exists() and _digest(own, size) == digest):
+                continue
+            with path.open("rb") as source, atomic.writing(other if own.exists() else own) as copy:
+                shutil.copyfileobj(source, copy)
+    with writing(folder):  # opening the archive indexes the new files
+        pass
+
+
+def _add_missing(unpacked: Path, folder: Path) -> None:
+    for path in sorted(unpacked.rglob("*")):
+        if path.is_file() and not os.path.lexists(own := folder / path.relative_to(unpacked)):
+            own.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, own)
+
+
+def _digest(path: Path, most: int = 2**62) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(min(most, 2**20)):
+            digest.update(block)
+            most -= len(block)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Capsules: a fresh folder or git worktree for each run, with an optional sandbox."""

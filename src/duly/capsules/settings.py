@@ -1,0 +1,63 @@
+"""A job's `capsule` option."""
+
+import re
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator, StrictBool, model_validator
+
+from duly.config.base import ConfigModel
+from duly.jobs.policy import JobPolicy
+from duly.jobs.stage_options import Text
+
+
+def _git_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w./+@-]*", text) or ".." in text:
+        raise ValueError('write a plain name, such as "main" or "origin"')
+    return text
+
+
+def _table_or_bool(value: object) -> object:
+    """Read `true` as a table of defaults, and `false` as no table."""
+    if not isinstance(value, bool | dict | ConfigModel | None):
+        raise ValueError("write true, or a table of options")
+    return {} if value is True else None if value is False else value
+
+
+GitName = Annotated[str, AfterValidator(_git_name)]
+
+
+class Sandbox(ConfigModel):
+    network: StrictBool = False
+    read: list[Text] = []
+    write: list[Text] = []
+
+
+class CapsulePolicy(ConfigModel):
+    repo: Text | None = None  # with none, it is an empty folder
+    base: GitName | None = None
+    remote: GitName | None = None
+    sandbox: Annotated[Sandbox | None, BeforeValidator(_table_or_bool)] = None
+
+    @model_validator(mode="after")
+    def _needs_a_repo(self) -> Self:
+        if (self.base or self.remote) and not self.repo:
+            raise ValueError("`base` and `remote` need a `repo`")
+        if self.repo and re.match(r"\w+://|[\w.-]+@[\w.-]+:", self.repo):
+            raise ValueError("`repo` is the path of a clone on the worker's host. Clone it first")
+        return self
+
+
+class CapsuleOptions(JobPolicy):
+    capsule: Annotated[CapsulePolicy | None, BeforeValidator(_table_or_bool)] = None
+
+    @model_validator(mode="after")
+    def _fits_a_capsule(self) -> Self:
+        if self.capsule and (self.cwd or self.user):
+            option = "cwd" if self.cwd else "user"
+            raise ValueError(f"a job in a `capsule` has no `{option}` of its own")
+        if self.capsule and self.capsule.sandbox and self.flow:
+            raise ValueError("a flow's steps run inside the worker, so no `sandbox` can hold them")
+        return self
+
+
+JOB_OPTIONS = [CapsuleOptions]

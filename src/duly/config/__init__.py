@@ -1,0 +1,1 @@
+"""A workspace's files, read into validated settings, and watched for changes."""

@@ -1,0 +1,122 @@
+"""A job as its author writes it: a trigger, the work, and the policies between them."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from duly.config.durations import TimeLimit
+from duly.config.extensible import Extensible
+from duly.config.needs import Needs
+from duly.config.schedules import Schedule
+from duly.graph.semaphores import Name, Template
+from duly.jobs.stage_options import StageOptions
+from duly.plugins import ExtensionPoint
+from duly.schedule.slots import CatchUp
+
+Overlap = Literal["skip", "queue", "replace", "allow"]
+
+
+def _line(text: str) -> str:
+    if not text.strip() or "\0" in text:
+        raise ValueError("it must be a shell line, not empty and without NUL characters")
+    return text
+
+
+Line = Annotated[str, AfterValidator(_line)]
+
+
+def _as_text(value: object) -> object:
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
+class JobPolicy(Extensible, Schedule, StageOptions):
+    """A plug-in adds keys with a subclass, which its `settings.py` lists in `JOB_OPTIONS`."""
+
+    work_keys: ClassVar[tuple[str, ...]] = ("command", "flow")  # a job has exactly one
+    # Keys that give a job a trigger which supplies its input, each with a description to format.
+    trigger_keys: ClassVar[Mapping[str, str]] = {}
+    synonyms = {"enabled": "paused", "disabled": "paused", "retries": "on_failure"}
+
+    description: str | None = None
+    after: Name | None = None
+    paused: bool = False
+    needs: Needs = ()  # it stays off until these are set
+    exact: bool = False  # never staggered
+    imported: dict[str, str] | None = None  # where `duly import` found it
+
+    when: Line | None = None
+    hydrate: Line | Annotated[dict[str, str], Field(min_length=1)] | None = None  # or steps, by key
+    flow: Name | None = None
+    input: Any = None
+    command: Line | None = None
+    stdin: str | None = None
+    shell: Line = "/bin/sh"
+    pipefail: bool | None = None  # by default, unless it is imported
+    user: Line | None = None  # the Unix user that its shell lines must run as
+    cwd: str | None = None
+    env: dict[
+        Annotated[str, Field(pattern=r"^[^=\x00]+$")], Annotated[str, BeforeValidator(_as_text)]
+    ] = {}
+    inherit_env: bool = True
+
+    timeout: TimeLimit | None = None
+    queue: Name | None = None
+    lock: Template | None = None
+    overlap: Overlap = "skip"
+    catch_up: CatchUp = "latest"
+    max_late: TimeLimit | None = None
+    expect: TimeLimit | None = None  # it is overdue once it has put nothing out for so long
+    on_failure: Name = "next"
+    harmless: bool = False  # its work changes nothing outside, so a sample may run it
+
+    @classmethod
+    def parts(cls) -> Sequence[type[Self]]:
+        return _plugins.items
+
+    @classmethod
+    @cache
+    def kinds_of_work(cls) -> list[str]:
+        added = (key for part in cls.parts() for key in part.work_keys)
+        return list(dict.fromkeys([*JobPolicy.work_keys, *added]))
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        kinds = self.kinds_of_work()
+        if sum(bool(getattr(self, key)) for key in kinds) != 1:
+            *others, last = (f"`{key}`" for key in kinds)
+            raise ValueError(f"give it exactly one of {', '.join(others)} and {last}")
+        if self.after and self.is_scheduled:
+            raise ValueError("it has both `after` and a schedule. Keep one")
+        if self.flow and self.cwd and not (self.when or self.hydrate or self.verify):
+            raise ValueError("`cwd` is for commands; a flow's steps run in the workspace's root")
+        if self.user and not self.command:
+            raise ValueError("`user` is for a `command`; other work runs as the worker's user")
+        if self.stdin is not None and (not self.command or self.hydrate):
+            raise ValueError("`stdin` is for a `command` that has no `hydrate` to feed it")
+        return self
+
+    @property
+    def trigger(self) -> str | None:
+        """Describe the plug-in's trigger that starts it, if one does."""
+        keys = (x for part in self.parts() for x in part.trigger_keys.items())
+        return next((words.format(x) for key, words in keys if (x := getattr(self, key))), None)
+
+    def shell_options(self, *more: str) -> dict[str, object]:
+        """Return the options of a `Command` that all of its shell lines share."""
+        keys = {"shell", "user", "cwd", "env", "inherit_env", *more}
+        pipefail = not self.imported if self.pipefail is None else self.pipefail
+        return self.model_dump(include=keys, exclude_defaults=True) | {"pipefail": pipefail}
+
+    @property
+    def is_unattended(self) -> bool:
+        """Whether its runs start by themselves, with no person present."""
+        return bool(self.is_scheduled or self.after or self.trigger)
+
+    def in_words(self) -> str:
+        after = self.after and f"After {self.after} succeeds"
+        return self.trigger or after or super().in_words()
+
+
+_plugins = ExtensionPoint[Any]("settings", "JOB_OPTIONS", subclass_of=JobPolicy)

@@ -1,0 +1,53 @@
+"""What `policies/` says about jobs: failure policies, staggering and the watchdog."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from duly.config.base import ConfigModel
+from duly.config.durations import Duration, TimeLimit
+from duly.config.settings import Settings
+from duly.errors import DefinitionError, suggest
+from duly.graph.retries import RetryPolicy
+from duly.jobs.health_records import LATE_AFTER
+from duly.ledger.records import RetrySpec
+
+
+class FailurePolicy(ConfigModel):
+    """What follows when a step of a job has failed, after any retries of its own."""
+
+    tries: PositiveInt = 1
+    delay: Duration = 60
+    backoff: Annotated[float, Field(ge=1, le=100)] = 2
+    then: Literal["next", "alert", "review"] = "next"
+
+    def retry_spec(self) -> RetrySpec | None:
+        delays = RetryPolicy(self.delay, self.backoff, max_delay=86_400).delays(self.tries - 1)
+        return {"tries": self.tries, "delays": delays} if delays else None
+
+
+_BUILT_IN: dict[str, dict[str, object]] = {
+    "next": {},
+    "retry": {"tries": 3, "then": "alert"},
+    "review": {"then": "review"},
+}
+
+
+class WatchdogOptions(ConfigModel):
+    late_after: TimeLimit = LATE_AFTER
+    ping: Annotated[str, Field(pattern=r"^https?://")] | None = None
+    every: TimeLimit = 60
+
+
+class JobSettings(Settings):
+    stagger: bool = False
+    on_failure: dict[str, FailurePolicy] = {}
+    watchdog: WatchdogOptions = Field(default_factory=WatchdogOptions)
+
+    def failure_policy(self, name: str) -> FailurePolicy:
+        if name not in (known := {*self.on_failure, *_BUILT_IN}):
+            raise DefinitionError(f"on_failure = {name!r} names no policy.{suggest(name, known)}")
+        return self.on_failure.get(name) or FailurePolicy.parse(_BUILT_IN[name])
+
+
+SETTINGS = [JobSettings]

@@ -1,0 +1,457 @@
+"""The records that Python and the Lua scripts share. They are defined only here.
+
+`ops/lint_lua.py` refuses a script that uses a field which is not declared, and the tests check what
+the scripts store and reply against these types. Times are milliseconds since the epoch, except slots,
+which are seconds. A flag is true or absent, and a counter is absent at zero. A `Value` is a string in
+one of the forms that values.py lists. A plug-in declares its own fields in a subclass, in `records.py`.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Required, TypedDict
+
+from duly.graph.semaphores import Semaphore
+
+Value = str
+Address = (
+    str  # of a step in its run: [frame/]node[.index]..., with an index for each `each` around it
+)
+Entry = str  # "ADDRESS RUN"
+State = Literal["queued", "running", "waiting", "succeeded", "failed", "skipped", "cancelled"]
+
+
+# A user's priorities go from 0, which is first, to 9. These come before them all, and a worker whose
+# executors are all busy starts a spare one for them. lua/lib/spares.lua gives the last to one step at a time.
+ALERT_PRIORITY, URGENT_PRIORITY, STARVED_PRIORITY = -3, -2, -1
+
+
+class RetrySpec(TypedDict):
+    tries: int
+    delays: list[int]  # before each further try; the last one repeats
+
+
+class Rewind(TypedDict, total=False):
+    """Where work starts over, so that no try begins on half-done work or keeps a rejected output."""
+
+    to: Required[Address]  # the step that is done anew, with all that follows it
+    first: Required[Address]  # a failure from this step on needs a rewind,
+    last: Required[Address]  # until this one has succeeded
+    work: Address  # the last step of the work, if it has a setup stage
+
+
+class JobSpec(TypedDict, total=False):
+    flow: str
+    paused: bool  # in its file
+    on_failure: Literal["next", "alert", "review"]  # after its last try
+    holds_followers: bool  # they start at its second milestone, which follows any approval
+    urgent: bool
+    muted: bool
+
+
+class MessageRecord(TypedDict, total=False):
+    """What has come of sending a step's task through its `apply_async`. It overrides the node."""
+
+    fields: Value  # of its `Node`, for the executor
+    arguments: Value  # if they have been changed
+    ready_queue: str
+    priority: int
+    delay: int
+    expires: int
+    dropped: str  # why nothing was sent, so that the step is skipped
+    generation: int
+
+
+class RunOptions(TypedDict, total=False):
+    """What a run is given when it is recorded, and keeps."""
+
+    name: Required[str]
+    graph: Required[str]  # its hash
+    semaphores: Sequence[Semaphore]  # of the run as a whole
+    exclusive: bool  # it holds a lock, so none of its steps may ever run twice at once
+    priority: int
+    due: int  # it starts no sooner
+    expires: int  # it is cancelled if it has not started by then
+    named: bool  # its caller chose its id
+    delivery_tag: str  # of the Celery message that it is, in a durable app
+    slot: int
+    slots: int  # this one record stands for so many missed or paused slots,
+    last_slot: int  # up to this one
+    job: JobSpec  # only for the run of a job
+    retry: RetrySpec
+    rewind: Rewind
+    sample: int  # it takes only so many items, sends nothing and saves no state
+    headers: Value  # for each step that has no message of its own
+    sender: Value  # the request of the message that has started it, with its links
+    finalizer: Address  # the step that runs last, however the run ends
+    shadow: bool  # it runs in full, but sends nothing and saves no state
+
+
+class RunSpec(RunOptions, total=False):
+    """A run that is to be recorded. Without `id` and `input` it is a template."""
+
+    id: str
+    input: Value
+    delay: int  # from now, in place of `due`
+    messages: dict[Address, MessageRecord]  # of its first steps
+    missed: str  # why its slot is only recorded, and not run
+    followers: list["RunSpec"]  # the runs that start when its work is done
+
+
+class RunRecord(RunOptions, total=False):
+    id: Required[str]  # added by the reader, as are the next two
+    input: Value
+    archived: bool
+
+    state: Required[State]
+    created: Required[int]
+    started: int
+    worked: int  # when it passed its milestone
+    ending: State  # how it will end, once its cleanup has run
+    ended: int
+    output: Value
+    error: Value
+    failed: Address  # the step whose error that is
+    reason: str  # why it was skipped or cancelled
+    missed: bool
+    following: int  # the slot after `last_slot`, while a pause may still extend this record
+    token: int  # the fencing token of its semaphores
+
+    # How many of its steps are so.
+    enqueued: int
+    running: int
+    parked: int
+    granted: int
+    asking: int  # parked for a person
+
+    generation: int  # how often it has been retried or rewound
+    input_generation: int  # the last in which its input changed
+    reopened: int  # when it was last retried
+    redo: dict[str, bool]  # the names or addresses of the steps that this generation does anew
+    tries: int
+    rewinding: bool
+    graceful: bool  # it is cancelled, but its running steps may finish
+
+    failures: int  # how many failed members of groups have error handlers that have yet to run
+    cleanups: int  # how many undo steps and error handlers have yet to run
+    cleaning: int  # the id of the one that is running
+    handling: Address  # the step whose error that one has got
+    finalized: bool  # its finalizer has been entered
+    has_messages: bool
+    unclean: Address  # one that has failed
+    awaits_steps: bool  # it closes only once its running steps have stopped
+    clearing_waits: bool  # its parked steps have yet to be cancelled,
+    cursor: str  # from this point of a scan
+
+    parent: Entry
+    parent_generation: int  # that step's `input_generation`
+    after: str  # the run that it is a follower of
+    host: str  # the host that its steps are pinned to
+    host_wait: int
+    host_lost: bool
+    reported: bool  # Celery knows how its task has ended
+    chord: str  # the durable app's chord in which its task has been counted as failed
+    parts: list[str]  # under these names
+    staged: bool  # it has changes to `current_run().state` to save
+    restored: bool  # it comes from a backup
+    recalled: int  # when it was brought back from the archive
+    cancel: str  # these two hold the token of a request, so that it can be sent again
+    filled: str
+
+    spend: dict[str, int]  # see spend.py
+    counted: bool  # among the day's runs that spent anything
+    capped: bool  # a cap has refused one of its calls
+    refused: bool  # a provider has
+    alerted: bool  # the alert about that cap or provider has named this run
+
+
+class Decision(TypedDict, total=False):
+    approved: Required[bool]
+    by: Required[str]
+    at: Required[int]
+    note: str
+    edited: bool
+    token: str
+
+
+class AttemptRecord(TypedDict, total=False):
+    """An earlier attempt of a step."""
+
+    state: str
+    queued: int
+    started: int
+    ended: int
+    executor: str
+    error: Value
+
+
+class StepRecord(AttemptRecord, total=False):
+    """One node of one run. What it has of an `AttemptRecord` describes its latest attempt."""
+
+    input: Value
+    called: bool  # `input` holds all of its arguments, as `self.retry()` or its message gave them
+    message: MessageRecord
+    output: Value
+    reason: str  # why it waits, or was skipped or cancelled
+    attempt: int  # raised by each claim, and so the fence for commits
+    retries: int  # by its own policy
+    tries: int  # by its run's
+    crashes: int
+    suspected: int  # how often an event loop has died while running it
+    alone: bool  # an async step that must have a process to itself
+    lines: tuple[int, int]  # an attempt, and how many of that one's log lines are stored
+    progress: tuple[float, float, str]
+
+    enqueued: bool  # it is in a ready queue
+    deferred: bool  # there, only because the script that reached it had no time to start it
+    host: str
+    claimed: bool
+    exclusive: bool  # it has begun an effect
+
+    wait: Literal["timer", "sleep", "semaphore", "event", "person", "child", "rewind"]  # if parked
+    due: int
+    since: int  # when its wait began, if `due` is a delay from then and not a fixed time
+    wait_list: str  # the key of the sorted set that it waits in
+    woken: bool  # while it was running, so that its next snooze ends at once
+    event: str
+    child: str  # the run that it has started
+    awaits: str  # the key of an effect that it cannot send yet
+    asks: Literal["approval", "rerun", "effect"]
+    effect: str  # the key of the one that it asks about
+    decision: Decision
+
+    semaphores: Sequence[Semaphore]  # in place of its node's, once their names are filled in
+    permits: int  # how many of them it has acquired
+    granted: bool  # all of them, and it is not yet claimed
+    token: int
+    sequence: int  # its position in a wait list, which it keeps in the ready queue
+
+    count: int  # a group's branches, or an each's items,
+    entered: int  # of which so many have started,
+    done: int  # and ended
+    failed: int
+    skipped: int
+    arriving: int  # how many more have announced their outputs
+    stopped_by: Address  # the step inside it that will keep it from having an output
+    handlers: list[Address]  # those of its failure, which has ended only its branch of a group
+    items: str  # the name of the pages that hold an each's items
+    page: int  # their size
+    item_outcome: Value  # a skip or an error that has ended the item which it is part of
+    chosen: int  # the branch that it has chosen
+    frame: str  # of the canvas that it has returned
+    tail: bool  # that frame returns to this one's caller
+    canvas: str  # the graph of the frame that it is in
+
+    generation: int  # the last to reach it
+    input_generation: int  # the one that gave it its input
+    output_generation: int
+    previous_state: str  # until this generation has started it
+    cleanup: int  # for an undo step or an error handler, its run's `cleaning`
+    undone: bool
+
+
+class FrameRecord(TypedDict):
+    graph: str
+    back: Address  # the step that gets its output
+
+
+class NodeRecord(TypedDict, total=False):
+    """What the scripts know of a node. `Node` and `Position` in graph/nodes.py describe the fields."""
+
+    kind: Required[str]
+    name: Required[str]
+    next: int
+    up: int
+    branch: int
+    item: bool  # the node above it is an each
+    first: int
+    count: int
+    handlers: list[int]
+    undo: int
+    cleanup: bool
+    ready_queue: str
+    branch_queue: str  # the one that all its branches start in, whose workers then start them
+    priority: int
+    semaphores: list[Semaphore]
+    exclusive: bool
+    interrupted: str
+    max_crashes: int
+    milestone: bool
+    through: bool
+    host: str
+    pins_host: int
+    limit: int
+    batch: int
+    keeps_errors: bool
+    waits_for_all: bool
+    question: str
+    default: Value
+    delay: int
+    at: int
+    expires: int
+    expires_in: int
+    timeout: int
+
+
+class ErrorRecord(TypedDict, total=False):
+    """An exception. The scripts treat it as a value, and write only the first three fields."""
+
+    module: Required[str]
+    type: Required[str]
+    message: Required[str]
+    traceback: str
+    bases: list[tuple[str, str]]  # its base classes' modules and names
+    args: list[Any]
+    details: str  # its arguments and attributes, in kombu's JSON
+    members: list["ErrorRecord"]  # of an exception group
+    title: str  # of pydantic's ValidationError,
+    faults: list[dict[str, Any]]  # with its errors
+
+
+class Notice(TypedDict, total=False):
+    """An item of the inbox that no step waits on. An alert has the same form."""
+
+    kind: Required[str]
+    name: Required[str]
+    text: Required[str]
+    at: int
+    run: str
+    address: Address
+    critical: bool
+    count: int  # how many failures it stands for
+
+
+class Claim(NamedTuple):
+    """An executor's right to run one attempt of a step. The fields are the step's and its run's."""
+
+    run: str
+    name: str
+    graph: str
+    address: Address
+    attempt: int
+    input: Value
+    slot: int = 0
+    called: bool = False
+    retries: int = 0
+    crashes: int = 0
+    input_generation: int = 0
+    token: int = 0
+    run_token: int = 0
+    exclusive: bool = False
+    cleanup: bool = False  # a cancellation does not stop it
+    permits: int = 0
+    message: Value = ""  # its `fields`
+    headers: Value = ""
+
+    @property
+    def entry(self) -> Entry:
+        return f"{self.address} {self.run}"
+
+    @property
+    def key(self) -> str:
+        """What names the step in every attempt and generation of its run."""
+        return f"{self.run}:{self.address}"
+
+    @property
+    def number(self) -> int:
+        """Its node's number in its graph."""
+        return int(self.address.rpartition("/")[2].partition(".")[0])
+
+
+class TaskSpec(TypedDict):
+    run: RunSpec
+    message: str  # see celery/durable/messages.py
+
+
+class ChordChange(TypedDict, total=False):
+    header: str  # its parts' ids, as JSON, if their results are nested
+    size: int
+    parts: list[str]  # the names of those that were counted, and that this batch commits
+    failed: bool  # one of them has failed
+    body: "Batch"  # what to write once every part is committed
+
+
+class StoredResult(TypedDict, total=False):
+    value: Required[str]
+    db: Required[int]
+    expires: int  # in seconds
+
+
+class Batch(TypedDict, total=False):
+    """What Celery has sent and stored in a durable app, to be written by one script."""
+
+    tasks: list[TaskSpec]
+    graphs: dict[str, list[str]]  # theirs, by hash: the fields and values of each
+    retry: TaskSpec  # the next attempt of the task that commits this
+    unreported: bool  # that task has failed, and its backend does not know
+    chords: dict[str, ChordChange]
+    results: dict[str, StoredResult]  # by their keys in Celery's Redis backend
+
+
+class Outcome(TypedDict, total=False):
+    """What an executor reports of an attempt. Without `outcome`, the attempt is still running."""
+
+    outcome: Literal[
+        "done",  # with its `value`, or the `graph` of a canvas that it has returned
+        "failed",  # with the error as `value`
+        "retry",  # likewise, and after `delay`
+        "skipped",
+        "revoked",  # it was not run, and its run is cancelled for a `reason`
+        "stopped",  # by a cancellation
+        "interrupted",  # its process has died, or must
+        "unstarted",  # the executor gives the claim back
+        "needs_semaphores",  # likewise, until it has acquired these `semaphores`
+        "sent",  # likewise, now that its task has been sent and has a `message`
+        "snooze",  # run it again after `delay` or at `due`, without using up a retry
+        "unknown_effect",  # ask a person whether `effect` was sent
+        "split",  # an each has `count` items
+        "choose",  # a branch
+        "listen",  # for an `event`
+        "spawn",  # a `child` run
+    ]
+    value: Value
+    graph: str
+    reason: str
+    final: bool  # its run's retry policy does not apply
+    delay: int
+    due: int
+    arguments: Value  # for the retry
+    message: MessageRecord  # of the retry, or of the step itself
+    messages: dict[Address, MessageRecord]  # of the steps that get its output
+    charged: bool  # the interruption counts as a crash of this step
+    suspect: int  # or may be its fault: after so many of those it runs `alone`
+    alone: bool
+    semaphores: Sequence[Semaphore]
+    awaits: str
+    wakeable: bool  # end the snooze early if a provider recovers
+    effect: str
+    count: int
+    items: str
+    page: int
+    chosen: int
+    event: str
+    child: RunSpec
+    batch: Batch
+
+    state: dict[str, str]  # its changes to `current_run().state`
+    read: dict[str, str]  # digests of what it had read of those keys
+    progress: tuple[float, float, str]
+    lines: list[str]  # of its log
+    offset: int  # the number of the first of them
+
+
+class Report(Outcome):
+    run: str
+    address: Address
+    attempt: int
+
+
+def frame_of(claim: Claim) -> str:
+    """Return the frame of the canvas that a step returns, as `expand` in graph.lua names it."""
+    return hashlib.sha1(claim.address.encode(), usedforsecurity=False).hexdigest()[:16] + "/"
+
+
+def split_address(address: Address) -> tuple[str, int, list[str]]:
+    """Return an address's frame, its node's number, and its index in each `each` around it."""
+    frame, slash, rest = address.rpartition("/")
+    number, *indices = rest.split(".")
+    return frame + slash, int(number), indices

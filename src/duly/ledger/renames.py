@@ -1,0 +1,69 @@
+"""Renaming a job in the ledger and the archive.
+
+One script moves all that decides what the job does next. Its history follows in parts, and the ledger
+lists each rename, so that any process can finish one that was interrupted.
+"""
+
+import uuid
+from collections.abc import Collection, Mapping
+
+from pydantic_core import from_json
+
+from duly.archive import Archive
+from duly.ledger import keys, replies, scans
+from duly.ledger.connection import Connection
+
+
+class Renames:
+    def __init__(self, connection: Connection, archive: Archive) -> None:
+        self._connection, self._archive = connection, archive
+
+    def begin(self, names: Mapping[str, str]) -> None:
+        """Rename some jobs, each from its old name to its new. `finish` moves their history."""
+        self._finish_in_ledger()  # a name may be the result of an earlier rename
+        spend = self._keys(keys.SPEND)
+        for old, new in names.items():
+            request = {"old": old, "new": new, "spend": spend, "token": uuid.uuid4().hex}
+            self._connection.run(replies.RENAME, request)
+
+    def finish(self) -> None:
+        """Move what is left of the history of every rename, in Redis and in this host's archive."""
+        # Redis first: a run that is archived meanwhile is then found in one place or the other.
+        if renames := self._finish_in_ledger():
+            self._archive.rename(renames)
+
+    def _finish_in_ledger(self) -> list[tuple[str, str, int]]:
+        """Return all the renames that there have been."""
+        texts, done = self._connection.pipeline(
+            [("LRANGE", keys.RENAMES, 0, -1), ("HGET", keys.META, "renames")]
+        )
+        renames = [(old, new, at) for old, new, at in map(from_json, texts)]
+        if pending := renames[int(done or 0) :]:
+            days = self._keys(keys.COSTS)
+            for old, new, at in pending:
+                request = {"old": old, "new": new, "at": at}
+                while self._connection.run(replies.RENAME_HISTORY, request)["moved"]:
+                    pass
+                for day in days:
+                    self._connection.run(replies.RENAME_HISTORY, request | {"costs": day})
+            self._connection.store([("HSET", keys.META, "renames", len(renames))])
+        return renames
+
+    def renamed(self) -> dict[str, str]:
+        """Return the former names that no job has taken since, each with the current one."""
+        return {k: x.decode() for k, x in scans.fields(self._connection, keys.RENAMED).items()}
+
+    def release(self, names: Collection[str]) -> None:
+        """Let new jobs have these former names."""
+        self._connection.pipeline([("HDEL", keys.RENAMED, name) for name in names])
+
+    def former_names(self, name: str) -> list[str]:
+        return list(from_json(self._connection.call("HGET", keys.FORMERLY, name) or b"{}"))
+
+    def has_kept(self, name: str) -> bool:
+        """Whether a name has state or spend, which a job would miss if it lost them."""
+        commands = [("HEXISTS", key, name) for key in self._keys(keys.SPEND)]
+        return any(self._connection.pipeline([("EXISTS", keys.STATE + name), *commands]))
+
+    def _keys(self, prefix: str) -> list[str]:
+        return sorted({key.decode() for key in scans.keys_starting(self._connection, prefix)})

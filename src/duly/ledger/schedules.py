@@ -1,0 +1,62 @@
+"""What the ledger keeps about jobs apart from their entries: pauses and offsets."""
+
+from collections.abc import Mapping, Sequence
+
+from pydantic_core import from_json
+
+from duly.ledger import keys, scans
+from duly.ledger.connection import Connection
+
+_CHUNK = 1000
+
+
+class Jobs:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def published(self) -> dict[str, list[str]]:
+        """Return each published job, with the jobs and files that its entry was made from."""
+        return {job: from_json(x) for job, x in scans.fields(self._connection, keys.JOBS).items()}
+
+    def fault(self) -> str:
+        """Return what the scheduler finds wrong with the jobs' files, if anything."""
+        return str((self._connection.call("HGET", keys.META, "fault") or b"").decode())
+
+    def set_fault(self, text: str) -> None:
+        self._connection.store([("HSET", keys.META, "fault", text)])
+
+    def paused(self) -> set[str]:
+        return {name.decode() for name in self._connection.call("SMEMBERS", keys.PAUSED)}
+
+    def set_paused(self, names: Sequence[str], paused: bool) -> None:
+        self._connection.pipeline(
+            [("SADD" if paused else "SREM", keys.PAUSED, name) for name in names]
+        )
+
+    def note_resumed(self, names: Sequence[str], at: float) -> None:
+        """Slots up to now were paused, even if no scheduler was there to record them so."""
+        self._connection.pipeline([("HSET", keys.RESUMED, name, int(at)) for name in names])
+
+    def resumed(self, names: Sequence[str]) -> dict[str, float]:
+        """Return when each job that has ever been resumed last was."""
+        times = self._connection.pipeline([("HGET", keys.RESUMED, name) for name in names])
+        return {name: float(at) for name, at in zip(names, times, strict=True) if at}
+
+    def cursors(self, names: Sequence[str]) -> dict[str, float]:
+        """Return the next slot that a scheduler will record, for each job that is published."""
+        prefix = self._connection.call("HGET", keys.META, "beat_prefix")
+        commands = [("ZSCORE", prefix + b":schedule", prefix + x.encode()) for x in names if prefix]
+        scores = self._connection.pipeline(commands)
+        return {name: float(score) for name, score in zip(names, scores, strict=False) if score}
+
+    def offsets(self, jobs: Sequence[str]) -> dict[str, int]:
+        """Return the staggering of those that have one. Each is a job's name and its clock."""
+        chunks = [jobs[first : first + _CHUNK] for first in range(0, len(jobs), _CHUNK)]
+        replies = self._connection.pipeline([("HMGET", keys.STAGGER, *chunk) for chunk in chunks])
+        found = (offset for reply in replies for offset in reply)
+        return {job: int(offset) for job, offset in zip(jobs, found, strict=True) if offset}
+
+    def settle_offsets(self, offsets: Mapping[str, int]) -> dict[str, int]:
+        """Store offsets, and return them as stored: another process may have been first."""
+        self._connection.pipeline([("HSETNX", keys.STAGGER, job, x) for job, x in offsets.items()])
+        return self.offsets(list(offsets))

@@ -1,0 +1,106 @@
+"""Archived runs as the ledger sees them: read in place, or brought back for a retry."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+
+from pydantic_core import from_json
+
+from duly.archive import Archive, Archived
+from duly.errors import NotFound
+from duly.ledger import keys, replies, scans
+from duly.ledger.connection import Connection
+from duly.ledger.graphs import Graphs
+
+_CHUNK, _STAGING_SECONDS = 500, 3600
+
+
+def digest_of(name: str, arguments: bytes) -> str:
+    """Return what stands for a run's name and input, whatever the order of its keys."""
+    value = json.loads(
+        arguments, parse_float=lambda x: int(y) if (y := float(x)).is_integer() else y
+    )
+    digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+    return f"{digest} {name}"
+
+
+def graphs_in(fields: Mapping[str, str]) -> list[str]:
+    """Return the graphs of a run's frames and followers, once for each use."""
+    found = [from_json(text)["graph"] for name, text in fields.items() if name[:6] == "frame:"]
+    specs = from_json(fields["followers"]) if "followers" in fields else []
+    while specs:
+        found.append((spec := specs.pop())["graph"])
+        specs += spec.get("followers", ())
+    return found
+
+
+class Unarchiver:
+    def __init__(self, connection: Connection, graphs: Graphs, archive: Archive) -> None:
+        self._connection, self._graphs, self._archive = connection, graphs, archive
+
+    def family(self, run: str) -> None:
+        """Bring back a run and all that a retry of it reads, or must not start again.
+
+        Each comes after the run that keeps it in Redis; lua/lib/archiving.lua has the rules.
+        """
+        waiting: list[tuple[str, int | None]] = [(run, None)]  # a follower, with its earliest time
+        seen = set[str]()
+        while waiting:
+            run, since = waiting.pop()
+            if run in seen:
+                continue
+            seen.add(run)
+            # Nothing else keeps a follower here between now and the retry.
+            held = since and self._connection.run(replies.UNARCHIVE, {"run": run})["here"]
+            if not held and not self.one(run, since or 0):
+                if since:
+                    continue
+                raise NotFound(
+                    f"Run {run} is neither in Redis nor in this host's archive. Retry on the "
+                    "host whose scheduler archived it."
+                )
+            text, followers = self._connection.call("HMGET", keys.RUN + run, "run", "followers")
+            record = from_json(text)
+            origin = run.removeprefix(f"{record['name']}@")
+            for follower in from_json(followers or b"[]"):
+                waiting.append((f"{follower['name']}@{origin}", record["created"]))
+            waiting += [(record["after"], None)] if "after" in record else []
+            if "recalled" in record:  # else it never left, and so has kept its children here
+                steps = scans.of_run(self._connection, self._archive, run, "step:*")
+                waiting += [(step["child"], None) for _, step in steps if "child" in step]
+
+    def one(self, run: str, since: int = 0) -> bool:
+        """Make sure that a run is in Redis. Return False if it is nowhere.
+
+        An id can be used again, so an archived run that was created before `since` is another.
+        """
+        if self._connection.call("HEXISTS", keys.RUN + run, "run"):
+            return True
+        archived = self._archive.get(run)
+        if not archived or from_json(archived.fields["run"])["created"] < since:
+            return False
+        record, graphs = archived.fields["run"], graphs_in(archived.fields)
+        self._graphs.store(*map(self._graphs.load, {from_json(record)["graph"], *graphs}))
+        request = {"run": run, "staged": self._stage(archived), "record": record, "graphs": graphs}
+        return bool(self._connection.run(replies.UNARCHIVE, request)["here"])
+
+    def _stage(self, archived: Archived) -> str:
+        """Write a run under an id of its own, so that it appears whole or not at all."""
+        staged = f"unarchive:{uuid.uuid4().hex}"
+        fields = [x for pair in archived.fields.items() if pair[0] != "run" for x in pair]
+        for chunk in _chunks(fields):
+            self._write(("HSET", keys.RUN + staged, *chunk))
+        for number, chunk in enumerate(_chunks(archived.log)):
+            # The trim undoes a push that is sent twice.
+            length = number * _CHUNK + len(chunk)
+            self._write(("RPUSH", keys.LOG + staged, *chunk))
+            self._connection.call("LTRIM", keys.LOG + staged, 0, length - 1)
+        return staged
+
+    def _write(self, command: tuple[str, ...]) -> None:
+        self._connection.pipeline([command, ("EXPIRE", command[1], _STAGING_SECONDS)])
+
+
+def _chunks(items: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (items[first : first + _CHUNK] for first in range(0, len(items), _CHUNK))

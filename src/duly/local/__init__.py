@@ -1,0 +1,1 @@
+"""duly on one machine: `up`, `run`, `init`, `demo`, `doctor` and service units."""

@@ -1,0 +1,1 @@
+"""OAuth access tokens for steps, refreshed by one worker at a time."""

@@ -1,0 +1,26 @@
+"""The `[oauth.NAME]` tables of `policies/`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from duly.config.base import ConfigModel
+from duly.config.files import Url
+from duly.config.settings import Settings
+
+
+class OAuthClient(ConfigModel):
+    token_url: Url
+    client_id: str
+    client_secret: str | None = Field(default=None, repr=False)
+    refresh_token: str = Field(repr=False)  # the first one; duly keeps those that follow it
+    auth: Literal["post", "basic"] = "post"  # how the client's secret is sent
+
+
+class OAuthSettings(Settings):
+    expanded_on_use = ("oauth",)
+
+    oauth: dict[str, OAuthClient] = {}
+
+
+SETTINGS = [OAuthSettings]

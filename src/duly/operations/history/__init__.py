@@ -1,1 +1,0 @@
-"""Runs: starting them, seeing what they did, and repairing them."""

@@ -1,1 +1,0 @@
-"""Starting a deployment's processes, keeping them running, and saying how they are."""

@@ -1,0 +1,217 @@
+"""Finding, listing, cancelling and retrying runs, and reading their logs."""
+
+from __future__ import annotations
+
+import getpass
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import islice
+from typing import Any
+
+from duly import limits
+from duly.errors import DulyError, InvalidValue, NotFound, UsageError, suggest
+from duly.ledger import Ledger, RunRecord
+from duly.ledger.browse import Cursor
+from duly.ledger.records import split_address
+from duly.operations import status
+from duly.operations.deployment import Deployment
+from duly.operations.outline import outline, steps_of
+from duly.operations.views import ENDED, RUN_EXTENSIONS, RunView, StepView, moment, summary
+
+_SHORTEST_PREFIX = 4
+
+
+@dataclass(frozen=True)
+class Filter:
+    name: str | None = None
+    state: str | None = None
+    since: float | None = None  # seconds ago
+
+
+@dataclass
+class LogLine:
+    at: datetime | None
+    run: str
+    step: str
+    address: str
+    attempt: int
+    level: str
+    text: str
+
+
+def find(ledger: Ledger, text: str) -> RunRecord:
+    """Return the run with this id, the latest of this name, or the only one with this id prefix."""
+    if found := ledger.history.records([text]):
+        return found[0]
+    for latest in ledger.history.latest([text]).values():
+        # Slots that are skipped while a run goes on must not hide that run.
+        is_passed_over = latest["state"] == "skipped" and "started" not in latest
+        states = ("running", "waiting", "queued") if is_passed_over else ()
+        return next((run for x in states for run in matching(ledger, Filter(text, x))), latest)
+    ids = ledger.history.ids_starting(text) if len(text) >= _SHORTEST_PREFIX else []
+    if len(ids) > 1:
+        raise UsageError(f"{len(ids)} runs have ids that start with {text!r}. Give more of the id.")
+    if not ids:
+        raise NotFound(f"No run has the id or name {text!r}. `duly runs` lists them.")
+    return ledger.history.records(ids)[0]
+
+
+def defined_names(deployment: Deployment) -> list[str]:
+    """Return the names under which runs can be started. This loads the user's code."""
+    try:
+        return [name for x in RUN_EXTENSIONS.items for name in x.run_names(deployment)]
+    except UsageError:  # history must stay readable while the definitions are not
+        return []
+
+
+def hint_for(deployment: Deployment, name: str) -> str:
+    """Return " Did you mean ...?" if nothing has this name, and nothing has run under it."""
+    if deployment.ledger.history.latest([name]):
+        return ""
+    return "" if name in (names := defined_names(deployment)) else suggest(name, names)
+
+
+def matching(ledger: Ledger, wanted: Filter) -> Iterator[RunRecord]:
+    """Yield runs, newest first."""
+    at: Cursor | None = Cursor()
+    size = 25
+    while at:
+        ids, at = page(ledger, wanted, at, size)
+        yield from ledger.history.records(ids)
+        size = 499
+
+
+def page(ledger: Ledger, wanted: Filter, at: Cursor, size: int) -> tuple[list[str], Cursor | None]:
+    """Return the ids of up to `size` runs, newest first, and where to go on if there may be more."""
+    since = 0 if wanted.since is None else ledger.history.now() - wanted.since
+    return ledger.browser.runs(wanted.name, wanted.state, since, at, size)
+
+
+def recent(ledger: Ledger, wanted: Filter, limit: int, *, full: bool) -> list[RunView]:
+    """List runs. `full` adds their values, and their steps with large groups folded."""
+    views = []
+    for run in islice(matching(ledger, wanted), limit):
+        views.append(summary(ledger, run, values=full))
+        if full:
+            views[-1].steps = steps_of(outline(ledger, run, most=100))
+    return views
+
+
+def show(
+    ledger: Ledger, text: str, *, most: int | None = None, details: bool = True, values: bool = True
+) -> tuple[RunView, list[StepView]]:
+    """Return a run, and the outline of its graph."""
+    run = find(ledger, text)
+    view, rows = (
+        summary(ledger, run, values=values, detailed=True),
+        outline(ledger, run, most=most, details=details),
+    )
+    view.steps = steps_of(rows)
+    explain_queueing(ledger, run, view, rows)
+    return view, rows
+
+
+def explain_queueing(ledger: Ledger, run: RunRecord, view: RunView, rows: list[StepView]) -> None:
+    """If no worker has a run or can take it, give that as its reason and its steps'."""
+    if view.state not in ENDED and run.get("running") and not status.workers(ledger):
+        view.reason = "its worker has stopped answering, and no other is running to take it over"
+        for row in rows:
+            row.reason = view.reason if row.state == "running" and not row.items else row.reason
+    if view.state in ENDED or not run.get("enqueued"):
+        return
+    for unserved in status.unserved(ledger):
+        for row in rows:
+            unfinished = row.state == "queued" or (row.items and row.state == "running")
+            if unfinished and unserved.step in (
+                row.name,
+                *row.name.removeprefix("each(")[:-1].split(", "),
+            ):
+                row.reason = f"waiting for a worker that knows {unserved}"
+                view.reason = view.reason or row.reason
+    if not view.reason and not status.workers(ledger):
+        view.reason = "waiting for a worker: none is running"
+
+
+def log(ledger: Ledger, run: RunRecord, start: int = 0) -> Iterator[LogLine]:
+    return named_lines(ledger, run, ledger.history.log(run["id"], start))
+
+
+def named_lines(ledger: Ledger, run: RunRecord, lines: Iterable[list[Any]]) -> Iterator[LogLine]:
+    """Turn stored log lines, which have a step's address, into lines that have its name too."""
+    name_of = step_namer(ledger, run)
+    for at, address, attempt, level, text in lines:
+        yield LogLine(moment(at), run["id"], name_of(address), address, attempt, level, text)
+
+
+def step_namer(ledger: Ledger, run: RunRecord) -> Callable[[str], str]:
+    """Return a function from the address of one of a run's steps to the step's name."""
+    graphs = {"": run["graph"]}
+
+    def name_of(address: str) -> str:
+        prefix, number, _ = split_address(address)
+        if prefix not in graphs:
+            graphs[prefix] = ledger.history.fields(run["id"], "frame", [prefix])[prefix]["graph"]
+        positions = ledger.graphs.load(graphs[prefix]).positions
+        return positions[number].node.name if number < len(positions) else "(an earlier canvas)"
+
+    return name_of
+
+
+def follow_log(ledger: Ledger, run: RunRecord) -> Iterator[LogLine]:
+    count, ended = 0, False
+    while not ended:
+        ended = "ended" in ledger.runs.wait(run["id"], 0.2)
+        for line in log(ledger, run, count):
+            count += 1
+            yield line
+
+
+def cancel(ledger: Ledger, run: RunRecord, reason: str | None = None) -> bool:
+    """Return False if the run had ended already."""
+    return ledger.runs.cancel(run["id"], reason or f"cancelled by {getpass.getuser()}")
+
+
+def retry(ledger: Ledger, run: RunRecord, from_step: str | None = None) -> None:
+    """Resume an ended run where it stopped, or run it anew from a step."""
+    if "ended" not in run:
+        raise DulyError(
+            f"Run {run['id']} is {run['state']}. Wait for it to end, or cancel it first."
+        )
+    if run["state"] == "succeeded" and not from_step:
+        raise DulyError(f"Run {run['id']} succeeded. Name a step to run it again --from.")
+    redo = [_step_named(ledger, run, from_step)] if from_step else []
+    if redo:
+        redo += [x for each in RUN_EXTENSIONS.items for x in each.also_redo(ledger, run, redo[0])]
+    deadline = time.monotonic() + 2
+    while not ledger.runs.retry(run["id"], redo):
+        if time.monotonic() > deadline:
+            raise DulyError(
+                f"Steps of run {run['id']} are still running. Wait for them, or stop them with "
+                "`duly cancel`."
+            )
+        time.sleep(0.1)
+
+
+def _step_named(ledger: Ledger, run: RunRecord, text: str) -> str:
+    names = {p.node.name for p in ledger.graphs.load(run["graph"]).positions if p.role == "work"}
+    names |= {row.name for row in outline(ledger, run, most=100)}
+    found = [name for name in names if name == text] or [n for n in names if n.endswith(f".{text}")]
+    if len(found) > 1:
+        raise UsageError(f"{text!r} could be {' or '.join(sorted(found))}. Give the whole name.")
+    if not found:
+        short = {name.rpartition(".")[2] for name in names if "(" not in name} - {"group"}
+        raise NotFound(f"Run {run['id']} has no step {text!r}.{suggest(text, short)}")
+    return found[0]
+
+
+def emit(ledger: Ledger, event: str, payload: object = None) -> int:
+    """Record an event for `wait_for`. Return how many steps it woke at once."""
+    from duly.graph.contracts import dump
+
+    if not isinstance(event, str) or not event:
+        raise InvalidValue(f"An event's name is text, and not {type(event).__name__} or empty.")
+    text = dump(payload, "The payload")
+    limits.EVENT_BYTES.check(len(text), "The payload")
+    return ledger.runs.emit(event, text)

@@ -1,1 +1,0 @@
-"""Jobs: what runs when, changing that, and moving it in and out."""

@@ -1,1 +1,0 @@
-"""A first workspace, and the demo."""

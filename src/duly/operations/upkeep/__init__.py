@@ -1,1 +1,0 @@
-"""Costs, health, backups and clearing up."""

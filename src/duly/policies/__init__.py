@@ -1,1 +1,0 @@
-"""What users configure, as validated data: schedules, step options, jobs and settings."""

@@ -1,0 +1,1 @@
+"""Slots, and the RedBeat scheduler that turns them into runs."""

@@ -1,0 +1,23 @@
+"""What a job's author expects of a run, for `duly simulate` to go by until there is history."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from duly.budgets.settings import Amount
+from duly.config.base import ConfigModel
+from duly.config.durations import Duration
+from duly.jobs.policy import JobPolicy
+
+
+class Estimate(ConfigModel):
+    takes: Duration | None = None
+    cost: Amount | None = None  # US dollars
+    idle: Annotated[float, Field(ge=0, le=1)] = 0  # the share of runs that find no work
+
+
+class EstimateOptions(JobPolicy):
+    estimate: Estimate | None = None
+
+
+JOB_OPTIONS = [EstimateOptions]

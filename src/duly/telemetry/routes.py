@@ -1,0 +1,3 @@
+from duly.web.app import Route
+
+ROUTES = [Route("/metrics", "duly.telemetry.exporter:build")]

@@ -1,1 +1,0 @@
-"""One module for each page: `show` reads, and `act` changes something."""
