@@ -49,4 +49,7 @@ def test_a_placeholder_that_a_worker_puts_back_late_is_removed(send, client):
 def test_lists_outside_the_brokers_database_are_left_alone(send, client, server, is_redis):
     client.rpush("emails", "mine")
     send(server.url.removesuffix("0") + "1" if is_redis else "memory://")
-    assert (client.lrange("emails", 0, -1), client.llen("duly:backlog:emails")) == ([b"mine"], 1)
+    assert (client.lrange("emails", 0, -1), client.llen("duly:placeholders:emails")) == (
+        [b"mine"],
+        1,
+    )

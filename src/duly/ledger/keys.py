@@ -48,7 +48,7 @@ Durable apps
     duly:revoked:ID        string a task that must not run; with "stamp NAME=VALUE", all that have that
                                   (expires)
     duly:same:ID           set    the open runs of further messages with this task id
-    duly:backlog:QUEUE     list   placeholders for ready steps, where this database is not the broker's
+    duly:placeholders:QUEUE list  placeholders for ready steps, where this database is not the broker's
 
 Workers
     duly:ready:QUEUE|STEP  zset   a ready queue: entries, by priority and then by place. Its name starts

@@ -7,7 +7,7 @@
 local backlog = { due = 0, shown_at = 0, ready_queues = 0, skips = 0 }
 
 do
-  local BACKLOG, MOST, TOLERATED, PAUSE = 'duly:backlog', 1000, 20, 300000
+  local PLACEHOLDERS, MOST, TOLERATED, PAUSE = 'duly:placeholders', 1000, 20, 300000
   local PLACEHOLDER = '{"body":"[[],{},{}]","content-type":"application/json","content-encoding":"utf-8",'
     .. '"headers":{"task":"celery.accumulate","id":"duly-backlog","ignore_result":true},'
     .. '"properties":{"delivery_tag":"duly-backlog","delivery_info":{"exchange":"","routing_key":""}}}'
@@ -26,13 +26,13 @@ do
   -- database, so kombu's own key counts for more than what a sender has concluded from them.
   local function list_of(queue)
     local is_brokers = call('HEXISTS', META, 'broker_apart') == 0 or call('EXISTS', '_kombu.binding.' .. queue) == 1
-    return is_brokers and queue or BACKLOG .. ':' .. queue
+    return is_brokers and queue or PLACEHOLDERS .. ':' .. queue
   end
 
   local function resize(queue, wanted)
     local length = redis.pcall('LLEN', queue)
     if type(length) ~= 'number' then return end -- the key is the app's own
-    local shown, lost, paused = string.match(call('HGET', BACKLOG, queue) or '0 0 0', '(%-?%d+) (%-?%d+) (%d+)')
+    local shown, lost, paused = string.match(call('HGET', PLACEHOLDERS, queue) or '0 0 0', '(%-?%d+) (%-?%d+) (%d+)')
     -- A long list shows a backlog already, and is slow to search. Only clear the end that workers take from.
     if length > 10 * MOST then
       local popped = 0
@@ -40,7 +40,7 @@ do
         call('RPOP', queue)
         popped = popped + 1
       end
-      if popped > 0 then call('HSET', BACKLOG, queue, string.format('%d %s %s', shown - popped, lost, paused)) end
+      if popped > 0 then call('HSET', PLACEHOLDERS, queue, string.format('%d %s %s', shown - popped, lost, paused)) end
       return
     end
     local found = length > 0 and call('LPOS', queue, PLACEHOLDER, 'COUNT', 0) or {}
@@ -57,16 +57,16 @@ do
     call_with('LPUSH', queue, more)
     -- A missing one may be with a worker that is about to put it back, so the list must still be watched.
     if wanted == 0 and paused <= now and lost <= 0 then
-      call('HDEL', BACKLOG, queue)
+      call('HDEL', PLACEHOLDERS, queue)
     elseif wanted ~= #found or wanted ~= tonumber(shown) or paused > now then
-      call('HSET', BACKLOG, queue, string.format('%d %d %.0f', wanted, lost, paused))
+      call('HSET', PLACEHOLDERS, queue, string.format('%d %d %.0f', wanted, lost, paused))
     end
   end
 
   function backlog.show()
     if request.now then return end -- a simulation has no broker
     local sizes, ready_queues, total = {}, call('ZRANGE', READY_QUEUES, 0, -1), 0
-    for _, queue in ipairs(call('HKEYS', BACKLOG)) do sizes[queue] = 0 end
+    for _, queue in ipairs(call('HKEYS', PLACEHOLDERS)) do sizes[queue] = 0 end
     for _, ready_queue in ipairs(ready_queues) do
       -- No new worker could take the steps that are pinned to a host.
       local queue = string.match(string.gsub(ready_queue, '^alone|', ''), '^([^@|][^|]*)|')
