@@ -85,6 +85,7 @@ class App(Celery):
         new_run = self._prepare_by_name(name, kwargs or (args[0] if args else None))
         timing = {key: options.get(key) for key in ("countdown", "eta", "expires", "priority")}
         self.engine.set_start_options(new_run, **timing)
+        self.engine.set_tags(new_run, options.get("tags"))
         return backend.result_of(
             self.engine, self.engine.ledger.runs.submit(new_run, options.get("task_id"))
         )

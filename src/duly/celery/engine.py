@@ -23,7 +23,9 @@ from duly.graph import Chain, Graph, Node
 from duly.graph.contracts import dump
 from duly.graph.nodes import all_nodes
 from duly.graph.semaphores import Semaphore, StartPolicy, fill
+from duly.graph.tags import check_tags
 from duly.ledger import Ledger, NewRun
+from duly.worker.attempt import current
 
 _extensions = plugins.ExtensionPoint[Any]("app", "APP_EXTENSIONS", object)  # see extensions.py
 REPLY = "duly.reply"  # the step of replies.py
@@ -158,6 +160,13 @@ class Engine:
             ) from None
         if priority is not None:
             new_run.priority = StartPolicy.parse({"priority": priority}, new_run.name).priority
+
+    def set_tags(self, new_run: NewRun, tags: object) -> None:
+        """Add a call's tags. If a step is making the call, the new run also gets those of its run."""
+        if tags is not None:
+            new_run.tags = (new_run.tags or {}) | check_tags(tags, new_run.name)
+        if attempt := current.get():
+            new_run.caller = attempt.claim.run
 
     def _graph(
         self,

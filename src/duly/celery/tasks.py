@@ -80,6 +80,7 @@ class DurableTask(RegisteredTask):
         expires: float | datetime | str | None = None,
         queue: str | None = None,
         priority: int | None = None,
+        tags: Mapping[str, str] | None = None,
         **options: Any,
     ) -> "AsyncResult[Any]":
         """Record a run, and return its result. The same `task_id` twice is one run."""
@@ -100,6 +101,7 @@ class DurableTask(RegisteredTask):
             engine.set_start_options(
                 new_run, countdown=countdown, eta=eta, expires=expires, priority=priority
             )
+        engine.set_tags(new_run, tags)
         if sender is not None:
             text = kombu_json.dump(sender, f"A link of {self.name}")
             new_run.sender = values.pack(text, uuid.uuid4().hex, new_run.fields)

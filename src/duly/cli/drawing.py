@@ -32,6 +32,7 @@ def draw(run: RunView, rows: list[StepView]) -> None:
         **{key: text for x in RUN_EXTENSIONS.items for key, text in x.facts(run).items()},
         "slot": run.slot and time_text(run.slot),
         "parent": run.parent,
+        "tags": ", ".join(f"{name}={value}" for name, value in run.tags.items()),
         "created": time_text(run.created_at),
         "took": span_text(run.started_at, run.ended_at),
         "cost": (run.cost_usd != 0 or run.tokens > 0) and cost_text(run.cost_usd, run.known_usd),

@@ -132,7 +132,7 @@ class Job(JobDefinition):
         if is_piped and policy.after and not policy.hydrate and _asks_a_model(first_nodes(work)):
             plan.gates.append(stages.stage(command.has_data.name))
         work = [*work, *engine.bind(plan.after_work, queue)]
-        new_run.name = self.name
+        new_run.name, new_run.tags = self.name, policy.tags
         new_run.graph, new_run.rewind = self._with_stages(engine, plan, work, queue)
         failure = self.settings.failure_policy(policy.on_failure)
         new_run.retry = failure.retry_spec()

@@ -11,6 +11,7 @@ from duly.config.extensible import Extensible
 from duly.config.needs import Needs
 from duly.config.schedules import Schedule
 from duly.graph.semaphores import Name, Template
+from duly.graph.tags import Tags
 from duly.jobs.stage_options import StageOptions
 from duly.plugins import ExtensionPoint
 from duly.schedule.slots import CatchUp
@@ -40,6 +41,7 @@ class JobPolicy(Extensible, Schedule, StageOptions):
     synonyms = {"enabled": "paused", "disabled": "paused", "retries": "on_failure"}
 
     description: str | None = None
+    tags: Tags = {}  # of each of its runs
     after: Name | None = None
     paused: bool = False
     needs: Needs = ()  # it stays off until these are set

@@ -84,6 +84,7 @@ class RunOptions(TypedDict, total=False):
     sender: Value  # the request of the message that has started it, with its links
     finalizer: Address  # the step that runs last, however the run ends
     shadow: bool  # it runs in full, but sends nothing and saves no state
+    tags: dict[str, str]  # its own, and those of the run that has started it; never empty
 
 
 class RunSpec(RunOptions, total=False):

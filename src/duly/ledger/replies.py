@@ -15,7 +15,7 @@ class Reply(TypedDict, total=False):
 
 class SubmitReply(Reply, total=False):
     # "exists": nothing was changed. "no graph": store the graph, and send the request again.
-    outcome: Required[Literal["created", "exists", "archived", "no graph"]]
+    outcome: Required[Literal["created", "exists", "archived", "no graph", "too many tags"]]
     digest: str  # of the archived run's name and input
 
 

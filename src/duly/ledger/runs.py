@@ -49,6 +49,8 @@ class NewRun:
     followers: Sequence["NewRun"] = ()
     sample: int | None = None
     shadow: bool = False
+    tags: dict[str, str] | None = None
+    caller: str | None = None  # the run whose step is starting it, and whose tags it inherits
     rewind: Rewind | None = None
     headers: Value | None = None
     sender: Value | None = None
@@ -76,6 +78,7 @@ class NewRun:
             "messages": self.messages or None,
             "sample": self.sample,
             "shadow": self.shadow or None,
+            "tags": self.tags or None,
             "followers": [follower.template() for follower in self.followers] or None,
         }
         return cast(RunSpec, {name: x for name, x in template.items() if x is not None})
@@ -111,12 +114,16 @@ class Runs:
         if named:  # so that the id stays taken once the run is archived
             spec["named"] = True
         request: Request = {"run": spec}
+        if new_run.caller:
+            request["caller"] = new_run.caller
         if new_run.priority == ALERT_PRIORITY:
             request["even_if_full"] = True
         reply = self._connection.run(replies.SUBMIT, request, list(values.store(run, fields)))
         if reply["outcome"] == "no graph":
             self._graphs.store(new_run.graph)
             reply = self._connection.run(replies.SUBMIT, request)
+        if reply["outcome"] == "too many tags":
+            raise InvalidValue(f"With those that it inherits, {new_run.name} has over 50 tags.")
         if reply["outcome"] != "created":
             self._compare(new_run, run, spec["input"], fields, reply.get("digest"))
         return run

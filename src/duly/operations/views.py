@@ -101,6 +101,7 @@ class RunView:
     started_at: datetime | None
     ended_at: datetime | None
     parent: str | None
+    tags: dict[str, str] = field(default_factory=dict)
     shadow: bool = False
     archived: bool = False
     steps: list[StepView] = field(default_factory=list)
@@ -198,6 +199,7 @@ def summary(
         started_at=moment(run.get("started")),
         ended_at=moment(run.get("ended")),
         parent=run.get("parent", "").partition(" ")[2] or None,
+        tags=dict(sorted(run.get("tags", {}).items())),
         shadow="shadow" in run,
         **cast(Any, added),
     )

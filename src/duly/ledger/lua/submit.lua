@@ -1,6 +1,7 @@
 -- Record a run, and make its first steps ready.
 --
--- request: run, a RunSpec
+-- request: run     a RunSpec
+--          caller  the run whose step is starting it, if one is
 -- reply:   SubmitReply
 -- memory:  refused when full
 
@@ -13,5 +14,7 @@ if digest then
 elseif not has_graph(request.run.graph) then
   return cjson.encode({ outcome = 'no graph' })
 end
+local caller = request.caller and load_run(request.caller)
+if caller and inherit(request.run, caller) > 50 then return cjson.encode({ outcome = 'too many tags' }) end
 start_run(record_run(request.run))
 return write_and_reply({ outcome = 'created' })

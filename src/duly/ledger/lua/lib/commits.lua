@@ -107,6 +107,7 @@ function continuations.spawn(step, commit)
     spec.priority = urgent or spec.priority or step.node.priority or run.priority
     -- A child that runs under its parent's lock needs the same long lease and fencing token.
     spec.exclusive, spec.awaits_steps, spec.token = spec.exclusive or run.exclusive, run.exclusive, run.token
+    inherit(spec, run)
     start_run(record_run(spec))
   elseif child.ended then
     child.parent_generation, child.token = input_generation, run.token

@@ -28,6 +28,16 @@ local function record_run(spec)
   return run
 end
 
+-- Give a run that is to be recorded the tags of the one that starts it. Return how many it then has.
+local function inherit(spec, from)
+  if not from.tags then return 0 end
+  local tags, count = spec.tags or {}, 0
+  for name, value in pairs(from.tags) do tags[name] = tags[name] or value end
+  for _ in pairs(tags) do count = count + 1 end
+  spec.tags = tags
+  return count
+end
+
 local function has_graph(graph)
   return call('HEXISTS', 'duly:graph:' .. graph, 'text') == 1
 end
@@ -80,6 +90,7 @@ local function start_followers(run, output)
     spec.id, spec.slot, spec.input = follower_id(run, spec.name), run.slot, as_reference(run, output)
     spec.after, spec.restored = run.id, run.restored -- it too may have run since the backup
     if not is_recorded(spec) then
+      inherit(spec, run)
       local follower = record_run(spec)
       if is_paused(spec.name, spec.job.paused) then
         stop_run(follower, 'skipped', 'the job is paused')

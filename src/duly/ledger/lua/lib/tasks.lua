@@ -10,7 +10,7 @@ local CHORD_MS = 400 * 86400000 -- so long a chord is kept if its sender has die
 local SUCCESS = '{"status": "SUCCESS"' -- how Celery's record of one begins
 
 -- `task` is a TaskSpec. In Celery, two messages with one id both run, so the second gets a run of its own.
-local function record_task(task, graphs_given)
+local function record_task(task, graphs_given, caller)
   local spec, task_id = task.run, task.run.id
   local first = load_run(task_id)
   if first then
@@ -21,6 +21,7 @@ local function record_task(task, graphs_given)
   local fields = graphs_given[spec.graph]
   if fields and not has_graph(spec.graph) then call('HSET', 'duly:graph:' .. spec.graph, unpack(fields)) end
   graphs_given[spec.graph], spec.input = nil, TASK_INPUT
+  if caller then inherit(spec, caller) end
   local run = record_run(spec)
   put(run, 'task', task.message)
   start_run(run)
@@ -85,12 +86,12 @@ local function store_result_in_its_database(key, result)
   if not stored then error(why) end
 end
 
-function batches.apply(batch)
+function batches.apply(batch, caller)
   local chords = batch.chords or {}
   for id, chord in pairs(chords) do
     if chord.header then begin_chord('duly:chord:' .. id, chord) end
   end
-  for _, task in ipairs(batch.tasks or {}) do record_task(task, batch.graphs) end
+  for _, task in ipairs(batch.tasks or {}) do record_task(task, batch.graphs, caller) end
   for key, result in pairs(batch.results or {}) do store_result_in_its_database(key, result) end
   for id, chord in pairs(chords) do
     if chord.parts then commit_parts('duly:chord:' .. id, chord) end
@@ -102,7 +103,7 @@ function batches.commit(step, batch)
   if not is_live(step) then return end
   local run, retry = step.run, batch.retry
   run.reported = not (retry or batch.unreported) or nil
-  batches.apply(batch)
+  batches.apply(batch, run)
   for id, chord in pairs(batch.chords or {}) do
     if chord.failed then run.chord, run.parts = id, chord.parts end
   end
