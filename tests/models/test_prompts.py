@@ -20,13 +20,7 @@ class Insight(BaseModel):
 @pytest.mark.parametrize(
     ("model", "path", "key", "cap", "cost"),
     [
-        (
-            "openai/gpt-4o-mini",
-            "/v1/chat/completions",
-            "authorization",
-            "max_completion_tokens",
-            45,
-        ),
+        ("openai/gpt-4o-mini", "/v1/responses", "authorization", "max_output_tokens", 45),
         (
             "openrouter/deepseek/deepseek-chat-v3",
             "/v1/chat/completions",
@@ -221,7 +215,7 @@ def test_a_reply_is_stored_without_secrets_and_otherwise_as_it_came(home, provid
     provider.script = [Reply(f"key-of-openai-1234 {text}")]
     home.job('thinking = "low"', "openai/gpt-6.1-sol")
     assert home.run().output == f"[providers.openai.api_key] {text}"
-    assert provider.requests[0].body["reasoning_effort"] == "low"
+    assert provider.requests[0].body["reasoning"]["effort"] == "low"
 
 
 def test_a_retry_from_the_step_asks_anew(home, provider):

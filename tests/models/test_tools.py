@@ -4,7 +4,7 @@ import pytest
 
 from duly import ask, flow, secrets
 from duly.ai.tools import web
-from support import provider as wire
+from support import provider_formats as wire
 from support.provider import Failure, Loopback, Reply, calls
 
 
@@ -231,8 +231,8 @@ def test_tool_calls_that_share_an_id_keep_their_own_results(home, provider, use,
             call["id"] = "call_0"
         return body
 
-    write = wire._openai
-    monkeypatch.setattr(wire, "_openai", one_id)
+    write = wire._chat
+    monkeypatch.setattr(wire, "_chat", one_id)
     home.write("a", "first"), home.write("b", "second")
     both = Reply("", [("read", {"path": "a"}), ("read", {"path": "b"})])
     assert use(["read"], both) == ["first", "second"]

@@ -1,9 +1,12 @@
-"""A model provider on loopback. By its path it speaks OpenAI's, Anthropic's or Google's format."""
+"""A model provider on loopback. By its path it speaks one of OpenAI's APIs, Anthropic's or Google's."""
 
 import json
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import groupby
+
+from support import provider_formats, provider_rules
 
 
 @dataclass
@@ -14,6 +17,9 @@ class Reply:
     output: int = 50
     cut: bool = False
     cost: float | None = None  # as OpenRouter reports it
+    thought: str | None = None  # reasoning, which is signed and must come back as it went
+    usage: dict = field(default_factory=dict)  # further counts, by the API's own names
+    error: dict | None = None  # with which OpenRouter breaks a reply off
 
 
 @dataclass
@@ -34,22 +40,48 @@ class Request:
     body: dict
 
     @property
+    def api(self):
+        marks = {"/responses": "responses", "/messages": "anthropic", "enerateContent": "google"}
+        return next((api for mark, api in marks.items() if mark in self.path), "chat")
+
+    @property
+    def model(self):
+        return self.body.get("model") or self.path.rpartition("/")[2].partition(":")[0]
+
+    @property
+    def cap(self):
+        """The most tokens that the reply may have."""
+        names = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
+        given = self.body | self.body.get("generationConfig", {})
+        return next((given[name] for name in names if name in given), None)
+
+    @property
+    def messages(self):
+        return next((self.body[x] for x in ("messages", "input", "contents") if x in self.body), [])
+
+    @property
     def results(self):
-        """What the tools have returned so far, in OpenAI's format."""
-        return [x["content"] for x in self.body["messages"] if x["role"] == "tool"]
+        """What the tools have returned so far."""
+        return [x.text for x in provider_formats.parts(self) if x.kind == "result"]
 
     @property
     def turn(self):
-        return sum(x["role"] == "assistant" for x in self.body["messages"])
+        """How often the model has answered so far."""
+        theirs = (x.by_model for x in provider_formats.parts(self))
+        return sum(by_model for by_model, _ in groupby(theirs))
 
     @property
     def prompt(self):
-        content = self.body["messages"][0]["content"]
-        return content if isinstance(content, str) else content[0]["text"]
+        return next(x.text for x in provider_formats.parts(self) if x.kind == "text")
+
+    @property
+    def declarations(self):
+        tools = self.body.get("tools") or ()
+        return [y for x in tools for y in x.get("functionDeclarations", [x.get("function", x)])]
 
     @property
     def tools(self):
-        return [tool["function"]["name"] for tool in self.body.get("tools", ())]
+        return [tool.get("name") for tool in self.declarations]
 
 
 class Loopback(ThreadingHTTPServer):
@@ -89,75 +121,34 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Provider(Loopback):
-    """Gives the replies in `script` first, and then whatever `answer(request)` returns."""
+    """Gives the replies in `script` first, and then whatever `answer(request)` returns.
+
+    A request that the real provider would refuse gets its 400, and the reason goes to `refusals`.
+    """
 
     def __init__(self):
         super().__init__(self._respond)
         self.requests, self.script, self.answer = [], [], lambda request: Reply()
+        self.refusals = []
+
+    def reply_to(self, request):
+        """Return a Reply or a Failure."""
+        self.requests.append(request)
+        if reason := provider_rules.refusal(request):
+            self.refusals.append(reason)
+            return Failure(400, provider_formats.invalid(request, reason))
+        return self.script.pop(0) if self.script else self.answer(request)
 
     def _respond(self, handler, body):
         headers = {name.lower(): value for name, value in handler.headers.items()}
-        self.requests.append(request := Request(handler.path, headers, json.loads(body)))
-        reply = self.script.pop(0) if self.script else self.answer(request)
+        request = Request(handler.path, headers, json.loads(body))
+        reply = self.reply_to(request)
         if isinstance(reply, Failure):
-            wrapper = {"type": "error"} if "/messages" in request.path else {}
-            return reply.status, reply.headers, wrapper | {"error": reply.error}
-        write = _anthropic if "/messages" in request.path else _openai
-        return 200, {}, (_google if ":generate" in request.path else write)(reply, request)
-
-
-def _openai(reply, request):
-    tools = [
-        {
-            "id": f"call_{request.turn}_{n}",
-            "type": "function",
-            "function": {"name": name, "arguments": json.dumps(arguments)},
-        }
-        for n, (name, arguments) in enumerate(reply.tools)
-    ]
-    message = {"role": "assistant", "content": reply.text or None, "tool_calls": tools or None}
-    finish = "length" if reply.cut else "tool_calls" if tools else "stop"
-    usage = {"prompt_tokens": reply.input, "completion_tokens": reply.output}
-    return {
-        "id": "chatcmpl-1",
-        "object": "chat.completion",
-        "created": 1_800_000_000,
-        "model": request.body["model"],
-        "provider": "Loopback",
-        "choices": [{"index": 0, "message": message, "finish_reason": finish}],
-        "usage": usage | {"total_tokens": reply.input + reply.output, "cost": reply.cost},
-    }
-
-
-def _anthropic(reply, request):
-    tools = [
-        {"type": "tool_use", "id": f"toolu_{request.turn}_{n}", "name": name, "input": arguments}
-        for n, (name, arguments) in enumerate(reply.tools)
-    ]
-    return {
-        "id": "msg_1",
-        "type": "message",
-        "role": "assistant",
-        "model": request.body["model"],
-        "content": tools or [{"type": "text", "text": reply.text}],
-        "stop_reason": "max_tokens" if reply.cut else "tool_use" if tools else "end_turn",
-        "stop_sequence": None,
-        "usage": {"input_tokens": reply.input, "output_tokens": reply.output},
-    }
-
-
-def _google(reply, request):
-    tools = [{"functionCall": {"name": name, "args": args}} for name, args in reply.tools]
-    content = {"role": "model", "parts": tools or [{"text": reply.text}]}
-    return {
-        "candidates": [{"content": content, "finishReason": "MAX_TOKENS" if reply.cut else "STOP"}],
-        "modelVersion": request.path.rpartition("/")[2].partition(":")[0],
-        "usageMetadata": {
-            "promptTokenCount": reply.input,
-            "candidatesTokenCount": reply.output,
-            "totalTokenCount": reply.input + reply.output,
-        },
-    }
+            return reply.status, reply.headers, provider_formats.failure(reply, request)
+        if request.body.get("stream") or ":stream" in request.path:
+            events = provider_formats.stream(reply, request)
+            return 200, {"content-type": "text/event-stream"}, events
+        return 200, {}, provider_formats.whole(reply, request)
 
 
 def policies(provider):

@@ -59,7 +59,8 @@ def _route(model: str, settings: AiSettings) -> Route:
         )
     learn(key, f"the key of {name}")
     base_url = provider.base_url and expand(provider.base_url, where)
-    api = provider.api or (name if variables else "openai")
+    # OpenAI's newer models take tools only by the Responses API, which most other servers lack.
+    api = provider.api or ("responses" if name == "openai" else name if variables else "openai")
     # With no key at all an SDK would look for one itself, and send OpenAI's to any server.
     return Route(model, api, base_url, key or "none", provider.probe_every)
 
@@ -68,7 +69,7 @@ def connect(route: Route, loop: object, pool: int) -> Model:
     """Return a new client. `loop` and `pool` are unused: they key the cache of `load_once`."""
     model = _model(route)
     if route.api != "google":  # whose SDK tries once unless it is told otherwise
-        # The SDK's profile retries would spend money that is not reserved in the budget.
+        # The SDK's own retries would spend money that is not reserved in the budget.
         cast("Any", model).client.max_retries = 0
     return model
 
@@ -90,12 +91,18 @@ def _model(route: Route) -> Model:
         from pydantic_ai.providers.openrouter import OpenRouterProvider
 
         return OpenRouterModel(name, provider=OpenRouterProvider(api_key=key, base_url=url))
-    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.models import openai
     from pydantic_ai.profiles.openai import OpenAIModelProfile
     from pydantic_ai.providers.openai import OpenAIProvider
 
+    if route.api == "responses":
+        # Unless it is told not to, this API keeps each conversation in the account for 30 days.
+        unstored = openai.OpenAIResponsesModelSettings(openai_store=False)
+        return openai.OpenAIResponsesModel(
+            name, provider=OpenAIProvider(url, key), settings=unstored
+        )
     # Other servers may ignore OpenAI's newer name for the output cap, which the budget relies on.
     profile = OpenAIModelProfile(
         openai_chat_supports_max_completion_tokens=route.provider == "openai"
     )
-    return OpenAIChatModel(name, provider=OpenAIProvider(url, key), profile=profile)
+    return openai.OpenAIChatModel(name, provider=OpenAIProvider(url, key), profile=profile)

@@ -15,7 +15,7 @@ from duly.jobs.policy import JobPolicy
 PROMPT_ARGUMENT = "duly_prompt"  # the keyword argument by which a step gets them
 TOOLS = ("read", "write", "edit", "exec", "fetch")
 READING_TOOLS = ("read", "fetch")
-Api = Literal["openai", "anthropic", "google", "openrouter"]
+Api = Literal["openai", "responses", "anthropic", "google", "openrouter"]
 
 # The providers that need no table, and the variables that may hold their keys.
 KEY_NAMES: dict[str, tuple[str, ...]] = {
@@ -55,7 +55,7 @@ class Tier(ConfigModel):
 class Provider(ConfigModel):
     base_url: Url | None = None
     api_key: str | None = Field(default=None, repr=False)
-    api: Api | None = None  # its wire format: by default that of its name, or else OpenAI's
+    api: Api | None = None  # its wire format: by default that of its name, or else Chat Completions
     probe_every: TimeLimit = 300  # how often a paused provider is tried again
 
 
