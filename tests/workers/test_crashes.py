@@ -260,6 +260,23 @@ def test_term_lets_the_step_in_hand_finish_and_takes_no_other(site):
     until(lambda: not any(alive(each.pid) for each in members))
 
 
+def test_term_is_not_lost_while_an_executor_checks_its_memory(site):
+    site.flows("""
+        from duly.worker import memory
+
+        @step
+        def work():
+            mark("work")
+            memory.needs_recycling = lambda _: bool(signal.raise_signal(signal.SIGTERM))
+            time.sleep(0.01)
+
+        flow("main", work.s())
+    """)
+    site.worker()
+    site.wait(site.call("main"))
+    until(lambda: not alive(site.marks("work")[0][0]))
+
+
 STAGES = """
 @step
 def release(value):

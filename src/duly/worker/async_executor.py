@@ -206,7 +206,8 @@ class AsyncExecutor(MultiExecutor[_AsyncStep]):
                 commit = execute.fail(attempt, self._excuse_timeout(step, error))
         self._table.remove(step.row)
         self._free.append(step.row)
-        self._draining |= self._owner is step  # the supervisor starts a new process
+        if self._owner is step:
+            self._draining = True  # the supervisor starts a new process
         self._ended.put((step, commit))
 
     async def _call_with_time_limits(self, step: _AsyncStep) -> object:

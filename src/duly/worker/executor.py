@@ -195,7 +195,8 @@ class Executor:
         self._since_memory_check += seconds
         if self._since_memory_check > (0 if most and seconds else BATCH_SECONDS):
             self._since_memory_check = 0.0
-            self._draining |= memory.needs_recycling(most)
+            if memory.needs_recycling(most):  # `|=` would undo a SIGTERM that came during this call
+                self._draining = True
 
     def _count_task(self) -> None:
         self._tasks_left -= 1
