@@ -110,6 +110,12 @@ class _LedgerBackend(_Backend):  # type: ignore[misc]
             record = meta["status"] not in states.READY_STATES and self._find(task_id)
             return self._meta(task_id, record) if record else meta
         if record := self._find(task_id):
+            # Its last step stores the result in the app's backend, and a caller may have it already.
+            is_replying = "sender" in record and "ending" in record and "ended" not in record
+            if is_replying and not isinstance(self, DisabledBackend):
+                meta = super().get_task_meta(task_id, *args, **options)
+                if meta["status"] == _STATES[record["ending"]]:
+                    return meta
             return self._meta(task_id, record)
         if self._engine().has_ledger:
             self._engine().ledger.runs.refuse_if_elsewhere(task_id)
