@@ -21,6 +21,7 @@ from duly.ledger import Ledger, keys, migration, repairs
 from duly.operations.deployment import Deployment
 from duly.schedule.entries import Entries
 from duly.testing.kit import Kit
+from support import until
 
 HERE = Path(__file__).parent
 
@@ -178,6 +179,7 @@ def test_the_copy_brings_the_old_ledger_back(server, tmp_path):
     pipe = ["redis-cli", "-u", server.url.replace("//:", "//default:"), "--pipe"]
     migrated = contents(client)
     refused = subprocess.run(pipe, input=copy.read_bytes(), capture_output=True, check=False)
+    until(lambda: not client.exists("duly:migration"))  # the refusal sets it for a millisecond
     assert b"Use an empty one" in refused.stderr and contents(client) == migrated
 
     client.flushdb()
