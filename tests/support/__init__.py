@@ -17,6 +17,7 @@ from duly.ledger import Connection, Ledger
 from duly.local.init import init
 from duly.operations import runs, status
 from duly.server.private import find_program
+from support import forkserver
 
 # What every flow module of a test starts with. `mark` is a step's own record of having run.
 PRELUDE = """\
@@ -136,18 +137,20 @@ class Site:
         )
         return [(int(pid), float(at), detail) for mark, pid, at, detail in lines if mark == name]
 
-    def python(self, *arguments, status=0, **options):
-        done = subprocess.run(
-            [sys.executable, *map(str, arguments)],
-            cwd=self.root,
-            env=self.env,
-            capture_output=True,
-            text=True,
-            timeout=90,
-            **options,
-        )
-        assert status in (None, done.returncode), done.stdout + done.stderr
-        return done
+    def _start(self, arguments, **options):
+        arguments = list(map(str, arguments))
+        popen = forkserver.popen_for(arguments, self.env)
+        return popen([sys.executable, *arguments], cwd=self.root, env=self.env, **options)
+
+    def python(self, *arguments, status=0, input=None):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with self._start(arguments, text=True, **pipes) as process:
+            try:
+                output, errors = process.communicate(input, timeout=90)
+            finally:
+                process.kill()
+        assert status in (None, process.returncode), output + errors
+        return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
 
     def duly(self, *arguments, **options):
         return self.python("-m", "duly", *arguments, **options)
@@ -166,10 +169,7 @@ class Site:
     def spawn(self, *arguments):
         log = self.root / f"process{len(self.processes)}.log"
         with log.open("w") as output:
-            command = [sys.executable, "-m", *map(str, arguments)]
-            process = subprocess.Popen(
-                command, cwd=self.root, env=self.env, stdout=output, stderr=output, process_group=0
-            )
+            process = self._start(["-m", *arguments], stdout=output, stderr=output, process_group=0)
         process.log = log
         self.processes.append(process)
         return process
