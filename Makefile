@@ -2,13 +2,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check bench bench-alone chaos ready
+.PHONY: demo test test-real check bench bench-alone chaos ready
 
 demo: ready
 	$(BIN)/duly demo
 
 test: ready
 	$(BIN)/pytest -q -n 5 --dist worksteal
+
+# The real Claude Code, OpenClaw, an MCP server and a small model, all on loopback. It needs npm.
+test-real: ready .venv/real/installed
+	$(BIN)/pytest -q tests/real $(ARGS)
 
 check: .venv/installed
 	$(BIN)/ruff check .
@@ -30,6 +34,10 @@ chaos: ready
 ready: .venv/installed
 	@$(BIN)/python -m compileall -q src flows workers
 	@sh ops/install-server.sh $(BIN)/python
+
+.venv/real/installed: tests/real/install.sh
+	sh $< $(PYTHON) $(@D)
+	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -84,6 +84,12 @@ def _check_tools(options: PromptOptions, settings: AiSettings) -> None:
             "`runner` to have duly run the prompt.",
             option="tools",
         )
+    listed = set(options.tool_names)
+    if options.runner == "claude" and listed & {"write", "edit"} and not listed & {"read", "exec"}:
+        raise DefinitionError(
+            'Claude Code changes no file that it has not read. Add "read" to `tools`.',
+            option="tools",
+        )
     for tool in (tool for tool in options.tool_names if tool not in TOOLS):
         if ":" not in tool:
             raise DefinitionError(

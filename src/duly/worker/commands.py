@@ -136,9 +136,10 @@ class _Output:
         return CommandResult(status, bytes(self._printed), self._size, _last_line(stderr))
 
 
-def run(spec: Command) -> CommandResult:
+def run(spec: Command, variables: dict[str, str] | None = None) -> CommandResult:
+    """`variables` join its environment as they are, and give way to those of the `spec`."""
     output = _Output()
-    with _popen_options(spec) as options:
+    with _popen_options(spec, variables or {}) as options:
         shell = subprocess.Popen(spec.arguments(), **options)
     with shell:
         try:
@@ -156,7 +157,7 @@ def run(spec: Command) -> CommandResult:
 async def arun(spec: Command) -> CommandResult:
     """`run` for an async step. Cancelling it stops the command."""
     loop, protocol = asyncio.get_running_loop(), _Protocol()
-    with _popen_options(spec) as options:
+    with _popen_options(spec, {}) as options:
         shell, _ = await loop.subprocess_exec(lambda: protocol, *spec.arguments(), **options)
     try:
         await asyncio.wait([protocol.exited])
@@ -184,7 +185,7 @@ class _Protocol(asyncio.SubprocessProtocol):
 
 
 @contextmanager
-def _popen_options(spec: Command) -> Iterator[dict[str, Any]]:
+def _popen_options(spec: Command, variables: dict[str, str]) -> Iterator[dict[str, Any]]:
     """Yield the options with which to start the shell."""
     step, identity, home = current_run(), _user_options(spec.user), f"~{spec.user or ''}"
     folder = Path(re.sub(r"^~(?=/|$)", lambda _: home, spec.cwd or ".")).expanduser()
@@ -196,6 +197,7 @@ def _popen_options(spec: Command) -> Iterator[dict[str, Any]]:
             f"{os.environ.get('PATH', os.defpath)}:{sysconfig.get_path('scripts')}"
         )
     environment = environment if spec.inherit_secrets else without_secrets(environment)
+    environment |= variables
     environment |= {name: expand(value, f"`env.{name}`") for name, value in spec.env.items()}
     environment |= {"DULY_RUN": step.id, "DULY_JOB": step.name}
     environment["DULY_SLOT"] = step.slot.isoformat() if step.slot else ""

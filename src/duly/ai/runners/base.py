@@ -15,10 +15,19 @@ class AgentRequest:
     prompt: Prompt
     workspace: Path
     model: str | None
-    message_file: Path  # the message is on standard input too
+    message_file: Path  # in a folder of its own; the message is on standard input too
+    has_data: bool  # besides the prompt, so that some of the message may be a stranger's
+    seconds: float  # that the attempt has left
     session: str  # new for each attempt
     max_usd: float | None
     schema: dict[str, object] | None  # the JSON Schema of `returns`
+
+
+@dataclass
+class Invocation:
+    arguments: list[str]
+    inherit_secrets: bool = True
+    variables: dict[str, str] = field(default_factory=dict, repr=False)  # to add to its environment
 
 
 @dataclass
@@ -34,7 +43,7 @@ class Runner(Protocol):
     HAS_CAP: bool  # whether it can be given `max_usd`
     INSTALL: str  # the command that installs it
 
-    def arguments(self, request: AgentRequest) -> list[str]: ...
+    def invocation(self, request: AgentRequest) -> Invocation: ...
 
     def is_result(self, value: Json) -> bool:
         """Whether a JSON object in its output is its result."""

@@ -1,10 +1,12 @@
 """Claude Code, through `claude -p`."""
 
 import json
+import re
 from pathlib import Path
 
 from duly.ai import protected_paths
-from duly.ai.runners.base import AgentRequest, AgentResult, Json
+from duly.ai.runners import claude_settings
+from duly.ai.runners.base import AgentRequest, AgentResult, Invocation, Json
 from duly.ledger.spend import Use
 
 HAS_CAP = True
@@ -19,10 +21,13 @@ _TOOLS = {
 }
 # Reading inside its folder needs no rule, and a rule for Read would open every other folder.
 _RULES = {"write": "Edit(./**)", "edit": "Edit(./**)", "exec": "Bash", "fetch": "WebFetch"}
+# Or it would attach each file that the message names as @path, whatever tools it has.
+_NO_ATTACHMENTS = {"CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"}
+_NO_MEMORY = {"CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1"}  # notes that it would keep between runs
 _INPUTS = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
 
 
-def arguments(request: AgentRequest) -> list[str]:
+def invocation(request: AgentRequest) -> Invocation:
     prompt, tools = request.prompt, request.prompt.tool_names
     options = {
         "output-format": "json",
@@ -35,20 +40,33 @@ def arguments(request: AgentRequest) -> list[str]:
         "max-budget-usd": request.max_usd and f"{request.max_usd:.6f}",
         "json-schema": request.schema and json.dumps(request.schema),
     }
-    flags = ["-p", "--no-session-persistence"]
+    flags, user = ["-p", "--no-session-persistence"], claude_settings.read(prompt)
+    settings: Json = {"env": _NO_ATTACHMENTS} if request.has_data else {}
     if prompt.tools != "all":  # its own settings and servers could bring others
         flags.append("--strict-mcp-config")
-        options |= {"tools": ",".join(_TOOLS[x] for x in tools), "setting-sources": ""}
-    return flags + [f"--{name}={value}" for name, value in options.items() if value is not None]
+        # It changes only a file that it has seen with Read, and a shell could read it anyway.
+        tools += ["read"] * ("exec" in tools and bool({"write", "edit"} & {*tools}))
+        offered = ",".join(dict.fromkeys(_TOOLS[x] for x in tools))
+        options |= {"tools": offered, "setting-sources": ""}
+        settings = claude_settings.kept(user) | {"env": _NO_ATTACHMENTS | _NO_MEMORY}
+    options["settings"] = json.dumps(settings)
+    flags += [f"--{name}={value}" for name, value in options.items() if value is not None]
+    variables = claude_settings.variables(prompt, user, request.message_file.parent)
+    return Invocation(flags, inherit_secrets=False, variables=variables)
 
 
 def _denied_rules(workspace: Path, folder: Path) -> str:
-    """Deny what duly's own tools are denied. In a rule, //path starts at the file system's root."""
+    """Deny what duly's own tools are denied."""
     secret = [f"**/{name}" for name in protected_paths.SECRET_NAMES if name != ".duly"]
-    secret += [f"/{x}" for x in protected_paths.secrets(workspace) if x not in folder.parents]
-    defining = [f"/{x}" for x in protected_paths.definitions(workspace)]
+    secret += [_pattern(x) for x in protected_paths.secrets(workspace) if x not in folder.parents]
+    defining = [_pattern(x) for x in protected_paths.definitions(workspace)]
     denied = [*(("Read", x) for x in secret), *(("Edit", x) for x in secret + defining)]
     return ",".join(f"{tool}({path}{below})" for tool, path in denied for below in ("", "/**"))
+
+
+def _pattern(path: Path) -> str:
+    """In a rule, //path starts at the root. A bracket would end the rule, and ? matches one."""
+    return "/" + re.sub(r"[\\*\[\]()]", "?", str(path))
 
 
 def is_result(value: Json) -> bool:

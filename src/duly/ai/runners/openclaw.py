@@ -2,17 +2,17 @@
 
 from itertools import chain
 
-from duly.ai.runners.base import AgentRequest, AgentResult, Json
+from duly.ai.runners.base import AgentRequest, AgentResult, Invocation, Json
 from duly.ledger.spend import Use
 
 HAS_CAP = False
 INSTALL = "npm install -g openclaw"
 
-# Seconds by which it is told to stop early, since killing the command would not stop the Gateway's run.
+# Seconds by which it is told to stop early, so that it can still report what it has spent.
 _TIMEOUT_MARGIN = 5
 
 
-def arguments(request: AgentRequest) -> list[str]:
+def invocation(request: AgentRequest) -> Invocation:
     prompt = request.prompt
     options = {
         "message-file": request.message_file,
@@ -20,10 +20,10 @@ def arguments(request: AgentRequest) -> list[str]:
         "session-key": request.session,
         "model": request.model,
         "thinking": prompt.thinking,
-        "timeout": prompt.timeout and max(1, int(prompt.timeout - _TIMEOUT_MARGIN)),
+        "timeout": max(1, round(request.seconds - _TIMEOUT_MARGIN)),  # or it stops after 600 s
     }
     given = [(f"--{name}", str(value)) for name, value in options.items() if value]
-    return ["agent", "--json", *chain.from_iterable(given)]
+    return Invocation(["agent", "--json", *chain.from_iterable(given)])
 
 
 def is_result(value: Json) -> bool:

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -34,9 +35,9 @@ RUNNERS: dict[str, Runner] = {"claude": claude, "openclaw": openclaw}
 _MIN_USD = 0.01
 _NOT_STARTED = (126, 127)  # a shell's exit statuses
 _OWN_ERROR = (1, 2)  # the exit statuses of an agent that stops by itself, with an error
-_TRIES_CHECKPOINT = "models tried"
+_TRIES_CHECKPOINT, _ANSWER = "models tried", "response"
 _NO_QUOTA = re.compile(
-    r"(?i)credit balance|insufficient.(quota|credit)|billing|(spending|usage) limit"
+    r"(?i)credit balance|insufficient.(quota|credit)|billing|(spend(ing)?|usage) limit|hit your .*limit"
 )
 _BAD_KEY = re.compile(r"(?i)invalid.(x-)?api.key|authentication.error|not logged in")
 _RATE_LIMIT = re.compile(r"(?i)rate.limit")
@@ -44,7 +45,7 @@ _RATE_LIMIT = re.compile(r"(?i)rate.limit")
 
 @step(name="duly.agent")
 def outside_agent(*args: Any, duly_prompt: Prompt, **kwargs: Any) -> Any:
-    prepared = prepare(duly_prompt, as_one_value(args, kwargs))
+    prepared = prepare(duly_prompt, data := as_one_value(args, kwargs))
     prompt, tier, meter = prepared.prompt, prepared.tier, prepared.meter
     runner, attempt = RUNNERS[prompt.runner], current_attempt()
     returns = TypeAdapter(import_object(prompt.returns, "returns")) if prompt.returns else None
@@ -62,8 +63,11 @@ def outside_agent(*args: Any, duly_prompt: Prompt, **kwargs: Any) -> Any:
         meter.raise_for(reservation)
     client.checkpoint(claim, _TRIES_CHECKPOINT, b"%d" % (tries + 1))
     usd = None if "unpriced" in needs else reservation.granted["usd"]
+    schema = returns.json_schema() if returns else None
     try:
-        process = _run(prepared, model, usd, returns.json_schema() if returns else None)
+        process = _run(
+            prepared, model, usd, schema and _as_object(schema), has_data=data is not None
+        )
     except (commands.CommandFailed, DefinitionError):
         meter.settle(reservation, ())
         raise
@@ -82,6 +86,8 @@ def outside_agent(*args: Any, duly_prompt: Prompt, **kwargs: Any) -> Any:
     meter.settle(reservation, None if died else result.uses, answered=not result.error, hold=hold)
     if result.capped and usd:
         _raise_budget_error(meter, label, usd)
+    if schema and schema.get("type") != "object" and isinstance(result.output, dict):
+        result.output = result.output.get(_ANSWER)
     return _output(result, prompt.runner, returns)
 
 
@@ -102,16 +108,34 @@ def _needs(meter: Meter, has_cap: bool) -> dict[Unit, Need]:
 
 
 def _run(
-    prepared: PreparedPrompt, model: str | None, usd: float | None, schema: Json | None
+    prepared: PreparedPrompt,
+    model: str | None,
+    usd: float | None,
+    schema: Json | None,
+    *,
+    has_data: bool,
 ) -> commands.CommandResult:
     prompt, root, claim = prepared.prompt, prepared.root, current_attempt().claim
     session = "duly-" + hashlib.sha256(f"{claim.key} {claim.attempt}".encode()).hexdigest()[:16]
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".md") as file:
-        file.write(prepared.message)
-        file.flush()
-        request = AgentRequest(prompt, root, model, Path(file.name), session, usd, schema)
-        line = shlex.join(["exec", prompt.runner, *RUNNERS[prompt.runner].arguments(request)])
-        return commands.run(prompt.command(line, root, stdin=prepared.message))
+    seconds = prepared.deadline - time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "message.md")).write_text(prepared.message, encoding="utf-8")
+        request = AgentRequest(prompt, root, model, file, has_data, seconds, session, usd, schema)
+        call = RUNNERS[prompt.runner].invocation(request)
+        line = shlex.join(["exec", prompt.runner, *call.arguments])
+        command = prompt.command(
+            line, root, stdin=prepared.message, inherit_secrets=call.inherit_secrets
+        )
+        return commands.run(command, call.variables)
+
+
+def _as_object(schema: Json) -> Json:
+    """The answer comes as a tool's arguments, which must be an object, so any other is put in one."""
+    if schema.get("type") == "object":
+        return schema
+    inner = {name: value for name, value in schema.items() if name != "$defs"}
+    outer = {"type": "object", "properties": {_ANSWER: inner}, "required": [_ANSWER]}
+    return outer | {"$defs": schema.get("$defs", {})}
 
 
 def _result(
