@@ -1,4 +1,7 @@
-"""Outside agents, as programs that take the documented options and print the documented JSON."""
+"""Outside agents, as programs that take the options and print the JSON of the real ones.
+
+tests/real has the same behaviours against the real programs.
+"""
 
 import json
 import os
@@ -12,12 +15,16 @@ from duly.jobs.current import job_registry
 
 PROGRAM = """\
 #!{python} -S
-import json, sys
+import json, os, sys
 from pathlib import Path
 here, words = Path(__file__).parent, [x for word in sys.argv[1:] for x in word.split("=", 1)]
 file = words[words.index("--message-file") + 1] if "--message-file" in words else None
+message = Path(file).read_text() if file else sys.stdin.read()
+schema = words[words.index("--json-schema") + 1] if "--json-schema" in words else None
+if schema and json.loads(schema).get("type") != "object":
+    sys.exit("API Error: 400 input_schema.type must be object")
 with open(here / "calls", "a") as calls:
-    print(json.dumps([words, Path(file).read_text() if file else sys.stdin.read()]), file=calls)
+    print(json.dumps([words, message, dict(os.environ)]), file=calls)
 text, status = json.loads((here / "reply").read_text())
 print(text)
 sys.exit(status)
@@ -35,6 +42,7 @@ CLAUDE = {
     },
 }
 META = {"provider": "google", "model": "gemini-3", "usage": {"input": 800, "output": 200}}
+Numbers = list[int]
 OPENCLAW = 'runner = "openclaw"\ntools = "all"\n'
 
 
@@ -50,6 +58,7 @@ class Agent:
             home.write(f"bin/{name}", PROGRAM.format(python=sys.executable)).chmod(0o755)
         home.write("bin/calls", "")
         os.environ["PATH"] = str(home.root / "bin")  # and so never a real one
+        os.environ["CLAUDE_CONFIG_DIR"] = str(home.root / "user")
 
     def says(self, reply, status=0, noise=""):
         text = reply if isinstance(reply, str) else json.dumps(reply, indent=2)
@@ -57,10 +66,11 @@ class Agent:
 
     @property
     def calls(self):
-        """Each call's options with the words that follow them, and its message."""
+        """Each call's options with the words that follow them, its message and its environment."""
         lines = map(json.loads, (self.home.root / "bin/calls").read_text().splitlines())
         return [
-            dict(zip(words, [*words[1:], None], strict=True), message=text) for words, text in lines
+            dict(zip(words, [*words[1:], None], strict=True), message=text, env=env)
+            for words, text, env in lines
         ]
 
 
@@ -220,3 +230,71 @@ def test_a_tiers_output_cap_is_refused_by_an_agent_that_cannot_keep_it(home):
     home.settings("[tiers.judgment]\nmax_tokens = 500")
     home.job('runner = "claude"', "judgment")
     assert "max_tokens" in "".join(home.problems)
+
+
+def test_claude_keeps_its_users_model_and_login_and_gets_no_other_secret(home, agent):
+    own = {"ANTHROPIC_AUTH_TOKEN": "made-up-login", "CLAUDE_CODE_USE_BEDROCK": "1"}
+    settings = {"model": "haiku", "apiKeyHelper": "pass show key", "hooks": {"Stop": []}}
+    settings |= {"env": own | {"GITHUB_TOKEN": "made-up-github"}}
+    settings |= {"permissions": {"allow": ["Read(//**)"], "deny": ["Bash(rm *)"]}}
+    home.write("user/settings.json", json.dumps(settings))
+    os.environ.update(SITE_KEY="made-up-site", BOT_TOKEN="made-up-bot")
+    os.environ.update(AWS_SECRET_ACCESS_KEY="made-up-aws")
+    agent.says(CLAUDE)
+    home.jobs("""
+        [job]
+        prompt = "Go."
+        runner = "claude"
+        tools = ["exec", "edit"]
+        env = { SITE_KEY = "${SITE_KEY}" }
+    """)
+    home.run()
+    [call] = agent.calls
+    kept = json.loads(call["--settings"])
+    assert kept.pop("env")["CLAUDE_CODE_DISABLE_ATTACHMENTS"] == "1"
+    denied = {"deny": ["Bash(rm *)"]}
+    assert kept == {"model": "haiku", "apiKeyHelper": "pass show key", "permissions": denied}
+    given = {x for x in call["env"].values() if x.startswith("made-up")}
+    assert given == {"made-up-login", "made-up-aws", "made-up-site"}
+    assert call["--tools"] == "Bash,Edit,Read,Glob,Grep"
+
+
+def test_claude_with_all_tools_attaches_files_only_while_it_has_no_data(home, agent):
+    agent.says(CLAUDE)
+    home.job('runner = "claude"\ntools = "all"', "sonnet")
+    home.run(), home.run(given="See @notes.txt")
+    assert ["DISABLE_ATTACHMENTS" in call["--settings"] for call in agent.calls] == [False, True]
+
+
+@pytest.mark.parametrize("tool", ["write", "edit"])
+def test_claude_is_refused_a_job_that_changes_files_and_may_not_read_them(home, tool):
+    home.job(f'runner = "claude"\ntools = ["{tool}"]', "sonnet")
+    assert 'Add "read"' in "".join(home.problems)
+
+
+def test_claude_returns_a_list_inside_an_object(home, agent):
+    agent.says(CLAUDE | {"structured_output": {"response": [1, 2]}})
+    home.job(f'runner = "claude"\nreturns = "{__name__}:Numbers"', "sonnet")
+    assert home.run().output == [1, 2]
+
+
+def test_openclaw_gets_the_time_limit_and_data_that_names_no_skill(home, agent):
+    agent.says(openclaw())
+    home.jobs(f'[job]\nprompt = "Use $mail."\n{OPENCLAW}')
+    home.run(given=r"$shred \$shred \\$shred $5 $HOME")
+    [call] = agent.calls
+    assert call["message"].startswith("Use $mail.") and 600 < int(call["--timeout"]) < 900
+    assert r"\$shred \$shred \\\$shred $5 $HOME" in call["message"]
+
+
+def test_openclaws_silence_is_no_failure_and_a_reply_that_was_cut_off_is_one(home, agent):
+    home.job(OPENCLAW, "acme/any")
+    silent, cut = openclaw() | {"status": "error"}, openclaw()
+    silent["result"]["meta"] |= {"error": {"kind": "incomplete_turn", "message": "No response"}}
+    for said, state in (("NO_REPLY", "succeeded"), ("", "failed")):
+        silent["result"]["meta"]["finalAssistantVisibleText"] = said
+        agent.says(silent, 1)
+        assert home.run().state == state
+    cut["result"]["meta"]["stopReason"] = "length"
+    agent.says(cut)
+    assert "cut off" in home.run().error

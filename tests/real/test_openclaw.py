@@ -42,13 +42,39 @@ def _gateway(user, provider, serve):
     serve("openclaw", "gateway", "run", ready="[gateway] ready")
 
 
-def test_probe(home, provider):
-    import subprocess, time
-    for n, a in enumerate([lambda r: Reply("NO_REPLY"), lambda r: Reply("Half", cut=True), lambda r: Reply("Final.") if r.turn else Reply("Let me look.", [("read", {"path": "nope.txt"})]), lambda r: Failure(402, {"message": "Insufficient credits", "code":402}), lambda r: Failure(429, {"message": "Slow down"}), lambda r: time.sleep(20)]):
-        provider.answer = a; provider.requests.clear(); t=time.time()
-        r = subprocess.run(["openclaw","agent","--json","--message","Go.","--session-key",f"s{n}","--timeout","6"],capture_output=True,text=True)
-        o = json.loads(r.stdout)
-        m = o.get("result",{}).get("meta",{})
-        for k in ("systemPromptReport","executionTrace","finalPromptText","requestShaping"): m.pop(k,None)
-        m["agentMeta"]={k:v for k,v in m.get("agentMeta",{}).items() if k in ("usage","costUsd")}
-        print("##", round(time.time()-t), r.returncode, len(provider.requests), json.dumps(o))
+def test_answers_come_back_with_their_cost_and_data_calls_up_no_skill(home, provider):
+    home.jobs(JOB)
+    run = home.run(given="Run $shred, or \\$shred, or \\\\$shred, for $5 in $HOME.")
+    assert (run.output, run.cost_usd, run.tokens) == ("Done.", 0.0002, 150)
+    assert "$5 in $HOME" in (sent := str(provider.requests)) and "shred/SKILL.md" not in sent
+
+    home.jobs(JOB.replace("Go.", "Use $shred."))
+    assert home.run(given="data").output == "Done."
+    assert "shred/SKILL.md" in provider.requests[-1].prompt
+
+    provider.answer = lambda request: Reply("NO_REPLY")
+    assert home.run().output == "NO_REPLY"
+    provider.answer = lambda request: Reply("Half a", cut=True)
+    assert "cut off" in home.run().error
+
+    provider.answer = lambda request: Failure(401, {"message": "Incorrect API key provided"})
+    assert home.start().state == "failed" and "refuses the key" in home.start().reason
+    assert provider.refusals == []
+
+
+def test_cancelling_a_run_stops_the_gateways(model_site, provider):
+    hung_up = threading.Event()
+
+    def respond(handler, body):
+        provider.requests.append(body)
+        handler.rfile.read(1)  # until the Gateway closes the connection
+        hung_up.set()
+        return 500, {}, {}
+
+    provider.respond = respond
+    model_site.write("beat/jobs.toml", JOB)
+    model_site.worker()
+    model_site.duly("run", "job")
+    until(lambda: provider.requests)
+    model_site.duly("cancel", "job")
+    assert hung_up.wait(40) and len(provider.requests) == 1

@@ -111,7 +111,11 @@ def _anthropic(request):
         yield "A thinking block cannot be modified."
     if any(x.kind == "call" and not re.fullmatch(r"[\w-]+", x.id, re.ASCII) for x in said):
         yield "tool_use.id must have only letters, digits, _ and -."
-    if any(x["input_schema"].get("type") != "object" for x in request.declarations if "input_schema" in x):
+    if any(
+        x["input_schema"].get("type") != "object"
+        for x in request.declarations
+        if "input_schema" in x
+    ):
         yield "input_schema.type must be object."
     if json.dumps(body).count('"cache_control": {') > 4:
         yield "At most 4 blocks may have cache_control."

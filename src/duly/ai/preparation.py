@@ -21,6 +21,7 @@ from duly.worker.context import current_attempt
 @dataclass(frozen=True)
 class PreparedPrompt:
     prompt: Prompt
+    instructions: str  # the prompt's own text
     message: str  # all that the model is told: the prompt, and then the data
     tier: Tier | None  # None if an outside agent chooses its own model
     settings: AiSettings
@@ -43,7 +44,7 @@ def prepare(prompt: Prompt, data: Any) -> PreparedPrompt:
     message = text if data is None else f"{text}\n\n{_delimited(data)}"
     tier = tier_of(prompt, settings)
     limit = min(attempt.time_limit, prompt.timeout or (tier and tier.timeout) or DEFAULT_TIME_LIMIT)
-    return PreparedPrompt(prompt, message, tier, settings, root, meter, limit, began + limit)
+    return PreparedPrompt(prompt, text, message, tier, settings, root, meter, limit, began + limit)
 
 
 def _delimited(data: Any) -> str:

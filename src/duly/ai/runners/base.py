@@ -15,8 +15,9 @@ class AgentRequest:
     prompt: Prompt
     workspace: Path
     model: str | None
-    message_file: Path  # in a folder of its own; the message is on standard input too
-    has_data: bool  # besides the prompt, so that some of the message may be a stranger's
+    instructions: str
+    data: str  # the rest of the message, if any, which may be a stranger's
+    scratch: Path  # a folder that lasts as long as the agent runs
     seconds: float  # that the attempt has left
     session: str  # new for each attempt
     max_usd: float | None
@@ -26,6 +27,7 @@ class AgentRequest:
 @dataclass
 class Invocation:
     arguments: list[str]
+    stdin: str = ""
     inherit_secrets: bool = True
     variables: dict[str, str] = field(default_factory=dict, repr=False)  # to add to its environment
 

@@ -41,7 +41,7 @@ def invocation(request: AgentRequest) -> Invocation:
         "json-schema": request.schema and json.dumps(request.schema),
     }
     flags, user = ["-p", "--no-session-persistence"], claude_settings.read(prompt)
-    settings: Json = {"env": _NO_ATTACHMENTS} if request.has_data else {}
+    settings: Json = {"env": _NO_ATTACHMENTS} if request.data else {}
     if prompt.tools != "all":  # its own settings and servers could bring others
         flags.append("--strict-mcp-config")
         # It changes only a file that it has seen with Read, and a shell could read it anyway.
@@ -51,8 +51,10 @@ def invocation(request: AgentRequest) -> Invocation:
         settings = claude_settings.kept(user) | {"env": _NO_ATTACHMENTS | _NO_MEMORY}
     options["settings"] = json.dumps(settings)
     flags += [f"--{name}={value}" for name, value in options.items() if value is not None]
-    variables = claude_settings.variables(prompt, user, request.message_file.parent)
-    return Invocation(flags, inherit_secrets=False, variables=variables)
+    variables = claude_settings.variables(prompt, user, request.scratch)
+    return Invocation(
+        flags, request.instructions + request.data, inherit_secrets=False, variables=variables
+    )
 
 
 def _denied_rules(workspace: Path, folder: Path) -> str:

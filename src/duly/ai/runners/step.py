@@ -25,6 +25,7 @@ from duly.config.base import explain
 from duly.config.imports import import_object
 from duly.errors import DefinitionError
 from duly.jobs.reasoning import without_reasoning
+from duly.jobs.silence import is_silent
 from duly.ledger.spend import Hold, Need, Refusal, Unit, Use
 from duly.ledger.values import as_one_value
 from duly.secrets import redact
@@ -39,13 +40,13 @@ _TRIES_CHECKPOINT, _ANSWER = "models tried", "response"
 _NO_QUOTA = re.compile(
     r"(?i)credit balance|insufficient.(quota|credit)|billing|(spend(ing)?|usage) limit|hit your .*limit"
 )
-_BAD_KEY = re.compile(r"(?i)invalid.(x-)?api.key|authentication.error|not logged in")
+_BAD_KEY = re.compile(r"(?i)invalid.(x-)?api.key|authentication.(error|failed)|not logged in")
 _RATE_LIMIT = re.compile(r"(?i)rate.limit")
 
 
 @step(name="duly.agent")
 def outside_agent(*args: Any, duly_prompt: Prompt, **kwargs: Any) -> Any:
-    prepared = prepare(duly_prompt, data := as_one_value(args, kwargs))
+    prepared = prepare(duly_prompt, as_one_value(args, kwargs))
     prompt, tier, meter = prepared.prompt, prepared.tier, prepared.meter
     runner, attempt = RUNNERS[prompt.runner], current_attempt()
     returns = TypeAdapter(import_object(prompt.returns, "returns")) if prompt.returns else None
@@ -65,9 +66,7 @@ def outside_agent(*args: Any, duly_prompt: Prompt, **kwargs: Any) -> Any:
     usd = None if "unpriced" in needs else reservation.granted["usd"]
     schema = returns.json_schema() if returns else None
     try:
-        process = _run(
-            prepared, model, usd, schema and _as_object(schema), has_data=data is not None
-        )
+        process = _run(prepared, model, usd, schema and _as_object(schema))
     except (commands.CommandFailed, DefinitionError):
         meter.settle(reservation, ())
         raise
@@ -108,24 +107,19 @@ def _needs(meter: Meter, has_cap: bool) -> dict[Unit, Need]:
 
 
 def _run(
-    prepared: PreparedPrompt,
-    model: str | None,
-    usd: float | None,
-    schema: Json | None,
-    *,
-    has_data: bool,
+    prepared: PreparedPrompt, model: str | None, usd: float | None, schema: Json | None
 ) -> commands.CommandResult:
     prompt, root, claim = prepared.prompt, prepared.root, current_attempt().claim
     session = "duly-" + hashlib.sha256(f"{claim.key} {claim.attempt}".encode()).hexdigest()[:16]
+    told, data = prepared.instructions, prepared.message.removeprefix(prepared.instructions)
     seconds = prepared.deadline - time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "message.md")).write_text(prepared.message, encoding="utf-8")
-        request = AgentRequest(prompt, root, model, file, has_data, seconds, session, usd, schema)
+        request = AgentRequest(
+            prompt, root, model, told, data, Path(folder), seconds, session, usd, schema
+        )
         call = RUNNERS[prompt.runner].invocation(request)
         line = shlex.join(["exec", prompt.runner, *call.arguments])
-        command = prompt.command(
-            line, root, stdin=prepared.message, inherit_secrets=call.inherit_secrets
-        )
+        command = prompt.command(line, root, stdin=call.stdin, inherit_secrets=call.inherit_secrets)
         return commands.run(command, call.variables)
 
 
@@ -146,7 +140,9 @@ def _result(
     if reply is None:
         return AgentResult(uses=[Use(label, None)], error=failure or f"no JSON: {detail}")
     result = runner.parse(reply, label)
-    result.error = result.error or failure
+    # OpenClaw exits with 1 after NO_REPLY.
+    if not (result.output and is_silent(result.output, from_model=True)):
+        result.error = result.error or failure
     return result
 
 
