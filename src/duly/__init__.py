@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from duly.celery.app import App, adopt
     from duly.celery.flows import Flow, flow
     from duly.celery.primitives import Canvas, ItemError, approval, branch, each, sleep, wait_for
+    from duly.celery.results import RunResult, Update
     from duly.celery.steps import Step, step
     from duly.delivery.canvas import deliver
     from duly.errors import DulyError, Skip
@@ -33,6 +34,7 @@ _HOMES = {
         "wait_for",
     ),
     "duly.celery.flows": ("Flow", "flow"),
+    "duly.celery.results": ("RunResult", "Update"),
     "duly.celery.steps": ("Step", "step"),
     "duly.delivery.canvas": ("deliver",),
     "duly.errors": ("DulyError", "Skip"),
@@ -48,8 +50,10 @@ __all__ = [
     "DulyError",
     "Flow",
     "ItemError",
+    "RunResult",
     "Skip",
     "Step",
+    "Update",
     "adopt",
     "approval",
     "ask",

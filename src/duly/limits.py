@@ -32,6 +32,8 @@ class Limit:
 VALUE_BYTES = Limit("DULY_MAX_VALUE_BYTES", 16 * 2**20, "bytes", "Pass a path or a URL instead")
 EACH_ITEMS = Limit("DULY_MAX_EACH_ITEMS", 1_000_000, "items", "Split the work among several runs")
 CANVAS_DEPTH = Limit("DULY_MAX_CANVAS_DEPTH", 100, "levels", "Nest it less deeply")
+BULK_RUNS = Limit("DULY_MAX_BULK_RUNS", 1_000_000, "items", "Start them in several calls")
+UPDATE_BYTES = Limit("DULY_MAX_UPDATE_BYTES", 2**16, "bytes", "Publish a path or a URL instead")
 EVENT_BYTES = Limit("DULY_MAX_EVENT_BYTES", 2**20, "bytes", "Pass a path or a URL instead")
 HOOK_BYTES = Limit("DULY_MAX_HOOK_BYTES", 4 * 2**20, "bytes", "Send a link to the data instead")
 UNVERIFIED_BYTES = Limit("DULY_MAX_UNVERIFIED_BYTES", 64 * 2**20, "bytes", "Send it again later")

@@ -22,6 +22,7 @@ from duly.celery.durable.chords import ChordsMixin
 from duly.celery.durable.waiting import WaitingMixin
 from duly.celery.engine import Engine
 from duly.celery.exceptions import rebuild
+from duly.celery.results import RunResult
 from duly.errors import DulyError
 from duly.ledger import RunRecord
 from duly.worker.attempt import current
@@ -38,8 +39,15 @@ _STATES = {
 }
 
 
-def result_of(engine: Engine, run: str) -> AsyncResult[Any]:
-    return AsyncResult(run, backend=_runs_only(engine), app=engine.app)
+def result_of(engine: Engine, run: str) -> RunResult:
+    return RunResult(run, backend=_runs_only(engine), app=engine.app)
+
+
+def result_by_id(engine: Engine, run: str, **options: Any) -> RunResult:
+    """The id may be that of a message which no worker has made a run of yet."""
+    own = engine.app.backend  # which does not read runs if the test kit has had to make the app
+    backend = own if isinstance(own, _LedgerBackend) else _runs_only(engine)
+    return RunResult(run, backend=backend, app=engine.app, **options)
 
 
 @lru_cache(maxsize=1)
@@ -83,7 +91,7 @@ class _LedgerBackend(_Backend):  # type: ignore[misc]
     def __init__(
         self, *, engine: Callable[[], Engine], all_runs: Callable[[], bool], **options: object
     ) -> None:
-        self._engine = engine
+        self.current_engine = engine
         self._all_runs = all_runs  # whether the app has no plain tasks, so that every id is a run
         super().__init__(**options)
 
@@ -92,14 +100,14 @@ class _LedgerBackend(_Backend):  # type: ignore[misc]
 
     def _find(self, run: str) -> RunRecord | None:
         """Return a flow's run. The state of a durable app's task is in the app's own backend."""
-        engine = self._engine()
+        engine = self.current_engine()
         record = engine.ledger.runs.find(run) if engine.has_ledger else None
         return None if record and "delivery_tag" in record else record
 
     @property
     def _expects_tasks(self) -> bool:
         """Whether to ask the app's own backend first, which saves most tasks a look-up."""
-        return self._engine().durable and not isinstance(self, DisabledBackend)
+        return self.current_engine().durable and not isinstance(self, DisabledBackend)
 
     def _is_run(self, run: str) -> bool:
         return self._all_runs() or self._find(run) is not None
@@ -117,8 +125,8 @@ class _LedgerBackend(_Backend):  # type: ignore[misc]
                 if meta["status"] == _STATES[record["ending"]]:
                     return meta
             return self._meta(task_id, record)
-        if self._engine().has_ledger:
-            self._engine().ledger.runs.refuse_if_elsewhere(task_id)
+        if self.current_engine().has_ledger:
+            self.current_engine().ledger.runs.refuse_if_elsewhere(task_id)
         return super().get_task_meta(task_id, *args, **options)
 
     def forget(self, task_id: str) -> None:
@@ -170,16 +178,20 @@ class _LedgerBackend(_Backend):  # type: ignore[misc]
             yield each.id, each.backend.get_task_meta(each.id)
 
     def _wait(self, run: str, options: dict[str, Any]) -> dict[str, Any]:
-        runs = self._engine().ledger.runs
+        runs = self.current_engine().ledger.runs
         record = runs.get(run) if _is_in_cleanup_of(run) else runs.wait(run, options.get("timeout"))
-        meta = self._meta(run, record)
+        return self.ready_meta(record)
+
+    def ready_meta(self, record: RunRecord) -> dict[str, Any]:
+        """Describe a run that has been waited for, or raise that the wait was too short."""
+        meta = self._meta(run := record["id"], record)
         if meta["status"] not in states.READY_STATES:
             raise exceptions.TimeoutError(f"Run {run} is still {record['state']}.")
         return meta
 
     def _meta(self, run: str, record: RunRecord) -> dict[str, Any]:
         """Describe a run in the form that Celery has for a task's result."""
-        ledger = self._engine().ledger
+        ledger = self.current_engine().ledger
         state = record["ending"] if _is_in_cleanup_of(run) else record["state"]
         meta: dict[str, Any] = {
             "task_id": run,

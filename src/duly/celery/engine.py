@@ -123,11 +123,13 @@ class Engine:
             (args, kwargs),
             arguments,
             adopts=graph.adopts,
-            by_name=bool(semaphores),
+            by_name=bool(semaphores or policy.fair),
         )
         # A lock or a limit may be named after an argument, as in "{channel}".
         filled = [semaphore | {"name": fill(semaphore["name"], named)} for semaphore in semaphores]
-        return NewRun(task.name, graph, arguments, filled, policy.priority)
+        return NewRun(
+            task.name, graph, arguments, filled, policy.priority, fair=policy.tenant(named)
+        )
 
     def set_start_options(
         self,

@@ -6,21 +6,22 @@ from collections.abc import Mapping
 from typing import Any, Literal, Unpack
 
 from celery.canvas import Signature
-from celery.result import AsyncResult
 
 from duly.celery import registry
 from duly.celery.canvas import compile_canvas
 from duly.celery.engine import Engine
 from duly.celery.extensions import app_extensions
 from duly.celery.registry import Origin
+from duly.celery.results import RunResult
 from duly.celery.steps import AdmissionOptions, Seconds
 from duly.celery.tasks import DurableTask
 from duly.errors import DefinitionError, NotFound, suggest
 from duly.graph.nodes import all_nodes
-from duly.graph.semaphores import StartPolicy
+from duly.graph.semaphores import RunPolicy
 
 
 class FlowOptions(AdmissionOptions, total=False):
+    fair: str
     rerun: bool
     budget: dict[str, float]
     cron: str
@@ -42,9 +43,13 @@ class Flow(DurableTask):
         """Start a run, as calling a Celery chain does."""
         return self.run(*args, **kwargs) if self._is_a_message() else self.apply_async(args, kwargs)
 
-    def delay(self, /, *args: Any, **kwargs: Any) -> "AsyncResult[Any]":
+    def delay(self, /, *args: Any, **kwargs: Any) -> RunResult:
         """Start a run. The arguments go to the first steps."""
         return self.apply_async(args, kwargs)
+
+    async def adelay(self, /, *args: Any, **kwargs: Any) -> RunResult:
+        """`delay()`, for a coroutine."""
+        return await self.aapply_async(args, kwargs)
 
 
 def check_name(name: object) -> str:
@@ -64,9 +69,7 @@ def flow(name: str, canvas: Signature[Any], **options: Unpack[FlowOptions]) -> F
         raise DefinitionError(f"{where}: unknown option {option!r}.{suggest(option, known)}")
     if given.pop("rerun", False) and isinstance(canvas, Signature):
         canvas = canvas.clone().set(rerun=True)  # type: ignore[call-arg]
-    policy = StartPolicy.parse(
-        {k: given.pop(k) for k in StartPolicy.model_fields if k in given}, where
-    )
+    policy = RunPolicy.parse({k: given.pop(k) for k in RunPolicy.model_fields if k in given}, where)
     for extension in app_extensions.items if given else ():
         extension.check_flow(name, given)
     frame = sys._getframe(1)

@@ -11,7 +11,7 @@ from celery.canvas import Signature
 from duly.errors import DefinitionError
 from duly.graph import Chain
 from duly.graph.contracts import Contract
-from duly.graph.semaphores import StartPolicy
+from duly.graph.semaphores import RunPolicy
 from duly.graph.step_policy import StepPolicy
 
 if TYPE_CHECKING:  # Task is generic only in Celery's type stubs
@@ -41,7 +41,7 @@ class RegisteredTask(AnyTask):
 
     origin: Origin
     chain: Chain  # its canvas, compiled
-    run_policy: StartPolicy = StartPolicy()  # the queue, priority and limits of a whole run
+    run_policy: RunPolicy = RunPolicy()  # the queue, priority and limits of a whole run
     # duly's own steps take shell lines and tools as arguments, so no message may name one.
     is_built_in = False
 

@@ -33,6 +33,7 @@ from duly.graph import Graph, Node
 from duly.ledger import Ledger, NewRun, keys, values
 from duly.ledger.graphs import milliseconds
 from duly.ledger.records import Address, MessageRecord, frame_of
+from duly.ledger.runs import Submission
 from duly.worker.attempt import Arguments, Attempt, EndAttempt
 
 logger = logging.getLogger("duly")
@@ -189,16 +190,23 @@ def _receivers(
         yield from _receivers(graph, positions.address_of(inner, address), but)
 
 
-def submit(engine: Engine, new_run: NewRun, task_id: str | None, given: Headers) -> str:
-    """Send a run's first tasks, record it, and return its id."""
-    if not (given or new_run.graph.adopts or _BEFORE.receivers or _AFTER.receivers):
-        return engine.ledger.runs.submit(new_run, task_id)
+def may_hook(new_run: NewRun, given: Headers) -> bool:
+    """Whether `prepare` may run the app's own code, or use the ledger."""
+    return bool(given or new_run.graph.adopts or _BEFORE.receivers or _AFTER.receivers)
+
+
+def prepare(
+    engine: Engine, new_run: NewRun, task_id: str | None, given: Headers
+) -> Submission | str:
+    """Send a run's first tasks, and return it to be recorded, or the id of a run that stands for it."""
+    if not may_hook(new_run, given):
+        return Submission(new_run, task_id)
     app, runs, hooks = engine.app, engine.ledger.runs, _hooks(engine.app)
     covers_flow = hooks.cover_all(has_tasks=new_run.graph.adopts)
     is_hooked = covers_flow or any(map(hooks.cover, positions.first_tasks(new_run.graph)))
     # A second call with the same id starts nothing, so it must take no lock in `apply_async`.
     if not (is_hooked or given) or (task_id and runs.find(task_id)):
-        return runs.submit(new_run, task_id)
+        return Submission(new_run, task_id)
     sender = _Sender(app, engine.ledger, task_id or str(uuid.uuid4()), given, new_run.fields)
     new_run.messages = sender.send_all(new_run.graph, "0", new_run.arguments)
     if covers_flow and not new_run.messages:
@@ -217,7 +225,7 @@ def submit(engine: Engine, new_run: NewRun, task_id: str | None, given: Headers)
         if not task_id and (found := runs.find(other)) and found["name"] == new_run.name:
             return other
     new_run.headers = sender.pack([sender.added, given], f"A header of {new_run.name}")
-    return runs.submit(new_run, sender.run, named=task_id is not None)
+    return Submission(new_run, sender.run, named=task_id is not None)
 
 
 def run_headers(attempt: Attempt) -> tuple[Headers, Headers]:

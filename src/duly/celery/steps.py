@@ -19,11 +19,11 @@ from typing import (
 
 from celery import Task
 from celery.canvas import Signature
-from celery.result import AsyncResult
 
 from duly.celery.canvas import compile_canvas
 from duly.celery.registry import Origin, RegisteredStep
 from duly.celery.requests import StepRequestMixin
+from duly.celery.results import RunResult
 from duly.celery.tasks import Chainable, DurableTask
 from duly.errors import DefinitionError, suggest
 from duly.graph import Chain
@@ -71,9 +71,13 @@ class Step(StepRequestMixin, DurableTask, RegisteredStep, Generic[P, R, T]):
             return self.run(*args, **kwargs)  # type: ignore[no-any-return]
         return self.function(*[self] * self.bound, *args, **kwargs)  # type: ignore[no-any-return]
 
-    def delay(self, *args: P.args, **kwargs: P.kwargs) -> "AsyncResult[Any]":
+    def delay(self, *args: P.args, **kwargs: P.kwargs) -> RunResult:
         """Start a run of this one step."""
         return self.apply_async(args, kwargs)
+
+    async def adelay(self, *args: P.args, **kwargs: P.kwargs) -> RunResult:
+        """`delay()`, for a coroutine."""
+        return await self.aapply_async(args, kwargs)
 
     def delay_on_commit(self, *args: P.args, **kwargs: P.kwargs) -> None:
         """In Django, start a run of this one step when the current transaction commits."""

@@ -1,27 +1,28 @@
 """The base of steps and flows. `delay()` on one records a run in the ledger, and sends no message."""
 
+import asyncio
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from celery.canvas import Signature
 from celery.exceptions import Ignore, Reject
-from celery.result import AsyncResult
 from kombu.utils.functional import maybe_list
 
-from duly.celery import binding, kombu_json, registry, sending
+from duly.celery import binding, bulk, kombu_json, registry, sending
 from duly.celery.app import current_engine
-from duly.celery.backend import result_of
+from duly.celery.backend import result_by_id, result_of
 from duly.celery.canvas import runs_eagerly
 from duly.celery.engine import Engine
 from duly.celery.options import effective_options, headers_in
 from duly.celery.registry import RegisteredStep, RegisteredTask
+from duly.celery.results import RunResult
 from duly.errors import DefinitionError, Unavailable, UsageError
 from duly.graph.semaphores import StartPolicy
-from duly.ledger import values
+from duly.ledger import NewRun, values
 
 _CANVAS_OPTIONS = ("chain", "chord", "group_id", "link", "link_error")
 # What a run keeps of the call that has started it: apply_async's options, and the request's fields.
@@ -74,6 +75,62 @@ class DurableTask(RegisteredTask):
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
         task_id: str | None = None,
+        **options: Any,
+    ) -> RunResult:
+        """Record a run, and return its result. The same `task_id` twice is one run."""
+        engine = current_engine()
+        if self._is_eager(engine):
+            return self._apply_eagerly(args, kwargs, options)
+        new_run, headers = self._prepare(engine, args, kwargs, **options)
+        run = sending.prepare(engine, new_run, task_id, headers)
+        return result_of(engine, run if isinstance(run, str) else engine.ledger.runs.record(run))
+
+    async def aapply_async(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        task_id: str | None = None,
+        **options: Any,
+    ) -> RunResult:
+        """`apply_async()`, for a coroutine. If it is cancelled, the run may have been recorded."""
+        engine = current_engine()
+        if self._is_eager(engine):
+            return await asyncio.to_thread(self._apply_eagerly, args, kwargs, options)
+        new_run, headers = self._prepare(engine, args, kwargs, **options)
+        prepare = partial(sending.prepare, engine, new_run, task_id, headers)
+        run = await asyncio.to_thread(prepare) if sending.may_hook(new_run, headers) else prepare()
+        run = run if isinstance(run, str) else await engine.ledger.async_runs.submit(run)
+        return result_of(engine, run)
+
+    def delay_many(
+        self, items: Iterable[Any], *, task_ids: Iterable[str] | None = None, **options: Any
+    ) -> list[RunResult]:
+        """Start a run for each item: a dict of arguments, a tuple of them, or the only one.
+
+        All are checked before any starts. The options are those of `apply_async`, for every run.
+        """
+        engine, calls = current_engine(), bulk.calls_of(self.name, items)
+        if self._is_eager(engine):
+            return [self._apply_eagerly(*call, options) for call in calls]
+        runs = bulk.submit(engine, calls, task_ids, partial(self._prepare, engine, **options))
+        return [result_of(engine, run) for run in runs]
+
+    async def adelay_many(
+        self, items: Iterable[Any], *, task_ids: Iterable[str] | None = None, **options: Any
+    ) -> list[RunResult]:
+        """`delay_many()`, in a thread, since checking the items would hold the event loop."""
+        return await asyncio.to_thread(self.delay_many, items, task_ids=task_ids, **options)
+
+    def AsyncResult(self, task_id: str, **options: Any) -> RunResult:
+        """Return the result of a run by its id."""
+        return result_by_id(current_engine(), task_id, **options)
+
+    def _prepare(
+        self,
+        engine: Engine,
+        args: Sequence[Any] | None,
+        kwargs: Mapping[str, Any] | None,
+        /,
         *,
         countdown: float | None = None,
         eta: datetime | str | None = None,
@@ -82,12 +139,8 @@ class DurableTask(RegisteredTask):
         priority: int | None = None,
         tags: Mapping[str, str] | None = None,
         **options: Any,
-    ) -> "AsyncResult[Any]":
-        """Record a run, and return its result. The same `task_id` twice is one run."""
-        engine = current_engine()
-        if self.eager_canvas and engine.obeys_eager and engine.app.conf.task_always_eager:
-            result: AsyncResult[Any] = self._eager().apply_async(args, kwargs, **options)
-            return result
+    ) -> tuple[NewRun, dict[str, Any]]:
+        """Check a call, and return its run and its headers. It does not use the ledger."""
         headers, sender = self._read_options(options) if options else ({}, None)
         if queue is None and options.get("routing_key"):
             queue = binding.queue_of(engine.app, options)
@@ -105,7 +158,17 @@ class DurableTask(RegisteredTask):
         if sender is not None:
             text = kombu_json.dump(sender, f"A link of {self.name}")
             new_run.sender = values.pack(text, uuid.uuid4().hex, new_run.fields)
-        return result_of(engine, sending.submit(engine, new_run, task_id, headers))
+        return new_run, headers
+
+    def _is_eager(self, engine: Engine) -> bool:
+        return bool(self.eager_canvas and engine.obeys_eager and engine.app.conf.task_always_eager)
+
+    def _apply_eagerly(self, args: Any, kwargs: Any, options: Mapping[str, Any]) -> RunResult:
+        own = ("countdown", "eta", "expires", "queue", "priority", "tags")
+        rest = {name: value for name, value in options.items() if name not in own}
+        result = self._eager().apply_async(args, kwargs, **rest)
+        result.aget = partial(asyncio.to_thread, result.get)
+        return cast(RunResult, result)
 
     def apply(self, *args: Any, **options: Any) -> Any:
         """Run a flow of plain tasks here and now, with no run, as Celery does a canvas."""

@@ -1,12 +1,13 @@
 """Flow control. A lock, a concurrency limit and a rate limit are each a named semaphore."""
 
+import hashlib
 import math
 import re
 from collections.abc import Mapping
 from string import Formatter
 from typing import Annotated, Any, Literal, NotRequired, Self, TypedDict
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from duly.config.base import ConfigModel
 from duly.config.durations import CENTURY, seconds
@@ -93,6 +94,23 @@ class StartPolicy(ConfigModel):
             )
         # Keyed ones come first, so that a step whose key is busy holds no permit that all keys share.
         return [x | {"rank": x["rank"] + 3 * (not is_keyed(x))} for x in found]
+
+
+class RunPolicy(StartPolicy):
+    """Those of a whole run."""
+
+    fair: Template | None = None
+
+    def tenant(self, arguments: Mapping[str, Any]) -> str | None:
+        """Return a digest of a run's `fair` key, which may be long or private."""
+        return self.fair and hashlib.sha256(fill(self.fair, arguments).encode()).hexdigest()[:16]
+
+    @field_validator("fair")
+    @classmethod
+    def _names_an_argument(cls, template: str | None) -> str | None:
+        if template and not fields_of(template):
+            raise ValueError(f'put the name of an argument in braces, as in "{{{template}}}"')
+        return template
 
 
 def spaced(rate: Semaphore) -> Semaphore:

@@ -9,6 +9,7 @@ from duly.config import identity
 from duly.config.workspace import Workspace
 from duly.graph import Graph
 from duly.ledger import migration, safety
+from duly.ledger.async_runs import AsyncRuns
 from duly.ledger.browse import Browser
 from duly.ledger.connection import Connection
 from duly.ledger.graphs import Graphs
@@ -20,6 +21,7 @@ from duly.ledger.runs import NewRun, Runs
 from duly.ledger.schedules import Jobs
 from duly.ledger.spend import Spend
 from duly.ledger.tasks import Tasks
+from duly.ledger.updates import Updates
 from duly.ledger.values import Values
 from duly.ledger.work import Leases
 from duly.server.private import PrivateServer
@@ -36,6 +38,8 @@ class Ledger:
         self.tasks = Tasks(connection)
         self.history = History(connection, self.archive)
         self.browser = Browser(connection, self.archive)
+        self.async_runs = AsyncRuns(connection, self.runs)
+        self.updates = Updates(connection, self.runs, self.history, self.async_runs)
         self.jobs = Jobs(connection)
         self.renames = Renames(connection, self.archive)
         self.notices = Notices(connection)

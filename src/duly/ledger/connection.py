@@ -11,21 +11,18 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import hiredis
 import redis
 from pydantic_core import PydanticSerializationError, from_json, to_json
-from redis.sentinel import MasterNotFoundError
 
-from duly import limits
-from duly.config import identity
-from duly.errors import Full, InvalidValue, Migrating, PluginError, Unavailable, UsageError
-from duly.ledger import keys
-from duly.ledger.address import NO_CLUSTER, parse, without_secrets
+from duly.errors import Full, InvalidValue, Migrating, Unavailable, UsageError
+from duly.ledger import handshake, keys
+from duly.ledger.address import parse, without_secrets
+from duly.ledger.redis_errors import explain
 from duly.ledger.scripts import Reply, Script, library
-from duly.server.private import MIN_VERSION
 
 __all__ = ["Command", "Connection", "without_secrets"]
 
@@ -35,22 +32,7 @@ T = TypeVar("T")
 Command = tuple[str | bytes | int | float, ...]
 Request = dict[str, Any]
 pack: Callable[[Command], bytes] = hiredis.pack_command  # type: ignore[assignment]
-_TRANSIENT = (
-    "OOM",
-    "MISCONF",
-    "READONLY",
-    "BUSY",
-    "LOADING",
-    "MASTERDOWN",
-    "NOREPLICAS",
-    "UNBLOCKED",
-)
-_REFUSALS = (redis.ReadOnlyError, redis.OutOfMemoryError)
 _FORCED = ("EVAL", "#!lua flags=allow-oom\nreturn redis.call('HSET', KEYS[1], unpack(ARGV))", 1)
-_NEEDS = (
-    f"duly needs Redis {MIN_VERSION} or later, or Valkey. Upgrade it, or name another in "
-    "DULY_REDIS_URL."
-)
 _REPLICA_MS = 1000  # under the shortest timeout of any link
 # Commands that write nothing, and so need not wait for a replica.
 _READS = re.compile(
@@ -228,6 +210,15 @@ class Connection:
                 pass
             yield receive
 
+    @contextmanager
+    def separate(self) -> Iterator[Any]:
+        """Yield a redis-py connection that nothing else uses, and close it afterwards."""
+        stream = self._connect()
+        try:
+            yield stream
+        finally:
+            stream.disconnect()
+
     def retrying(self, request: Callable[[], T]) -> T:
         deadline, pause = None, 0.01
         while True:
@@ -272,7 +263,13 @@ class Connection:
             if stream is not None and pid == os.getpid():
                 stream.disconnect()
             if isinstance(error, redis.RedisError):
-                raise self._explain(error) from error
+                raise explain(
+                    error,
+                    self.url,
+                    self.shortage,
+                    reached=self._reached,
+                    is_private=bool(self._prepare),
+                ) from error
             raise
 
     def _connect(self) -> Any:
@@ -280,7 +277,7 @@ class Connection:
         timeouts = {"socket_timeout": self._timeout, "socket_connect_timeout": self._timeout}
         stream = self.pool.connection_class(**self.pool.connection_kwargs | timeouts)
         stream.connect()
-        self._check_kind(stream)
+        handshake.check_kind(stream, self.url)
         stream.send_command("HMGET", keys.META, "format", "migrating", "restoring", "workspace")
         stored, migrating, half_restored, owner = stream.read_response()
         if half_restored and not self.restoring:
@@ -297,109 +294,10 @@ class Connection:
                 f"duly reads up to {keys.FORMAT}. Upgrade duly."
             )
         if self.workspace:
-            self._check_owner(stream, owner)
+            handshake.check_owner(stream, self.url, self.workspace, owner)
         self._reached = True
         if self.checks_format and stored and (migrating or int(stored) < keys.FORMAT):
             if not self.migrate:
                 raise Unavailable(f"The ledger at {without_secrets(self.url)} is not migrated yet.")
             self.migrate(self)
         return stream
-
-    def _check_owner(self, stream: Any, owner: bytes | None) -> None:
-        if owner is None:
-            # Jobs with no owner may be another workspace's, which ownership.py finds out.
-            stream.send_command("EXISTS", keys.JOBS)
-            if not stream.read_response():
-                with suppress(redis.ResponseError):  # a full server
-                    stream.send_command("HSETNX", keys.META, "workspace", self.workspace)
-                    stream.read_response()
-            stream.send_command("HGET", keys.META, "workspace")
-            owner = stream.read_response()
-        if owner and owner.decode() != self.workspace:
-            raise UsageError(
-                f"The ledger at {without_secrets(self.url)} belongs to another workspace. Give "
-                "each a database of its own in DULY_REDIS_URL. If this is that workspace, put "
-                f'id = "{owner.decode()}" in its {identity.FILE}.'
-            )
-
-    def _check_kind(self, stream: Any) -> None:
-        where, about = without_secrets(self.url), {}
-        with suppress(redis.ResponseError):  # a proxy may not know the command
-            stream.send_command("HELLO", 2)
-            fields = stream.read_response()
-            about = dict(zip(fields[::2], fields[1::2], strict=True))
-        # Before Redis 6 there is no HELLO, and a stand-in such as fakeredis gives its own version.
-        if not (version := about.get(b"version")) or _is_too_old(version.decode()):
-            self._check_version(stream)
-        if about.get(b"mode") == b"cluster":
-            raise UsageError(f"Redis at {where} is in a cluster. {NO_CLUSTER}")
-        if about.get(b"mode") == b"sentinel":
-            raise UsageError(
-                f"{where} is a Sentinel. Set DULY_REDIS_URL to redis+sentinel://HOST:PORT,.../NAME."
-            )
-        if about.get(b"role") == b"replica":  # it would answer reads, perhaps with old data
-            raise Unavailable(f"Redis at {where} takes no writes: it is a replica.")
-
-    def _check_version(self, stream: Any) -> None:
-        with suppress(redis.ResponseError):
-            stream.send_command("INFO", "server")
-            found = re.search(r"redis_version:(\S+)", stream.read_response().decode())
-            if found and _is_too_old(found[1]):
-                where = without_secrets(self.url)
-                raise UsageError(
-                    f"Redis at {where} is version {found[1]}, which is too old. {_NEEDS}"
-                )
-
-    def _explain(self, error: redis.RedisError) -> Exception:
-        where, text = without_secrets(self.url), str(error).rstrip(".")
-        # A process that was connected before may hold results, so it waits for the server to be fixed.
-        wrong = Unavailable if self._reached else UsageError
-        if "CERTIFICATE_VERIFY_FAILED" in text:
-            why = re.findall(r"verify failed: ([^(]*)", text)[0].rstrip(". ")
-            return wrong(
-                f"The certificate of Redis at {where} is not trusted: {why}. Use a host name that "
-                "it has, and name a private authority with ?ssl_ca_certs=FILE in DULY_REDIS_URL."
-            )
-        if isinstance(error, MasterNotFoundError):
-            if "AuthenticationError" in text:
-                return wrong(f"The Sentinels at {where} want the right ?sentinel_password=.")
-            return Unavailable(
-                f"No Sentinel at {where} knows a live primary named {self.address.primary!r}."
-            )
-        if isinstance(error, redis.AuthenticationError):
-            return wrong(
-                f"Redis at {where} refused the password, or got none. Check DULY_REDIS_URL."
-            )
-        if "not allowed in cluster mode" in text:
-            return UsageError(f"Redis at {where} is in a cluster. {NO_CLUSTER}")
-        if re.match(r"(?i)unknown command .(fcall|function)", text):
-            return UsageError(
-                f"Redis at {where} has no functions, or has them turned off. {_NEEDS}"
-            )
-        if found := re.match(r"INVALID (.*?)( script:|$)", text):
-            return InvalidValue(f"The ledger takes only finite numbers, and {found[1]}.")
-        if isinstance(error, redis.OutOfMemoryError) or text.startswith("OOM"):
-            limit = limits.SERVER_BYTES.setting if self._prepare else "its `maxmemory`"
-            return Full(
-                self.shortage()
-                or f"Redis at {where} is full, and takes no new work. Nothing is lost. Raise "
-                f"{limit}, or wait until the runs that have ended are archived."
-            )
-        if isinstance(error, redis.ConnectionError | redis.TimeoutError):
-            return Unavailable(self.shortage() or f"Redis at {where} does not answer: {text}.")
-        if isinstance(error, _REFUSALS) or text.startswith(_TRANSIENT):
-            return Unavailable(f"Redis at {where} takes no writes: {text}.")
-        if found := re.search(r"user_function:(\d+): (.*?)( script:|$)", text):
-            package, place = library().locate(int(found[1]))
-            if not package.startswith("duly."):
-                return PluginError(
-                    f"The Lua of the plug-in {package!r} failed at {place}: {found[2]}. Fix, "
-                    "upgrade or uninstall it."
-                )
-            error.add_note(f"In {package}, at {place}.")
-        return RuntimeError(f"Redis at {where} refused a request: {error}")
-
-
-def _is_too_old(version: str) -> bool:
-    major = version.partition(".")[0]
-    return major.isdecimal() and int(major) < MIN_VERSION

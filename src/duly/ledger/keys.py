@@ -16,6 +16,7 @@ Runs
         ended:ADDRESS:N             the generation in which a branch or item failed or was skipped
         arrived:ADDRESS:N           the one in which it announced its output
         message:ADDRESS             a MessageRecord, for a step that has yet to be entered
+        update:N, update:progress   what its steps have told those who stream it (see updates.py)
         task_state                  what a task has last given to `update_state`
         failure:N                   the stack of failed members of groups that have error handlers
         cleanup:N                   the stack of undo steps and error handlers
@@ -36,6 +37,7 @@ Runs
     duly:cancelling        set    cancelled runs that still have steps running
     duly:id:ID             string for an archived run whose caller chose its id, a digest (expires)
     duly:slots:NAME:N      bitmap which of the Nth 8,192 seconds are slots of archived runs (expires)
+    duly:streamed:NAME     string there if a run of that flow or job has lately been streamed (expires)
     duly:skips:NAME        zset   running totals of runs that found no work, by the quarter hour
     duly:state:NAME        hash   what a flow or job keeps between runs
     duly:effect:KEY        string an effect's intent, or its result (which expires)
@@ -54,8 +56,8 @@ Workers
     duly:ready:QUEUE|STEP  zset   a ready queue: entries, by priority and then by place. Its name starts
                                   with @HOST/ if it is one host's, and `alone|` if not the event loop's
     duly:ready             zset   the ready queues that are not empty, by priority and then by turn
-    duly:places:QUEUE|STEP hash   "PRIORITY NAME" -> the place of that flow's or job's latest entry
-                                  there. The wait list of a limit has one too, under its own key
+    duly:places:QUEUE|STEP hash   "PRIORITY NAME [FAIR]" -> the place of that flow's, job's or tenant's
+                                  latest entry there. The wait list of a limit has one too, under its own key
     duly:wakeup:QUEUE|STEP zset   one member while that queue is not empty; executors block on it
     QUEUE                  list   Celery's own, which gets a placeholder for each ready step of the queue
     duly:placeholders      hash   a queue -> how many placeholders it was given, and how many were lost
@@ -107,7 +109,7 @@ The rest
                                   renames (how many have had their history moved); fault (in the files);
                                   scheduled (when an entry was last moved; see lib/clock.lua)
 
-A run's end is announced on the channel that `done` names.
+A run's end is announced on the channel that `done` names, and its updates on that of `updated`.
 """
 
 FORMAT = 2
@@ -118,6 +120,7 @@ TASK_STATE = "task_state"  # a field of a run
 RUN = "duly:run:"
 LOG = "duly:log:"
 ID = "duly:id:"
+STREAMED = "duly:streamed:"
 PARKED = "duly:parked:"
 RUNS = "duly:created"
 RUNS_OF = "duly:runs:"
@@ -161,6 +164,10 @@ KEEP_MS = 30 * 86_400_000  # how long the keys of events and effects last
 def done(run: str, db: int) -> str:
     """Name the channel for a run's end. A server's channels are shared by all of its databases."""
     return f"duly:done/{db}:{run}" if db else f"duly:done:{run}"
+
+
+def updated(run: str, db: int) -> str:
+    return f"duly:updates/{db}:{run}" if db else f"duly:updates:{run}"
 
 
 def split_ready_queue(name: str) -> tuple[str, str]:

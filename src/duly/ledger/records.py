@@ -85,6 +85,7 @@ class RunOptions(TypedDict, total=False):
     finalizer: Address  # the step that runs last, however the run ends
     shadow: bool  # it runs in full, but sends nothing and saves no state
     tags: dict[str, str]  # its own, and those of the run that has started it; never empty
+    fair: str  # a digest of the key, such as a tenant, by which its flow's runs take turns
 
 
 class RunSpec(RunOptions, total=False):
@@ -94,6 +95,7 @@ class RunSpec(RunOptions, total=False):
     input: Value
     delay: int  # from now, in place of `due`
     messages: dict[Address, MessageRecord]  # of its first steps
+    caller: str  # the run whose step is starting it, and whose tags it inherits
     missed: str  # why its slot is only recorded, and not run
     followers: list["RunSpec"]  # the runs that start when its work is done
 
@@ -158,6 +160,12 @@ class RunRecord(RunOptions, total=False):
     cancel: str  # these two hold the token of a request, so that it can be sent again
     filled: str
 
+    # See updates.py.
+    updates: int
+    trimmed: int  # so many of the first have been dropped
+    update_bytes: int  # of the others
+    progressed: int
+
     spend: dict[str, int]  # see spend.py
     counted: bool  # among the day's runs that spent anything
     capped: bool  # a cap has refused one of its calls
@@ -200,6 +208,7 @@ class StepRecord(AttemptRecord, total=False):
     suspected: int  # how often an event loop has died while running it
     alone: bool  # an async step that must have a process to itself
     lines: tuple[int, int]  # an attempt, and how many of that one's log lines are stored
+    updates: tuple[int, int]  # likewise
     progress: tuple[float, float, str]
 
     enqueued: bool  # it is in a ready queue
@@ -438,6 +447,8 @@ class Outcome(TypedDict, total=False):
     progress: tuple[float, float, str]
     lines: list[str]  # of its log
     offset: int  # the number of the first of them
+    updates: list[str]  # for those who stream its run, each as JSON
+    first_update: int
 
 
 class Report(Outcome):

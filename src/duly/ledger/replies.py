@@ -15,8 +15,14 @@ class Reply(TypedDict, total=False):
 
 class SubmitReply(Reply, total=False):
     # "exists": nothing was changed. "no graph": store the graph, and send the request again.
-    outcome: Required[Literal["created", "exists", "archived", "no graph", "too many tags"]]
+    outcome: Required[
+        Literal["created", "exists", "archived", "no graph", "too many tags", "damaged"]
+    ]
     digest: str  # of the archived run's name and input
+
+
+class SubmitManyReply(Reply):
+    outcomes: list[SubmitReply]
 
 
 class RenameReply(Reply):
@@ -138,6 +144,7 @@ class UnarchiveReply(Reply):
 
 
 SUBMIT = Script("submit", SubmitReply)
+SUBMIT_MANY = Script("submit_many", SubmitManyReply)
 EXCHANGE = Script("exchange", ExchangeReply)
 SWEEP = Script("sweep", SweepReply)
 REGISTER = Script("register", Reply)

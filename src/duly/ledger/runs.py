@@ -2,13 +2,13 @@
 
 import time
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 from pydantic_core import from_json
 
-from duly.errors import Conflict, DulyError, InvalidValue, NotFound, Unavailable
+from duly.errors import Conflict, DulyError, InvalidValue, LedgerFault, NotFound, Unavailable
 from duly.graph import Graph
 from duly.graph.semaphores import Semaphore
 from duly.ledger import keys, replies, values
@@ -29,6 +29,7 @@ from duly.ledger.unarchiving import Unarchiver, digest_of
 from duly.secrets import storable
 
 MAX_ID_LENGTH, _MAX_TEXT = 200, 1000
+_SCRIPT_RUNS, _SCRIPT_BYTES = 100, 2**20  # for one request
 
 
 @dataclass(slots=True)
@@ -50,7 +51,8 @@ class NewRun:
     sample: int | None = None
     shadow: bool = False
     tags: dict[str, str] | None = None
-    caller: str | None = None  # the run whose step is starting it, and whose tags it inherits
+    fair: str | None = None
+    caller: str | None = None
     rewind: Rewind | None = None
     headers: Value | None = None
     sender: Value | None = None
@@ -79,6 +81,8 @@ class NewRun:
             "sample": self.sample,
             "shadow": self.shadow or None,
             "tags": self.tags or None,
+            "fair": self.fair,
+            "caller": self.caller,
             "followers": [follower.template() for follower in self.followers] or None,
         }
         return cast(RunSpec, {name: x for name, x in template.items() if x is not None})
@@ -98,6 +102,19 @@ def spec_of(template: RunSpec, arguments: bytes, run: str, fields: values.Fields
     return template | {"id": run, "input": values.pack_arguments(arguments, name, fields)}
 
 
+class Submission:
+    """A new run with its id, in the form that the scripts take. `named` is: by its caller."""
+
+    __slots__ = ("fields", "id", "new_run", "spec")
+
+    def __init__(self, new_run: NewRun, run: str | None = None, *, named: bool = True) -> None:
+        self.new_run, self.id = new_run, str(uuid.uuid4()) if run is None else checked_id(run)
+        self.fields: values.Fields = {}
+        self.spec = new_run.spec(self.id, self.fields)
+        if named and run is not None:  # so that the id stays taken once the run is archived
+            self.spec["named"] = True
+
+
 class Runs:
     def __init__(self, connection: Connection, graphs: Graphs, stored: values.Values) -> None:
         self._connection, self._graphs, self._values = connection, graphs, stored
@@ -105,28 +122,65 @@ class Runs:
 
     def submit(self, new_run: NewRun, run: str | None = None, *, named: bool = True) -> str:
         """Record a run and return its id. The same id with the same input is the same run."""
-        named = named and run is not None  # by its caller
-        run = str(uuid.uuid4()) if run is None else _checked_id(run)
+        return self.record(Submission(new_run, run, named=named))
+
+    def record(self, given: Submission) -> str:
+        new_run = given.new_run
         if new_run.followers:
             self._graphs.store(*new_run.graphs())
-        fields: values.Fields = {}
-        spec = new_run.spec(run, fields)
-        if named:  # so that the id stays taken once the run is archived
-            spec["named"] = True
-        request: Request = {"run": spec}
-        if new_run.caller:
-            request["caller"] = new_run.caller
+        request: Request = {"run": given.spec}
         if new_run.priority == ALERT_PRIORITY:
             request["even_if_full"] = True
-        reply = self._connection.run(replies.SUBMIT, request, list(values.store(run, fields)))
+        before = list(values.store(given.id, given.fields))
+        reply = self._connection.run(replies.SUBMIT, request, before)
         if reply["outcome"] == "no graph":
             self._graphs.store(new_run.graph)
             reply = self._connection.run(replies.SUBMIT, request)
-        if reply["outcome"] == "too many tags":
-            raise InvalidValue(f"With those that it inherits, {new_run.name} has over 50 tags.")
-        if reply["outcome"] != "created":
-            self._compare(new_run, run, spec["input"], fields, reply.get("digest"))
-        return run
+        return self._check_reply(given, reply)
+
+    def submit_many(self, runs: Sequence[Submission]) -> list[str | Exception]:
+        """Record runs in order, many to a request. Return each one's id, or why it was refused."""
+        results: list[str | Exception] = []
+        try:
+            for chunk in _chunks(runs):
+                results += self._submit_chunk(chunk)
+        except Unavailable as error:
+            results += [error] * (len(runs) - len(results))
+        return results
+
+    def _submit_chunk(self, chunk: Sequence[Submission]) -> list[str | Exception]:
+        before = [command for x in chunk for command in values.store(x.id, x.fields)]
+        try:
+            request = {"runs": [x.spec for x in chunk]}
+            outcomes = self._connection.run(replies.SUBMIT_MANY, request, before)["outcomes"]
+        except InvalidValue as error:  # of one of them, which must not fail the others
+            return [error] if len(chunk) == 1 else [y for x in chunk for y in self.submit_many([x])]
+        results: list[str | Exception] = []
+        lacking = [x for x, y in zip(chunk, outcomes, strict=True) if y["outcome"] == "no graph"]
+        self._graphs.store(*(x.new_run.graph for x in lacking))
+        again = iter(self._submit_chunk(lacking) if lacking else ())
+        for given, reply in zip(chunk, outcomes, strict=True):
+            try:
+                is_new = reply["outcome"] == "no graph"
+                results.append(next(again) if is_new else self._check_reply(given, reply))
+            except DulyError as error:
+                results.append(error)
+        return results
+
+    def _check_reply(self, given: Submission, reply: replies.SubmitReply) -> str:
+        if (outcome := reply["outcome"]) == "created":
+            return given.id
+        if outcome == "too many tags":
+            raise InvalidValue(f"With those it inherits, {given.new_run.name} has over 50 tags.")
+        if outcome == "damaged":
+            raise LedgerFault(f"Run {given.id} could not be recorded. `duly inbox` says why.")
+        self.compare(given, reply.get("digest"))
+        return given.id
+
+    def taken(self, runs: Sequence[str]) -> set[str]:
+        """Return those of some ids that a run has, or had before it was archived."""
+        found = self._connection.pipeline([("EXISTS", keys.RUN + x, keys.ID + x) for x in runs])
+        return {run for run, count in zip(runs, found, strict=True) if count}
 
     def fill(self, new_run: NewRun, run: str, cut: dict[str, Any] | None) -> bool:
         """Start a slot's run, unless it has one that was not merely passed over.
@@ -245,11 +299,11 @@ class Runs:
         reply = self._connection.run(replies.DECIDE, request, list(values.store(run, fields)))
         return bool(reply["outcome"] == "decided")
 
-    def _compare(
-        self, new_run: NewRun, run: str, given: str, fields: values.Fields, digest: str | None
-    ) -> None:
+    def compare(self, given: Submission, digest: str | None = None) -> None:
+        """Raise Conflict unless the run that has this id already is the same run."""
+        new_run, run, fields = given.new_run, given.id, given.fields
         record, stored = self._connection.call("HMGET", keys.RUN + run, "run", "input")
-        if fields and stored != given.encode():
+        if fields and stored != given.spec["input"].encode():
             self._connection.call("HDEL", keys.RUN + run, *fields)
         if record:
             name, first = from_json(record)["name"], self._values.load(run, stored.decode()[1:])
@@ -267,13 +321,26 @@ class Runs:
             raise Conflict(f"Run {run!r} was started with other input. Choose another id.")
 
 
+def _chunks(runs: Sequence[Submission]) -> Iterator[list[Submission]]:
+    chunk, size = list[Submission](), 0
+    for run in runs:
+        chunk.append(run)
+        if (size := size + len(run.new_run.arguments)) > _SCRIPT_BYTES or len(
+            chunk
+        ) == _SCRIPT_RUNS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
 def read_run(run: str, text: str | bytes) -> RunRecord:
     record: RunRecord = from_json(text)
     record["id"] = run
     return record
 
 
-def _checked_id(run: object) -> str:
+def checked_id(run: object) -> str:
     text = str(run)
     if not 0 < len(text) <= MAX_ID_LENGTH or not text.isprintable():
         raise InvalidValue(

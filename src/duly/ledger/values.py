@@ -57,6 +57,10 @@ def store(run: str, fields: Fields) -> Iterator[Command]:
         yield ("HSET", keys.RUN + run, *(x for pair in pairs[first : first + _CHUNK] for x in pair))
 
 
+def is_in_place(value: str) -> bool:
+    return value.encode()[0] not in _REFERENCES
+
+
 def is_arguments(value: str) -> bool:
     return value.startswith("(")
 

@@ -1,8 +1,10 @@
 """The real ledger and worker code over fakeredis, driven one step at a time by a test."""
 
+import asyncio
 import inspect
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
@@ -20,7 +22,9 @@ from duly.config.durations import seconds
 from duly.config.workspace import Workspace
 from duly.errors import DulyError, UsageError
 from duly.ledger import Connection, Ledger, RunRecord, keys, repairs
+from duly.ledger.async_runs import AsyncRuns
 from duly.ledger.runs import Runs
+from duly.ledger.updates import Update, Updates, mark_streamed
 from duly.ledger.work import Commit, ExecutorClient
 from duly.operations import inbox, runs
 from duly.operations.views import RunView
@@ -64,6 +68,8 @@ class Kit:
             Connection(url or "redis://fakeredis", pool=pool, clock=lambda: self._now)
         )
         self.ledger.runs = _InlineRuns(self.ledger, self.settle)
+        self.ledger.async_runs = _InlineAsyncRuns(self.ledger.connection, self.ledger.runs)
+        self.ledger.updates = _InlineUpdates(self.ledger)
         self.ledger.values.redacts = False
         self._stand_ins: StandIns = {}
 
@@ -233,11 +239,37 @@ class _InlineRuns(Runs):
 
     def __init__(self, ledger: Ledger, settle: Callable[[], None]) -> None:
         super().__init__(ledger.connection, ledger.graphs, ledger.values)
-        self._settle = settle
+        self._settle, self._lock = settle, threading.RLock()
 
     def wait(self, run: str, timeout: float | None = None) -> RunRecord:
-        self._settle()
+        with self._lock:
+            self._settle()
         return self.get(run)
+
+
+class _InlineAsyncRuns(AsyncRuns):
+    async def wait(self, run: str, timeout: float | None = None) -> RunRecord:
+        return await asyncio.to_thread(self._runs.wait, run)  # an async step needs a loop to itself
+
+
+class _InlineUpdates(Updates):
+    """So does a stream, which then has all that there will be without waiting."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__(ledger.connection, ledger.runs, ledger.history, ledger.async_runs)
+
+    def stream(
+        self, run: str, after: str | None = None, timeout: float | None = None
+    ) -> Generator[Update, None, None]:
+        self._connection.call(*mark_streamed(self._runs.get(run)))
+        self._runs.wait(run)
+        return super().stream(run, after, 0)
+
+    async def astream(
+        self, run: str, after: str | None = None, timeout: float | None = None
+    ) -> AsyncGenerator[Update, None]:
+        for update in await asyncio.to_thread(self.stream, run, after):
+            yield update
 
 
 def _workspace() -> Workspace | None:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Unpack
+from typing import Any, Protocol, Unpack, cast
 
 from celery.app.task import Context
 from celery.canvas import Signature
@@ -25,6 +25,7 @@ from duly.worker.controls import Options
 from duly.worker.failures import failure
 from duly.worker.logs import Log
 from duly.worker.state import State
+from duly.worker.updates import Outbox
 
 Arguments = tuple[list[Any], dict[str, Any]]  # a call's args and kwargs
 Limits = dict[str, Semaphore | bool]  # of one step or flow, in the form of lua/limits.lua
@@ -120,7 +121,6 @@ class Attempt:
     definition: StepDefinition  # only if it `has_code`
     args: list[Any]
     kwargs: dict[str, Any]
-    progress: tuple[float, float, str] | None = None  # not yet sent to the ledger
     state: State | None = None  # `current_run().state`, once the step has asked for it
     request: Context | None = None  # Celery's `self.request`, once the step has asked for it
     pending: BaseException | None = None  # a retry or a replacement that the step has asked for
@@ -131,6 +131,7 @@ class Attempt:
     # Tells the supervisor that this step must never run twice at once, as before an effect.
     on_exclusive: Callable[[], None] | None = None
     _log: Log | None = None
+    _outbox: Outbox | None = None
     _sent: Commit | None = None
 
     def __init__(self, context: ExecutorContext, claim: Claim) -> None:
@@ -182,6 +183,13 @@ class Attempt:
             )
         return self._log
 
+    @property
+    def outbox(self) -> Outbox:
+        """Its updates for those who stream its run."""
+        if self._outbox is None:  # of two threads that come here at once, both get the first one's
+            vars(self).setdefault("_outbox", Outbox(self.claim, self.node.name))
+        return cast(Outbox, self._outbox)
+
     def arguments(self) -> tuple[list[bytes], dict[str, bytes]]:
         """Return the input and then the signature's own arguments, as in Celery. Each is JSON."""
         node = self.node
@@ -207,10 +215,10 @@ class Attempt:
         return Commit(self.claim, **outcome)
 
     def take_updates(self) -> Commit | None:
-        """Return the log lines and progress that the ledger has not seen, if there are any."""
+        """Return the log lines and updates that the ledger has not seen, if there are any."""
         report: Outcome = self._log.take(last=False) if self._log else {}
-        if self.progress:
-            report["progress"], self.progress = self.progress, None
+        if self._outbox:
+            report |= self._outbox.take()
         return self.commit(**report) if report else None
 
     def sent(self) -> Commit:
@@ -219,12 +227,14 @@ class Attempt:
         return self._sent
 
     def close(self, commit: Commit) -> None:
-        """Add its messages and the remaining log lines to the attempt's last commit."""
+        """Add its messages, and the remaining log lines and updates, to the attempt's last commit."""
         if self._sent:
             commit.update(self._sent.report)
             commit.fields |= self._sent.fields
         if self._log:
             commit.update(self._log.take(last=True))
+        if self._outbox:
+            commit.update(self._outbox.take())
 
 
 def current_log() -> Log | None:

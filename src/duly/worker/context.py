@@ -101,8 +101,13 @@ class CurrentRun:
         )
 
     def progress(self, done: float, total: float | None = None, note: str = "") -> None:
-        """Say how far the step has come, for `duly show` and `duly run --follow`."""
-        self._attempt.progress = (_finite(done), _finite(total or 0), storable(str(note), 200))
+        """Say how far the step has come, for `duly show`, `--follow` and `result.stream()`."""
+        progress = _finite(done), _finite(total or 0), storable(str(note), 200)
+        self._attempt.outbox.progress(progress)
+
+    def publish(self, value: object) -> None:
+        """Give a value to those who stream the run. It never waits, so an async step may call it."""
+        self._attempt.outbox.publish(value)
 
     def checkpoint(self, key: object, fn: Callable[[], T], *, returns: type[T] | None = None) -> T:
         """Return `fn()`, calling it only if no attempt of this step has finished it under `key`."""

@@ -151,6 +151,7 @@ local function apply_one(executor, commit)
   if not holds_claim(step, executor, commit.attempt) then return end
   if commit.outcome ~= 'done' or commit.progress then check_numbers(commit) end -- the usual one has none
   if commit.lines then append_lines(step, commit) end
+  if commit.updates then add_updates(step, commit) end
   if not commit.outcome then
     step.progress = commit.progress or step.progress
     return save(step)

@@ -1,4 +1,5 @@
 -- Where a step goes in a ready queue or a wait list, so that the flows and jobs in it are served round-robin.
+-- In a flow that has `fair`, each tenant counts as a flow of its own.
 
 local PRIORITY = 1e14 -- a score is priority * PRIORITY + place
 -- See records.py. An urgent job's steps or items beyond `most_urgent` are a backlog, and have the usual priority.
@@ -20,8 +21,21 @@ do -- a block, since the whole library can have only 200 local names at a time
     return queue
   end
 
+  -- A queue that is never empty would remember every tenant. So each newcomer looks at a few others, and drops
+  -- those whose last step is a round behind: their next would join the current round anyway.
+  local function forget_some(queue)
+    local others = call('HRANDFIELD', queue.hash, 3, 'WITHVALUES')
+    for index = 1, #others, 2 do
+      local priority = tonumber(string.match(others[index], '^%S+'))
+      local front = queue.front[priority]
+      if front and priority * PRIORITY + others[index + 1] + ROUND <= front then call('HDEL', queue.hash, others[index]) end
+    end
+  end
+
   function places.write(queue)
-    for owner, place in pairs(queue.last) do call('HSET', queue.hash, owner, place) end
+    for owner, place in pairs(queue.last) do
+      if call('HSET', queue.hash, owner, place) == 1 and queue.has_tenants then forget_some(queue) end
+    end
   end
 
   local function front_of(queue, priority)
@@ -37,6 +51,7 @@ do -- a block, since the whole library can have only 200 local names at a time
     local base = priority * PRIORITY
     if step.sequence == 0 then return base end
     local front, owner = front_of(queue, priority), priority .. ' ' .. step.run.name
+    if step.run.fair then owner, queue.has_tenants = owner .. ' ' .. step.run.fair, true end
     if not front then -- it begins a round, past the places that are left over from earlier ones
       local place = ROUND
       for _, old in ipairs(queue.head and call('HVALS', queue.hash) or {}) do place = math.max(place, tonumber(old)) end

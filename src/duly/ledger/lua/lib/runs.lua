@@ -28,8 +28,9 @@ local function record_run(spec)
   return run
 end
 
--- Give a run that is to be recorded the tags of the one that starts it. Return how many it then has.
+-- Give a run that is to be recorded the tenant and the tags of the one that starts it. Return how many tags it has.
 local function inherit(spec, from)
+  spec.fair = spec.fair or from.fair
   if not from.tags then return 0 end
   local tags, count = spec.tags or {}, 0
   for name, value in pairs(from.tags) do tags[name] = tags[name] or value end
