@@ -42,6 +42,10 @@ class Conflict(UsageError):
     """The id already belongs to a run of another flow, or with other input."""
 
 
+class Stale(DulyError):
+    """What a person was shown has been dealt with or has changed since, so nothing was done."""
+
+
 class Unavailable(DulyError):
     """The ledger's server cannot be reached, or takes no writes for now."""
 

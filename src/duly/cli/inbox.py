@@ -8,6 +8,9 @@ from duly.cli import output
 from duly.cli.options import Json, deployment, json_option, without_gc
 
 _by = click.option("--by", help="Who decides. By default, your login name.")
+_version = click.option(
+    "--version", help="Answer only if the item is still as `duly inbox --json` showed it."
+)
 _note = click.option("--note", "--reason", help="Recorded with the decision.")
 
 
@@ -38,13 +41,21 @@ def inbox(as_json: bool) -> None:
 @click.option("--edit", help="The draft to go on with: text for a text draft, else JSON; or @FILE.")
 @_by
 @_note
+@_version
 @json_option
-def approve(item: str, edit: str | None, by: str | None, note: str | None, as_json: bool) -> None:
+def approve(
+    item: str,
+    edit: str | None,
+    by: str | None,
+    note: str | None,
+    version: str | None,
+    as_json: bool,
+) -> None:
     """Say yes to an item in the inbox. ID may also be its run's."""
     from duly.operations import inbox
 
     here = deployment()
-    ledger, found = here.ledger, inbox.find(here.ledger, item)
+    ledger, found = here.ledger, inbox.find(here.ledger, item, version)
     draft: object = inbox.UNEDITED
     if edit is not None:
         draft = _text(edit) if isinstance(found.draft, str) else Json().convert(edit, None, None)
@@ -58,13 +69,14 @@ def approve(item: str, edit: str | None, by: str | None, note: str | None, as_js
 @click.argument("item", metavar="ID")
 @_by
 @_note
+@_version
 @json_option
-def reject(item: str, by: str | None, note: str | None, as_json: bool) -> None:
+def reject(item: str, by: str | None, note: str | None, version: str | None, as_json: bool) -> None:
     """Say no to an item in the inbox. ID may also be its run's."""
     from duly.operations import inbox
 
     ledger = deployment().ledger
-    found = inbox.find(ledger, item)
+    found = inbox.find(ledger, item, version)
     inbox.decide(ledger, found, approved=False, by=by, note=note)
     output.print_json(found) if as_json else click.echo(f"Rejected: {found.if_rejected}.")
 

@@ -44,9 +44,17 @@ class Notices:
         found = (key.decode() for key in self._connection.call("HKEYS", keys.NOTICES))
         return {key.removeprefix(prefix) for key in found if key.startswith(prefix)}
 
-    def runs(self, key: str) -> list[str]:
-        """Return the runs that a notice stands for, oldest first, if it may be several."""
-        return [x.decode() for x in self._connection.call("ZRANGE", keys.NOTICE_RUNS + key, 0, -1)]
+    def failures(self, key: str) -> dict[str, int]:
+        """Return the runs that a notice stands for, oldest first, each with when it failed.
+
+        That is 0 for a job's latest slot, which takes the place of the one before.
+        """
+        found = self._connection.call("ZRANGE", keys.NOTICE_RUNS + key, 0, -1, "WITHSCORES")
+        return {run.decode(): int(at) for run, at in zip(found[::2], found[1::2], strict=True)}
+
+    def posted_at(self, key: str) -> int:
+        """Return when a notice came into the inbox, however often it has been posted since."""
+        return int(self._connection.call("ZSCORE", keys.INBOX, f"{ADDRESS} {key}") or 0)
 
     def get(self, key: str) -> Notice | None:
         text = self._connection.call("HGET", keys.NOTICES, key)

@@ -286,6 +286,7 @@ class Runs:
         by: str,
         note: str | None,
         edit: bytes | None,
+        version: str | None = None,
     ) -> bool:
         """Answer a step that waits in the inbox. Return False if it no longer does."""
         fields: values.Fields = {}
@@ -294,6 +295,8 @@ class Runs:
         request |= {"keep": keys.KEEP_MS} | (
             {"note": storable(note, 10 * _MAX_TEXT)} if note else {}
         )
+        if version:
+            request["version"] = version
         if edit is not None:
             request["edit"] = values.pack(edit, f"edit:{token}", fields, "The edit")
         reply = self._connection.run(replies.DECIDE, request, list(values.store(run, fields)))

@@ -3,10 +3,11 @@
 import getpass
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from duly.errors import DulyError, InvalidValue, NotFound, UsageError
+from duly.errors import InvalidValue, NotFound, Stale, UsageError
 from duly.graph.contracts import dump
 from duly.ledger import Ledger, notices
 from duly.ledger.previews import Previews
@@ -45,6 +46,8 @@ class Item:
     if_rejected: str
     created_at: datetime | None
     expires_at: datetime | None
+    # The id stays when a run asks again, as after a retry, but this changes. See `find`.
+    version: str
     whole: bool = True  # False if `draft` was cut short
     count: int = 1  # how many failures it stands for
     # The run and address of each later step that asks the same, and gets the same answer.
@@ -75,21 +78,43 @@ def repeats(ledger: Ledger) -> dict[Entry, list[Entry]]:
     return {first: rest for first, *rest in alike.values() if rest}
 
 
-def find(ledger: Ledger, text: str) -> Item:
-    """Return the item that has this id, or the only item of the run with this id prefix."""
+def find(ledger: Ledger, text: str, version: str | None = None) -> Item:
+    """Return the item that has this id, or the only item of the run with this id prefix.
+
+    With the `version` that a person was shown, it raises Stale unless the item still asks the same.
+    The item then stands only for the failures that they saw, and not for later ones.
+    """
     entries = list(ledger.history.inbox())
     named = [entry for entry in entries if text in (notices.item_id(*entry), entry[0])]
     named = named or [
         (key, address)
         for key, address in entries
-        if key.startswith("review:") and text in (key[len("review:") :], *ledger.notices.runs(key))
+        if key.startswith("review:")
+        and text in (key[len("review:") :], *ledger.notices.failures(key))
     ]
     named = named or [entry for entry in entries if len(text) >= 4 and entry[0].startswith(text)]
     if len(named) > 1:
         raise UsageError(f"{text!r} fits {len(named)} items. Give an id from `duly inbox`.")
     if not named or not (item := _item(ledger, *named[0])):
+        if version:
+            raise Stale("This has been answered already, or has expired. Nothing was done.")
         raise NotFound(f"Nothing in the inbox has the id {text!r}. It may have been answered.")
-    return _with_repeats(item, repeats(ledger).get(named[0], []))
+    later = repeats(ledger).get(named[0], [])
+    if not version:
+        return _with_repeats(item, later)
+    question, _, extent = version.partition("-")
+    if question != item.version.partition("-")[0] or not extent.isdecimal():
+        raise Stale("This has changed since it was shown, so nothing was done. Read it again.")
+    item = _with_repeats(item, later[: int(extent)])
+    item.version = version
+    return item
+
+
+def decided_by(ledger: Ledger, run: str, address: str) -> str | None:
+    """Return a sentence on who has answered a step's question, if anybody has."""
+    if not (decision := ledger.history.step(run, address).get("decision")):
+        return None
+    return f"{'Approved' if decision['approved'] else 'Rejected'} by {decision['by']}."
 
 
 def _items(ledger: Ledger, entries: list[Entry], *, previews: bool = False) -> list[Item]:
@@ -105,6 +130,8 @@ def _items(ledger: Ledger, entries: list[Entry], *, previews: bool = False) -> l
 
 def _with_repeats(item: Item, later: list[Entry]) -> Item:
     item.repeats, item.count = later, item.count + len(later)
+    if later:
+        item.version = f"{item.version.partition('-')[0]}-{len(later)}"
     return item
 
 
@@ -141,22 +168,26 @@ def decide(
         raise UsageError(f"Item {item.id} has no draft to edit.")
     if item.kind == "restore" and not approved:
         return
+    question, _, extent = item.version.partition("-")
     if item.kind in ("review", "alert", "restore"):
         if approved and item.kind == "review" and item.run:
             # Each retry takes its run out of the item. One that fails again meanwhile stays in it.
-            for run in ledger.notices.runs(item.address) or [item.run]:
+            failures = ledger.notices.failures(item.address) or {item.run: 0}
+            if not (seen := [run for run, at in failures.items() if at <= int(extent)]):
+                raise Stale("Those runs have been retried already. Others have failed since.")
+            for run in seen:
                 runs.retry(ledger, runs.find(ledger, run))
         else:
             ledger.notices.clear(item.address)
         return
     edited = None if edit is UNEDITED else dump(edit, "The edit")
     by = by or getpass.getuser()
-    if not ledger.runs.decide(
-        item.run or "", item.address, approved=approved, by=by, note=note, edit=edited
-    ):
-        raise DulyError(f"Item {item.id} has just been answered by someone else.")
+    answer = partial(ledger.runs.decide, approved=approved, by=by, note=note)
+    if not answer(item.run or "", item.address, edit=edited, version=question):
+        who = decided_by(ledger, item.run or "", item.address)
+        raise Stale(f"Item {item.id} has just been answered, or has changed. {who or ''}".strip())
     for run, address in item.repeats:
-        ledger.runs.decide(run, address, approved=approved, by=by, note=note, edit=None)
+        answer(run, address, edit=None)
 
 
 def _notice(ledger: Ledger, key: str) -> Item | None:
@@ -168,8 +199,9 @@ def _notice(ledger: Ledger, key: str) -> Item | None:
     text = redact(notice["text"])
     text += f" ({error})" if error and adds_to(text, error) else ""
     since, choices = moment(notice["at"]), _CHOICES[kind]
+    failures = ledger.notices.failures(key) if kind == "review" else {}
     if kind == "review" and (count := notice.get("count", 1)) > 1:
-        retried = len(ledger.notices.runs(key))
+        retried = len(failures)
         which = f"all {retried:,}" if retried == count else f"the latest {retried:,}"
         choices = (
             f"retry {which} runs" if retried > 1 else "retry the latest run",
@@ -186,6 +218,7 @@ def _notice(ledger: Ledger, key: str) -> Item | None:
         *choices,
         since,
         None,
+        f"{ledger.notices.posted_at(key)}-{max(failures.values(), default=0)}",
         count=notice.get("count", 1),
     )
 
@@ -212,5 +245,6 @@ def _item(ledger: Ledger, run: str, address: str, previews: Previews | None = No
         *_CHOICES[kind],
         moment(step.get("started")),
         moment(step.get("due")),
+        f"{step.get('generation', 0)}.{step.get('attempt', 0)}-0",  # as in lua/decide.lua
         whole,
     )

@@ -2,12 +2,15 @@
 --
 -- request: entry, approved, by, note, edit (a value), keep (milliseconds)
 --          token  made by the caller, so that a resent request gets the first answer
+--          version  the step's generation and attempt, when the person saw its question
 -- reply:   DecideReply
 
 local step = load_entry(request.entry)
 if step and step.decision and step.decision.token == request.token then
   return cjson.encode({ outcome = 'decided' })
 elseif not step or step.wait ~= 'person' then
+  return cjson.encode({ outcome = 'unknown' })
+elseif request.version and request.version ~= (step.generation or 0) .. '.' .. (step.attempt or 0) then
   return cjson.encode({ outcome = 'unknown' })
 end
 

@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from duly.errors import DulyError, UsageError
+from duly.errors import UsageError
 from duly.graph.contracts import dump
 from duly.operations import inbox
 from duly.web.dashboard import PageRequest, forms
@@ -16,21 +16,17 @@ def show(request: PageRequest) -> Response:
     items = inbox.page(request.ledger, first, _PAGE)
     if first and not items:
         return request.redirect("/inbox")
-    return request.page("inbox", items=[(x, _version(x)) for x in items], first=first, size=_PAGE)
-
-
-def _version(item: inbox.Item) -> str:
-    """Tell an item from the one that a retry of its run makes: same id, maybe another draft."""
-    return f"{item.id}-{item.created_at.timestamp() if item.created_at else 0:.3f}"
+    return request.page(
+        "inbox", items=[(x, f"{x.id}-{x.version}") for x in items], first=first, size=_PAGE
+    )
 
 
 def act(request: PageRequest) -> Response:
     form = request.form
     if form.get("do") not in ("approve", "reject"):
         raise UsageError("An item can be approved or rejected.")
-    item = inbox.find(request.ledger, form.get("item", "").partition("-")[0])
-    if _version(item) != form.get("item"):
-        raise DulyError("This item has changed since it was shown. Read it again.")
+    item_id, _, version = form.get("item", "").partition("-")
+    item = inbox.find(request.ledger, item_id, version or "?")
     approved = form["do"] == "approve"
     edit = _edit(item, form["draft"]) if approved and "draft" in form else inbox.UNEDITED
     if edit is not inbox.UNEDITED:
