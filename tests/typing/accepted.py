@@ -4,7 +4,6 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, assert_type
 
 from celery import Celery, chord, group, shared_task
-from celery.result import AsyncResult
 from pydantic import BaseModel
 
 from duly import (
@@ -13,6 +12,7 @@ from duly import (
     CurrentRun,
     Flow,
     ItemError,
+    RunResult,
     Skip,
     Step,
     adopt,
@@ -101,7 +101,7 @@ flow("mixed", fetch.s() | group(score.s(), add.s(1)) | page.s())
 flow("late", sleep(1) | page.s() | chord([page.s()], page.s()) | group(page.s()) | page.s())
 
 assert_type(daily, Flow)
-assert_type(daily.delay(channel="news"), AsyncResult[Any])
+assert_type(daily.delay(channel="news"), RunResult)
 assert_type(fetch.apply_async(["news"], task_id="once", countdown=5).id, str)
 fetch.delay("news", most=1)
 fetch.delay_on_commit("news")
@@ -115,3 +115,9 @@ def test_with_the_kit(duly_kit: Kit) -> None:
 
 def test_with_typed_messages(duly_kit: DeliveryKit) -> None:
     assert_type(duly_kit.sent[0].text, str)
+
+
+async def relay(result: RunResult) -> None:
+    async for update in result.astream():
+        if update.kind == "text":
+            assert_type(update.text, str)

@@ -75,13 +75,21 @@ class DurableTask(RegisteredTask):
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
         task_id: str | None = None,
+        *,
+        countdown: float | None = None,
+        eta: datetime | str | None = None,
+        expires: float | datetime | str | None = None,
+        queue: str | None = None,
+        priority: int | None = None,
+        tags: Mapping[str, str] | None = None,
         **options: Any,
     ) -> RunResult:
         """Record a run, and return its result. The same `task_id` twice is one run."""
         engine = current_engine()
         if self._is_eager(engine):
             return self._apply_eagerly(args, kwargs, options)
-        new_run, headers = self._prepare(engine, args, kwargs, **options)
+        own = countdown, eta, expires, queue, priority, tags
+        new_run, headers = self._prepare(engine, args, kwargs, *own, **options)
         run = sending.prepare(engine, new_run, task_id, headers)
         return result_of(engine, run if isinstance(run, str) else engine.ledger.runs.record(run))
 
@@ -90,13 +98,21 @@ class DurableTask(RegisteredTask):
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
         task_id: str | None = None,
+        *,
+        countdown: float | None = None,
+        eta: datetime | str | None = None,
+        expires: float | datetime | str | None = None,
+        queue: str | None = None,
+        priority: int | None = None,
+        tags: Mapping[str, str] | None = None,
         **options: Any,
     ) -> RunResult:
         """`apply_async()`, for a coroutine. If it is cancelled, the run may have been recorded."""
         engine = current_engine()
         if self._is_eager(engine):
             return await asyncio.to_thread(self._apply_eagerly, args, kwargs, options)
-        new_run, headers = self._prepare(engine, args, kwargs, **options)
+        own = countdown, eta, expires, queue, priority, tags
+        new_run, headers = self._prepare(engine, args, kwargs, *own, **options)
         prepare = partial(sending.prepare, engine, new_run, task_id, headers)
         run = await asyncio.to_thread(prepare) if sending.may_hook(new_run, headers) else prepare()
         run = run if isinstance(run, str) else await engine.ledger.async_runs.submit(run)
@@ -131,7 +147,6 @@ class DurableTask(RegisteredTask):
         args: Sequence[Any] | None,
         kwargs: Mapping[str, Any] | None,
         /,
-        *,
         countdown: float | None = None,
         eta: datetime | str | None = None,
         expires: float | datetime | str | None = None,
