@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from duly.cli import completion, inbox, runs
+from duly.cli import audit, completion, inbox, runs
 from duly.errors import DulyError, PluginError, suggest
 from duly.plugins import ExtensionPoint
 
@@ -44,6 +44,7 @@ _CORE = [
     HelpSection("Runs", [runs.list_runs, runs.show, runs.logs, runs.cancel], 41),
     HelpSection("Runs", [runs.emit, runs.drain], 43),
     HelpSection("People", [inbox.inbox, inbox.approve, inbox.reject], 60),
+    HelpSection("People", [audit.audit], 68),
 ]
 
 

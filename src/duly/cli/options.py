@@ -32,10 +32,16 @@ def without_gc() -> Iterator[None]:
 
 
 def deployment() -> Deployment:
-    """Return the workspace that the command was run in, or the app that `-A` names."""
+    """Return the workspace that the command was run in, or the app that `-A` names.
+
+    What the command changes from here on is recorded as the login user's.
+    """
+    from duly.operations.audit import acting_as
     from duly.operations.deployment import Deployment
 
-    return Deployment(click.get_current_context().find_root().params["app"])
+    context = click.get_current_context().find_root()
+    context.with_resource(acting_as(None, "cli"))
+    return Deployment(context.params["app"])
 
 
 class Json(click.ParamType[Any]):

@@ -17,6 +17,7 @@ from duly.jobs.extensions import job_extensions
 from duly.jobs.registry import JobRegistry
 from duly.jobs.toml_text import with_name
 from duly.ledger import Ledger
+from duly.operations import audit
 from duly.operations.deployment import Deployment
 
 
@@ -51,6 +52,7 @@ def rename(deployment: Deployment, old: str, new: str) -> Renamed:
                 identity.forget(ledger, new)
                 ledger.jobs.set_paused([new], False)
             ledger.renames.begin({old: new})
+    audit.record_edit(deployment, "job.rename", new, f"from {old}")
     deployment.engine.read_config()  # they are the last good files from now on
     if ledger:
         ledger.renames.finish()

@@ -10,6 +10,7 @@ from duly.jobs.job import Job
 from duly.ledger import Ledger
 from duly.ledger.records import split_address
 from duly.ledger.spend import Total
+from duly.operations import audit
 from duly.operations.deployment import Deployment
 from duly.worker.sampling import NOTE
 
@@ -40,7 +41,9 @@ def start(deployment: Deployment, name: str, given: object, size: int | None) ->
     new_run.sample, new_run.job, new_run.followers = size, None, ()
     new_run.shadow = not size
     new_run.semaphores = [x for x in new_run.semaphores if "overlap" not in x]
-    return deployment.engine.ledger.runs.submit(new_run)
+    run = deployment.engine.ledger.runs.submit(new_run)
+    audit.record(deployment.ledger, "run.start", name, run, "sample" if size else "shadow")
+    return run
 
 
 def _refuse_side_effects(job: Job, option: str) -> None:

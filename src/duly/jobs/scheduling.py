@@ -18,6 +18,7 @@ from duly.jobs.job import Job
 from duly.jobs.needs import off_error
 from duly.jobs.overview import unreadable, upcoming
 from duly.ledger import Ledger, NewRun
+from duly.operations import audit
 from duly.operations.deployment import Deployment
 from duly.schedule.slots import run_id
 
@@ -80,6 +81,7 @@ def add(
     if move and free:
         table, sharing, free = free, [], None
     editing.add_jobs(path, {name: table})
+    audit.record_edit(deployment, "job.add", name, source)
     if deployment.has_history:  # a removed job of this name may have been paused
         deployment.ledger.jobs.set_paused([name], False)
         deployment.ledger.renames.release([name])
@@ -121,6 +123,7 @@ def remove(deployment: Deployment, name: str) -> str:
             f"Job {job.followers[0].name!r} runs after {name!r}. Change or remove it first."
         )
     editing.remove_job(deployment.workspace.root / source, name)
+    audit.record_edit(deployment, "job.remove", name, source)
     if deployment.has_history:
         with suppress(Unavailable):  # the files can be edited without the ledger
             identity.forget(deployment.ledger, name)
@@ -133,6 +136,7 @@ def pause(deployment: Deployment, names: Sequence[str]) -> None:
     for name in set(names) - set(unreadable(deployment)):
         registry.source_of(name)
     deployment.ledger.jobs.set_paused(names, True)
+    audit.store(deployment.ledger, "job.pause", [audit.describe("job.pause", x) for x in names])
     identity.remember(deployment.ledger, registry.files, names)
 
 
@@ -149,12 +153,15 @@ def resume(deployment: Deployment, jobs: Sequence[Job]) -> None:
         ledger.jobs.set_paused([job.name for job in jobs], False)
     for source, together in groupby(in_files, key=lambda job: job.source):
         editing.unset(deployment.workspace.root / source, [job.name for job in together], "paused")
+    for job in jobs:
+        audit.record_edit(deployment, "job.resume", job.name)
 
 
 def start(deployment: Deployment, name: str, given: object = None, key: str | None = None) -> str:
     """Start a job, or else a flow, and return the run's id."""
     registry, ledger = job_registry(deployment), deployment.engine.ledger
     run = ledger.runs.submit(registry.prepare_run(name, given), key)
+    audit.record(ledger, "run.start", name, run)
     identity.remember(ledger, registry.files, [name])
     return run
 
@@ -216,4 +223,6 @@ def _start_slot(ledger: Ledger, job: Job, new_run: NewRun, slot: int) -> bool:
             "previous": job.policy.last_slot(slot - 1) or first,
         }
         cut |= {"next": following, "next_id": run_id(job.name, following)}
-    return ledger.runs.fill(new_run, _slot_id(ledger, job.name, slot), cut)
+    if started := ledger.runs.fill(new_run, run := _slot_id(ledger, job.name, slot), cut):
+        audit.record(ledger, "run.start", job.name, run)
+    return started

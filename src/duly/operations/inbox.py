@@ -1,6 +1,5 @@
 """What waits for a person: approvals, failures under review, unknown outcomes and alerts."""
 
-import getpass
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
@@ -12,7 +11,7 @@ from duly.graph.contracts import dump
 from duly.ledger import Ledger, notices
 from duly.ledger.previews import Previews
 from duly.ledger.records import split_address
-from duly.operations import runs
+from duly.operations import audit, runs
 from duly.operations.deployment import Deployment
 from duly.operations.formatting import adds_to
 from duly.operations.views import error_of, moment
@@ -164,6 +163,15 @@ def decide(
     note: str | None = None,
     edit: Any = UNEDITED,
 ) -> None:
+    """Answer an item, as the current actor unless `by` names another."""
+    with audit.acting_as(by):
+        _decide(ledger, item, approved, note, edit)
+        action = "inbox.approve" if approved else "inbox.reject"
+        detail = item.question + " (edited)" * (edit is not UNEDITED)
+        audit.record(ledger, action, item.name, item.run, detail)
+
+
+def _decide(ledger: Ledger, item: Item, approved: bool, note: str | None, edit: Any) -> None:
     if edit is not UNEDITED and item.kind != "approval":
         raise UsageError(f"Item {item.id} has no draft to edit.")
     if item.kind == "restore" and not approved:
@@ -181,7 +189,7 @@ def decide(
             ledger.notices.clear(item.address)
         return
     edited = None if edit is UNEDITED else dump(edit, "The edit")
-    by = by or getpass.getuser()
+    by = audit.actor().name
     answer = partial(ledger.runs.decide, approved=approved, by=by, note=note)
     if not answer(item.run or "", item.address, edit=edited, version=question):
         who = decided_by(ledger, item.run or "", item.address)

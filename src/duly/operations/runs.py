@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import getpass
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from duly.errors import DulyError, InvalidValue, NotFound, UsageError, suggest
 from duly.ledger import Ledger, RunRecord
 from duly.ledger.browse import Cursor
 from duly.ledger.records import split_address
-from duly.operations import status
+from duly.operations import audit, status
 from duly.operations.deployment import Deployment
 from duly.operations.outline import outline, steps_of
 from duly.operations.views import ENDED, RUN_EXTENSIONS, RunView, StepView, moment, summary
@@ -170,7 +169,9 @@ def follow_log(ledger: Ledger, run: RunRecord) -> Iterator[LogLine]:
 
 def cancel(ledger: Ledger, run: RunRecord, reason: str | None = None) -> bool:
     """Return False if the run had ended already."""
-    return ledger.runs.cancel(run["id"], reason or f"cancelled by {getpass.getuser()}")
+    if cancelled := ledger.runs.cancel(run["id"], reason or f"cancelled by {audit.actor().name}"):
+        audit.record(ledger, "run.cancel", run["name"], run["id"], reason)
+    return cancelled
 
 
 def retry(ledger: Ledger, run: RunRecord, from_step: str | None = None) -> None:
@@ -192,6 +193,7 @@ def retry(ledger: Ledger, run: RunRecord, from_step: str | None = None) -> None:
                 "`duly cancel`."
             )
         time.sleep(0.1)
+    audit.record(ledger, "run.retry", run["name"], run["id"], from_step and f"from {from_step}")
 
 
 def _step_named(ledger: Ledger, run: RunRecord, text: str) -> str:
@@ -214,4 +216,7 @@ def emit(ledger: Ledger, event: str, payload: object = None) -> int:
         raise InvalidValue(f"An event's name is text, and not {type(event).__name__} or empty.")
     text = dump(payload, "The payload")
     limits.EVENT_BYTES.check(len(text), "The payload")
-    return ledger.runs.emit(event, text)
+    woken = ledger.runs.emit(event, text)
+    if audit.actor().via != "python":  # a program's own events are its work, and not a change
+        audit.record(ledger, "event.emit", event)
+    return woken

@@ -1,6 +1,5 @@
 """Links that sign a browser in to the dashboard. Whoever can reach the ledger can make one."""
 
-import getpass
 import os
 import sys
 from contextlib import suppress
@@ -9,6 +8,7 @@ from urllib.parse import urlsplit
 
 from duly.config.workspace import Workspace
 from duly.errors import DulyError, Unavailable, UsageError
+from duly.operations.audit import login_name
 from duly.operations.deployment import Deployment
 from duly.web import address
 from duly.web.sessions import Sessions
@@ -38,7 +38,7 @@ def link(deployment: Deployment, url: str | None = None, person: str | None = No
             "No web process of this workspace is running on this host. Start `duly up`, or give "
             "the address of one that runs elsewhere with --url or DULY_WEB_URL."
         )
-    ticket = Sessions(deployment.ledger.connection).issue(person or _login(), LINK_SECONDS)
+    ticket = Sessions(deployment.ledger.connection).issue(person or login_name(), LINK_SECONDS)
     return SignIn(f"{base}/sign-in?ticket={ticket}")
 
 
@@ -48,13 +48,6 @@ def invitation(deployment: Deployment) -> str:
         with suppress(Unavailable):  # a full server must not keep the workers from starting
             return f"{link(deployment).url} (works once, for {LINK_SECONDS // 60} minutes)"
     return "`duly dashboard` prints a link to sign in"
-
-
-def _login() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return f"user {os.getuid()}"
 
 
 def _origin(url: str, source: str) -> str:

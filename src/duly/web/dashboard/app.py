@@ -17,6 +17,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from duly.errors import DulyError, NotFound, Unavailable, UsageError
+from duly.operations.audit import acting_as
 from duly.operations.deployment import Deployment
 from duly.web.app import Site
 from duly.web.dashboard import PAGES, Handler, PageRequest
@@ -102,7 +103,8 @@ class _Checks:
                     return refusal
                 if refusal := await self._read_form(request):
                     return refusal
-                return await self._in_thread(page, request)
+                with acting_as(request.person, "dashboard"):
+                    return await self._in_thread(page, request)
             return await self._in_thread(
                 page if public else lambda x: _authenticate(x) or page(x), request
             )

@@ -1,0 +1,131 @@
+"""Who changed what. Each interface says who is acting, and each operation records its change.
+
+For example, a chat's button calls `runs.retry` inside `with acting_as("Ada", "telegram")`.
+"""
+
+import getpass
+import os
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from heapq import merge
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from duly.errors import Unavailable
+from duly.ledger import Ledger, keys, replies
+from duly.operations.deployment import Deployment
+from duly.secrets import redact
+
+# A busy caller's starts and events have a stream of their own, so that they push out no other record.
+_FREQUENT = ("run.start", "event.emit")
+_KEPT, _PAGE, _DETAIL = 50_000, 500, 500
+
+
+@dataclass(frozen=True)
+class Actor:
+    name: str
+    via: str  # the interface: cli, dashboard, api, mcp, telegram, ...
+
+
+@dataclass(kw_only=True)
+class Change:
+    at: datetime
+    by: str
+    via: str
+    action: str  # such as job.pause or run.cancel
+    name: str  # of the job, flow, event or token
+    run: str | None
+    detail: str | None
+
+
+_actor = ContextVar[Actor | None]("actor", default=None)
+
+
+@contextmanager
+def acting_as(name: str | None, via: str | None = None) -> Iterator[None]:
+    """Attribute the block's changes. What is None stays as it was. A new thread must do so too."""
+    before = actor() if name is None or via is None else Actor(name, via)
+    token = _actor.set(Actor(name or before.name, via or before.via))
+    try:
+        yield
+    finally:
+        _actor.reset(token)
+
+
+def actor() -> Actor:
+    return _actor.get() or Actor(login_name(), "python")
+
+
+def login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"user {os.getuid()}"
+
+
+def describe(action: str, name: str, run: str | None = None, detail: str | None = None) -> str:
+    """Return the record of a change that the current actor has made, for `store`."""
+    who, detail = actor(), detail and redact(detail)[:_DETAIL]
+    texts = (who.name, who.via, action, name[:_DETAIL], run, detail)
+    return to_json([x and x.encode(errors="replace").decode() for x in texts]).decode()
+
+
+def store(ledger: Ledger, action: str, records: Sequence[str]) -> None:
+    key = keys.AUDIT_STARTS if action in _FREQUENT else keys.AUDIT
+    request = {"key": key, "records": records, "most": _KEPT, "token": uuid.uuid4().hex}
+    ledger.connection.run(replies.AUDIT, request)
+
+
+def record(
+    ledger: Ledger, action: str, name: str, run: str | None = None, detail: str | None = None
+) -> None:
+    """Record a change that has just been made."""
+    store(ledger, action, [describe(action, name, run, detail)])
+
+
+def record_edit(deployment: Deployment, action: str, name: str, detail: str | None = None) -> None:
+    """Record a change to the files. They can be edited with no ledger, and then a file has it."""
+    if deployment.has_history:
+        with suppress(Unavailable):
+            return record(deployment.ledger, action, name, detail=detail)
+    with _file(deployment.workspace.private()).open("a", encoding="utf-8") as file:
+        file.write(f"{round(time.time() * 1000)} {describe(action, name, detail=detail)}\n")
+    return None
+
+
+def changes(deployment: Deployment) -> Iterator[Change]:
+    """Yield every record that is kept, newest first."""
+    streams = (keys.AUDIT, keys.AUDIT_STARTS) if deployment.has_history else ()
+    sources = [_stream(deployment.ledger, key) for key in streams]
+    sources.append(_filed(_file(deployment.workspace.root / ".duly")))
+    return merge(*sources, key=lambda change: change.at, reverse=True)
+
+
+def _file(folder: Path) -> Path:
+    return folder / "audit.log"
+
+
+def _filed(path: Path) -> Iterator[Change]:
+    for line in reversed(path.read_bytes().splitlines() if path.exists() else []):
+        with suppress(ValueError):  # a line that a crash has cut short
+            yield _change(*line.partition(b" ")[::2])
+
+
+def _stream(ledger: Ledger, key: str) -> Iterator[Change]:
+    end = b"+"
+    while entries := ledger.connection.call("XREVRANGE", key, end, "-", "COUNT", _PAGE):
+        yield from (_change(fields[1], fields[3]) for _, fields in entries)
+        end = b"(" + entries[-1][0]
+
+
+def _change(at: bytes, text: bytes) -> Change:
+    names = ("by", "via", "action", "name", "run", "detail")
+    fields: dict[str, Any] = dict(zip(names, from_json(text), strict=True))
+    return Change(at=datetime.fromtimestamp(int(at) / 1000, UTC), **fields)
