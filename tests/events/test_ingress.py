@@ -6,6 +6,7 @@ import hmac
 import json
 import socket
 from datetime import UTC, datetime, timedelta
+from urllib.parse import urlencode
 
 import pytest
 from standardwebhooks import Webhook
@@ -137,6 +138,18 @@ def test_githubs_signature_covers_the_body_and_its_headers_give_the_id_and_type(
     assert send(b'{"zen": "hi"}', "ping", "d-1").json()["admission"] == "filtered"
     send(b'{"ref": "a"}', "push", "d-2")
     assert (desk.inputs(), desk.event("d-2").type) == ([{"ref": "a"}], "push")
+
+
+@pytest.mark.parametrize(
+    ("hook", "taken"), [("", 1), ('type = "action"', 1), ('types = ["ping", "push"]', 2)]
+)
+def test_githubs_ping_starts_nothing_unasked_and_its_forms_are_read(desk, hook, taken):
+    desk.open(f'auth = "github"\n{hook}')
+    body = urlencode({"payload": '{"action": "1 + 1 & é"}'}).encode()
+    signed = {"x-hub-signature-256": "sha256=" + hmac.digest(b"open sesame", body, "sha256").hex()}
+    for kind in ("ping", "push"):
+        desk.post(content=body, headers=signed | {"x-github-event": kind})
+    assert desk.inputs() == [{"action": "1 + 1 & é"}] * taken
 
 
 def test_a_standard_webhook_must_be_signed_and_recent(desk):

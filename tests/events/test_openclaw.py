@@ -77,7 +77,7 @@ def test_a_request_chooses_nothing_that_the_hook_does_not_allow(desk, agent):
 
 def test_events_for_different_destinations_never_share_a_batch(desk):
     desk.open(HOOK, JOBS.replace('deliver = "usual"', 'deliver = "usual"\nbatch = 9'), name="agent")
-    for body in ({}, {"deliver": False}, {"channel": "telegram", "to": "42"}, {}):
+    for body in ({}, {"deliver": False, "to": "unread"}, {"channel": "telegram", "to": "42"}, {}):
         desk.post({"message": "secret" if body else "hi"} | body, path="/hooks/agent")
     desk.kit.advance(60)
     said = [(desk.root / name).read_text() for name in ("usual", "other")]

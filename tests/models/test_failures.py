@@ -14,6 +14,7 @@ from support.provider import Failure, Reply, calls
 OPENAI, ANTHROPIC = "openai/gpt-4o-mini", "anthropic/claude-sonnet-5-5"
 GOOGLE, OPENROUTER = "google/gemini-3-flash-preview", "openrouter/deepseek/deepseek-chat-v3"
 RPC = "type.googleapis.com/google.rpc."
+SPENT = "You have reached your specified API usage limits. You will regain access on 2027-03-01."
 AFTER = {"retry-after": 120}
 
 
@@ -100,6 +101,34 @@ def test_no_quota_or_a_bad_key_pauses_a_provider_with_one_alert_until_a_probe_su
     assert home.alerts == []
 
 
+@pytest.mark.parametrize(
+    ("model", "failure", "others"),
+    [
+        (GOOGLE, quota("GenerateRequestsPerDayPerProjectPerModel-FreeTier"), "succeeded"),
+        (GOOGLE, quota("GenerateRequestsPerDayPerProject"), "waiting"),
+        (OPENROUTER, Failure(402, {"message": "You can only afford 900."}), "succeeded"),
+        (OPENROUTER, Failure(401, {"message": "Provider returned error"}), "succeeded"),
+        (ANTHROPIC, Failure(400, {"type": "invalid_request_error", "message": SPENT}), "waiting"),
+    ],
+)
+def test_one_models_quota_leaves_the_providers_other_models(home, provider, model, failure, others):
+    provider.script = [failure]
+    home.job(f'[other]\nprompt = "Go."\nmodel = "{model}-lite"', model)
+    assert [home.start(name).state for name in ("job", "other")] == ["waiting", others]
+    [alert] = home.alerts
+    assert (f"{model} is paused" in alert) == (others == "succeeded")
+
+
+@pytest.mark.parametrize("model", [OPENROUTER, OPENAI])
+def test_a_reply_that_the_server_breaks_off_is_paid_for_and_asked_again(home, provider, model):
+    code = "server_error" if model == OPENAI else 502
+    provider.script = [Reply("Do", error={"code": code, "message": "The provider hung up."})]
+    home.job(model=model)
+    run = home.run()
+    assert (run.output, run.steps[0].attempts) == ("Done.", 2)
+    assert run.cost_usd >= 2 * home.run().cost_usd
+
+
 def test_a_new_key_is_tried_at_once(home, provider):
     provider.script = [Failure(401, {"message": "No"})]
     two_jobs(home, "local/tiny")
@@ -146,6 +175,7 @@ def test_a_fallback_answers_while_the_first_model_is_paused(home, provider):
             Failure(400, {"type": "invalid_request_error", "message": "prompt is too long"}),
         ),
         (GOOGLE, google(400, "INVALID_ARGUMENT", "The input token count exceeds the maximum")),
+        (OPENAI, Failure(429, {"code": "rate_limit_exceeded", "message": "Request too large for"})),
     ],
 )
 def test_a_context_overflow_is_not_retried_and_advises_batches(home, provider, model, failure):

@@ -42,7 +42,7 @@ def test_each_provider_is_spoken_to_in_its_own_format_and_priced(
     assert (run.error, run.output, run.tokens) == (None, "Read it.", 300)
     assert run.cost_usd == pytest.approx(2 * cost / 1e6, rel=0.01)
     first, second = provider.requests
-    assert path in first.path and cap in str(first.body) and "8192" in str(first.body)
+    assert path in first.path and cap in str(first.body) and first.cap in (8192, 20_000)
     assert f"key-of-{model.partition('/')[0]}" in first.headers[key]
     assert "the note's text" in str(second.body)
     assert "key-of-" not in home.stored()

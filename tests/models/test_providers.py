@@ -4,7 +4,7 @@ import httpx2
 import pytest
 from pydantic import BaseModel
 
-from support.provider import Reply
+from support.provider import Failure, Reply
 
 
 class Rating(BaseModel):
@@ -41,6 +41,24 @@ def test_tools_and_a_type_go_with_any_thinking(home, provider, model):
         assert (thinking, run.error, provider.refusals) == (thinking, None, [])
         assert provider.requests[-1].turn == 1 and "4" in str(run.output)
     assert not any(x.body.get("store", x.api == "responses") for x in provider.requests)
+
+
+@pytest.mark.parametrize(
+    ("model", "thinking", "caps"),
+    [
+        ("data", "", [20_000, 20_000]),
+        ("judgment", "", [20_000, 20_000]),
+        ("judgment", 'thinking = "off"\nfallbacks = []', [8192]),
+        ("openai/gpt-6.1-sol", 'thinking = "off"', [20_000]),
+        ("openrouter/deepseek/deepseek-r1", "", [20_000]),
+        ("openai/gpt-5.6-terra", 'fallbacks = ["openai/gpt-4o-mini"]', [20_000, 8192]),
+    ],
+)
+def test_each_model_that_will_think_has_room_to(home, provider, model, thinking, caps):
+    provider.answer = lambda request: Failure(404, {"code": 404, "message": "No such model"})
+    home.job(thinking, model)
+    home.run()
+    assert [request.cap for request in provider.requests] == caps
 
 
 def test_the_stand_in_refuses_what_the_providers_do(provider):

@@ -1,11 +1,14 @@
 import gzip
 import json
 import os
+import re
 import textwrap
-from datetime import datetime
+from datetime import UTC, datetime
 from types import SimpleNamespace
+from zoneinfo import available_timezones
 
 import pytest
+from cronsim import CronSim
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from sentry_sdk.envelope import Envelope
 
@@ -16,6 +19,8 @@ from duly.schedule.entries import Entries
 from duly.telemetry import app
 from duly.telemetry.relay import Relay
 from support.provider import Loopback
+
+_ZONES = available_timezones() - {"Factory", "localtime"}
 
 
 @pytest.fixture(autouse=True)
@@ -45,8 +50,30 @@ class Receiver(Loopback):
         assert handler.path == "/api/1/envelope/"
         for item in Envelope.deserialize(body).items:
             kinds = {"event": self.events, "check_in": self.check_ins}
-            kinds.get(item.type, []).append(json.loads(item.get_bytes()))
+            # Sentry answers 200 first, and only then drops a check-in that it cannot take.
+            if item.type != "check_in" or _is_valid(json.loads(item.get_bytes())):
+                kinds.get(item.type, []).append(json.loads(item.get_bytes()))
         return 200, {}, {}
+
+
+def _is_valid(check_in):
+    """Apply the rules of Sentry's monitors/validators.py."""
+    config = check_in["monitor_config"]
+    kind, value = config["schedule"]["type"], config["schedule"]["value"]
+    return (
+        re.fullmatch(r"[a-z0-9_-]{1,50}", check_in["monitor_slug"])
+        and re.fullmatch(r"[0-9a-f]{32}", check_in["check_in_id"])
+        and check_in["status"] in ("in_progress", "ok", "error")
+        and 0 <= (check_in.get("duration") or 0) * 1000 < 2**31
+        and 1 <= config["checkin_margin"] <= 40_320
+        and 1 <= config["max_runtime"] <= 10_080
+        and config["timezone"] in _ZONES
+        and (
+            len(value.split()) == 5 and CronSim(value, datetime.now(UTC))
+            if kind == "crontab"
+            else isinstance(value, int) and value > 0
+        )
+    )
 
 
 def _values(attributes):

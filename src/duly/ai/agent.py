@@ -35,7 +35,6 @@ from duly.worker.attempt import EndAttempt
 from duly.worker.context import current_attempt, current_run
 
 MAX_TURNS = 50
-MAX_TOKENS, MAX_TOKENS_THINKING = 8192, 20_000
 _CORRECTIONS = 2  # further turns for a model whose answer or tool call does not validate
 _MAX_RESULT_CHARACTERS = 100_000
 _NOT_RUN = "This call has no result: a person chose not to repeat it, or the run is only a sample."
@@ -55,10 +54,9 @@ async def run(prepared: PreparedPrompt, returns: Any, functions: list[Callable[.
     prompt, text, tier = prepared.prompt, prepared.message, prepared.tier
     assert tier is not None
     reachable, thinks = routes(tier.models, prepared.settings), prompt.thinking not in (None, "off")
-    max_tokens = tier.max_tokens or (MAX_TOKENS_THINKING if thinks else MAX_TOKENS)
     thinking = {"thinking": thinks and prompt.thinking} if prompt.thinking else {}
     model, settings = await client(reachable[0]), cast("ModelSettings", thinking)
-    checkpointing = _Checkpointing(prepared, reachable, max_tokens)
+    checkpointing = _Checkpointing(prepared, reachable)
     if returns is str and not prompt.tools and not functions:
         # A single call skips pydantic-ai's loop, which takes twice the processor time of the call.
         request = ModelRequestContext(
@@ -124,7 +122,6 @@ def _wrapping_signals() -> Iterator[None]:
 class _Checkpointing(AbstractCapability[object]):
     prepared: PreparedPrompt
     routes: list[Route]
-    max_tokens: int
     last: Answer | None = None
     loops: LoopDetector = field(default_factory=LoopDetector)
 
@@ -136,7 +133,7 @@ class _Checkpointing(AbstractCapability[object]):
 
     async def call(self, turn: int, request: ModelRequestContext) -> ModelResponse:
         async def make() -> str:
-            call = ModelCall(self.prepared, request, self.max_tokens, self.last)
+            call = ModelCall(self.prepared, request, self.last)
             return _ANSWER.dump_json(await call.make(self.routes)).decode()
 
         text = await current_run().acheckpoint(f"model {turn}", make, returns=str)

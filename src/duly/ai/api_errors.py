@@ -1,5 +1,6 @@
 """Decides what a provider's error means for a call: a cooldown, a retry, or a final failure."""
 
+import re
 from dataclasses import dataclass
 
 from pydantic_ai import exceptions
@@ -10,8 +11,14 @@ from duly.ai.providers import Route
 from duly.errors import DulyError
 from duly.ledger.spend import Hold
 
-# How llama.cpp and LM Studio report a context overflow, which pydantic-ai does not recognise.
-_OVERFLOWS = ("exceeds the available context size", "greater than the context length")
+# What pydantic-ai does not know to be too large: for the context of llama.cpp and of LM Studio, or
+# for OpenAI's tokens a minute, which comes as a rate limit that no wait would end.
+_OVERFLOWS = re.compile(
+    r"exceeds the available context size|greater than the context length|^Request too large for"
+)
+# Signs that a quota or a key is not the whole provider's: Gemini's id of one model's quota,
+# OpenRouter's credit that would still pay for a cheaper model, and a refusal by a provider behind it.
+_ONE_MODEL = re.compile(r"PerDay\w*PerModel|can only afford|Provider returned error")
 ERRORS = (exceptions.ModelAPIError, exceptions.UnexpectedModelBehavior, exceptions.UserError)
 
 
@@ -45,12 +52,7 @@ def _classify_api_error(error: exceptions.ModelAPIError, route: Route) -> Failur
     no_quota = isinstance(error, exceptions.ModelQuotaExceededError) or (
         status == 403 and "limit exceeded" in message.lower()
     )
-    if isinstance(error, exceptions.ModelRateLimitError) or (status == 402 and error.retry_after):
-        return Failure(cooldowns.rate_limit(route.model, error.retry_after))
-    if no_quota or (isinstance(error, exceptions.ModelAuthenticationError) and status != 403):
-        cause = cooldowns.NO_QUOTA if no_quota else cooldowns.BAD_KEY
-        return Failure(cooldowns.pause(route.provider, cause, message, route.probe_every))
-    too_large = status == 413 or any(words in message for words in _OVERFLOWS)
+    too_large = status == 413 or _OVERFLOWS.search(message)
     if too_large or isinstance(error, exceptions.ModelContextWindowExceededError):
         return Failure(
             error=ContextOverflow(
@@ -58,6 +60,12 @@ def _classify_api_error(error: exceptions.ModelAPIError, route: Route) -> Failur
                 f"each(ask(...), batch=10), or choose a model with more context. It said: {message}"
             )
         )
+    if isinstance(error, exceptions.ModelRateLimitError) or (status == 402 and error.retry_after):
+        return Failure(cooldowns.rate_limit(route.model, error.retry_after))
+    if no_quota or (isinstance(error, exceptions.ModelAuthenticationError) and status != 403):
+        cause = cooldowns.NO_QUOTA if no_quota else cooldowns.BAD_KEY
+        paused = route.model if _ONE_MODEL.search(str(error.body)) else route.provider
+        return Failure(cooldowns.pause(paused, cause, message, route.probe_every))
     if isinstance(error, exceptions.ModelRequestRejectedError):
         return Failure(error=ModelRefused(f"{route.model} refused the request: {message}"))
     if error.retry_after:  # overloaded, and it says for how long
@@ -66,8 +74,9 @@ def _classify_api_error(error: exceptions.ModelAPIError, route: Route) -> Failur
     at = f" at {route.base_url}" if route.base_url else ""
     return Failure(
         error=ModelUnavailable(f"{route.model}{at} gave no answer: {message}"),
-        # After a gateway's timeout or a broken connection, the model may well have done the work.
-        may_be_billed=status in (408, 504, 524) or (status is None and not unsent),
+        # After a gateway's timeout, a broken connection or an error within a reply, the model may
+        # well have done the work.
+        may_be_billed=error.in_stream or status in (408, 504, 524) or not (status or unsent),
     )
 
 

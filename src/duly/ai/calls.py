@@ -19,7 +19,7 @@ from duly.ai.api_errors import UnusableReply
 from duly.ai.errors import SAY_NO_REPLY, ModelRefused, ModelUnavailable
 from duly.ai.loading import load_once
 from duly.ai.preparation import PreparedPrompt
-from duly.ai.providers import Route, connect
+from duly.ai.providers import Route, connect, default_max_tokens
 from duly.graph.retries import RetryPolicy
 from duly.ledger.spend import Need, Refusal, Reservation, Unit, Use
 
@@ -63,8 +63,8 @@ async def _send(
 class ModelCall:
     prepared: PreparedPrompt
     request: ModelRequestContext
-    max_tokens: int
     last: Answer | None  # to the call before this one
+    max_tokens: int = 0  # of a reply from the model that is being tried
 
     async def make(self, routes: list[Route]) -> Answer:
         """Try each model in turn. If none answers but one is in a cooldown, put the step off."""
@@ -91,7 +91,9 @@ class ModelCall:
     async def _try(
         self, route: Route, *, is_last: bool, in_full: bool = False
     ) -> Answer | Refusal | Exception:
-        await client(route)  # an SDK that cannot be loaded must leave no reservation behind
+        model = await client(route)  # an SDK that cannot be loaded must leave no reservation behind
+        tier, thinking = self.prepared.tier, self.prepared.prompt.thinking
+        self.max_tokens = (tier and tier.max_tokens) or default_max_tokens(model, thinking)
         needs = self._needs(route, self._max_input_tokens(route))
         asked = {unit: Need(x.most, x.most) for unit, x in needs.items()} if in_full else needs
         reservation = await self._reserve(route, asked)
@@ -180,13 +182,15 @@ class ModelCall:
         await asyncio.to_thread(self.prepared.meter.settle, reservation, uses, answered=True)
 
 
-def _answer(model: str, response: ModelResponse, cap: int) -> Answer | UnusableReply:
+def _answer(model: str, response: ModelResponse, cap: int) -> Answer | Exception:
     if response.finish_reason == "length":  # any other model would meet the same cap
         raise ModelRefused(
             f"The reply of {model} was cut off at {cap:,} tokens. Raise `max_tokens`, or ask for "
             "less at a time with `batch=`."
         )
-    if response.finish_reason in ("content_filter", "error"):
+    if response.finish_reason == "error":  # a server's fault, after it had answered 200
+        return ModelUnavailable(f"{model} broke its reply off with an error.")
+    if response.finish_reason == "content_filter":
         return UnusableReply(f"{model} ended its reply with {response.finish_reason!r}.")
     calls = response.tool_calls
     if not calls and not (response.text or "").strip():

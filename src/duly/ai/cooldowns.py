@@ -16,11 +16,12 @@ def rate_limit(model: str, retry_after: float | None) -> Hold:
     return Hold(model, reason, min(max(wait, _MIN_WAIT), _MAX_WAIT))
 
 
-def pause(provider: str, cause: tuple[str, str], message: str, probe_every: float) -> Hold:
+def pause(name: str, cause: tuple[str, str], message: str, probe_every: float) -> Hold:
+    """Pause a provider, or one of its models, until a probe gets an answer."""
     problem, fix = cause
-    reason = f"{provider} is paused, since {problem}"
+    reason = f"{name} is paused, since {problem}"
     alert = (
         f"{reason}. {fix}; it is tried again every {in_words(probe_every)}, and its runs go on "
         f"when it answers. It said: {storable(message, 300)}"
     )
-    return Hold(provider, reason, probe_every, alert)
+    return Hold(name, reason, probe_every, alert)

@@ -13,6 +13,8 @@ from duly.config.files import expand
 from duly.errors import DefinitionError
 from duly.secrets import learn
 
+MAX_TOKENS, MAX_TOKENS_THINKING = 8192, 20_000
+
 
 @dataclass(frozen=True)
 class Route:
@@ -63,6 +65,13 @@ def _route(model: str, settings: AiSettings) -> Route:
     api = provider.api or ("responses" if name == "openai" else name if variables else "openai")
     # With no key at all an SDK would look for one itself, and send OpenAI's to any server.
     return Route(model, api, base_url, key or "none", provider.probe_every)
+
+
+def default_max_tokens(model: Model, thinking: str | None) -> int:
+    """Thinking counts towards the cap on a reply, and many models think without being asked."""
+    profile = model.profile
+    thinks = thinking != "off" if thinking else profile.get("thinking_enabled_by_default")
+    return MAX_TOKENS_THINKING if thinks or profile.get("thinking_always_enabled") else MAX_TOKENS
 
 
 def connect(route: Route, loop: object, pool: int) -> Model:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote_to_bytes
 
 from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
@@ -28,11 +29,14 @@ _DEFAULT_PATHS = {  # where each kind of sender puts the id and the type
     "github": ("header:X-GitHub-Delivery", "header:X-GitHub-Event"),
     "standard": ("header:webhook-id", "type"),
 }
+_FORM_FIELD = b"payload="  # GitHub sends its JSON in a form, unless it is set not to
 _ABSENT = object()
 _DATETIME = TypeAdapter(datetime)
 
 
 def parse(body: bytes) -> Any:
+    if body.startswith(_FORM_FIELD):
+        body = unquote_to_bytes(body.removeprefix(_FORM_FIELD).replace(b"+", b" "))
     try:
         return from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:
@@ -104,6 +108,10 @@ class Contract:
     def _filter_reason(self, kind: str | None, body: Any, headers: Headers | None) -> str | None:
         """Say why the filter drops an event. That is recorded, so a mistake in a filter shows."""
         types = self._hook.types
+        # GitHub sends one to every new webhook, whichever events it is for.
+        is_ping = self._hook.auth == "github" and (headers or {}).get("x-github-event") == "ping"
+        if is_ping and "ping" not in (types or ()):
+            return "it is GitHub's ping"
         if types and kind not in types and (kind or headers is not None):
             return f"its type is {_shown(kind)}"
         for path, choices in self._hook.filter.items():

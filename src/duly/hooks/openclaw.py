@@ -80,11 +80,11 @@ def _variant(hook: Hook, request: Request) -> str:
 
 def _channels(hook: Hook, request: Request) -> list[str] | None:
     """Return None for the job's own."""
+    if not request.deliver:
+        return []
     channel = None if request.channel == "last" else request.channel
     if bool(channel) != bool(request.to):
         raise InvalidValue("Send both channel and to, or neither.")
-    if not request.deliver:
-        return []
     if not channel:
         return None
     if (destination := f"{channel}:{request.to}") not in hook.destinations:

@@ -8,7 +8,7 @@ from duly.config.schedules import Schedule
 from duly.telemetry.ids import digest
 
 _SLUG_LENGTH = 50
-_MAX_MINUTES = 40_320  # 28 days, the most that Sentry takes
+_MAX_MARGIN, _MAX_RUNTIME = 40_320, 10_080  # Sentry refuses more than 28 and 7 days
 
 
 def slug(job: str) -> str:
@@ -35,7 +35,7 @@ def config(schedule: Schedule, late_after: float) -> dict[str, object] | None:
     return {
         "schedule": timing,
         "timezone": schedule.zone.key,
-        "checkin_margin": min(math.ceil(late_after / 60), _MAX_MINUTES),
+        "checkin_margin": min(max(1, math.ceil(late_after / 60)), _MAX_MARGIN),
         # Steps have time limits of their own, and a run may rightly wait for days.
-        "max_runtime": _MAX_MINUTES,
+        "max_runtime": _MAX_RUNTIME,
     }
