@@ -243,7 +243,7 @@ def test_a_hook_that_emits_wakes_a_waiting_step_once(desk):
 @pytest.mark.parametrize(
     ("hook", "said"),
     [
-        ('auth = "basic"', "'bearer', 'github' or 'standard'"),
+        ('auth = "basic"', "'slack', 'stripe' or 'standard'"),
         ('id = "$.id"', 'name a field as "build.id"'),
         ("filtre = { a = 1 }", "Did you mean 'filter'"),
         ('types = ["push"]', "`types` needs `type`"),

@@ -1,6 +1,8 @@
 """Whether a request comes from a holder of a hook's secret."""
 
 import hmac
+import re
+import time
 from collections.abc import Callable, Mapping
 
 from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook, WebhookVerificationError
@@ -13,6 +15,7 @@ from duly.secrets import learn
 
 Headers = Mapping[str, str]  # by lower-case name, decoded as Latin-1
 Check = Callable[[Headers, bytes], bool]
+_TOLERANCE = 300  # seconds by which a signed time may be off, so that an old request is no use
 
 
 class Authenticator:
@@ -54,6 +57,33 @@ def _github(secret: str) -> Check:
     return check
 
 
+def _slack(secret: str) -> Check:
+    def check(headers: Headers, body: bytes) -> bool:
+        if not _is_recent(at := headers.get("x-slack-request-timestamp", "")):
+            return False
+        signature = hmac.digest(secret.encode(), f"v0:{at}:".encode() + body, "sha256").hex()
+        return _same(headers.get("x-slack-signature", ""), f"v0={signature}".encode())
+
+    return check
+
+
+def _stripe(secret: str) -> Check:
+    def check(headers: Headers, body: bytes) -> bool:
+        fields = [x.strip().partition("=") for x in headers.get("stripe-signature", "").split(",")]
+        if not _is_recent(at := next((value for name, _, value in fields if name == "t"), "")):
+            return False
+        signature = hmac.digest(secret.encode(), f"{at}.".encode() + body, "sha256").hex().encode()
+        # While a secret rotates, there is a `v1` for each.
+        return any(name == "v1" and _same(value, signature) for name, _, value in fields)
+
+    return check
+
+
+def _is_recent(timestamp: str) -> bool:
+    is_time = re.fullmatch("[0-9]{1,12}", timestamp)
+    return bool(is_time and abs(time.time() - int(timestamp)) <= _TOLERANCE)
+
+
 def _standard(secret: str) -> Check:
     try:
         verifier = Webhook(secret)
@@ -74,5 +104,7 @@ _SCHEMES: dict[str, Callable[[str], Check]] = {
     "bearer": _bearer,
     "openclaw": lambda secret: _bearer(secret, "x-openclaw-token"),
     "github": _github,
+    "slack": _slack,
     "standard": _standard,
+    "stripe": _stripe,
 }

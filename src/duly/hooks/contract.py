@@ -24,7 +24,13 @@ from duly.hooks.event_log import Event
 from duly.hooks.settings import HEADER, PLACEHOLDER, Hook, Scalar
 
 MAX_NAME = 256  # characters of an id, a type or a key
-_DEFAULT_PATHS = {  # where each kind of sender puts the id and the type
+# Fields that are left out. Slack's is a secret, and Stripe's changes each time an event is sent.
+_DROPPED = {"slack": "token", "stripe": "pending_webhooks"}
+_Place = str | tuple[str, ...] | None  # of several, the first that an event has
+# Where each kind of sender puts the id and the type.
+_DEFAULT_PATHS: dict[str, tuple[_Place, _Place]] = {
+    "slack": (("event_id", "trigger_id"), ("event.type", "type", "command")),
+    "stripe": ("id", "type"),
     "bearer": ("header:Idempotency-Key", None),
     "github": ("header:X-GitHub-Delivery", "header:X-GitHub-Event"),
     "standard": ("header:webhook-id", "type"),
@@ -71,6 +77,8 @@ class Contract:
 
     def read(self, body: Any, headers: Headers | None = None) -> Event:
         """An item of a listing has no headers, so conditions on those do not apply to it."""
+        if (dropped := _DROPPED.get(self._hook.auth)) and isinstance(body, dict):
+            body = {name: value for name, value in body.items() if name != dropped}
         hook, kind = self._hook, _find(self._type, body, headers)
         kind = None if kind is _ABSENT else checked_name(kind, "type")
         # The filter comes first: a sender's ping has neither the usual shape nor an id.
@@ -129,10 +137,13 @@ def _is_among(value: object, choices: list[Scalar]) -> bool:
     return any(x == value and isinstance(x, bool) == isinstance(value, bool) for x in choices)
 
 
-def _find(path: str | None, body: Any, headers: Headers | None, *, null: object = _ABSENT) -> Any:
+def _find(path: _Place, body: Any, headers: Headers | None, *, null: object = _ABSENT) -> Any:
     """Return the value at a dotted path, a `header:NAME` or a template of those, or _ABSENT."""
     if path is None:
         return _ABSENT
+    if isinstance(path, tuple):
+        found = (_find(each, body, headers) for each in path)
+        return next((value for value in found if value is not _ABSENT), _ABSENT)
     if "{" in path:
         parts = {x: _find(x, body, headers) for x in PLACEHOLDER.findall(path)}
         if any(part is _ABSENT for part in parts.values()):

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 
 from duly.config.durations import seconds
 from duly.errors import DulyError, InvalidValue, Unavailable
-from duly.hooks import contract, events, openclaw
+from duly.hooks import contract, events, forms, openclaw
 from duly.hooks.batch_writer import BatchWriter
 from duly.hooks.event_log import AdmitResult, Event, IncomingEvent, Source
 from duly.hooks.router import Router, is_prompted
@@ -18,7 +18,7 @@ from duly.ledger import Ledger
 
 MAX_WAIT = 300  # seconds
 _LARGE = 2**16  # bytes of a body that is checked off the event loop
-_Reply = tuple[dict[str, object], dict[str, str]]  # a body and its headers
+Reply = tuple[dict[str, object] | None, dict[str, str]]  # a body and its headers
 
 
 class EventHandler:
@@ -27,15 +27,25 @@ class EventHandler:
 
     async def handle(
         self, router: Router, headers: dict[str, str], query: dict[str, str], body: bytes
-    ) -> _Reply:
-        def read() -> Event:
-            return router.contract.read(contract.parse(body), headers)
+    ) -> Reply:
+        is_slack = router.hook.auth == "slack"
+
+        def read() -> Event | Reply:
+            data = forms.parse(body, headers)
+            # Slack checks an address before it sends events there.
+            if is_slack and isinstance(data, dict) and data.get("type") == "url_verification":
+                return {"challenge": data.get("challenge")}, {}
+            return router.contract.read(data, headers)
 
         if router.hook.protocol == "openclaw":
             return await self._as_openclaw(router, headers, body)
         wait, until = _requested_wait(headers, query)
         event = await asyncio.to_thread(read) if len(body) > _LARGE else read()
+        if not isinstance(event, Event):
+            return event
         result = await self._admit(router, event)
+        if is_slack:  # it would show a body to whoever typed the command, and waits only 3 seconds
+            return None, _replay_header(result)
         admission = result.admission if event.payload else "filtered"
         runs = [{"job": job, "run": run} for job, run in sorted(result.runs.items())]
         if wait is not None and (states := await self._wait_for_runs(result, wait, until)):
@@ -44,7 +54,7 @@ class EventHandler:
         reply |= {"reason": event.reason} if event.reason else {}
         return reply | {"runs": runs}, _replay_header(result)
 
-    async def _as_openclaw(self, router: Router, headers: dict[str, str], body: bytes) -> _Reply:
+    async def _as_openclaw(self, router: Router, headers: dict[str, str], body: bytes) -> Reply:
         event, request = openclaw.read(router.hook, contract.parse(body), headers)
         result = await self._admit(router, event)
         reply: dict[str, object] = {"ok": True, "runId": next(iter(result.runs.values()), event.id)}

@@ -21,7 +21,7 @@ from duly.hooks.endpoints import Endpoint, Endpoints
 from duly.web.app import Site
 
 if TYPE_CHECKING:
-    from duly.hooks.handler import EventHandler
+    from duly.hooks.handler import EventHandler, Reply
 
 logger = logging.getLogger("duly")
 
@@ -56,11 +56,10 @@ class HooksApp:
         except HTTPException as error:
             status, headers = error.status_code, dict(error.headers or {})
             reply = {"ok": False, "error": error.detail}
-        await Response(to_json(reply), status, headers, "application/json")(scope, receive, send)
+        body, kind = (b"", None) if reply is None else (to_json(reply), "application/json")
+        await Response(body, status, headers, kind)(scope, receive, send)
 
-    async def _handle(
-        self, scope: Scope, receive: Receive
-    ) -> tuple[dict[str, object], dict[str, str]]:
+    async def _handle(self, scope: Scope, receive: Receive) -> Reply:
         await self._endpoints.refresh()
         endpoint = self._endpoint(scope["path"].removeprefix("/hooks/").removesuffix("/"))
         if scope["method"] != "POST":

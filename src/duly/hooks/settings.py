@@ -55,7 +55,7 @@ _OPENCLAW_OPTIONS = ("agents", "destinations", "models", "session_keys")
 
 
 class Hook(ConfigModel):
-    auth: Literal["bearer", "github", "standard"] = "bearer"
+    auth: Literal["bearer", "github", "slack", "stripe", "standard"] = "bearer"
     secret: Texts  # any one of them is accepted, which is how a secret rotates
     shadow: bool = False
     keep: Annotated[TimeLimit, Field(ge=1)] | None = None
