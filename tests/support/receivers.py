@@ -1,6 +1,8 @@
-"""Where messages arrive in tests: a webhook, a mail server and GitHub's API, all on loopback."""
+"""Where messages arrive in tests: a webhook, chats, a mail server and GitHub's API, all on loopback."""
 
+import html
 import json
+import re
 import subprocess
 import threading
 from dataclasses import dataclass
@@ -89,6 +91,54 @@ class Receiver:
     def __exit__(self, *_):
         self._server.shutdown()
         self._server.server_close()
+
+
+class Chats(Receiver):
+    """Telegram, Discord, Slack, Mattermost and ntfy, each under its name, with their limits."""
+
+    def answer(self, request):
+        service, body = request.path.split("/")[1] or "ntfy", request.json
+        if why := next(getattr(self, f"_{service}")(body, request), None):
+            return 400, {}, {"ok": False, "description": why}
+        return 200, {}, b"ok" if service == "slack" else {"ok": True}
+
+    def _telegram(self, body, request):
+        text, mode = body["text"], body.get("parse_mode", "").lower()
+        if mode == "html":
+            tags = set(re.findall(r"</?([^\s>]*)", text))
+            if tags - {"b", "i", "u", "s", "a", "code", "pre", "blockquote"}:
+                yield "can't parse entities: unsupported start tag"
+            if any(text.count(f"</{x}>") != len(re.findall(f"<{x}[ >]", text)) for x in tags):
+                yield "can't parse entities: can't find the end tag"
+            text = html.unescape(re.sub(r"<[^>]*>", "", text))
+        elif mode == "markdown":  # the first version, in which nothing nests
+            entity = r"(?s)\\[_*`[]|```(.*?)```|`(.*?)`|\*(.*?)\*|_(.*?)_|\[(.*?)\](?:\(.*?\))?"
+            if re.search(r"[_*`[]", re.sub(entity, "", text)):
+                yield "can't parse entities: can't find the end of the entity"
+            text = re.sub(entity, lambda x: x[x.lastindex] if x.lastindex else "x", text)
+        if not 0 < len(text.strip().encode("utf-16-le")) // 2 <= 4096:
+            yield "the message is empty or too long"
+
+    def _discord(self, body, request):
+        if not 0 < len(body.get("content", "").strip()) <= 2000 and not body.get("embeds"):
+            yield "content must be 1 to 2000 in length"
+        for embed in body.get("embeds", ()):
+            if len(embed["title"]) > 256 or len(embed["description"]) > 4096:
+                yield "the embed is too long"
+
+    def _slack(self, body, request):
+        for block in (x for y in body.get("attachments", ()) for x in y.get("blocks", ())):
+            most = {"header": 150, "section": 3000}.get(block["type"])
+            if most and not 0 < len(block["text"]["text"]) <= most:
+                yield "invalid_blocks"
+
+    def _mattermost(self, body, request):
+        if not body.get("text"):
+            yield "No text specified."
+
+    def _ntfy(self, body, request):
+        if len(request.body) > 8192 or len(body["message"].encode()) >= 4096:
+            yield "JSON body too large"
 
 
 class GitHub(Receiver):

@@ -6,13 +6,13 @@ import requests
 
 from duly.capsules import capsule as capsules
 from duly.capsules.git import GitFailed, remove_stale_locks
-from duly.delivery import outcomes
+from duly.delivery import markdown, outcomes
 from duly.delivery.extensions import Channel, Message, NotSent, Sender, without_mentions
 from duly.errors import DefinitionError
 from duly.jobs.silence import is_silent
 from duly.secrets import storable
 
-_MAX_BODY = 60_000  # GitHub takes 65,536 characters
+_MAX_BODY, _MAX_DISARMED = 60_000, 65_000  # GitHub takes 65,536 characters
 
 
 class PullRequestSender(Sender):
@@ -37,9 +37,9 @@ class PullRequestSender(Sender):
         silent = said and is_silent(said, from_model=self.message.from_model)
         if silent or not self._capsule.commit(self._title):
             return []
-        return [
-            f"{storable(without_mentions(said), _MAX_BODY)}\n\nRun `{self.message.run}`".strip()
-        ]
+        # Cut first, since a cut may take a fence away. Each mention then grows by a character.
+        body = markdown.without_mentions(storable(said, _MAX_BODY), code_is_safe=True)
+        return [f"{body[:_MAX_DISARMED]}\n\nRun `{self.message.run}`".strip()]
 
     def describe(self) -> str:
         changes = self._capsule.git("diff", "--shortstat", f"{self._capsule.start}", "HEAD")

@@ -1,16 +1,18 @@
 """Chats, mail and the other services that Apprise sends to."""
 
 import html
+import json
 import re
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import apprise
 from apprise.conversion import convert_between
 
 from duly import limits
-from duly.delivery import outcomes
+from duly.delivery import markdown, outcomes
 from duly.delivery.apprise_patch import ResponseRecorder
 from duly.delivery.extensions import Channel, Message, Sender, without_mentions
 from duly.errors import DefinitionError
@@ -25,6 +27,9 @@ SOCIAL |= {"sogs", "supabird", "twitter", "vk"}
 _ALWAYS_MARKDOWN = {"discord", "fluxer", "guilded", "mattermost", "revolt", "rocketchat", "zulip"}
 _READ_MENTIONS = _ALWAYS_MARKDOWN | {"google_chat", "matrix", "slack", "telegram"}
 _MARKUP = re.compile(r"(https?://[^\s<>\[\]()*|`]+)|[\\*_~`|\[<]|^[ \t]*[>#]|^-#", re.M)
+_READ_NONE_IN_CODE = {"mattermost", "telegram"}
+_SLACK_MENTION = re.compile(r"<(?=!(?:everyone|channel|group|here|subteam)|[@#][A-Z])")
+_NTFY_JSON_BYTES = 7000  # it refuses a request of over 8,192, with the title and the topic
 _COUNTER = len(" [100/100]")
 
 
@@ -59,7 +64,14 @@ class AppriseSender(Sender):
 
     @property
     def split_rule(self) -> str:
-        return f"{self._service} {self._plugin.body_maxlen} {self._format}"
+        return (
+            f"{self._service} {self._plugin.body_maxlen} {self._format}"
+            + " fenced" * self._mends_fences
+        )
+
+    @property
+    def _mends_fences(self) -> bool:
+        return self._format == "markdown" and self._service in _READ_MENTIONS
 
     def parts(self) -> list[str]:
         whole = super().parts()
@@ -68,7 +80,8 @@ class AppriseSender(Sender):
         titled = self._plugin.title_maxlen <= 0 or self._plugin.overflow_amalgamate_title
         room = self._plugin.body_maxlen
         room -= len(self._title) + _COUNTER + 16 if titled and self._title else 0
-        parts = list(split(whole[0], max(room, 1), lambda part: self._fits(part, room)))
+        cut, fits = partial(split, whole[0], max(room, 1)), partial(self._fits, room=room)
+        parts = list(markdown.fenced(cut, fits) if self._mends_fences else cut(fits))
         limits.MESSAGE_PARTS.check(len(parts), f"For channel {self.name!r}, the message")
         return parts
 
@@ -91,12 +104,14 @@ class AppriseSender(Sender):
         return bool(service.notify(body, title, body_format=self._format))
 
     def _escaped(self, text: str) -> str:
-        if self._service in _READ_MENTIONS:
+        if self._service in _READ_MENTIONS and self._format == "markdown":
+            text = markdown.without_mentions(text, code_is_safe=self._service in _READ_NONE_IN_CODE)
+        elif self._service in _READ_MENTIONS:
             text = without_mentions(text)
         if self._service in _ALWAYS_MARKDOWN and self._format == "text":
             return _MARKUP.sub(lambda x: x[1] or f"{x[0][:-1]}\\{x[0][-1]}", text)
         if self._service == "slack" and self._format == "markdown":
-            return re.sub(r"<(?=[!@#])", "<\u200b", text)
+            return _SLACK_MENTION.sub("<\u200b", text)
         if self._service == "google_chat":
             return text.replace("<users/", "<\u200busers/")
         return text
@@ -110,6 +125,9 @@ class AppriseSender(Sender):
             wanted = plugin.resolve_format(given)
             part = convert_between(given, wanted, part)  # type: ignore[no-untyped-call]
             part = plugin.dialect_convert(part, wanted)
+        as_json = json.dumps(part, ensure_ascii=False) if self._service == "ntfy" else ""
+        if len(as_json.encode()) > _NTFY_JSON_BYTES:
+            return False
         size = len(part.encode()) if plugin.maxlen_in_bytes else len(part.encode("utf-16-le")) // 2
         return size <= room
 

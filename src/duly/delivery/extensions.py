@@ -35,7 +35,7 @@ from duly.secrets import learn
 Secret = Annotated[str, "secret"]  # an option whose value is hidden in logs and records
 
 # An address or a link is left whole, unless Discord would find a call to everyone inside it.
-_MENTION = re.compile(r"(?<![\w/])@(?=[\w!&*])|@(?=everyone|here|(?:channel|all|room)\b(?!\.\w))")
+MENTION = re.compile(r"(?<![\w/])@(?=[\w!&*])|@(?=everyone|here|(?i:channel|all|room)\b(?!\.\w))")
 
 
 class NotSent(DulyError):
@@ -173,4 +173,4 @@ channel_kinds = ExtensionPoint[type[Channel]]("channels", "CHANNELS", subclass_o
 
 def without_mentions(text: str) -> str:
     """A zero-width space keeps @everyone and its like from notifying anyone."""
-    return _MENTION.sub("@\u200b", text)
+    return MENTION.sub("@\u200b", text)
