@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from duly.ai.durability import DulyDurability as DulyDurability
     from duly.ai.steps import ask
     from duly.budgets.meter import record_spend
     from duly.capsules.capsule import current_capsule
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "duly.budgets.meter": ("record_spend",),
     "duly.oauth.steps": ("oauth_token", "refresh_tokens"),
+    "duly.ai.durability": ("DulyDurability",),
     "duly.ai.steps": ("ask",),
     "duly.celery.app": ("App", "adopt"),
     "duly.celery.primitives": (
@@ -43,6 +45,7 @@ _HOMES = {
     "duly.capsules.capsule": ("current_capsule",),
 }
 
+# DulyDurability is left out, or `from duly import *` would need the `ai` extra.
 __all__ = [
     "App",
     "Canvas",

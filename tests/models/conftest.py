@@ -1,4 +1,5 @@
 import os
+import ssl
 import textwrap
 from datetime import UTC, datetime
 
@@ -23,6 +24,13 @@ def _no_real_keys():
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(autouse=True)
+def _no_certificates(monkeypatch):
+    """Loopback needs none, and the kit would read them all for each step's new client."""
+    monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", lambda *_, **__: None)
+    monkeypatch.setattr(ssl.SSLContext, "set_default_verify_paths", lambda *_: None)
 
 
 @pytest.fixture

@@ -1,88 +1,97 @@
-"""duly's own agent: pydantic-ai's loop, in which every model call and tool call is a checkpoint.
-
-An attempt starts the loop from its beginning, and the ledger answers the calls that have finished.
-"""
+"""The agent of prompt jobs and `ask`: pydantic-ai's loop, made durable as a user's own would be."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, cast
 
-from pydantic import TypeAdapter
 from pydantic_ai import Agent, RunContext, UsageLimits
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.exceptions import UnexpectedModelBehavior, UsageLimitExceeded
+from pydantic_ai.durable_exec import JSON_CODEC
+from pydantic_ai.exceptions import ApprovalRequired, UnexpectedModelBehavior, UsageLimitExceeded
 from pydantic_ai.messages import ModelRequest, ModelResponse, ToolCallPart, ToolReturn
-from pydantic_ai.models import ModelRequestContext, ModelRequestParameters
+from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
+from pydantic_ai.toolsets import CombinedToolset, DynamicToolset, ToolsetTool, WrapperToolset
 from pydantic_core import to_json
 
-from duly.ai import prices, tools
-from duly.ai.calls import Answer, ModelCall, client
+from duly.ai import tools
+from duly.ai.clients import client
+from duly.ai.conversations import Conversation, Safety
+from duly.ai.durability import DulyDurability
 from duly.ai.errors import AgentFailed
+from duly.ai.fallbacks import TierModel
 from duly.ai.loop_detection import LoopDetector
 from duly.ai.preparation import PreparedPrompt
-from duly.ai.providers import Route, routes
+from duly.ai.prompts import Prompt
+from duly.ai.providers import routes
 from duly.ai.settings import READING_TOOLS
 from duly.errors import Skip
 from duly.jobs.reasoning import without_reasoning
-from duly.ledger.work import ClaimLost
-from duly.secrets import storable
-from duly.worker.attempt import EndAttempt
-from duly.worker.context import current_attempt, current_run
+from duly.worker.context import current_attempt
 
 MAX_TURNS = 50
 _CORRECTIONS = 2  # further turns for a model whose answer or tool call does not validate
 _MAX_RESULT_CHARACTERS = 100_000
-_NOT_RUN = "This call has no result: a person chose not to repeat it, or the run is only a sample."
 _TOO_LONG = (
     "Error: the call was carried out, but its result has {:,} characters, and the limit is {:,}. "
     "None of it is shown. Ask for a part at a time, without repeating anything that has an effect."
 )
-_ANSWER = TypeAdapter(Answer)
 
 # By default pydantic-ai prints a banner, and asks online for its latest version.
 os.environ.setdefault("PYDANTIC_AI_NO_BANNER", "1")
 os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
-prices.load()
 
 
 async def run(prepared: PreparedPrompt, returns: Any, functions: list[Callable[..., Any]]) -> Any:
-    prompt, text, tier = prepared.prompt, prepared.message, prepared.tier
+    prompt, tier = prepared.prompt, prepared.tier
     assert tier is not None
     reachable, thinks = routes(tier.models, prepared.settings), prompt.thinking not in (None, "off")
     thinking = {"thinking": thinks and prompt.thinking} if prompt.thinking else {}
-    model, settings = await client(reachable[0]), cast("ModelSettings", thinking)
-    checkpointing = _Checkpointing(prepared, reachable)
+    model = TierModel(await client(reachable[0]), reachable, prepared, tier.max_tokens)
+    settings = cast("ModelSettings", thinking)
     if returns is str and not prompt.tools and not functions:
-        # A single call skips pydantic-ai's loop, which takes twice the processor time of the call.
-        request = ModelRequestContext(
-            model=model,
-            messages=[ModelRequest.user_text_prompt(text)],
-            model_settings=settings,
-            model_request_parameters=ModelRequestParameters(),
-        )
-        return _final_answer((await checkpointing.call(1, request)).text)
+        output = await _single_call(model, settings, prepared.message)
+    else:
+        output = await _loop(model, settings, prepared, returns, functions)
+    await model.forget_batches()
+    return _final_answer(output) if returns is str else output
+
+
+async def _single_call(model: TierModel, settings: ModelSettings, text: str) -> str | None:
+    """Skip pydantic-ai's loop, which takes twice the processor time of the call."""
+
+    async def send() -> object:
+        messages = [ModelRequest.user_text_prompt(text)]
+        response = await model.request(list(messages), settings, ModelRequestParameters())
+        return JSON_CODEC.dump(ModelResponse, response)
+
+    response: ModelResponse = JSON_CODEC.load(ModelResponse, await model.conversation.reply(send))
+    return response.text
+
+
+async def _loop(
+    model: TierModel,
+    settings: ModelSettings,
+    prepared: PreparedPrompt,
+    returns: Any,
+    functions: list[Callable[..., Any]],
+) -> Any:
+    offered = _TextResults(CombinedToolset(await tools.toolsets(prepared, functions)))
     agent = Agent(
         model,
         name="duly",
         output_type=returns,
         model_settings=settings,
         retries=_CORRECTIONS,
-        toolsets=await tools.toolsets(prepared, functions),
-        capabilities=[checkpointing],
+        # As one toolset, so that what is recorded of a call is the text that the model gets.
+        toolsets=[DynamicToolset(lambda _: offered, per_run_step=False, id="tools")],
+        capabilities=[_StopLoops(), _PromptDurability(prepared.prompt, model.conversation)],
     )
-    turns = prompt.max_turns or MAX_TURNS
+    turns = prepared.prompt.max_turns or MAX_TURNS
     try:
-        # One at a time, so that after a crash at most one call has an unknown outcome.
-        with agent.parallel_tool_call_execution_mode("sequential"):
-            result = await agent.run(text, usage_limits=UsageLimits(request_limit=turns))
-        return _final_answer(result.output) if returns is str else result.output
-    except _WrappedSignal as wrapped:
-        raise wrapped.signal from None
+        result = await agent.run(prepared.message, usage_limits=UsageLimits(request_limit=turns))
     except UsageLimitExceeded:
         raise AgentFailed(
             f"The model had no answer after {turns} turns. Raise `max_turns`, or ask for less."
@@ -90,10 +99,7 @@ async def run(prepared: PreparedPrompt, returns: Any, functions: list[Callable[.
     except UnexpectedModelBehavior as error:
         why = f"{error.message}: {error.__cause__}" if error.__cause__ else error.message
         raise AgentFailed(f"The model gave no valid answer. {why}") from None
-
-
-async def _constant(text: str) -> str:
-    return text
+    return result.output
 
 
 def _final_answer(text: str | None) -> str:
@@ -103,42 +109,48 @@ def _final_answer(text: str | None) -> str:
     return answer
 
 
-class _WrappedSignal(Exception):
-    """The engine's control flow uses BaseExceptions, which must be wrapped to pass pydantic-ai's tasks."""
+class _PromptDurability(DulyDurability):
+    """A prompt's step has one conversation, which an edit of the prompt does not start anew."""
 
-    def __init__(self, signal: BaseException) -> None:
-        self.signal = signal
+    def __init__(self, prompt: Prompt, conversation: Conversation) -> None:
+        super().__init__(harmless=prompt.harmless or set(prompt.tool_names) & set(READING_TOOLS))
+        self._conversation, self._writes = conversation, "write" in prompt.tool_names
+
+    async def conversation(self, ctx: RunContext[Any]) -> Conversation:
+        return self._conversation
+
+    def safety_of(self, tool: str) -> Safety:
+        safety = super().safety_of(tool)
+        return "idempotent" if safety == "acts" and self._writes and tool == "write" else safety
+
+    def get_wrapper_model(self, model: Model) -> None:
+        """A TierModel meters its own calls."""
 
 
-@contextmanager
-def _wrapping_signals() -> Iterator[None]:
-    try:
-        yield
-    except (EndAttempt, ClaimLost) as signal:
-        raise _WrappedSignal(signal) from None
+class _TextResults(WrapperToolset[Any]):
+    """Gives the model each result as text, and each error too, for it to decide what to do next."""
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> str:
+        log = current_attempt().log
+        try:
+            result = await self.wrapped.call_tool(name, tool_args, ctx, tool)
+        except (Skip, ApprovalRequired):
+            raise
+        except Exception as error:
+            result = f"Error: {error or type(error).__name__}"
+            log.add("warning", f"{name}: {result}")
+        text = result if isinstance(result, str) else to_json(result, fallback=str).decode()
+        if len(text) > _MAX_RESULT_CHARACTERS:  # if it were cut, the model would not know
+            text = _TOO_LONG.format(len(text), _MAX_RESULT_CHARACTERS)
+            log.add("warning", f"{name}: {text}")
+        return text.encode(errors="backslashreplace").decode()
 
 
 @dataclass
-class _Checkpointing(AbstractCapability[object]):
-    prepared: PreparedPrompt
-    routes: list[Route]
-    last: Answer | None = None
+class _StopLoops(AbstractCapability[object]):
     loops: LoopDetector = field(default_factory=LoopDetector)
-
-    async def wrap_model_request(
-        self, ctx: RunContext[object], *, request_context: ModelRequestContext, handler: object
-    ) -> ModelResponse:
-        with _wrapping_signals():
-            return await self.call(ctx.run_step, request_context)
-
-    async def call(self, turn: int, request: ModelRequestContext) -> ModelResponse:
-        async def make() -> str:
-            call = ModelCall(self.prepared, request, self.last)
-            return _ANSWER.dump_json(await call.make(self.routes)).decode()
-
-        text = await current_run().acheckpoint(f"model {turn}", make, returns=str)
-        self.last = _ANSWER.validate_json(text)
-        return self.last.response
 
     async def wrap_tool_execute(
         self,
@@ -149,50 +161,6 @@ class _Checkpointing(AbstractCapability[object]):
         args: Any,
         handler: Callable[[Any], Awaitable[Any]],
     ) -> str | ToolReturn:
-        result = await self._result(ctx, call, partial(handler, args))
+        result: str = await handler(args)
         warning = self.loops.check(call.tool_name, call.args_as_dict(), result)
         return ToolReturn(result, content=warning) if warning else result
-
-    async def _result(
-        self, ctx: RunContext[object], call: ToolCallPart, execute: Callable[[], Awaitable[Any]]
-    ) -> str:
-        run, attempt, name = current_run(), current_attempt(), call.tool_name
-        checkpoint = f"tool {ctx.run_step}.{self._index(call)}"
-        label = f"{name}({storable(call.args_as_json_str(), 200)})"
-
-        async def use_tool() -> str:
-            attempt.log.add("info", label)
-            try:
-                result = await execute()
-            except Skip:
-                raise
-            except Exception as error:  # the model is told, and decides what to do next
-                result = f"Error: {error or type(error).__name__}"
-                attempt.log.add("warning", f"{name}: {result}")
-            text = result if isinstance(result, str) else to_json(result, fallback=str).decode()
-            if len(text) > _MAX_RESULT_CHARACTERS:  # if it were cut, the model would not know
-                text = _TOO_LONG.format(len(text), _MAX_RESULT_CHARACTERS)
-                attempt.log.add("warning", f"{name}: {text}")
-            return text.encode(errors="backslashreplace").decode()
-
-        prompt = self.prepared.prompt
-        built_in = name in prompt.tool_names
-        with _wrapping_signals():
-            if prompt.harmless or (built_in and name in READING_TOOLS):
-                return await run.acheckpoint(checkpoint, use_tool, returns=str)
-            # The label is part of the effect's key. It is stored, since what is redacted from it can
-            # change between attempts. A step whose input is made anew has a new conversation, and so
-            # needs new keys.
-            label = await run.acheckpoint(
-                f"{checkpoint} call", lambda: _constant(label), returns=str
-            )
-            key = f"{label}, {checkpoint} of {run.key}/{attempt.claim.input_generation}"
-            repeatable = built_in and name == "write"
-            result: str | None = await run.aonce(key, use_tool, returns=str, idempotent=repeatable)
-        return _NOT_RUN if result is None else result
-
-    def _index(self, call: ToolCallPart) -> int:
-        assert self.last is not None
-        return [each.tool_call_id for each in self.last.response.tool_calls].index(
-            call.tool_call_id
-        )

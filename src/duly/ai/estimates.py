@@ -25,7 +25,8 @@ def estimate(node: Node, config: Snapshot) -> PaidCall | None:
 
         tokens_in = len(instructions(prompt, config.root)) // 4 + _DATA_TOKENS
         tokens_out = min(_REPLY_TOKENS, tier.max_tokens or _REPLY_TOKENS)
-        return prices.of_tokens(tier.model, tokens_in, tokens_out, settings)
+        usual = prices.of_tokens(tier.model, tokens_in, tokens_out, settings)
+        return usual and usual * (prices.BATCH_SHARE if prompt.deferred else 1)
 
     limit = None if prompt.timeout else (tier and tier.timeout) or DEFAULT_TIME_LIMIT
     return PaidCall(tier.model if tier else node.name, _SECONDS, price, limit, ModelUnavailable)

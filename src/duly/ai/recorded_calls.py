@@ -1,6 +1,8 @@
 """What a run asked of models and tools, and what each call cost."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -58,21 +60,33 @@ def conversation(ledger: Ledger, run: RunRecord, address: str) -> tuple[list[Tur
         values = ledger.browser.checkpoints(run["id"], address, generation, names)
         return [previews.read(run["id"], value).value for value in values]
 
-    for number, text in enumerate(checkpoints([f"model {n}" for n in range(1, _MAX_TURNS + 1)]), 1):
+    def replies(prefix: str) -> Iterator[tuple[str, Any]]:
+        names = [f"{prefix}model {number}" for number in range(1, _MAX_TURNS + 1)]
+        for number, text in enumerate(takewhile(bool, checkpoints(names)), 1):
+            yield f"{prefix}tool {number}", text
+
+    agents = [f"agent {number}" for number in range(1, _MAX_TURNS + 1)]
+    prefixes = [
+        "",
+        *(f"{x} " for x, found in zip(agents, checkpoints(agents), strict=True) if found),
+    ]
+    for tool_key, text in islice(chain.from_iterable(map(replies, prefixes)), _MAX_TURNS):
         try:
             answer = from_json(text)
             parts, model = answer["response"]["parts"], answer["model"]
             usage = answer["response"]["usage"]
-        except (ValueError, TypeError, LookupError):  # none, cut short, or a user's own checkpoint
+        except (ValueError, TypeError, LookupError):  # cut short, or a user's own checkpoint
             break
         texts = [part["content"] for part in parts if part["part_kind"] == "text"]
         asked = [part for part in parts if part["part_kind"] == "tool-call"]
-        results = checkpoints([f"tool {number}.{index}" for index in range(len(asked))])
+        results = checkpoints([f"{tool_key}.{index}" for index in range(len(asked))])
         tools = [
             ToolCall(
                 x["tool_name"],
                 x["args"] if isinstance(x["args"], str) else to_json(x["args"]).decode(),
-                result,
+                result
+                if isinstance(result, str | None)
+                else to_json(result.get("result")).decode(),
             )
             for x, result in zip(asked, results, strict=True)
         ]

@@ -3,11 +3,11 @@
 from fnmatch import fnmatch
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from duly.budgets.settings import Amount
 from duly.config.base import ConfigModel
-from duly.config.durations import TimeLimit
+from duly.config.durations import TimeLimit, seconds
 from duly.config.files import Url
 from duly.config.settings import Settings
 from duly.jobs.policy import JobPolicy
@@ -16,6 +16,17 @@ PROMPT_ARGUMENT = "duly_prompt"  # the keyword argument by which a step gets the
 TOOLS = ("read", "write", "edit", "exec", "fetch")
 READING_TOOLS = ("read", "fetch")
 Api = Literal["openai", "responses", "anthropic", "google", "openrouter"]
+
+
+def _flag_or_deadline(value: object) -> bool | float:
+    if isinstance(value, bool):
+        return value
+    if (length := seconds(value)) <= 0:
+        raise ValueError('write true, or a deadline such as "6h"')
+    return length
+
+
+Deferred = Annotated[bool | float, BeforeValidator(_flag_or_deadline)]
 
 # The providers that need no table, and the variables that may hold their keys.
 KEY_NAMES: dict[str, tuple[str, ...]] = {
@@ -60,10 +71,14 @@ class Provider(ConfigModel):
 
 
 class Price(ConfigModel):
-    """US dollars for a million tokens."""
+    """US dollars: for a million tokens, but for one `request` or `search`."""
 
     input: Amount = Field(allow_inf_nan=False)
     output: Amount = Field(allow_inf_nan=False)
+    cache_read: Amount | None = Field(default=None, allow_inf_nan=False)  # by default, as `input`
+    cache_write: Amount | None = Field(default=None, allow_inf_nan=False)  # or a quarter more
+    request: Amount = Field(default=0, allow_inf_nan=False)
+    search: Amount | None = Field(default=None, allow_inf_nan=False)
 
 
 class McpServer(ConfigModel):
@@ -118,6 +133,7 @@ class PromptOptions(ConfigModel):
     thinking: str | None = None
     max_tokens: PositiveInt | None = None  # of one reply
     max_turns: PositiveInt | None = None
+    deferred: Deferred = False
 
     @property
     def tool_names(self) -> list[str]:

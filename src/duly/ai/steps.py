@@ -18,7 +18,7 @@ from duly.ai.runners.step import outside_agent
 from duly.ai.settings import PROMPT_ARGUMENT
 from duly.ai.step_identity import StepIdentity, identity_of
 from duly.celery import registry
-from duly.celery.steps import Step, StepOptions, step
+from duly.celery.steps import Seconds, Step, StepOptions, step
 from duly.celery.tasks import Chainable
 from duly.config.durations import in_words, seconds
 from duly.config.imports import import_object
@@ -26,7 +26,7 @@ from duly.errors import DefinitionError
 from duly.graph.step_policy import DEFAULT_TIME_LIMIT
 from duly.ledger.values import as_one_value
 
-__all__ = ["ask", "outside_agent", "prompt"]
+__all__ = ["ask", "batch", "outside_agent", "prompt"]
 
 Function = Callable[..., Any]
 _DEFAULTS: StepOptions = {
@@ -48,6 +48,7 @@ def ask(
     thinking: str | None = None,
     max_tokens: int | None = None,
     max_turns: int | None = None,
+    deferred: bool | Seconds = False,
     harmless: bool = False,
     **options: Unpack[StepOptions],
 ) -> Chainable:
@@ -70,6 +71,7 @@ def ask(
         "thinking": thinking,
         "max_tokens": max_tokens,
         "max_turns": max_turns,
+        "deferred": deferred,
         "harmless": harmless,
     }
     spec = Prompt.parse(given, "ask()").model_dump(exclude_defaults=True)
@@ -128,6 +130,13 @@ async def _answer(
         if not timeout.expired():
             raise
         raise TimeLimitExceeded(f"ask passed its tier's limit of {in_words(limit or 0)}") from None
+
+
+@step(name="duly.batch", time_limit="1h", max_crashes=100)
+async def batch(batch_id: str) -> str:
+    """Take deferred calls through a provider's batch API."""
+    submission = await load_once(import_module, "duly.ai.batches.submission")
+    return str(await submission.advance(batch_id))
 
 
 prompt = _define(Any, [], _DEFAULTS | {"name": "duly.prompt"})

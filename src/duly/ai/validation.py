@@ -10,10 +10,11 @@ from duly.errors import DefinitionError, suggest
 MCP = "mcp:"
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _THINKING = {"duly": ("off", "minimal", *_EFFORTS), "claude": _EFFORTS}  # OpenClaw's are open-ended
+_BATCH_APIS = {"openai": "responses", "anthropic": "anthropic", "google": "google"}
 _UNSUPPORTED = {
     "duly": ("agent",),
-    "claude": ("agent", "max_tokens"),
-    "openclaw": ("returns", "max_tokens", "max_turns"),
+    "claude": ("agent", "deferred", "max_tokens"),
+    "openclaw": ("deferred", "returns", "max_tokens", "max_turns"),
 }
 
 
@@ -42,6 +43,9 @@ def check(options: PromptOptions, settings: AiSettings, root: Path, *, unattende
             "Name the model itself, or a tier that sets none.",
             option="model",
         )
+    if tier and options.deferred:
+        _check_model(tier.model, runner, settings)
+        _check_batches(tier.model, settings)
     for model in tier.models if tier else ():
         _check_model(model, runner, settings)
         if unattended and (pattern := settings.denied_by(model)):
@@ -50,6 +54,17 @@ def check(options: PromptOptions, settings: AiSettings, root: Path, *, unattende
                 "such as 'judgment', or set `deny_models` in policies/ without that pattern.",
                 option="model",
             )
+
+
+def _check_batches(model: str, settings: AiSettings) -> None:
+    provider = model.partition("/")[0]
+    api = (own := settings.providers.get(provider)) and own.api
+    if (api or _BATCH_APIS.get(provider)) not in _BATCH_APIS.values():
+        raise DefinitionError(
+            f"{model} cannot be deferred, since duly uses only the batch APIs of openai/, "
+            "anthropic/ and google/. Choose one of their models, or remove `deferred`.",
+            option="deferred",
+        )
 
 
 def _check_model(model: str, runner: str, settings: AiSettings) -> None:

@@ -31,6 +31,7 @@ from duly.worker.attempt import EndAttempt
 from duly.worker.context import current_attempt
 
 _BUSY_SECONDS = 5  # for which a step is put off while other calls have its budget reserved
+_BATCH_SECONDS = 1800  # likewise if they are in a batch, whose end wakes it sooner
 
 
 class BudgetExceeded(Final):
@@ -55,9 +56,14 @@ class Meter:
         return next(reversed(self._runs.values()))
 
     def reserve(
-        self, model: str, needs: Mapping[Unit, Need], holds: Sequence[str], key: str = ""
+        self,
+        model: str,
+        needs: Mapping[Unit, Need],
+        holds: Sequence[str],
+        key: str = "",
+        kept_by: str | None = None,
     ) -> Reservation | Refusal:
-        return self._spend.reserve(self._payer, model, needs, self.caps, holds, key)
+        return self._spend.reserve(self._payer, model, needs, self.caps, holds, key, kept_by)
 
     def settle(
         self,
@@ -67,24 +73,28 @@ class Meter:
         answered: bool = False,
         hold: Hold | None = None,
     ) -> None:
-        self._save_copy(self._spend.settle(reservation, uses, answered=answered, hold=hold))
+        self.save_copy(self._spend.settle(reservation, uses, answered=answered, hold=hold))
         for use in uses or ():
-            self._log(use)
+            self.log(use)
 
     def charge(self, use: Use) -> None:
-        self._save_copy(self._spend.charge(self._payer, use))
-        self._log(use)
+        self.save_copy(self._spend.charge(self._payer, use))
+        self.log(use)
 
-    def raise_for(self, refusal: Refusal) -> NoReturn:
+    def raise_for(self, refusal: Refusal, longest: float = math.inf) -> NoReturn:
         """Fail the step if it is over a cap. For any other refusal, put it off without using a retry."""
         if refusal.kind == "over" and refusal.cap:
             spent = _amount(refusal.spent, refusal.cap.unit)
             room = "and too little left for the most that its next call could cost"
             raise BudgetExceeded(f"With {spent} spent, {room}, {refusal.cap.alert}.")
-        reason = refusal.reason or "waiting for calls in flight to leave room in the budget"
-        delay = math.ceil((refusal.seconds or _BUSY_SECONDS) * 1000)
+        calls = "deferred calls" if refusal.lasting else "calls in flight"
+        reason = refusal.reason or f"waiting for {calls} to leave room in the budget"
+        seconds = refusal.seconds or (_BATCH_SECONDS if refusal.lasting else _BUSY_SECONDS)
         raise EndAttempt(
-            outcome="snooze", reason=reason, delay=delay, wakeable=refusal.kind == "held"
+            outcome="snooze",
+            reason=reason,
+            delay=math.ceil(min(seconds, longest) * 1000),
+            wakeable=refusal.kind == "held" or refusal.lasting,
         )
 
     @cached_property
@@ -100,15 +110,18 @@ class Meter:
         shared = {k: limit for k, limit in workspace.caps().items() if not k.startswith("run")}
         return caps + [_cap(WORKSPACE, option, limit, "") for option, limit in shared.items()]
 
-    def _save_copy(self, accounts: spend_copy.Accounts) -> None:
+    def save_copy(self, accounts: spend_copy.Accounts) -> None:
         """Keep the totals on disk too, unless a test or a simulation has set the clock."""
         if not self._attempt.context.ledger.connection.clock:
             spend_copy.write(self.config.root / ".duly" / "spend", accounts)
 
-    def _log(self, use: Use) -> None:
-        tokens = f"{use.input:,} tokens in, {use.output:,} out, " * bool(use.input or use.output)
+    def log(self, use: Use) -> None:
+        cached = f" ({use.cached:,} cached)" * bool(use.cached)
+        tokens = f"{use.input:,} tokens in{cached}, {use.output:,} out, " * bool(
+            use.input or use.output
+        )
         cost = "cost unknown" if use.usd is None else dollars(use.usd)
-        self._attempt.log.add("info", f"{use.model}: {tokens}{cost}")
+        self._attempt.log.add("info", f"{use.model}: {tokens}{cost}{' in a batch' * use.batch}")
 
 
 def record_spend(usd: float, what: str) -> None:

@@ -227,6 +227,8 @@ class StepRecord(AttemptRecord, total=False):
     awaits: str  # the key of an effect that it cannot send yet
     asks: Literal["approval", "rerun", "effect"]
     effect: str  # the key of the one that it asks about
+    draft: Value  # what a step's own code has asked a person to approve
+    answer_field: str  # of its run, where the answer to that goes
     decision: Decision
 
     semaphores: Sequence[Semaphore]  # in place of its node's, once their names are filled in
@@ -413,6 +415,7 @@ class Outcome(TypedDict, total=False):
         "sent",  # likewise, now that its task has been sent and has a `message`
         "snooze",  # run it again after `delay` or at `due`, without using up a retry
         "unknown_effect",  # ask a person whether `effect` was sent
+        "needs_approval",  # ask a person about `value`, and run it again with the answer
         "split",  # an each has `count` items
         "choose",  # a branch
         "listen",  # for an `event`
@@ -434,6 +437,7 @@ class Outcome(TypedDict, total=False):
     awaits: str
     wakeable: bool  # end the snooze early if a provider recovers
     effect: str
+    answer_field: str
     count: int
     items: str
     page: int

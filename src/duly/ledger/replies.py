@@ -71,6 +71,7 @@ class SpendReply(Reply, total=False):
     granted: dict[str, Any]
     cap: int  # which of the request's, from 1
     spent: int
+    lasting: bool  # with "busy": the calls that are in the way may take hours
     reason: str
     delay: int
     now: int

@@ -59,6 +59,10 @@ class Use(NamedTuple):
     usd: float | None  # None if it is not known
     input: int = 0
     output: int = 0
+    cached: int = 0  # the part of `input` that was read from the provider's cache
+    batch: bool = False
+    cache_saving: float = 0  # dollars; below zero for a call that mostly wrote to the cache
+    batch_saving: float = 0
 
 
 class Hold(NamedTuple):
@@ -85,6 +89,7 @@ class Refusal:
     seconds: float = 0
     cap: Cap | None = None
     spent: float = 0
+    lasting: bool = False  # the calls that keep it busy may take hours
 
 
 @dataclass
@@ -94,18 +99,22 @@ class Total:
     unpriced: int = 0  # tokens whose cost is not known
     calls: int = 0
     unconfirmed: float = 0  # the part of `usd` that is only the worst case of unanswered calls
+    reserved: float = 0  # the part of `unconfirmed` whose calls are still under way
+    cache_saving: float = 0
+    batch_saving: float = 0
 
     @classmethod
     def of(cls, account: Mapping[str, int]) -> "Total":
         tokens, unpriced, calls = (
             int(account.get(name, 0)) for name in ("tokens", "unpriced", "calls")
         )
-        usd, unconfirmed = (account.get(name, 0) / _SCALE["usd"] for name in ("usd", "unconfirmed"))
-        return cls(usd, tokens, unpriced, calls, unconfirmed)
+        amounts = ("usd", "unconfirmed", "held_usd", "cache_saving", "batch_saving")
+        usd, *others = (account.get(name, 0) / _SCALE["usd"] for name in amounts)
+        return cls(usd, tokens, unpriced, calls, *others)
 
     @classmethod
     def sum(cls, totals: Iterable["Total"]) -> "Total":
-        rows = ((x.usd, x.tokens, x.unpriced, x.calls, x.unconfirmed) for x in totals)
+        rows = (vars(total).values() for total in totals)
         return cls(*map(sum, zip(*rows, strict=True)))
 
     @property
@@ -156,12 +165,18 @@ class Spend:
         caps: Sequence[Cap],
         holds: Sequence[str] = (),
         key: str = "",
+        kept_by: str | None = None,
     ) -> Reservation | Refusal:
-        """Book a call's worst case. A hold lasts only for the `key`, a digest, that met with it."""
-        claim, token = payer.claim, uuid.uuid4().hex
+        """Book a call's worst case. A hold lasts only for the `key`, a digest, that met with it.
+
+        A reservation ends with its claim, unless it is `kept_by` a key of the ledger. That key is
+        then its token, so that a later attempt finds it; lua/reserve.lua has the rest.
+        """
+        claim, token = payer.claim, kept_by or uuid.uuid4().hex
         caps = [cap for cap in caps if cap.unit in needs]
         request = {"executor": payer.executor, "entry": claim.entry, "attempt": claim.attempt}
         request |= {"token": token, "model": model, "holds": holds, "key": key}
+        request |= {"kept_by": kept_by} if kept_by else {}
         request["needs"] = {
             unit: {"most": _whole(need.most, unit), "least": _whole(need.least, unit)}
             for unit, need in needs.items()
@@ -173,7 +188,8 @@ class Spend:
             return Refusal("held", reply["reason"], reply["delay"] / 1000)
         if outcome in ("busy", "over"):
             cap = caps[int(reply["cap"]) - 1]
-            return Refusal(outcome, cap=cap, spent=reply["spent"] / _SCALE[cap.unit])
+            spent = reply["spent"] / _SCALE[cap.unit]
+            return Refusal(outcome, cap=cap, spent=spent, lasting="lasting" in reply)
         granted = {unit: reply["granted"][unit] / _SCALE[unit] for unit in needs}
         return Reservation(claim.run, token, granted, key)
 
@@ -192,7 +208,7 @@ class Spend:
             "answered": answered,
         }
         if uses is not None:
-            request["uses"] = list(map(_written, uses))
+            request["uses"] = list(map(as_written, uses))
         if hold:
             request["hold"] = {"name": hold.name, "reason": hold.reason, "key": reservation.key}
             request["hold"] |= {"length": round(hold.seconds * 1000), "alert": hold.alert or False}
@@ -202,7 +218,7 @@ class Spend:
         """Book what has been spent already."""
         claim = payer.claim
         request = {"run": claim.run, "address": claim.address, "attempt": claim.attempt}
-        request |= {"token": uuid.uuid4().hex, "use": _written(use)}
+        request |= {"token": uuid.uuid4().hex, "use": as_written(use)}
         return dict(self._run(replies.CHARGE, request, payer).get("accounts", {}))
 
     def days(self, days: Sequence[date]) -> dict[str, dict[date, Day]]:
@@ -303,8 +319,12 @@ def _cap(cap: Cap, periods: Mapping[str, str]) -> dict[str, Any]:
     return {**account, "unit": cap.unit, "limit": limit, "notice": notice, "text": cap.alert}
 
 
-def _written(use: Use) -> dict[str, Any]:
+def as_written(use: Use) -> dict[str, Any]:
+    """Return a use as the scripts take it."""
     written: dict[str, Any] = {"model": use.model, "input": use.input, "output": use.output}
+    savings = {x: _whole(getattr(use, x), "usd") for x in ("cache_saving", "batch_saving")}
+    others = {"cached": use.cached, "batch": use.batch, **savings}
+    written |= {name: value for name, value in others.items() if value}
     if use.usd is None:  # at least one token, or the cost would pass for nothing
         return written | {"unpriced": max(1, use.input + use.output)}
     return written | {"usd": _whole(use.usd, "usd")}
@@ -319,7 +339,11 @@ def _charges(records: Mapping[str, dict[str, Any]]) -> list[Charge]:
 
 
 def _uses(charge: dict[str, Any]) -> list[Use]:
-    return [
-        Use(use["model"], Total.of(use).cost, use.get("input", 0), use.get("output", 0))
-        for use in charge["uses"]
-    ]
+    return list(map(_use, charge["uses"]))
+
+
+def _use(written: dict[str, Any]) -> Use:
+    total, counts = Total.of(written), (written.get(x, 0) for x in ("input", "output", "cached"))
+    read, wrote, cached = counts
+    savings = (total.cache_saving, total.batch_saving)
+    return Use(written["model"], total.cost, read, wrote, cached, "batch" in written, *savings)

@@ -140,6 +140,8 @@ def check_edit(deployment: Deployment, item: Item, edit: Any) -> None:
 
     ledger, (prefix, number, _) = deployment.engine.ledger, split_address(item.address)
     run = item.run or ""
+    if "draft" in ledger.history.step(run, item.address):  # it goes back to the step that has asked
+        return
     owner = (
         ledger.history.fields(run, "frame", [prefix])[prefix] if prefix else ledger.runs.get(run)
     )
@@ -238,7 +240,7 @@ def _item(ledger: Ledger, run: str, address: str, previews: Previews | None = No
     if step.get("wait") != "person":
         return None
     kind = step["asks"]
-    value = step["input"] if kind == "approval" else None
+    value = step.get("draft", step["input"]) if kind == "approval" else None
     draft, whole = (
         previews.read(run, value) if previews else (ledger.values.shown(run, value), True)
     )
@@ -250,7 +252,11 @@ def _item(ledger: Ledger, run: str, address: str, previews: Previews | None = No
         address,
         redact(step["reason"]),
         draft,
-        *_CHOICES[kind],
+        *(
+            ("do it", "go on without it")
+            if kind == "approval" and "draft" in step
+            else _CHOICES[kind]
+        ),
         moment(step.get("started")),
         moment(step.get("due")),
         f"{step.get('generation', 0)}.{step.get('attempt', 0)}-0",  # as in lua/decide.lua

@@ -5,6 +5,8 @@
 --          needs  {unit: {most, least}}; less than `most` is granted only if no more can come free
 --          caps   each with unit, limit, notice, text, and either run or period and owner
 --          holds  the names of the holds that apply; key, a digest of the provider's key
+--          kept_by  for a call that outlives its claim: a key that exists from before the call is sent
+--                   until after it is settled
 -- reply:   SpendReply
 -- include: spend
 
@@ -15,7 +17,7 @@ if not holds_claim(step, request.executor, request.attempt) or not is_live(step)
   return cjson.encode({ outcome = 'stale' })
 end
 local known = get_table(step.run, 'charge:' .. request.token)
-if known then return cjson.encode({ outcome = 'go', granted = known.uses[1] }) end
+if known and known.uses[1] then return cjson.encode({ outcome = 'go', granted = known.uses[1] }) end
 if is_another_day(payer) then return cjson.encode({ outcome = 'clock', now = now }) end
 
 local probe, probed
@@ -31,6 +33,12 @@ for _, name in ipairs(request.holds) do
   end
 end
 
+local function is_dead(reservation)
+  local owner = load_entry(reservation.entry)
+  if not reservation.kept_by then return not holds_claim(owner, reservation.executor, reservation.attempt) end
+  return call('EXISTS', reservation.kept_by) == 0 and not (owner and is_live(owner) and not owner.run.ended)
+end
+
 -- Close some of the reservations whose steps have died, and go on for as long as any turn up.
 local function release_dead_reservations()
   local found
@@ -39,8 +47,8 @@ local function release_dead_reservations()
     local sample = call('HRANDFIELD', RESERVED, 5, 'WITHVALUES')
     for index = 1, #sample, 2 do
       local reservation = cjson.decode(sample[index + 1])
-      if not holds_claim(load_entry(reservation.entry), reservation.executor, reservation.attempt) then
-        release(sample[index], reservation)
+      if is_dead(reservation) then
+        release(sample[index], reservation, reservation.kept_by and {}) -- one without its key was never sent
         found, work_left = true, work_left - 10
       end
     end
@@ -59,7 +67,14 @@ local function check_caps()
     local left, held = cap.limit - (account[cap.unit] or 0), account['held_' .. cap.unit] or 0
     local spent = cap.limit - left - held
     if left + held < need.least then return { outcome = 'over', cap = index, spent = spent } end
-    if left < need.most and held > 0 then busy = { outcome = 'busy', cap = index, spent = spent } end
+    -- Lasting calls leave half of what the workspace has left to others, which could else wait for a day.
+    local lasting = account['held_lasting_' .. cap.unit] or 0
+    local room = (left + held) / (request.kept_by and cap.owner == '' and 2 or 1)
+    if lasting > 0 and lasting + need.most > room then
+      busy = { outcome = 'busy', cap = index, spent = spent, lasting = true }
+    elseif left < need.most and held > 0 then
+      busy = busy or { outcome = 'busy', cap = index, spent = spent }
+    end
     granted[cap.unit] = math.min(granted[cap.unit], left)
   end
   return busy or { outcome = 'go', granted = granted }
@@ -100,7 +115,7 @@ elseif reply.outcome == 'go' then
   end
   local reservation = {
     entry = request.entry, attempt = request.attempt, executor = request.executor,
-    payer = payer, use = reply.granted, probe = probe,
+    payer = payer, use = reply.granted, probe = probe, kept_by = request.kept_by,
   }
   local charge = {
     address = step.address, attempt = request.attempt, at = now, uses = { reply.granted }, unsettled = true,

@@ -11,17 +11,7 @@ local text = call('HGET', RESERVED, request.token)
 if not text then return cjson.encode({}) end
 
 local reservation = cjson.decode(text)
-release(request.token, reservation)
-if request.uses then
-  book(reservation.payer, reservation.use, -1, true)
-  for _, use in ipairs(request.uses) do book(reservation.payer, use, 1) end
-  local run, field = load_run(request.run), 'charge:' .. request.token
-  local charge = run and get_table(run, field)
-  if charge then
-    charge.uses, charge.unsettled = request.uses, nil
-    put(run, field, charge)
-  end
-end
+release(request.token, reservation, request.uses)
 
 local probe = reservation.probe
 local probed = probe and call('HGET', HOLDS, probe)

@@ -134,6 +134,12 @@ function continuations.unknown_effect(step, commit)
   park(step, 'person', commit.reason)
 end
 
+function continuations.needs_approval(step, commit)
+  record_attempt(step, 'waiting')
+  step.asks, step.draft, step.answer_field, step.awaits = 'approval', commit.value, commit.answer_field, nil
+  park(step, 'person', commit.reason)
+end
+
 local function append_lines(step, commit)
   -- Lines are numbered within their attempt, so that none is stored twice.
   local known = step.lines and step.lines[1] == step.attempt and step.lines[2] or 0

@@ -3,6 +3,7 @@
 -- A reservation is booked as spent from the start, and corrected when it is settled, so one that a
 -- crash leaves open needs nobody to count it. `held_*` is the part that may yet come back, and
 -- `unconfirmed` the dollars that are only the worst case of a call that has had no answer.
+-- `held_lasting_*` is the part of `held_*` for calls which may take hours, and so outlive their claims.
 
 -- luacheck: push ignore 211
 -- Each script that includes this file uses only a part of it.
@@ -50,9 +51,16 @@ local function accounts_of(payer)
   return accounts
 end
 
+local function cost_line(payer, use)
+  return row('duly:costs:' .. payer.periods.day, owner_now(payer, payer.name) .. ' ' .. use.model)
+end
+
 local function book(payer, use, sign, unconfirmed)
-  local line = row('duly:costs:' .. payer.periods.day, owner_now(payer, payer.name) .. ' ' .. use.model)
+  local line = cost_line(payer, use)
   add(line, 'calls', sign)
+  for _, saving in ipairs({ 'cache_saving', 'batch_saving' }) do -- writing to a cache is a loss, so no add()
+    if use[saving] then line[saving] = (line[saving] or 0) + sign * use[saving] end
+  end
   for _, account in ipairs({ line, unpack(accounts_of(payer)) }) do
     for _, unit in ipairs(UNITS) do add(account, unit, sign * (use[unit] or 0)) end
     if unconfirmed then add(account, 'unconfirmed', sign * (use.usd or 0)) end
@@ -61,8 +69,13 @@ local function book(payer, use, sign, unconfirmed)
 end
 
 local function hold_back(reservation, sign)
-  for _, account in ipairs(accounts_of(reservation.payer)) do
-    for _, unit in ipairs(UNITS) do add(account, 'held_' .. unit, sign * (reservation.use[unit] or 0)) end
+  local payer, use = reservation.payer, reservation.use
+  add(cost_line(payer, use), 'held_usd', sign * (use.usd or 0))
+  for _, account in ipairs(accounts_of(payer)) do
+    for _, unit in ipairs(UNITS) do
+      add(account, 'held_' .. unit, sign * (use[unit] or 0))
+      if reservation.kept_by then add(account, 'held_lasting_' .. unit, sign * (use[unit] or 0)) end
+    end
   end
 end
 
@@ -76,11 +89,20 @@ local function count_run(payer)
   if not (run.slot or run.sample or run.shadow) then add(line, 'unscheduled', 1) end
 end
 
--- End a reservation, leaving what it has booked.
+-- End a reservation, and book `uses` in its place. Without them, its worst case stands.
 -- Reservations are kept apart from their runs, which may be deleted first.
-local function release(token, reservation)
+local function release(token, reservation, uses)
   hold_back(reservation, -1)
   call('HDEL', RESERVED, token)
+  if not uses then return end
+  book(reservation.payer, reservation.use, -1, true)
+  for _, use in ipairs(uses) do book(reservation.payer, use, 1) end
+  local run, field = load_run(reservation.payer.runs[1]), 'charge:' .. token
+  local charge = run and get_table(run, field)
+  if charge then
+    charge.uses, charge.unsettled = uses, nil
+    put(run, field, charge)
+  end
 end
 
 -- The caller names the day, since only it knows the zone. The ledger's clock has the last word.

@@ -1,0 +1,1 @@
+"""Deferred calls, which go through the providers' batch APIs at half price."""
