@@ -26,13 +26,23 @@ URL = f"postgresql://postgres@{rig.HOST}:{PORT}/postgres" if POSTGRES else f"sql
 client: DBOSClient
 
 fetch, analyze, recommend = (DBOS.step()(f) for f in (steps.fetch, steps.analyze, steps.recommend))
-join = DBOS.step()(steps.join)
+join, add_one = DBOS.step()(steps.join), DBOS.step()(steps.add_one)
 item = DBOS.workflow()(steps.item)  # its output is checkpointed; an inner step would double that
 
 
 @DBOS.workflow(name="chain")
 def chain_workflow(doc: steps.Doc) -> steps.Doc:
     return recommend(analyze(fetch(doc)))
+
+
+@DBOS.workflow(name="loop")
+def loop_workflow(given: tuple[int, float]) -> int:
+    count, (calls, wait) = 0, given
+    while count < calls:
+        count = add_one(count)
+        if wait:
+            DBOS.sleep(wait)
+    return count
 
 
 @DBOS.workflow(name="queue")
@@ -80,6 +90,10 @@ def enqueue(workflow: str, argument: object) -> rig.Result:
 
 def chain(doc: steps.Doc) -> rig.Result:
     return enqueue("chain", doc)
+
+
+def loop(calls: int, wait: float) -> rig.Result:
+    return enqueue("loop", (calls, wait))
 
 
 def fanout(n: int) -> rig.Result:

@@ -9,11 +9,12 @@ from celery.signals import worker_ready
 
 import rig
 import steps
-from duly import App, each, flow, step
+from duly import App, each, flow, perform, sleep, step
 
 VERSION = version("duly")
 FSYNC = rig.option("fsync", "everysec", "always")
 CONCURRENCY = rig.option("concurrency", 0)  # 0 leaves it to the worker
+FORM = rig.option("form", "canvas", "function")  # of the three-step flow
 PORT = rig.port("redis")
 WORKSPACE = {
     "workers/__init__.py": "from duly import App\n\napp = App(__file__)\n",
@@ -27,6 +28,21 @@ chain_flow = flow("chain", fetch.s() | analyze.s() | recommend.s())
 long_flow = flow("long", celery.chain([add_one.s() for _ in range(steps.LONG)]))
 fanout_flow = flow("fanout", each(item.s()) | join.s())
 worker_ready.connect(rig.worker_ready)
+
+
+@flow("function")
+def function_flow(doc: steps.Doc) -> steps.Doc:
+    return recommend(analyze(fetch(doc)))
+
+
+@flow("loop")
+def loop_flow(calls: int, wait: float) -> int:
+    count = 0
+    while count < calls:
+        count = add_one(count)
+        if wait:
+            perform(sleep(wait))
+    return count
 
 
 def serve() -> str:
@@ -55,7 +71,11 @@ def long() -> rig.Result:
 
 
 def chain(doc: steps.Doc) -> rig.Result:
-    return chain_flow.delay(doc).get
+    return (function_flow if FORM == "function" else chain_flow).delay(doc).get
+
+
+def loop(calls: int, wait: float) -> rig.Result:
+    return loop_flow.delay(calls, wait).get
 
 
 def fanout(n: int) -> rig.Result:

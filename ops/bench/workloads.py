@@ -23,6 +23,7 @@ from steps import LONG, Doc
 
 WORKERS = rig.option("workers", 2)
 KILOBYTES = rig.option("kb", 0)  # of records, which each run of `chain` carries through its steps
+WAIT_S = rig.option("wait", 0.0)  # in each turn of `loop`
 RESTART = rig.option("restart", "no", "yes") == "yes"
 CAP_S, CRASH_CAP_S = rig.option("cap", 120), 90
 
@@ -114,6 +115,13 @@ def long(peer: Any, _: int) -> Doc:
     warm_up(peer)
     start = now()
     check(peer.long()(), LONG)
+    return {"seconds": now() - start}
+
+
+def loop(peer: Any, n: int) -> Doc:
+    warm_up(peer)
+    start = now()
+    check(peer.loop(n, WAIT_S)(), n)
     return {"seconds": now() - start}
 
 

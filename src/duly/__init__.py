@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from duly.capsules.capsule import current_capsule
     from duly.celery.app import App, adopt
     from duly.celery.flows import Flow, flow
-    from duly.celery.primitives import Canvas, ItemError, approval, branch, each, sleep, wait_for
+    from duly.celery.functions.api import aperform, now, patched, perform, rng, uuid4
+    from duly.celery.primitives import Canvas, approval, branch, each, first, sleep, wait_for
     from duly.celery.results import RunResult, Update
     from duly.celery.steps import Step, step
     from duly.delivery.canvas import deliver
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from duly.jobs.run_info import slot_time
     from duly.oauth.steps import oauth_token, refresh_tokens
     from duly.worker.context import CurrentRun, current_run
+    from duly.worker.control_flow import ItemError
 
 # Names load on first use, so that `duly --help` does not wait for Celery and pydantic.
 _HOMES = {
@@ -28,15 +30,17 @@ _HOMES = {
     "duly.celery.app": ("App", "adopt"),
     "duly.celery.primitives": (
         "Canvas",
-        "ItemError",
         "approval",
         "branch",
         "each",
+        "first",
         "sleep",
         "wait_for",
     ),
     "duly.celery.flows": ("Flow", "flow"),
     "duly.celery.results": ("RunResult", "Update"),
+    "duly.celery.functions.api": ("aperform", "now", "patched", "perform", "rng", "uuid4"),
+    "duly.worker.control_flow": ("ItemError",),
     "duly.celery.steps": ("Step", "step"),
     "duly.delivery.canvas": ("deliver",),
     "duly.errors": ("DulyError", "Skip"),
@@ -58,6 +62,7 @@ __all__ = [
     "Step",
     "Update",
     "adopt",
+    "aperform",
     "approval",
     "ask",
     "branch",
@@ -65,13 +70,19 @@ __all__ = [
     "current_run",
     "deliver",
     "each",
+    "first",
     "flow",
+    "now",
     "oauth_token",
+    "patched",
+    "perform",
     "record_spend",
     "refresh_tokens",
+    "rng",
     "sleep",
     "slot_time",
     "step",
+    "uuid4",
     "wait_for",
 ]
 

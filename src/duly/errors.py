@@ -66,6 +66,10 @@ class Deadlock(DulyError):
     """A step waited for a lock whose holder was waiting for that step."""
 
 
+class Nondeterminism(DulyError):
+    """A function flow has made other calls in a replay than those that are recorded."""
+
+
 class StateConflict(DulyError):
     """Two runs or steps changed one key of `current_run().state` at the same time."""
 

@@ -31,6 +31,9 @@ class Limit:
 
 VALUE_BYTES = Limit("DULY_MAX_VALUE_BYTES", 16 * 2**20, "bytes", "Pass a path or a URL instead")
 EACH_ITEMS = Limit("DULY_MAX_EACH_ITEMS", 1_000_000, "items", "Split the work among several runs")
+FUNCTION_CALLS = Limit("DULY_MAX_FUNCTION_CALLS", 1_000_000, "calls", "Go on in a child flow")
+# The function flows that wait in an executor's memory, each with a thread, before it is replaced.
+WAITING_FUNCTIONS = Limit("DULY_MAX_WAITING_FUNCTIONS", 500, "functions", "Replay more of them")
 CANVAS_DEPTH = Limit("DULY_MAX_CANVAS_DEPTH", 100, "levels", "Nest it less deeply")
 BULK_RUNS = Limit("DULY_MAX_BULK_RUNS", 1_000_000, "items", "Start them in several calls")
 UPDATE_BYTES = Limit("DULY_MAX_UPDATE_BYTES", 2**16, "bytes", "Publish a path or a URL instead")

@@ -28,7 +28,7 @@ from duly.ledger.spend import (
 from duly.operations.formatting import dollars
 from duly.secrets import storable
 from duly.worker.attempt import EndAttempt
-from duly.worker.context import current_attempt
+from duly.worker.context import current_attempt, refuse_in_function
 
 _BUSY_SECONDS = 5  # for which a step is put off while other calls have its budget reserved
 _BATCH_SECONDS = 1800  # likewise if they are in a batch, whose end wakes it sooner
@@ -129,6 +129,7 @@ def record_spend(usd: float, what: str) -> None:
 
     Each call counts, so make it inside the `checkpoint` or `once` that holds the purchase.
     """
+    refuse_in_function("record_spend()")
     if not (0 <= usd < 1e5 and what.strip()):
         raise InvalidValue(
             f"record_spend({usd!r}, {what!r}) needs dollars, from 0 to 100,000, and what they bought."

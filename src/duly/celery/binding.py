@@ -21,7 +21,7 @@ def bind(app: Celery, chain: Chain, queue: str | None, time_limit: float | None 
 
     def bind_node(node: Node) -> Node:
         node.pinned, key, node.routing_key = False, node.routing_key, ""
-        if node.kind not in ("step", "branch"):
+        if node.kind not in ("step", "branch", "function"):
             node.queue = ""  # any worker may do it
             return node
         task = app.tasks.get(node.step)

@@ -1,6 +1,5 @@
 """How a worker calls a `@step`, and a plain Celery task that is part of a flow."""
 
-import inspect
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -43,7 +42,7 @@ class DecoratedStep(TaskDefinition):
         self.task, self.name = step, step.name
         self.policy, self.contract = step.policy, step.contract
         function = step.function
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
+        self.is_async = step.is_async
         self._function = django.with_own_connections(function) if self.is_async else function
         self._self = (step,) if step.bound else ()  # a bound step's first argument
         self.limits = [

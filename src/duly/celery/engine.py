@@ -25,7 +25,7 @@ from duly.graph.nodes import all_nodes
 from duly.graph.semaphores import Semaphore, StartPolicy, fill
 from duly.graph.tags import check_tags
 from duly.ledger import Ledger, NewRun
-from duly.worker.attempt import current
+from duly.worker.attempt import current, current_function
 
 _extensions = plugins.ExtensionPoint[Any]("app", "APP_EXTENSIONS", object)  # see extensions.py
 REPLY = "duly.reply"  # the step of replies.py
@@ -108,6 +108,11 @@ class Engine:
         replies: bool = False,
     ) -> NewRun:
         """Check a call and prepare its run. `queue` is for the steps that have none of their own."""
+        if current_function():
+            raise UsageError(
+                f"A function flow cannot start a run of {task.name}, since every replay would start "
+                "another. Call it, or start it from a step."
+            )
         if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping):
             raise InvalidValue(f"{task.name} takes its args as a list, and its kwargs as a dict.")
         policy = task.run_policy

@@ -8,7 +8,6 @@ from celery import Celery
 from pydantic_core import from_json, to_json
 
 from duly.celery import kombu_json, registry
-from duly.celery.registry import RegisteredStep
 from duly.errors import InvalidValue
 from duly.graph import Chain, Node
 from duly.worker.attempt import Arguments
@@ -48,7 +47,7 @@ def _receivers(
     if node is None or node.immutable or node.kind == "wait":
         return
     args, kwargs = [*args, *node.args], {**node.kwargs, **kwargs}
-    if node.kind == "group":
+    if node.kind in ("group", "first"):
         for branch in node.branches:
             yield from _receivers(branch, args, kwargs)
     elif node.kind == "child":
@@ -84,5 +83,5 @@ def _check_restored(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         for inner, _ in _receivers(node.branches[0], [], {}):
             for item in [items] if node.batch else items:
                 _check_restored(inner, [item], {})
-    elif isinstance(task, RegisteredStep) and not task.is_built_in:
-        task.contract.check_arguments(args, kwargs)
+    elif task and not task.is_built_in and (contract := registry.contract_of(node.step)):
+        contract.check_arguments(args, kwargs)

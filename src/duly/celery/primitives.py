@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
 from celery.canvas import Signature
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from duly.celery.canvas import CONTROL
 from duly.celery.steps import Seconds
@@ -22,13 +22,7 @@ if TYPE_CHECKING:
 else:
     Canvas = Signature
 _NO_DEFAULT: Any = object()
-
-
-class ItemError(BaseModel):
-    """What stands for a failed item in the output of `each(..., errors="keep")`."""
-
-    error: str
-    message: str
+_MOST_BRANCHES = 100  # of a `first`, which one script starts and ends
 
 
 class _Options(ConfigModel):
@@ -79,6 +73,20 @@ def branch(
         raise DefinitionError(f"branch() needs a canvas, or a dict of them, and got {cases!r}.")
     rest = [] if otherwise is None else [otherwise]
     return _control("branch", *named.values(), *rest, chooser=chooser, cases=list(named))
+
+
+def first(**branches: Signature[Any]) -> Chainable:
+    """Start every canvas on the value that comes in, and give `[name, output]` of the first to end.
+
+    The others are cancelled, and give back any event that they have taken. If the first to end
+    fails, so does this.
+    """
+    if not 0 < len(branches) <= _MOST_BRANCHES:
+        raise DefinitionError(
+            f"first() takes 1 to {_MOST_BRANCHES} canvases by name, as in "
+            'first(paid=wait_for("paid"), late=sleep("3d")).'
+        )
+    return _control("first", *branches.values(), cases=list(branches))
 
 
 def sleep(seconds: Seconds | datetime) -> Chainable:

@@ -48,11 +48,20 @@ class RegisteredTask(AnyTask):
 
 class RegisteredStep(RegisteredTask):
     function: Callable[..., Any]
+    is_async: bool
     bound: bool  # defined with `bind=True`, so the function takes the step as its first argument
     policy: StepPolicy
     contract: Contract
     undo: Signature[Any] | None
     masks_input = False  # it only shows or sends its input, so it gets that with secrets masked
+
+
+class RegisteredFunction(RegisteredTask):
+    """A flow that is a function."""
+
+    function: Callable[..., Any]
+    contract: Contract
+    rerun: bool  # whether the plain tasks that it performs run again after an interruption
 
 
 tasks: dict[str, RegisteredTask] = {}
@@ -84,4 +93,4 @@ def flows() -> list[RegisteredTask]:
 
 def contract_of(name: str) -> Contract | None:
     task = tasks.get(name)
-    return task.contract if isinstance(task, RegisteredStep) else None
+    return task.contract if isinstance(task, RegisteredStep | RegisteredFunction) else None

@@ -21,6 +21,7 @@ from celery import Task
 from celery.canvas import Signature
 
 from duly.celery.canvas import compile_canvas
+from duly.celery.functions.api import call_step
 from duly.celery.registry import Origin, RegisteredStep
 from duly.celery.requests import StepRequestMixin
 from duly.celery.results import RunResult
@@ -30,6 +31,7 @@ from duly.graph import Chain
 from duly.graph.contracts import Contract
 from duly.graph.semaphores import fields_of
 from duly.graph.step_policy import StepPolicy
+from duly.worker.attempt import current_function
 
 P = ParamSpec("P")
 R = TypeVar("R")  # what a call returns, which for an async step is a coroutine
@@ -64,9 +66,11 @@ class StepOptions(AdmissionOptions, total=False):
 
 
 class Step(StepRequestMixin, DurableTask, RegisteredStep, Generic[P, R, T]):
-    """A function that runs durably. Calling it directly just calls the function."""
+    """A function that runs durably. Outside a function flow, calling it just calls the function."""
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if current_function():
+            return call_step(self, args, kwargs)  # type: ignore[no-any-return]
         if self._is_a_message() and not self._attempt():
             return self.run(*args, **kwargs)  # type: ignore[no-any-return]
         return self.function(*[self] * self.bound, *args, **kwargs)  # type: ignore[no-any-return]
@@ -157,6 +161,7 @@ def _define(fn: Any, bind: bool, options: dict[str, Any], origin: Origin) -> Ste
     members = {
         "name": name,
         "function": staticmethod(fn),
+        "is_async": any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn)))),
         "policy": policy,
         "contract": contract,
         "undo": undo.s() if isinstance(undo, Task) else undo,

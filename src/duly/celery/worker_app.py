@@ -17,8 +17,9 @@ from duly.celery.canvas import compile_canvas
 from duly.celery.definitions import DecoratedStep, TaskDefinition, TimeLimits
 from duly.celery.durable.definition import PlainTask
 from duly.celery.engine import Engine
+from duly.celery.functions.turns import FunctionDefinition
 from duly.celery.lifecycle import LifecycleHooks
-from duly.celery.registry import AnyTask, RegisteredTask
+from duly.celery.registry import AnyTask, RegisteredFunction, RegisteredTask
 from duly.celery.replies import Reply
 from duly.celery.requests import StepRequestMixin
 from duly.config.durations import CENTURY
@@ -71,8 +72,10 @@ class CeleryWorkerApp:
         found: list[TaskDefinition] = [PlainTask(x, time_limits, self._lifecycle) for x in tasks]
         found += map(DecoratedStep, registry.steps())
         self._tasks = {definition.name: definition.task for definition in found}
+        self._functions = [x for x in registry.flows() if isinstance(x, RegisteredFunction)]
+        functions = [FunctionDefinition(engine, flow) for flow in self._functions]
         self.definitions: dict[str, StepDefinition] = {
-            definition.name: definition for definition in (*found, Reply(engine))
+            definition.name: definition for definition in (*found, *functions, Reply(engine))
         }
 
     def configure(self, options: Options) -> None:
@@ -89,10 +92,8 @@ class CeleryWorkerApp:
             own.policy = own.policy.model_copy(update=limits)
 
     def packages(self) -> set[str]:
-        return {type(task).__module__.partition(".")[0] for task in self._tasks.values()} - {
-            "duly",
-            "celery",
-        }
+        tasks = (*self._tasks.values(), *self._functions)
+        return {type(task).__module__.partition(".")[0] for task in tasks} - {"duly", "celery"}
 
     def ready_queues(self, *, shared: bool) -> list[str]:
         flows = [flow.name for flow in registry.flows()]
@@ -118,7 +119,9 @@ class CeleryWorkerApp:
 
     def first_steps(self, flow: str) -> list[str]:
         first = first_nodes(task.chain) if (task := registry.tasks.get(flow)) else []
-        return [node.step for node in first if node.kind == "step" and not node.immutable]
+        return [
+            node.step for node in first if node.kind in ("step", "function") and not node.immutable
+        ]
 
     def compile(self, canvas: Signature[Any], attempt: Attempt) -> Graph:
         node = attempt.node

@@ -191,6 +191,9 @@ class Contract:
         except ValidationError as error:
             raise InvalidValue(f"Bad input for {self.name}: {explain(error, name)}") from None
 
+    def load_output(self, text: bytes) -> Any:
+        return self.load_one("return", text)
+
     def dump_output(self, value: Any, consumers: ConsumerCheck | None = None) -> bytes:
         """Write an output that will arrive equal, or raise.
 

@@ -11,7 +11,19 @@ from typing import Any, Literal
 
 from duly.graph.semaphores import Semaphore, is_keyed
 
-Kind = Literal["step", "group", "each", "branch", "child", "sleep", "wait", "approval", "milestone"]
+Kind = Literal[
+    "step",
+    "function",
+    "group",
+    "each",
+    "branch",
+    "first",
+    "child",
+    "sleep",
+    "wait",
+    "approval",
+    "milestone",
+]
 
 
 @dataclass(slots=True)
@@ -60,7 +72,9 @@ class Node:
     batch: int | None = None  # each
     keeps_errors: bool = False  # each
     waits_for_all: bool = False  # group, each: when one branch fails, the others go on
-    cases: list[Any] = field(default_factory=list)  # branch: one for each chain but the default
+    cases: list[Any] = field(
+        default_factory=list
+    )  # branch, first: one for each chain but a default
     text: str = ""  # wait: the event's name. approval: the question
     timeout: float | None = None  # wait, approval
     default: str | None = None  # wait: the output after the timeout, as JSON
@@ -182,7 +196,7 @@ class Graph:
 
 def first_nodes(chain: Chain) -> list[Node]:
     """Return the nodes that get a chain's input."""
-    if not chain or chain[0].kind != "group":
+    if not chain or chain[0].kind not in ("group", "first"):
         return chain[:1]
     return [node for branch in chain[0].branches for node in first_nodes(branch)]
 

@@ -58,12 +58,15 @@ def _output(node: Node, value: ValueType | None, contract_of: Lookup) -> ValueTy
         return part if node.batch else listed
     if contract := contract_of(node.step):
         _check_call(node, value, contract)
-    if node.kind not in ("group", "branch"):
+    if node.kind not in ("group", "branch", "first"):
         return _type_of(contract, "return") if contract else ValueType(source=node.name)
     parts = [_check_chain(branch, value, contract_of) for branch in node.branches]
     schemas = [part.schema for part in parts]
     sources = ", ".join(dict.fromkeys(part.source for part in parts))
     label = " | ".join(dict.fromkeys(part.label for part in parts))
+    if node.kind == "first":
+        pair = {"type": "array", "prefixItems": [{"type": "string"}, {"anyOf": schemas}]}
+        return ValueType(pair, sources, f"tuple[str, {label}]")
     if node.kind == "branch":
         passes_on = node.cases == [True] and len(parts) == 1
         return ValueType({} if passes_on else {"anyOf": schemas}, sources, label)

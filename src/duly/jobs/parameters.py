@@ -58,12 +58,12 @@ def _of_chain(chain: Chain) -> dict[str, Parameter]:
     node = next((node for node in chain if node.kind != "sleep"), None)
     if node and (node.immutable or node.kind == "wait"):
         return {}
-    if node and node.kind == "group":
+    if node and node.kind in ("group", "first"):
         return {name: x for branch in node.branches for name, x in _of_chain(branch).items()}
     if node and node.kind == "child" and not node.args:
         inner = _of_chain(registry.tasks[node.step].chain)
         return {name: x for name, x in inner.items() if name not in node.kwargs}
-    contract = contract_of(node.step) if node and node.kind == "step" else None
+    contract = contract_of(node.step) if node and node.kind in ("step", "function") else None
     declared = list(contract.signature.parameters.values()) if contract else []
     named = (Declared.POSITIONAL_OR_KEYWORD, Declared.KEYWORD_ONLY)
     if not node or not contract or any(x.kind not in named for x in declared):

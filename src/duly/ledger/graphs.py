@@ -1,5 +1,7 @@
 """Graphs are stored once, by hash: whole for Python, and node by node for the scripts."""
 
+import math
+import time
 from functools import lru_cache
 from typing import cast
 
@@ -19,6 +21,7 @@ _TIMES = ("delay", "at", "expires", "expires_in", "timeout", "pins_host")
 class Graphs:
     def __init__(self, connection: Connection, archive: Archive | None = None) -> None:
         self._connection, self._archive = connection, archive or Archive()
+        self._stored_at: dict[str, float] = {}
         self.load = lru_cache(maxsize=256)(self._load)
 
     def store(self, *graphs: Graph) -> None:
@@ -37,6 +40,15 @@ class Graphs:
             if not stored:
                 commands.append(("HSET", key, "text", graph.text))  # last: it means whole
         self._connection.store(commands)
+
+    def store_unless_recent(self, *graphs: Graph) -> None:
+        """A graph lasts a minute even with no user, so one that was just stored is still there."""
+        now, times = time.monotonic(), self._stored_at
+        if old := [graph for graph in graphs if now - times.get(graph.hash, -math.inf) > 30]:
+            self.store(*old)
+            if len(times) > _CHUNK:
+                times.clear()
+            times |= {graph.hash: now for graph in old}
 
     def _load(self, digest: str) -> Graph:
         text = self._connection.call("HGET", keys.GRAPH + digest, "text")
@@ -80,6 +92,7 @@ def node_record(graph: Graph, number: int) -> NodeRecord:
         "keeps_errors": node.keeps_errors,
         "waits_for_all": node.waits_for_all,
         "question": node.kind == "approval" and node.text,
+        "labels": node.kind == "first" and [to_json(name).decode() for name in node.cases],
         "default": node.default,
         **{name: milliseconds(getattr(node, name)) for name in _TIMES},
     }

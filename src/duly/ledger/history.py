@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from duly.archive import Archive, Archived
 from duly.ledger import keys, scans
 from duly.ledger.connection import Connection
-from duly.ledger.records import AttemptRecord, FrameRecord, RunRecord, StepRecord
+from duly.ledger.records import AttemptRecord, CallRecord, FrameRecord, RunRecord, StepRecord
 from duly.ledger.runs import read_run
 
 _CHUNK, _NEVER = 500, 2**62
@@ -110,6 +110,10 @@ class History:
     def fields(
         self, run: str, kind: Literal["frame"], names: Sequence[str]
     ) -> dict[str, FrameRecord]: ...
+    @overload
+    def fields(
+        self, run: str, kind: Literal["call"], names: Sequence[str]
+    ) -> dict[str, CallRecord | None]: ...
     def fields(self, run: str, kind: str, names: Sequence[str]) -> dict[str, Any]:
         """Return those of a run's named records of one kind that exist."""
         chunks = [names[first : first + _CHUNK] for first in range(0, len(names), _CHUNK)]

@@ -10,6 +10,8 @@ Runs
         step:ADDRESS                a StepRecord
         attempt:ADDRESS:N           an AttemptRecord
         frame:ID/                   a FrameRecord
+        call:ADDRESS:G:N            a function flow's Nth CallRecord; G is its input_generation
+        result:ADDRESS:G:N          the Nth ResultRecord that came to it
         value:NAME                  a value too large to pass through a script
         page:NAME:N                 some items of an `each`
         part:ADDRESS:N              the output of one branch or item
@@ -34,7 +36,7 @@ Runs
     duly:ranges:NAME       zset   those of them that stand for a range of slots, by the first
     duly:open              zset   the runs that have not ended
     duly:ended:STATE       zset   the runs that have ended other than by succeeding
-    duly:cancelling        set    cancelled runs that still have steps running
+    duly:cancelling        set    cancelled runs that still have steps running, and running losers of races
     duly:id:ID             string for an archived run whose caller chose its id, a digest (expires)
     duly:slots:NAME:N      bitmap which of the Nth 8,192 seconds are slots of archived runs (expires)
     duly:streamed:NAME     string there if a run of that flow or job has lately been streamed (expires)

@@ -7,7 +7,7 @@ one of the forms that values.py lists. A plug-in declares its own fields in a su
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple, Required, TypedDict
 
 from duly.graph.semaphores import Semaphore
@@ -140,6 +140,7 @@ class RunRecord(RunOptions, total=False):
     handling: Address  # the step whose error that one has got
     finalized: bool  # its finalizer has been entered
     has_messages: bool
+    has_dropped: bool  # it has gone on without a branch or a call, whose steps are no longer live
     unclean: Address  # one that has failed
     awaits_steps: bool  # it closes only once its running steps have stopped
     clearing_waits: bool  # its parked steps have yet to be cancelled,
@@ -182,6 +183,15 @@ class Decision(TypedDict, total=False):
     token: str
 
 
+class Heard(TypedDict, total=False):
+    """The event that a step has taken."""
+
+    id: Required[int]
+    at: Required[int]
+    expires: Required[int]
+    sole: bool  # no other step was given it
+
+
 class AttemptRecord(TypedDict, total=False):
     """An earlier attempt of a step."""
 
@@ -216,6 +226,7 @@ class StepRecord(AttemptRecord, total=False):
     host: str
     claimed: bool
     exclusive: bool  # it has begun an effect
+    stopping: bool  # it has lost a race, and its worker is to stop it
 
     wait: Literal["timer", "sleep", "semaphore", "event", "person", "child", "rewind"]  # if parked
     due: int
@@ -223,9 +234,10 @@ class StepRecord(AttemptRecord, total=False):
     wait_list: str  # the key of the sorted set that it waits in
     woken: bool  # while it was running, so that its next snooze ends at once
     event: str
+    heard: Heard
     child: str  # the run that it has started
     awaits: str  # the key of an effect that it cannot send yet
-    asks: Literal["approval", "rerun", "effect"]
+    asks: Literal["approval", "rerun", "effect", "mismatch"]
     effect: str  # the key of the one that it asks about
     draft: Value  # what a step's own code has asked a person to approve
     answer_field: str  # of its run, where the answer to that goes
@@ -248,10 +260,22 @@ class StepRecord(AttemptRecord, total=False):
     items: str  # the name of the pages that hold an each's items
     page: int  # their size
     item_outcome: Value  # a skip or an error that has ended the item which it is part of
-    chosen: int  # the branch that it has chosen
+    chosen: int  # the branch that it has chosen, or that has ended first
+    won: bool  # with an output
     frame: str  # of the canvas that it has returned
     tail: bool  # that frame returns to this one's caller
     canvas: str  # the graph of the frame that it is in
+
+    # Of a function flow's own node.
+    turn: str  # the token of its latest turn
+    resumes: bool  # its next claim goes on with the same attempt
+    began: int  # when it was first claimed
+    calls: int  # how many it has made,
+    results: int  # how many of them have ended,
+    seen: int  # and how many of those it has acted on
+    patches: list[str]  # the names for which `patched` is true
+    cause: int  # the place among the results of the failure that has ended it
+    retried: bool  # its next turn must work out what the retry keeps
 
     generation: int  # the last to reach it
     input_generation: int  # the one that gave it its input
@@ -261,9 +285,56 @@ class StepRecord(AttemptRecord, total=False):
     undone: bool
 
 
-class FrameRecord(TypedDict):
-    graph: str
-    back: Address  # the step that gets its output
+class FrameRecord(TypedDict, total=False):
+    graph: Required[str]
+    back: Required[Address]  # the step that gets its output
+    call: int  # if that is a function flow: the number of the call,
+    digest: str  # as in its CallRecord,
+    turn: str  # the turn that made it,
+    at: int  # and the time that its result is to have
+    ended: bool  # it has a result, or was cancelled
+
+
+class CallRecord(TypedDict, total=False):
+    """A call that a function flow has made."""
+
+    frame: Required[str]
+    name: Required[str]
+    digest: Required[str]  # of what was called, and with what
+    generation: int
+
+
+class NewCall(CallRecord, total=False):
+    number: Required[int]
+    graph: Required[str]
+    input: Required[Value]
+    since: int  # the latest generation among the results that the function had seen
+
+
+class ResultRecord(TypedDict, total=False):
+    """How a call has ended: with one of the last three fields."""
+
+    call: Required[int]
+    at: Required[int]
+    generation: int
+    output: Value
+    error: Value
+    skipped: str
+
+
+class FunctionState(TypedDict, total=False):
+    """What the claim of a function flow's turn has from its StepRecord."""
+
+    turn: Required[str]
+    began: Required[int]
+    generation: Required[int]
+    calls: Required[int]
+    results: Required[int]
+    seen: Required[int]
+    patches: list[str]
+    retried: bool
+    latest: ResultRecord  # if just one is new
+    ahead: bool  # the executor has made this claim up; see `accepts` in functions.lua
 
 
 class NodeRecord(TypedDict, total=False):
@@ -296,6 +367,7 @@ class NodeRecord(TypedDict, total=False):
     keeps_errors: bool
     waits_for_all: bool
     question: str
+    labels: list[Value]  # the names of the branches of a `first`
     default: Value
     delay: int
     at: int
@@ -353,6 +425,8 @@ class Claim(NamedTuple):
     permits: int = 0
     message: Value = ""  # its `fields`
     headers: Value = ""
+    function_state: FunctionState | None = None
+    called_by: tuple[str, int] | None = None  # the turn of a function flow, and the time now
 
     @property
     def entry(self) -> Entry:
@@ -362,6 +436,10 @@ class Claim(NamedTuple):
     def key(self) -> str:
         """What names the step in every attempt and generation of its run."""
         return f"{self.run}:{self.address}"
+
+    def is_stopped_by(self, cancelling: Collection[str]) -> bool:
+        """`cancelling` has the ids of runs, and the entries of steps that have lost a race."""
+        return self.entry in cancelling or (self.run in cancelling and not self.cleanup)
 
     @property
     def number(self) -> int:
@@ -420,6 +498,9 @@ class Outcome(TypedDict, total=False):
         "choose",  # a branch
         "listen",  # for an `event`
         "spawn",  # a `child` run
+        "calls",  # a function flow waits for its `calls`
+        "rewind",  # it has been retried, and keeps only the results that it has `seen`
+        "mismatch",  # its calls are not the recorded ones, and a person must look
     ]
     value: Value
     graph: str
@@ -445,6 +526,19 @@ class Outcome(TypedDict, total=False):
     event: str
     child: RunSpec
     batch: Batch
+
+    after: str  # the token of a function flow's last turn,
+    turn: str  # and of this one
+    ahead: int  # it had no claim for this turn, and has counted on so many results
+    at: int  # for the step before such a turn: the time of its result
+    seen: int
+    calls: list[NewCall]
+    more: bool  # it has made more calls than one script takes
+    cancels: list[str]  # the frames of calls
+    patches: list[str]
+    cause: int
+    forgets: list[int]  # the numbers of calls
+    undo: list[dict[str, str]]  # the undo steps of the calls that it keeps
 
     state: dict[str, str]  # its changes to `current_run().state`
     read: dict[str, str]  # digests of what it had read of those keys

@@ -32,7 +32,7 @@ _LEDGER, _LUA, _FILE_MARK = "duly.ledger", Path(__file__).with_name("lua"), "-- 
 _SHARED = (
     *("common", "records", "graph_users", "names", "places", "ready_queues", "inbox", "waits"),
     *("state", "semaphores", "graph", "nodes", "runs", "retries", "damage", "backlog", "claims"),
-    *("events", "tasks", "updates", "commits", "request"),
+    *("events", "first", "functions", "tasks", "updates", "commits", "request"),
 )
 
 

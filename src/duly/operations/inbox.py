@@ -26,6 +26,7 @@ _CHOICES = {
     "approval": ("go on", "cancel the run"),
     "rerun": ("run it again", "fail the run"),
     "effect": ("send it now", "go on without sending"),
+    "mismatch": ("replay it, with the code as it is now", "fail the run"),
     "review": ("retry the run", "leave it failed"),
     "restore": ("let it all go on", "go on holding"),
     "alert": ("dismiss it", "dismiss it"),

@@ -45,12 +45,12 @@ def window(
 
 
 def steps_of(rows: list[StepView]) -> list[StepView]:
-    """Leave out the row of a group or an each if its branches are listed."""
+    """Leave out the row of a group, an each or a function if what it holds is listed."""
     deeper = [below.depth > row.depth for row, below in pairwise(rows)]
     return [
         row
         for row, holds in zip(rows, [*deeper, False], strict=False)
-        if not (holds and row.kind in ("group", "each"))
+        if not (holds and row.kind in ("group", "each", "function"))
     ]
 
 
@@ -65,6 +65,7 @@ class _ChainStart:
     depth: int = 0
     opens: str | None = None
     taken: bool = True  # false on the branches that a `branch` did not choose
+    generation: int | None = None  # in a function flow, the one that made the call
 
     def address(self, number: int) -> str:
         return f"{self.prefix}{number}{self.indices}"
@@ -128,7 +129,10 @@ class _Outline:
         self._fetch([place])
         for number in place.graph.walk(place.number):
             position, record = place.graph.positions[number], self._records[place.address(number)]
-            if record and place.prefix and record.get("generation") != self._run.get("generation"):
+            generation = (
+                self._run.get("generation", 0) if place.generation is None else place.generation
+            )
+            if record and place.prefix and record.get("generation", 0) != generation:
                 record = (
                     None  # it belongs to a canvas that a step returned before the run was retried
                 )
@@ -155,11 +159,36 @@ class _Outline:
                 prefix = record["frame"]
                 frame = self._ledger.history.fields(self._id, "frame", [prefix])[prefix]
                 depth = place.depth + ("tail" not in record)
-                yield _ChainStart(self._ledger.graphs.load(frame["graph"]), 0, prefix, depth=depth)
+                graph = self._ledger.graphs.load(frame["graph"])
+                yield _ChainStart(graph, 0, prefix, depth=depth, generation=place.generation)
+            if record and "calls" in record:
+                yield from self._calls(place, number, record)
             branches = self._branches(place, number, record or {})
             for first in range(0, len(branches), _PAGE):
                 self._fetch(branches[first : first + _PAGE])
                 yield from branches[first : first + _PAGE]
+
+    def _calls(self, place: _ChainStart, number: int, record: StepRecord) -> Iterator[_ChainStart]:
+        """Yield a function flow's calls. Of too many, it is the latest that say how the run stands."""
+        history, address, count = self._ledger.history, place.address(number), record["calls"]
+        shown = self._chosen.get(address, range(count)[0 if self._most is None else -self._most :])
+        prefix = f"{address}:{record.get('input_generation', 0)}:"
+        for first in range(0, len(shown), _PAGE):
+            names = [f"{prefix}{n}" for n in shown[first : first + _PAGE] if n < count]
+            calls = [call for call in history.fields(self._id, "call", names).values() if call]
+            frames = history.fields(self._id, "frame", [call["frame"] for call in calls])
+            places = [
+                _ChainStart(
+                    self._ledger.graphs.load(frames[call["frame"]]["graph"]),
+                    0,
+                    call["frame"],
+                    depth=place.depth + 1,
+                    generation=call.get("generation", 0),
+                )
+                for call in calls
+            ]
+            self._fetch(places)
+            yield from places
 
     def _flattened(self, place: _ChainStart, number: int) -> list[StepView] | None:
         """Return the rows that a plug-in shows in place of a group, if one does."""
@@ -179,12 +208,10 @@ class _Outline:
         count = record.get("count", 0) if node.kind == "each" else len(heads)
         shown: Sequence[int] = range(count)
         most = 0 if node.kind == "each" and not self._items else self._most
-        if (
-            node.kind != "branch"
-            and (chosen := self._chosen.get(place.address(number))) is not None
-        ):
+        is_named = node.kind in ("branch", "first")
+        if not is_named and (chosen := self._chosen.get(place.address(number))) is not None:
             shown = [index for index in chosen if index < count]
-        elif most is not None and count > most and node.kind != "branch":
+        elif most is not None and count > most and not is_named:
             shown = self._failed_branch(place, node.kind, heads)
         labels = [*map(repr, node.cases), "otherwise"]
 
@@ -196,8 +223,11 @@ class _Outline:
                 place.prefix,
                 place.indices + (f".{index}" if each else ""),
                 place.depth + 1,
-                labels[index] if node.kind == "branch" else str(index),
+                labels[index]
+                if node.kind == "branch"
+                else str((node.cases or range(count))[index]),
                 place.taken and record.get("chosen", index) == index,
+                place.generation,
             )
 
         return list(map(branch, shown))
@@ -247,6 +277,8 @@ class _Outline:
             counts = {"done": record.get("done", 0), "failed": record.get("failed", 0)}
             counts["skipped"] = record.get("skipped", 0)
             row.items = {"total": record["count"], **counts}
+        elif self._most is not None and record.get("calls", 0) > self._most:
+            row.note = f"the last {self._most:,} of its {record['calls']:,} calls"
         for extension in RUN_EXTENSIONS.items:
             extension.describe_step(self._ledger, self._run, record, row)
         if "progress" in record:
@@ -272,8 +304,8 @@ class _Outline:
 
 
 def has_branches(record: StepRecord) -> bool:
-    """Whether a step's record is of a group, an each, a branch, or a step that returned a canvas."""
-    return bool(record.keys() & {"count", "chosen", "frame"})
+    """Whether a step's record is of a group, an each, a branch, a function or a returned canvas."""
+    return bool(record.keys() & {"count", "chosen", "frame", "calls"})
 
 
 def attempts_of(

@@ -31,6 +31,7 @@ from duly.operations.views import RunView
 from duly.plugins import ExtensionPoint
 from duly.worker import execute, logs
 from duly.worker.attempt import Attempt, ExecutorContext, StepDefinition, current_log
+from duly.worker.live_functions import LiveFunctions
 
 _EXECUTOR = "test#0"
 _MOST_SKIPS = 100_000
@@ -72,6 +73,7 @@ class Kit:
         self.ledger.updates = _InlineUpdates(self.ledger)
         self.ledger.values.redacts = False
         self._stand_ins: StandIns = {}
+        self._functions = LiveFunctions()
 
     if TYPE_CHECKING:  # for the attributes of the plug-ins' mixins
 
@@ -141,6 +143,10 @@ class Kit:
         runs.retry(self.ledger, runs.find(self.ledger, _id(run)), str(name) if name else None)
         return self.show(run)
 
+    def restart(self) -> None:
+        """Forget the function flows that are waiting, as a new worker has, so that they are replayed."""
+        self._functions.give_up_all()
+
     def advance(self, by: Seconds) -> None:
         """Let exactly this much time pass. Unlike skipping, it lets timeouts run out."""
         until = self._now + seconds(by)
@@ -195,7 +201,8 @@ class Kit:
         ]
         client = ExecutorClient(ledger.connection, ledger.values, _EXECUTOR, ready_queues)
         client.register({"worker": "test", "worker_pid": 0, "pid": 0, "host": "", "queues": []})
-        context, commits = ExecutorContext(worker_app, ledger, client), list[Commit]()
+        context = ExecutorContext(worker_app, ledger, client, functions=self._functions)
+        commits = list[Commit]()
         while claims := client.exchange(commits, capacity=1, continues=False):
             attempts = (Attempt.of(context, claim) for claim in claims)
             commits = [execute.run(x) if isinstance(x, Attempt) else x for x in attempts]

@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Unpack, cast
 
 from celery.app.task import Context
@@ -23,6 +23,7 @@ from duly.ledger.work import Commit, ExecutorClient
 from duly.secrets import references
 from duly.worker.controls import Options
 from duly.worker.failures import failure
+from duly.worker.live_functions import LiveFunction, LiveFunctions
 from duly.worker.logs import Log
 from duly.worker.state import State
 from duly.worker.updates import Outbox
@@ -103,6 +104,7 @@ class ExecutorContext:
     ledger: Ledger
     client: ExecutorClient
     after_code: Callable[[Attempt], None] | None = None  # called before an attempt's log is closed
+    functions: LiveFunctions = field(default_factory=LiveFunctions)
 
 
 class EndAttempt(BaseException):
@@ -124,6 +126,7 @@ class Attempt:
     state: State | None = None  # `current_run().state`, once the step has asked for it
     request: Context | None = None  # Celery's `self.request`, once the step has asked for it
     pending: BaseException | None = None  # a retry or a replacement that the step has asked for
+    function: LiveFunction | None = None  # for the code of a function flow
     hides_secrets = False  # its results are stored with references in place of secrets
     sends = 0  # how often it has written to a socket; see send_counter.py
     was_called = passed_soft_limit = is_stopping = has_ended = False
@@ -142,7 +145,7 @@ class Attempt:
         if claim.message:
             self.node = replace(node, **context.ledger.values.read(claim.run, claim.message))
         # The other kinds of node run no function of the user's: see control_flow.py.
-        self.has_code = node.kind in ("step", "branch")
+        self.has_code = node.kind in ("step", "branch", "function")
         if self.has_code:
             self.definition = context.app.definitions[node.step]
         # The input is either a call's [args, kwargs], behind a marker, or the previous output.
@@ -177,6 +180,8 @@ class Attempt:
 
     @property
     def log(self) -> Log:
+        if self.function:
+            return self.function.log
         if self._log is None:
             self._log = Log(
                 self.claim.address, self.claim.attempt, takes_prints=not self.node.durable
@@ -235,6 +240,12 @@ class Attempt:
             commit.update(self._log.take(last=True))
         if self._outbox:
             commit.update(self._outbox.take())
+
+
+def current_function() -> LiveFunction | None:
+    """Return the function flow whose own code is running, as against that of one of its steps."""
+    attempt = current.get()
+    return attempt.function if attempt else None
 
 
 def current_log() -> Log | None:

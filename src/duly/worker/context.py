@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from duly.errors import NotFound, UsageError, suggest
 from duly.secrets import storable
 from duly.worker import previous_steps
-from duly.worker.attempt import Attempt, current
+from duly.worker.attempt import Attempt, current, current_function
 from duly.worker.effects import NOTHING_SENT, Checkpoint, Effect, RecordedCall
 from duly.worker.state import State
 
@@ -37,6 +37,11 @@ def current_attempt() -> Attempt:
     if (attempt := current.get()) is None or attempt.has_ended:
         raise UsageError("current_run() works only inside a running step, or one of its threads.")
     return attempt
+
+
+def refuse_in_function(what: str) -> None:
+    if function := current_function():
+        raise UsageError(f"{function.claim.name} is replayed, so it must leave {what} to a step.")
 
 
 def _finite(number: float) -> float:
@@ -74,6 +79,7 @@ class CurrentRun:
     def state(self) -> MutableMapping[str, Any]:
         """What the job or flow keeps between runs. Changes are saved if this run succeeds."""
         attempt = self._attempt
+        refuse_in_function("current_run().state")
         if attempt.state is None:
             stored = attempt.context.client.state(attempt.claim)
             # Another of the step's threads may have got there meanwhile.
@@ -155,6 +161,8 @@ class CurrentRun:
         )
 
     def _call(self, recorded: RecordedCall[T]) -> T:
+        refuse_in_function("checkpoint() or once()")
+
         def call(function: Callable[[], Any]) -> Any:
             if inspect.iscoroutine(result := function()):
                 result.close()
@@ -177,6 +185,7 @@ class CurrentRun:
         return cast("T", work[0])
 
     async def _acall(self, recorded: RecordedCall[T]) -> T:
+        refuse_in_function("acheckpoint() or aonce()")
         plan = recorded.plan()
         work = await asyncio.to_thread(next, plan)
         while callable(work):

@@ -6,6 +6,7 @@ The ledger's scripts never parse users' values, so a worker decides these and co
 import uuid
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from duly import limits
@@ -20,6 +21,13 @@ from duly.worker.attempt import Attempt, EndAttempt
 
 # The step names of `each` and `wait_for` nodes. They name ready queues, which every worker serves.
 EACH, WAIT_FOR = "duly.each", "duly.wait_for"
+
+
+class ItemError(BaseModel):
+    """What stands for a failed item in the output of `each(..., errors="keep")`."""
+
+    error: str
+    message: str
 
 
 def decide(attempt: Attempt) -> EndAttempt:

@@ -17,6 +17,7 @@ from duly.ledger.records import split_address
 from duly.worker.attempt import Attempt, WorkerApp
 
 Pair = tuple[Any, Any]  # a value, and the same as plain JSON
+_FUNCTION = ""  # a function flow, which reads an output by the annotation of the step that made it
 Consumers = Iterator[tuple[str, Pair]]  # steps, each with the form in which it gets the value
 
 
@@ -45,7 +46,7 @@ def changes(attempt: Attempt, value: Any, text: bytes, is_plain: bool) -> Iterat
             continue
         # For a step that only other workers know, this one's annotation is the best guess.
         if (consumer := definitions.get(name)) is None:
-            if given is value:
+            if given is value or name == _FUNCTION:
                 yield from attempt.definition.contract.changes("return", value, text)
         elif not consumer.takes_json and (parameter := consumer.contract.first_parameter):
             yield from consumer.contract.changes(parameter, given, to_json(plain))
@@ -66,12 +67,15 @@ def _consumers_after(attempt: Attempt, location: _Location, pair: Pair) -> Consu
         yield from _consumers_in(attempt, location.graph, position.next, pair)
     elif position.up is not None:
         parent_node = location.graph.positions[position.up].node
-        joined = (
-            pair if parent_node.kind == "branch" or parent_node.batch else ([pair[0]], [pair[1]])
-        )
+        before = [parent_node.cases[position.branch]] if parent_node.kind == "first" else []
+        is_whole = parent_node.kind == "branch" or parent_node.batch
+        joined = pair if is_whole else ([*before, pair[0]], [*before, pair[1]])
         yield from _consumers_after(attempt, location._replace(number=position.up), joined)
     elif caller := _caller(attempt.context.ledger, location):
-        yield from _consumers_after(attempt, caller, pair)
+        if caller.graph.positions[caller.number].node.kind == "function":
+            yield _FUNCTION, pair
+        else:
+            yield from _consumers_after(attempt, caller, pair)
 
 
 def _caller(ledger: Ledger, location: _Location) -> _Location | None:
@@ -90,7 +94,7 @@ def _caller(ledger: Ledger, location: _Location) -> _Location | None:
 def _consumers_in(attempt: Attempt, graph: Graph, number: int, pair: Pair) -> Consumers:
     position = graph.positions[number]
     node, inner = position.node, [pair]
-    if node.kind in ("step", "branch") and not node.immutable and not node.spread:
+    if node.kind in ("step", "branch", "function") and not node.immutable and not node.spread:
         yield node.step, pair
     if node.kind == "child" and not node.immutable:
         yield from ((name, pair) for name in attempt.context.app.first_steps(node.step))

@@ -48,9 +48,9 @@ def run(attempt: Attempt, time_limits: AbstractContextManager[None] = _NO_LIMITS
 def call(attempt: Attempt) -> Any:
     """Call the step's code, and return what it returns: for an async step, its coroutine."""
     if not attempt.has_code:
-        raise _read_input(attempt, control_flow.decide)
+        raise read_input(attempt, control_flow.decide)
     definition = attempt.definition
-    attempt.args, attempt.kwargs = _read_input(attempt, definition.load)
+    attempt.args, attempt.kwargs = read_input(attempt, definition.load)
     is_report = attempt.node.durable and attempt.claim.cleanup  # which is no call of its task
     if (attempt.node.semaphores or definition.limits) and not is_report:
         _require_semaphores(attempt)
@@ -89,7 +89,7 @@ def fail(attempt: Attempt, error: BaseException) -> Commit:
     return _finish(attempt, commit, error)
 
 
-def _read_input(attempt: Attempt, read: Callable[[Attempt], T]) -> T:
+def read_input(attempt: Attempt, read: Callable[[Attempt], T]) -> T:
     """Call `read`. If it refuses the text that a command printed, parse that as JSON and retry."""
     if not attempt.node.from_text:
         return read(attempt)

@@ -181,13 +181,25 @@ class Executor:
         """Run the claimed steps. Return how many such steps fit in a batch, or 0 if none ran."""
         began, count, took = time.perf_counter(), 0, 0.0
         for claim in _pop_all(self._claims):
-            self._commits.append(self._run(claim))
+            commit = self._run(claim)
+            # A quick step's commit may wait, so its function can go on without a round trip.
+            is_quick = claim.called_by and time.perf_counter() - began - took < BATCH_SECONDS
+            turn = is_quick and self._context.functions.next_turn(claim, commit, self._quick)
+            self._commits.append(commit)
+            if turn:
+                self._commits.append(self._run(turn))
+            if self._context.functions.is_full:
+                self._retire()
             count, took = count + 1, time.perf_counter() - began
             if took > 4 * BATCH_SECONDS or self._draining:
                 self._commits.extend(self._release_claims())
         processes.reap()
         self._check_wear(took)
         return count and max(1, min(MAX_BATCH, int(count * BATCH_SECONDS / took)))
+
+    def _retire(self) -> None:
+        """Have the supervisor start a new process in place of this one."""
+        self._draining = True
 
     def _check_wear(self, seconds: float) -> None:
         """Drain if the process is to be replaced. The supervisor starts the new one."""

@@ -113,5 +113,5 @@ class MultiExecutor(ABC, Generic[Step]):
 
     def _stop_cancelled(self, runs: set[str]) -> None:
         for step in self._steps if runs else ():
-            if step.attempt.claim.run in runs and not step.attempt.claim.cleanup:
+            if step.attempt.claim.is_stopped_by(runs):
                 self._cancel(step)

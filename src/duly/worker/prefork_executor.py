@@ -75,5 +75,8 @@ class PreforkExecutor(Executor):
     def _after_code(self, attempt: Attempt) -> None:
         self._output.finish(attempt)  # as in any of Celery's children, changes to the process stay
 
+    def _retire(self) -> None:
+        self._on_term()  # Celery replaces a child that exits
+
     def _on_term(self, *_: object) -> None:
         self._draining = self._terminated = True

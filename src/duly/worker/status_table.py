@@ -100,6 +100,7 @@ class StatusTable(ctypes.Structure):
 
     def add(self, row: int, step: str, claim: Claim, limit: float) -> None:
         start = (row + 1) * _ROW_BYTES
+        claim = claim._replace(function_state=None) if claim.function_state else claim  # too large
         text = to_json([step, claim[:_INPUT], claim[_INPUT + 1 :]])  # all but the input
         deadline = time.monotonic() + limit
         data = _ROW.pack(limit, deadline, claim.exclusive, len(text)) + text

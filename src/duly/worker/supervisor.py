@@ -196,7 +196,7 @@ class Supervisor:
     def _is_cancelled(self, step: RunningStep) -> bool:
         # A step that began after the last sweep may belong to a retry of the cancelled run.
         older = step.age > time.monotonic() - self._swept_at
-        return older and step.claim.run in self._cancelling and not step.claim.cleanup
+        return older and step.claim.is_stopped_by(self._cancelling)
 
     def _on_exit(self, child: ExecutorProcess, code: int | None) -> None:
         ending = "died" if code is None else processes.describe_exit(code)

@@ -14,6 +14,7 @@ elseif request.version and request.version ~= (step.generation or 0) .. '.' .. (
   return cjson.encode({ outcome = 'unknown' })
 end
 
+local question = step.reason
 unpark(step)
 step.decision = {
   approved = request.approved, by = request.by, at = now, note = request.note,
@@ -35,8 +36,10 @@ elseif step.asks == 'effect' then
     end
   end
   make_ready(step)
-elseif step.asks == 'rerun' and request.approved then
+elseif step.asks ~= 'approval' and request.approved then
   make_ready(step)
+elseif step.asks == 'mismatch' then
+  fail(step, make_error('duly.errors', 'Nondeterminism', question))
 elseif step.asks == 'rerun' then
   local message = step.node.name .. ' was interrupted, and running it again was ' .. refusal
   fail(step, make_error('celery.exceptions', 'WorkerLostError', message))

@@ -37,7 +37,8 @@ local function claim(step)
   if not is_event_loop and (exclusive or step.token or not is_batchable(ready_queue_of(step))) then capacity = 1 end
   capacity = capacity - 1
   step.state, step.claimed, step.executor = 'running', true, executor
-  step.attempt, step.started, step.ended = (step.attempt or 0) + 1, now, nil
+  if not step.resumes then step.attempt, step.started = (step.attempt or 0) + 1, now end
+  step.ended, step.resumes = nil, nil
   if run.job and not run.started then
     journal_run(run, 'started')
     call_back('run_started', run)
@@ -46,13 +47,16 @@ local function claim(step)
   add_to(run, 'running', 1)
   if step.token then start_rates(step) end
   entries[#entries + 1] = step.entry
-  local input = run.delivery_tag and '(' .. get(run, 'task') or step.input
+  local input = run.delivery_tag and '(' .. get(run, 'task') or step.turn and 'null' or step.input
+  local frame = step.canvas and not node.next and not node.up and frame_of(run, step.prefix)
   claims[#claims + 1] = {
     run = run.id, name = run.name, graph = step.graph, address = step.address, attempt = step.attempt,
     input = input, slot = run.slot, called = step.called, retries = step.retries,
     crashes = step.crashes, input_generation = step.input_generation, token = step.token,
     run_token = run.token, exclusive = exclusive and true or nil, cleanup = step.cleanup and true,
     permits = step.permits, message = step.message and step.message.fields, headers = run.headers,
+    function_state = node.kind == 'function' and functions.progress(step) or nil,
+    called_by = frame and frame.turn and not exclusive and { frame.turn, now } or nil,
   }
 end
 

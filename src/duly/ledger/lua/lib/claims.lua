@@ -11,6 +11,8 @@ local function is_exclusive(step)
 end
 
 local function release_claim(step)
+  if step.stopping then call('SREM', CANCELLING, step.entry) end
+  step.stopping = nil
   step.claimed, step.exclusive, step.progress, step.sequence = nil, nil, nil, nil
   add_to(step.run, 'running', -1)
   save(step)

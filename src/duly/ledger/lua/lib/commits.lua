@@ -13,6 +13,8 @@ function outcomes.done(step, commit)
     step.run.host, step.run.host_wait = about.home, step.node.pins_host
   end
   if commit.messages then store_messages(step.run, commit.messages) end
+  if commit.cancels then functions.cancel_calls(step, commit.cancels) end
+  if commit.at then frame_of(step.run, step.prefix).at = commit.at end
   if not commit.graph then return finish(step, commit.value) end
   -- It can have expired only if this commit has been on its way for a minute.
   if not has_graph(commit.graph) then return interrupt(step, 'its canvas was dropped', false) end
@@ -20,10 +22,12 @@ function outcomes.done(step, commit)
 end
 
 function outcomes.failed(step, commit)
+  step.cause = commit.cause
   fail(step, commit.value, commit.final)
 end
 
 function outcomes.skipped(step, commit)
+  step.cause = commit.cause
   skip(step, commit.reason)
 end
 
@@ -140,6 +144,14 @@ function continuations.needs_approval(step, commit)
   park(step, 'person', commit.reason)
 end
 
+continuations.calls, continuations.rewind = functions.make_calls, functions.rewind
+
+function continuations.mismatch(step, commit)
+  record_attempt(step, 'interrupted')
+  step.asks, step.resumes = 'mismatch', nil
+  park(step, 'person', commit.reason)
+end
+
 local function append_lines(step, commit)
   -- Lines are numbered within their attempt, so that none is stored twice.
   local known = step.lines and step.lines[1] == step.attempt and step.lines[2] or 0
@@ -154,6 +166,7 @@ end
 local function apply_one(executor, commit)
   local run = load_run(commit.run)
   local step = run and load_step(run, commit.address)
+  if commit.after and not functions.accepts(step, executor, commit) then return end
   if not holds_claim(step, executor, commit.attempt) then return end
   if commit.outcome ~= 'done' or commit.progress then check_numbers(commit) end -- the usual one has none
   if commit.lines then append_lines(step, commit) end

@@ -25,7 +25,7 @@ local function start(step)
   elseif step.item_outcome then
     step.state = previous
     end_item(step, step.item_outcome, step.output_generation or 0)
-  elseif previous == 'succeeded' and not (step.count or step.chosen or step.node == START or step.node.milestone) then
+  elseif previous == 'succeeded' and not (step.count or step.chosen or step.turn or step.node == START or step.node.milestone) then
     finish(step, step.output, step.output_generation or 0)
   else
     if previous == 'failed' and step.attempt then record_attempt(step, previous, step.error) end
@@ -141,32 +141,36 @@ local function choose(step, branch)
   enter_inside(step, step.prefix .. (step.node.first + branch) .. step.indices, step.input)
 end
 
+local function open_frame(run, prefix, frame)
+  local earlier = run.generation and get_table(run, 'frame:' .. prefix)
+  use_graph(frame.graph, 1)
+  if earlier then use_graph(earlier.graph, -1) end
+  run.frames[prefix] = frame
+  put(run, 'frame:' .. prefix, frame)
+  for address, other in pairs(earlier and run.steps or {}) do
+    if other.prefix == prefix and other.canvas ~= frame.graph then run.steps[address] = nil end
+  end
+end
+
 -- Go on with the canvas that a step has returned, in a new frame. If the step is the last of its own frame,
 -- the new frame returns straight to that frame's caller. This tail call lets a loop be of any length.
 local function expand(step, graph)
   local run, node = step.run, step.node
-  local more = node.next or node.up or node.undo or node.handlers or node.cleanup
+  local more = node.next or node.up or node.undo or node.handlers or node.cleanup or frame_of(run, step.prefix).call
   step.tail = step.prefix ~= '' and not more or nil
   local back = step.tail and frame_of(run, step.prefix).back or step.address
   step.frame = string.sub(redis.sha1hex(step.address), 1, 16) .. '/'
-  local earlier = run.generation and get_table(run, 'frame:' .. step.frame)
-  use_graph(graph, 1)
-  if earlier then use_graph(earlier.graph, -1) end
-  run.frames[step.frame] = { graph = graph, back = back }
-  put(run, 'frame:' .. step.frame, run.frames[step.frame])
-  for address, other in pairs(run.generation and run.steps or {}) do
-    if other.prefix == step.frame and other.canvas ~= graph then run.steps[address] = nil end
-  end
+  open_frame(run, step.frame, { graph = graph, back = back })
   step.input_generation = step.generation
   start(step)
 end
 
--- Return the step whose branch or returned canvas holds this one, and which branch that is.
+-- Return the step whose branch, returned canvas or call holds this one, and which branch or frame that is.
 local function owner_of(step)
   local node, run = step.node, step.run
   if not node.up then
     local back = not node.cleanup and frame_of(run, step.prefix).back
-    return back and load_step(run, back)
+    return back and load_step(run, back), step.prefix
   end
   local indices, branch = step.indices, node.branch
   if node.item then indices, branch = string.match(indices, '^(.*)%.(%d+)$') end
@@ -179,6 +183,8 @@ local function has_arrived(owner, branch)
 end
 
 local function finish_branch(owner, branch, value, generation)
+  if owner.node.kind == 'function' then return functions.end_call(owner, branch, { output = value }, generation) end
+  if owner.node.kind == 'first' then return races.win(owner, branch, value, generation) end
   if not owner.count then return finish(owner, value, generation) end
   put(owner.run, 'part:' .. owner.address .. ':' .. branch, value)
   if owner.arriving and has_arrived(owner, branch) then add_to(owner, 'arriving', -1) end
@@ -248,6 +254,8 @@ function end_item(step, item_outcome, generation)
   local skipped = item_outcome == '~'
   local owner, branch = owner_of(step)
   while owner and not (owner.node.keeps_errors or (skipped and (owner.node.kind == 'each' or owner.node.through))) do
+    if owner.node.kind == 'function' then return false end
+    if owner.node.kind == 'first' then races.decide(owner, branch) end
     owner, branch = owner_of(owner)
   end
   if not owner then return false end
@@ -270,11 +278,12 @@ local function handlers_of(step, group, indices)
 end
 
 -- Nothing can follow `step`, because `cause` has failed, been skipped or expired: it is that step, or one
--- inside it. This ends the run, but in a group that waits for all its members it first ends only a branch.
+-- inside it. This ends the run, but in a group that waits for all its members it first ends only a branch,
+-- and in a function flow only a call.
 function give_up(step, cause)
   local run, failed = step.run, cause.state == 'failed' and not step.cleanup
   local owner, branch = owner_of(step)
-  while owner and not owner.node.waits_for_all do owner, branch = owner_of(owner) end
+  while owner and not owner.node.waits_for_all and owner.node.kind ~= 'function' do owner, branch = owner_of(owner) end
   if not owner then
     if failed then
       push_handlers(handlers_of(step, nil, ''), cause)
@@ -289,6 +298,11 @@ function give_up(step, cause)
     add_to(run, 'failures', 1)
     put(run, 'failure:' .. run.failures, step.address)
   end
+  if owner.node.kind == 'function' then
+    local result = cause.state == 'skipped' and { skipped = cause.reason or '' }
+      or { error = cause.error or make_error('celery.exceptions', 'TaskRevokedError', cause.reason) }
+    return functions.end_call(owner, branch, result, run.generation)
+  end
   if not owner.stopped_by or (cause.state == 'failed' and load_step(run, owner.stopped_by).state ~= 'failed') then
     owner.stopped_by = cause.address
     save(owner)
@@ -297,12 +311,17 @@ function give_up(step, cause)
 end
 
 local function fail(step, error, final)
+  local function is_called()
+    local owner = owner_of(step)
+    while owner and owner.node.kind ~= 'function' do owner = owner_of(owner) end
+    return owner
+  end
   local run = step.run
   step.state, step.error, step.ended = 'failed', error, now
   save(step)
   if is_live(step) and not final and retries.retry_step(step) then return end
   if not is_live(step) or end_item(step, '!' .. error, run.generation) then return call_back('step_failed', step) end
-  local rewinds = not step.cleanup and run.rewind and not final and retries.will_rewind(run)
+  local rewinds = not step.cleanup and run.rewind and not final and not is_called() and retries.will_rewind(run)
   call_back('step_failed', step)
   if not rewinds then return give_up(step, step) end
   run.error, run.failed = error, step.address

@@ -4,6 +4,7 @@
 -- A table's metatable supplies some fields that are not stored, such as run.id and step.node.
 
 local runs, changed, closed
+local races, functions = {}, {} -- in first.lua and functions.lua
 
 local function cache_run(id, run)
   local known = { id = id, key = 'duly:run:' .. id, steps = {}, frames = {}, writes = {} }
@@ -108,11 +109,12 @@ local function record_attempt(step, state, error)
 end
 
 -- Whether a step may still go on. It may not once a retry has begun a new generation. While its run is
--- ending, only the current undo step or error handler may.
+-- ending, only the current undo step or error handler may. Nor may one that has lost a race.
 local function is_live(step)
   local run = step.run
   return step.generation == run.generation
     and (not run.ending or (step.cleanup ~= nil and step.cleanup == run.cleaning))
+    and not (run.has_dropped and races.is_dropped(step))
 end
 
 local function write(run)

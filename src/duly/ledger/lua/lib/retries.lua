@@ -31,6 +31,7 @@ function retries.retry_step(step)
   local run = step.run
   local tries = run.tries or step.tries or 1
   if not has_tries(run, tries) or not step.node.ready_queue or step.cleanup then return false end
+  if step.node.kind == 'function' then return false end -- a replay would fail in the same way
   if run.worked then return false end -- the policy is for the work, which ends at the milestone
   if run.rewind and retries.must_rewind(run) then return false end
   record_attempt(step, 'failed', step.error)

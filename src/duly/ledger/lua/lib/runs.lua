@@ -195,7 +195,7 @@ end
 
 -- Take an ending run as far towards its end as it can go now.
 function advance_ending(run)
-  if not run.ending or run.cleaning then return end
+  if run.cleaning or not (run.ending or run.clearing_waits) then return end
   put(run, 'run', run)
   if run.clearing_waits then
     run.clearing_waits = nil
@@ -204,6 +204,7 @@ function advance_ending(run)
       set_timer('run ' .. run.id, now)
     end
     if run.cleaning then return end -- a child that ended at once has brought us here already
+    if not run.ending then return end -- it was only clearing up after the loser of a race
   end
   local cleans = (run.ending == 'failed' or run.ending == 'cancelled') and not run.ended
   local busy = run.running or run.parked or run.granted

@@ -1,0 +1,90 @@
+"""What the code of a function flow can use, apart from its steps."""
+
+import asyncio
+import uuid
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from random import Random
+from typing import Any
+
+from celery.canvas import Signature
+
+from duly.celery.engine import Engine
+from duly.celery.functions import calls
+from duly.celery.functions.loop import FunctionLoop
+from duly.celery.registry import RegisteredStep
+from duly.errors import UsageError
+from duly.worker.attempt import Attempt, current, current_function
+from duly.worker.live_functions import Call
+
+_NO_VALUE: Any = object()
+
+
+def perform(canvas: Signature[Any], value: Any = _NO_VALUE) -> Any:
+    """In a function flow, run a canvas with `value` as its input, and return its output."""
+    return _wait_for(_call_of(canvas, value))
+
+
+async def aperform(canvas: Signature[Any], value: Any = _NO_VALUE) -> Any:
+    """`perform` for an async function flow, whose other tasks go on meanwhile."""
+    return await _await(_call_of(canvas, value))
+
+
+def now() -> datetime:
+    """Return the time. In a function flow it is when its last call ended, as in every replay."""
+    function = current_function()
+    return datetime.fromtimestamp(function.now / 1000, UTC) if function else datetime.now(UTC)
+
+
+def rng() -> Random:
+    """Return a source of random numbers, which a replay gives again. They are no good as secrets."""
+    function = current_function()
+    return function.random if function else Random()
+
+
+def uuid4() -> uuid.UUID:
+    """Return a new id, which a replay gives again."""
+    return uuid.UUID(int=rng().getrandbits(128), version=4)
+
+
+def patched(name: str) -> bool:
+    """Whether a run takes the new code of the change `name`: all do but those that were past it."""
+    if not isinstance(name, str) or not 0 < len(name) <= 100:
+        raise UsageError(f"patched() takes a name of up to 100 characters, and not {name!r:.120}.")
+    if not (function := current_function()):
+        return True
+    is_new = name in function.state.get("patches", ()) or not function.is_replaying
+    return function.patches.setdefault(name, is_new)
+
+
+def call_step(step: RegisteredStep, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    call = calls.of_step(*_caller(), step, args, kwargs)
+    return _await(call) if step.is_async else _wait_for(call)
+
+
+def _caller() -> tuple[Engine, Attempt]:
+    attempt = current.get()
+    if not (attempt and attempt.function and Engine.current):
+        raise UsageError(
+            "perform() works only in a function under @flow. A step can return the canvas instead."
+        )
+    return Engine.current, attempt
+
+
+def _call_of(canvas: Signature[Any], value: Any) -> Call:
+    return calls.of_canvas(*_caller(), canvas, [] if value is _NO_VALUE else [value])
+
+
+def _wait_for(call: Call) -> Any:
+    function, loop = _caller()[1].function, asyncio._get_running_loop()
+    assert function
+    function.make(call)
+    while not call.result:
+        (loop if isinstance(loop, FunctionLoop) else function).take_result()
+    return calls.outcome(call)
+
+
+async def _await(call: Call) -> Any:
+    loop = asyncio.get_running_loop()
+    # Any other loop is one that the function has started, and its order could not be replayed.
+    return await loop.outcome_of(call) if isinstance(loop, FunctionLoop) else _wait_for(call)

@@ -1,0 +1,29 @@
+"""Reads the calls and results of a function flow that is running, many in each round trip."""
+
+from typing import Any
+
+from pydantic_core import from_json
+
+from duly.ledger import keys
+from duly.ledger.connection import Connection
+from duly.ledger.records import CallRecord, Claim, ResultRecord
+
+_CHUNK = 1000
+
+
+def calls(connection: Connection, claim: Claim, numbers: range) -> dict[int, CallRecord]:
+    """A call has no record if it was cancelled in the turn that made it, or a retry has dropped it."""
+    found = _read(connection, claim, "call", numbers)
+    return {number: call for number, call in zip(numbers, found, strict=True) if call}
+
+
+def results(connection: Connection, claim: Claim, positions: range) -> list[ResultRecord]:
+    return _read(connection, claim, "result", positions)
+
+
+def _read(connection: Connection, claim: Claim, kind: str, numbers: range) -> list[Any]:
+    prefix = f"{kind}:{claim.address}:{claim.input_generation}:"
+    chunks = (numbers[first : first + _CHUNK] for first in range(0, len(numbers), _CHUNK))
+    commands = [("HMGET", keys.RUN + claim.run, *(f"{prefix}{n}" for n in x)) for x in chunks]
+    replies = connection.pipeline(commands) if commands else []
+    return [text and from_json(text) for reply in replies for text in reply]
