@@ -137,7 +137,7 @@ def test_no_handler_runs_when_it_is_put_aside_and_a_failure_replays_the_same(kit
 
     def sync():
         pay()
-        print("before")
+        print("before"), current_run().publish("before")
         try:
             with guard():
                 return perform(wait_for("go"))
@@ -150,7 +150,7 @@ def test_no_handler_runs_when_it_is_put_aside_and_a_failure_replays_the_same(kit
 
     async def asynchronous():
         pay()
-        print("before")
+        print("before"), current_run().publish("before")
         try:
             with guard():
                 return (await asyncio.gather(aperform(wait_for("go"))))[0]
@@ -161,7 +161,7 @@ def test_no_handler_runs_when_it_is_put_aside_and_a_failure_replays_the_same(kit
             print("after")
             await anote("finally")
 
-    run = kit.run(flow("guarded")(asynchronous if is_async else sync))
+    run = kit.run(guarded := flow("guarded")(asynchronous if is_async else sync))
     kit.restart()
     gc.collect()
     assert (run.state, seen, ran) == ("waiting", [], ["declined with -4 -4"])
@@ -169,6 +169,8 @@ def test_no_handler_runs_when_it_is_put_aside_and_a_failure_replays_the_same(kit
     assert (kit.show(run).output, seen, ran[1:]) == (5, ["with"], ["finally"])
     log = runs.log(kit.ledger, runs.find(kit.ledger, run.id))
     assert [line.text for line in log] == ["before", "after"]
+    *published, _ = guarded.AsyncResult(run.id).stream()
+    assert [update.value for update in published] == ["before"]
 
 
 def test_races_time_randomness_and_ids_are_the_same_in_every_replay(kit):

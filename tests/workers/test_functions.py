@@ -78,7 +78,7 @@ def test_one_executor_runs_loops_children_and_races_and_survives_a_crash(site):
     until(lambda: not site.ledger.connection.call("EXISTS", "duly:cancelling"))
 
     # An executor that holds too many waiting functions is replaced, and none of them notices.
-    code = "from workers import app; print(*(app.tasks['guarded'].delay(n) for n in range(6)))"
+    code = "import workers, flows.main as x; print(*map(x.guarded.delay, range(6)))"
     started = site.python("-c", code).stdout.split()
     until(lambda: all(site.show(run).state == "waiting" for run in started))
     until(lambda: not alive(site.marks("guarded")[0][0]))

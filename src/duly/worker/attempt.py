@@ -126,7 +126,9 @@ class Attempt:
     state: State | None = None  # `current_run().state`, once the step has asked for it
     request: Context | None = None  # Celery's `self.request`, once the step has asked for it
     pending: BaseException | None = None  # a retry or a replacement that the step has asked for
-    function: LiveFunction | None = None  # for the code of a function flow
+    # A function flow outlives its turns, so its code has an attempt of its own, which is never committed.
+    function: LiveFunction | None = None
+    turn: Attempt
     hides_secrets = False  # its results are stored with references in place of secrets
     sends = 0  # how often it has written to a socket; see send_counter.py
     was_called = passed_soft_limit = is_stopping = has_ended = False
@@ -180,8 +182,8 @@ class Attempt:
 
     @property
     def log(self) -> Log:
-        if self.function:
-            return self.function.log
+        if self.function and not self.function.is_muted:
+            return self.turn.log
         if self._log is None:
             self._log = Log(
                 self.claim.address, self.claim.attempt, takes_prints=not self.node.durable
@@ -191,6 +193,8 @@ class Attempt:
     @property
     def outbox(self) -> Outbox:
         """Its updates for those who stream its run."""
+        if self.function and not self.function.is_muted:
+            return self.turn.outbox
         if self._outbox is None:  # of two threads that come here at once, both get the first one's
             vars(self).setdefault("_outbox", Outbox(self.claim, self.node.name))
         return cast(Outbox, self._outbox)
@@ -221,6 +225,8 @@ class Attempt:
 
     def take_updates(self) -> Commit | None:
         """Return the log lines and updates that the ledger has not seen, if there are any."""
+        if "ahead" in (self.claim.function_state or ()):  # the ledger knows of no such claim
+            return None
         report: Outcome = self._log.take(last=False) if self._log else {}
         if self._outbox:
             report |= self._outbox.take()

@@ -15,7 +15,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextvars import Context
+from contextvars import Context, copy_context
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
@@ -26,7 +26,6 @@ from duly.errors import UsageError
 from duly.graph import Graph
 from duly.ledger.records import CallRecord, Claim, FunctionState, ResultRecord
 from duly.ledger.work import Commit
-from duly.worker.logs import Log
 
 _MOST_REFUSALS = 100  # then a function that catches them all is left waiting
 
@@ -63,7 +62,7 @@ class LiveFunction:
 
     def __init__(self, code: object, claim: Claim, state: FunctionState) -> None:
         self.code, self.claim, self.state = code, claim, state  # the last two of the latest turn
-        self.ready_queue = ""
+        self.context, self.ready_queue = copy_context(), ""
         self.turn = ""  # the token of the latest turn that was taken here
         self.now = state["began"]
         self.made = self.position = 0  # how many calls it has made, and results it has been given
@@ -77,14 +76,13 @@ class LiveFunction:
         self.cancels: list[str] = []
         self.patches: dict[str, bool] = {}
         self.outcome: tuple[Any, BaseException | None] | None = None
-        self.turn_log = self._muted = Log(claim.address, 0)
         self.thread_id = self._since = self._refusals = 0
         self._go: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._paused: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._start: Callable[[], None] | None = None
 
-    def begin(self, context: Context, body: Callable[[], Any]) -> None:
-        self._start = lambda: context.run(self._run, body)
+    def begin(self, body: Callable[[], Any]) -> None:
+        self._start = lambda: self.context.run(self._run, body)
 
     def resume(self) -> None:
         """Let it run until it has ended, has used up its results, or has strayed from its records."""
@@ -115,8 +113,9 @@ class LiveFunction:
         return bool(self.state["turn"]) and self.position <= self.state["seen"]
 
     @property
-    def log(self) -> Log:
-        return self._muted if self.is_replaying or self._refusals else self.turn_log
+    def is_muted(self) -> bool:
+        """Whether what it logs and publishes is dropped, because that has been sent before."""
+        return self.is_replaying or bool(self._refusals)
 
     @cached_property
     def random(self) -> Random:

@@ -176,5 +176,5 @@ class FunctionLoop(asyncio.BaseEventLoop):
             "processes itself. Do that in a step."
         )
 
-    call_soon_threadsafe = add_reader = add_writer = sock_connect = _refuse
-    create_connection = subprocess_exec = subprocess_shell = _refuse  # type: ignore[assignment]
+    call_soon_threadsafe = add_reader = add_writer = sock_connect = _refuse  # type: ignore[assignment]
+    create_connection = subprocess_exec = subprocess_shell = _refuse

@@ -4,10 +4,9 @@ import copy
 import inspect
 import os
 from collections.abc import Iterator
-from contextvars import copy_context
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from celery.canvas import Signature
 
@@ -89,11 +88,10 @@ class FunctionDefinition(StepDefinition):
             stored = attempt.context.ledger.history.step(claim.run, claim.address)["input"]
             first = Attempt(attempt.context, claim._replace(input=stored))
             args, kwargs = execute.read_input(first, self._load)
-        # The function outlives this attempt, so it has a copy for its `current_run()` and its log.
-        own, context = copy.copy(attempt), copy_context()
+        own = copy.copy(attempt)
         own.function = function = LiveFunction(code, claim, _state(attempt))
         function.ready_queue = keys.ready_queue(attempt.node.queue, attempt.node.step)
-        context.run(current.set, own)
+        function.context.run(current.set, own)
 
         def body() -> Any:
             if not inspect.iscoroutine(result := code(*args, **kwargs)):
@@ -101,7 +99,7 @@ class FunctionDefinition(StepDefinition):
             step_call = partial(calls.of_step, self._engine, own)
             return FunctionLoop(function, partial(calls.of_timer, own), step_call).run(result)
 
-        function.begin(context, body)
+        function.begin(body)
         return function
 
     def _end(self, function: LiveFunction, attempt: Attempt) -> Any:
@@ -138,7 +136,8 @@ def _results(attempt: Attempt, start: int, stop: int) -> list[ResultRecord]:
 def _catch_up(function: LiveFunction, attempt: Attempt) -> None:
     """Run the function until it has ended, or has seen every result. Stop at a mismatch."""
     state, claim, ledger = _state(attempt), attempt.claim, attempt.context.ledger
-    function.claim, function.state, function.turn_log = claim, state, attempt.log
+    function.claim, function.state = claim, state
+    cast(Attempt, function.context[current]).turn = attempt
     unsure, function.unrecorded = list(function.unrecorded.values()), {}
     if function.turn == state["turn"]:  # the ledger has taken the last turn from here
         unsure, function.cancels = [call for call in unsure if not call.is_recorded], []

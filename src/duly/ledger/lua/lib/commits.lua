@@ -166,7 +166,15 @@ end
 local function apply_one(executor, commit)
   local run = load_run(commit.run)
   local step = run and load_step(run, commit.address)
-  if commit.after and not functions.accepts(step, executor, commit) then return end
+  if commit.after and not functions.accepts(step, executor, commit) then
+    -- The function goes on from where it is when it gets that turn, and will not say these things again.
+    if commit.ahead and step and step.turn == commit.after and not step.claimed then
+      if commit.lines then append_lines(step, commit) end
+      if commit.updates then add_updates(step, commit) end
+      step.lines, step.updates = nil, nil
+    end
+    return
+  end
   if not holds_claim(step, executor, commit.attempt) then return end
   if commit.outcome ~= 'done' or commit.progress then check_numbers(commit) end -- the usual one has none
   if commit.lines then append_lines(step, commit) end

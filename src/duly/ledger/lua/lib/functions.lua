@@ -57,7 +57,7 @@ do
 
   local function end_turn(step, commit)
     step.state, step.turn, step.seen, step.resumes = 'running', commit.turn, commit.seen, true
-    step.lines, step.crashes = nil, nil
+    step.lines, step.updates, step.crashes = nil, nil, nil
   end
 
   function functions.make_calls(step, commit)
