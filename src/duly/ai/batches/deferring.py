@@ -3,7 +3,7 @@
 import asyncio
 import math
 from dataclasses import dataclass
-from typing import NoReturn, Self
+from typing import Self
 
 from pydantic import TypeAdapter
 from pydantic_ai.exceptions import UserError
@@ -58,7 +58,7 @@ class Deferral:
             return _decode(call, RESULT.validate_json(references.reveal(found["result"].encode())))
         if "batch" not in found and not await self._join(call, name):
             return None
-        _snooze(call)
+        raise _waiting(call)
 
     async def _join(self, call: ModelCall, name: str) -> bool:
         model, label = call.request.model, call.route.model
@@ -105,6 +105,6 @@ def _warn(call: ModelCall, why: str) -> None:
     current_attempt().log.add("warning", text)
 
 
-def _snooze(call: ModelCall) -> NoReturn:
+def _waiting(call: ModelCall) -> EndAttempt:
     reason = f"waiting for a batch of {call.route.model}"
-    raise EndAttempt(outcome="snooze", reason=reason, delay=_LOOK_AGAIN * 1000)
+    return EndAttempt(outcome="snooze", reason=reason, delay=_LOOK_AGAIN * 1000)
