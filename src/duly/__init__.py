@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from duly.delivery.canvas import deliver
     from duly.errors import DulyError, Skip
     from duly.jobs.run_info import slot_time
+    from duly.jobs.schedules import schedules
     from duly.oauth.steps import oauth_token, refresh_tokens
     from duly.worker.context import CurrentRun, current_run
     from duly.worker.control_flow import ItemError
@@ -45,6 +46,7 @@ _HOMES = {
     "duly.delivery.canvas": ("deliver",),
     "duly.errors": ("DulyError", "Skip"),
     "duly.jobs.run_info": ("slot_time",),
+    "duly.jobs.schedules": ("schedules",),
     "duly.worker.context": ("CurrentRun", "current_run"),
     "duly.capsules.capsule": ("current_capsule",),
 }
@@ -79,6 +81,7 @@ __all__ = [
     "record_spend",
     "refresh_tokens",
     "rng",
+    "schedules",
     "sleep",
     "slot_time",
     "step",

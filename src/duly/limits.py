@@ -43,6 +43,7 @@ UNVERIFIED_BYTES = Limit("DULY_MAX_UNVERIFIED_BYTES", 64 * 2**20, "bytes", "Send
 BACKLOG_BYTES = Limit("DULY_MAX_BACKLOG_BYTES", 256 * 2**20, "bytes", "Let the job catch up")
 MESSAGE_PARTS = Limit("DULY_MAX_MESSAGE_PARTS", 100, "parts", "Send a summary or a link instead")
 JOBS = Limit("DULY_MAX_JOBS", 100_000, "jobs", "Let one job fan out with each()")
+JOB_BYTES = Limit("DULY_MAX_JOB_BYTES", 2**16, "bytes", "Give it an id in place of the data")
 SIMULATED_SLOTS = Limit("DULY_MAX_SIMULATED_SLOTS", 100_000, "slots", "Simulate fewer days")
 IMPORT_SECONDS = Limit("DULY_MAX_IMPORT_SECONDS", 60, "seconds", "Do the work in a step")
 LEASE_SECONDS = Limit("DULY_LEASE_SECONDS", 3, "seconds", "Renew it sooner")

@@ -25,7 +25,7 @@ def routers(deployment: Deployment) -> dict[str, Router]:
     """Read the hooks afresh. In a workspace without any, this loads none of the user's code."""
     if deployment.app or not may_have_hooks(deployment.workspace):
         return {}
-    registry = job_registry(deployment, fresh=True)
+    registry = job_registry(deployment, fresh=True, dynamic=False)
     return {
         name: Router(registry, name) for name in sorted(registry.settings.of(HookSettings).hooks)
     }

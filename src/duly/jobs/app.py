@@ -11,6 +11,7 @@ from duly.celery.engine import Engine
 from duly.celery.extensions import AppExtension
 from duly.config.snapshot import Faults, Snapshot
 from duly.errors import DefinitionError
+from duly.jobs import dynamic
 from duly.jobs.policy import JobPolicy
 from duly.jobs.registry import JobRegistry
 from duly.ledger import NewRun
@@ -41,7 +42,9 @@ class Jobs(AppExtension):
         return JobRegistry.of(engine, files).faults
 
     def prepare_run(self, engine: Engine, name: str, value: Any) -> NewRun | None:
-        job = JobRegistry.read(engine).find(name)
+        files = JobRegistry.read(engine)
+        if not (job := files.find(name)):
+            job = files.with_dynamic(dynamic.family(engine.ledger.connection, name)).find(name)
         return job.prepare_run(engine, value) if job else None
 
     def known_names(self, engine: Engine) -> tuple[Collection[str], list[str]]:

@@ -1,26 +1,60 @@
 """A deployment's jobs as they are now. Celery and the user's code load when they are first asked for."""
 
-from functools import partial
+import threading
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from duly.config.watcher import JOBS, POLICIES, Watched, Watcher
+from duly.errors import DulyError
+from duly.jobs.dynamic import DynamicJobs
 from duly.operations.deployment import Deployment
 
 if TYPE_CHECKING:
+    from duly.celery.engine import Engine
     from duly.jobs.registry import JobRegistry
 
-_watched: "WeakKeyDictionary[Deployment, Watched[JobRegistry]]" = WeakKeyDictionary()
 
-
-def job_registry(deployment: Deployment, *, fresh: bool = False) -> "JobRegistry":
-    """Read the jobs again if a file has changed. Pass `fresh` after changing the environment."""
-    if deployment not in _watched:
+class _Current:
+    def __init__(self, engine: "Engine") -> None:
         from duly.jobs.registry import JobRegistry
 
-        engine = deployment.engine
         watcher = Watcher(engine.workspace, JOBS, POLICIES)
-        _watched[deployment] = Watched(
+        self.files = Watched["JobRegistry"](
             watcher, partial(JobRegistry.read, engine), lambda x: x.faults
         )
-    return _watched[deployment].get(fresh=fresh)
+        self.all: JobRegistry | None = None
+        self.lock = threading.Lock()
+
+
+_current: "WeakKeyDictionary[Deployment, _Current]" = WeakKeyDictionary()
+_of_engine = lru_cache(maxsize=1)(_Current)
+
+
+def job_registry(
+    deployment: Deployment, *, fresh: bool = False, dynamic: bool = True
+) -> "JobRegistry":
+    """Read the jobs again if they have changed. Pass `fresh` after changing the environment.
+
+    Without `dynamic`, leave out those that `schedules.put` has made.
+    """
+    if deployment not in _current:
+        _current[deployment] = _Current(deployment.engine)
+    current = _current[deployment]
+    files = current.files.get(fresh=fresh)
+    if not dynamic:
+        return files
+    jobs = current.all.dynamic if current.all else DynamicJobs()
+    # The files can be read and edited without the ledger. Whatever needs it says what is wrong.
+    with suppress(DulyError):
+        if deployment.has_history:
+            jobs = jobs.refreshed(deployment.ledger.connection)
+    with current.lock:
+        current.all = files.with_dynamic(jobs, current.all)
+        return current.all
+
+
+def file_jobs(engine: "Engine") -> "JobRegistry":
+    """Return the jobs of the files, for code that runs in the application itself."""
+    return _of_engine(engine).files.get()

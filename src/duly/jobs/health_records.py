@@ -81,8 +81,12 @@ class HealthRecords:
     def late_after(self) -> float:
         return float(self._connection.call("HGET", keys.META, "late_after") or LATE_AFTER)
 
-    def all(self) -> dict[str, HealthRecord]:
-        return {name: from_json(x) for name, x in scans.fields(self._connection, _HEALTH).items()}
+    def all(self, only: Iterable[str] | None = None) -> dict[str, HealthRecord]:
+        return {k: from_json(x) for k, x in scans.fields(self._connection, _HEALTH, only).items()}
+
+    def unknown(self, names: set[str]) -> set[str]:
+        """Return those of some jobs that no scheduler has seen with a schedule."""
+        return names - {name for name, record in self.all(names).items() if "repeats" in record}
 
     def of(self, names: Sequence[str]) -> dict[str, HealthRecord]:
         replies = self._connection.pipeline([("HMGET", _HEALTH, *x) for x in _chunks(names)])

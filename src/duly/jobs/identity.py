@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
+from duly.jobs.dynamic import SOURCE
 from duly.jobs.loader import JobFiles
 from duly.jobs.policy import JobPolicy
 from duly.ledger import Ledger, scans
@@ -78,7 +79,7 @@ def remember(ledger: Ledger, files: JobFiles, names: Sequence[str]) -> None:
     """Note jobs that a person acts on before any scheduler has seen them."""
     seen = ledger.connection.pipeline([("HEXISTS", _KEY, name) for name in names])
     unseen = {x for x, is_seen in zip(names, seen, strict=True) if not is_seen} & {*files.policies}
-    if not unseen:
+    if not (unseen := {name for name in unseen if files.sources[name] != SOURCE}):
         return
     # One of them may itself be a rename, which the scheduler must find to be new.
     absent = {x.work for name, x in _known(ledger).items() if name not in files.sources}

@@ -1,8 +1,8 @@
-"""The one reader of job definitions: `beat/*.toml`, and flows that have a schedule."""
+"""The one reader of job definitions: `beat/*.toml`, flows that have a schedule, and dynamic jobs."""
 
 import re
-from collections.abc import Container
-from dataclasses import dataclass, field
+from collections.abc import Collection, Container, Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Self
@@ -13,6 +13,7 @@ from duly.celery.flows import Flow, check_name
 from duly.config.files import line_of, parse_toml
 from duly.config.snapshot import Snapshot
 from duly.errors import DefinitionError, UsageError
+from duly.jobs.dynamic import SOURCE, Row
 from duly.jobs.policy import JobPolicy
 
 Table = dict[str, object]
@@ -50,6 +51,20 @@ class JobFiles:
             for name, table in tables.items():
                 self._add(name, table, source, before)
         return self
+
+    def with_dynamic(self, names: Collection[str], rows: Mapping[str, Row], before: Self) -> Self:
+        """Return a copy in which these dynamic jobs are as `rows` has them, or are gone."""
+        copy = replace(self, policies=dict(self.policies), sources=dict(self.sources))
+        copy.tables, copy.faulty_jobs = dict(self.tables), dict(self.faulty_jobs)
+        for name in names:
+            if copy.sources.get(name) == SOURCE:
+                for by_name in (copy.policies, copy.sources, copy.tables, copy.faulty_jobs):
+                    by_name.pop(name, None)
+            if name in rows:
+                copy._add(
+                    name, rows[name].table(), SOURCE, before if before.tz == self.tz else self
+                )
+        return copy
 
     def jobs_with(self, key: str, value: str, among: Container[str]) -> list[str]:
         """Return the jobs that set `key = value`, in any of the files that define their name."""
@@ -125,6 +140,11 @@ def job_files(config: Snapshot) -> JobFiles:
     if not (latest := _latest) or latest[0] is not config:
         latest = _latest = config, JobFiles.of(config, latest and latest[1])
     return latest[1]
+
+
+@lru_cache(maxsize=1024)
+def dynamic_policy(name: str, row: Row, tz: str) -> JobPolicy:
+    return parse_job(name, row.table(), tz)
 
 
 def current_policy(config: Snapshot, name: str) -> JobPolicy | None:

@@ -7,6 +7,7 @@ have no id or were copied from one another, by comparing the names of their jobs
 from collections.abc import Collection
 
 from duly.errors import UsageError
+from duly.jobs.dynamic import SOURCE
 from duly.ledger import keys, safety
 from duly.ledger.connection import Connection, without_secrets
 from duly.ledger.history import History
@@ -18,7 +19,7 @@ def check(connection: Connection, scheduler: str, jobs: Collection[str]) -> None
     owner, last = (
         x and x.decode() for x in connection.call("HMGET", keys.META, "workspace", "scheduler")
     )
-    if last == scheduler or not (published := Jobs(connection).published().keys()):
+    if last == scheduler or not (published := _of_files(connection)):
         return
     takes_over = (
         owner and owner == connection.workspace and not History(connection).beat_is_running()
@@ -30,6 +31,11 @@ def check(connection: Connection, scheduler: str, jobs: Collection[str]) -> None
             "of its own in DULY_REDIS_URL. If they are this workspace's former jobs, start it "
             f"once with {safety.SETTING}=replace-jobs."
         )
+
+
+def _of_files(connection: Connection) -> set[str]:
+    """Any scheduler of a ledger has its dynamic jobs, so they say nothing of whose it is."""
+    return {name for name, parts in Jobs(connection).published().items() if SOURCE not in parts}
 
 
 def record(connection: Connection, scheduler: str) -> None:

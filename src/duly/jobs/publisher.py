@@ -1,4 +1,4 @@
-"""Keeps the published jobs in sync with the files, from a thread of its own.
+"""Keeps the published jobs in sync with the files and the dynamic jobs, from a thread of its own.
 
 Reading thousands of jobs takes seconds, and no slot should wait for that.
 """
@@ -7,14 +7,18 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Collection
 from contextlib import nullcontext
+from dataclasses import replace
 
 from duly.celery.engine import Engine
 from duly.config.snapshot import REFUSED
 from duly.config.watcher import JOBS, POLICIES, Watcher
 from duly.config.workspace import host_name
 from duly.errors import Unavailable, UsageError
-from duly.jobs import editing, identity, ownership, watchdog
+from duly.jobs import dynamic, editing, identity, ownership, watchdog
+from duly.jobs.dynamic import DynamicJobs
+from duly.jobs.health_records import HealthRecords
 from duly.jobs.job import Job
 from duly.jobs.needs import off_error
 from duly.jobs.registry import JobRegistry
@@ -49,6 +53,7 @@ class Publisher(SchedulerService):
         self._problems: list[str] = []
         self._told: list[str] | None = None  # those of them that the inbox has
         self._registry: JobRegistry | None = None
+        self._all: JobRegistry | None = None  # that, with the dynamic jobs
         self._published: dict[str, object] = {}  # so that an edit costs only the jobs it changed
 
     def start(self) -> None:
@@ -63,30 +68,62 @@ class Publisher(SchedulerService):
         """Make the published jobs those of `registry`. What could not be read is left alone."""
         faulty, files = {*registry.faulty_files, *registry.faulty_jobs}, registry.files
         defined = {k: identity.define(x, files.sources[k]) for k, x in files.policies.items()}
+        for name in dynamic.rows_of(self.engine.ledger.connection, defined):  # a clash is no rename
+            del defined[name]
+            faulty.add(name)
         blank = {file for file, text in registry.config.beat.items() if not text.strip()}
         if (
             identity.follow(self.engine.ledger, defined, faulty, blank)
             and registry.settings.stagger
         ):
             registry = JobRegistry.read(self.engine, registry)  # with the offsets that they had
-        stored = self.engine.ledger.jobs.published()
+        self._publish_jobs(self._with_dynamic(registry))
+
+    def publish_dynamic(self) -> None:
+        """Publish the dynamic jobs that have been put or removed since it last looked."""
+        if not (self._registry and (before := self._all)):
+            return
+        if (now := self._with_dynamic(self._registry)) is not before:
+            names = before.jobs.keys() | now.jobs.keys() | before.faulty_jobs.keys()
+            changed = {x for x in names if now.jobs.get(x, x) is not before.jobs.get(x)}
+            self._publish_jobs(now, changed)
+
+    def _with_dynamic(self, files: JobRegistry) -> JobRegistry:
+        known = self._all.dynamic if self._all else DynamicJobs()
+        self._registry = files
+        self._all = files.with_dynamic(known.refreshed(self.engine.ledger.connection), self._all)
+        return self._all
+
+    def _publish_jobs(self, registry: JobRegistry, only: Collection[str] | None = None) -> None:
+        ledger, faulty = self.engine.ledger, {*registry.faulty_files, *registry.faulty_jobs}
+        stored = ledger.jobs.published(only)
         # An entry includes the jobs that run `after` it, so an error in any keeps the old entry.
         unread = {name for name, sources in stored.items() if not faulty.isdisjoint(sources)}
-        jobs = {x.name: x for x in registry.jobs.values() if x.policy.is_scheduled and not x.lacks}
-        published = {name: _fingerprint(job) for name, job in jobs.items() if name not in unread}
-        entries = []
+        chosen = registry.jobs.values() if only is None else map(registry.jobs.get, only)
+        jobs = {x.name: x for x in chosen if x and x.policy.is_scheduled and not x.lacks}
+        rows, entries = registry.dynamic.rows, []
+        published = {
+            name: (_fingerprint(job), rows.get(name))
+            for name, job in jobs.items()
+            if name not in unread
+        }
+        unseen = HealthRecords(ledger.connection).unknown(rows.keys() & jobs.keys() - stored.keys())
         for name, fingerprint in published.items():
             if self._published.get(name) != fingerprint or name not in stored:
                 try:
-                    entries.append(self._entry(jobs[name]))
+                    # A new dynamic job's slots count from when it was put, however late this is.
+                    since = rows[name].since / 1000 if name in unseen else None
+                    entries.append(replace(self._entry(jobs[name]), since=since))
                 except UsageError as error:
                     logger.error("%s: job %r: %s", jobs[name].source, name, error)
         gone = stored.keys() - jobs.keys() - unread
         for off in (x for x in map(registry.jobs.get, gone) if x and x.lacks):
             logger.warning("%s", off_error(off.name, off.lacks))
         self.entries.publish(entries, gone)
-        watchdog.watch(registry)
-        self._published = published
+        watchdog.watch(registry, only)
+        for name in list(self._published) if only is None else only:
+            self._published.pop(name, None)
+        self._published |= published
 
     def _entry(self, job: Job) -> Entry:
         policy, run = job.policy, job.prepare_run(self.engine)
@@ -113,8 +150,19 @@ class Publisher(SchedulerService):
             with editing.locked(workspace.root / "beat") if workspace else nullcontext():
                 self._read()
                 self._publish()
-        if self._problems != self._told:
-            self._tell()
+        else:
+            try:
+                self.publish_dynamic()
+            except Unavailable:
+                self._data_lost.set()
+                raise
+        if (problems := self._all_problems()) != self._told:
+            self._tell(problems)
+
+    def _all_problems(self) -> list[str]:
+        jobs = self._all
+        faulty = jobs.faulty_jobs.items() if jobs else ()
+        return self._problems + [why for name, why in faulty if jobs and name in jobs.dynamic.rows]
 
     def _publish(self) -> None:
         try:
@@ -125,16 +173,16 @@ class Publisher(SchedulerService):
             self._data_lost.set()
             raise
 
-    def _tell(self) -> None:
+    def _tell(self, problems: list[str]) -> None:
         """Raise one alert for as long as the files have a fault, and another when they have none."""
         ledger, workspace, text = self.engine.ledger, self.engine.workspace, ""
-        if self._problems:
+        if problems:
             # A job may name a flow that has only just been written, and is not loaded here.
             code = workspace.stamps("flows/**/*.py") if workspace else []
             since = max(self._started, (now := time.time()) - _RELOAD_SECONDS)
             if any(since < at / 1e9 <= now for _, at, _ in code):
                 return
-            first, *more = self._problems
+            first, *more = problems
             refused = self._registry and self._registry.config.refused
             parts = [
                 first,
@@ -149,7 +197,7 @@ class Publisher(SchedulerService):
             else:
                 ledger.notices.recover(_NOTICE, _NOTICE, "it is fixed, and all edits are in force")
             ledger.jobs.set_fault(text)
-        self._told = self._problems
+        self._told = problems
 
     def _read(self) -> None:
         try:

@@ -1,6 +1,7 @@
 """The jobs of a deployment, checked against its flows, its settings and one another."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from duly.config.schedules import Schedule
 from duly.config.snapshot import REFUSED, Faults, Snapshot, as_written
 from duly.errors import DefinitionError, NotFound, UsageError, suggest
 from duly.jobs import needs, stagger
+from duly.jobs.dynamic import SOURCE, DynamicJobs, with_relatives
 from duly.jobs.extensions import job_extensions
 from duly.jobs.gather import gather_chain
 from duly.jobs.job import Job, as_arguments
@@ -18,7 +20,7 @@ from duly.jobs.policy import JobPolicy
 from duly.jobs.settings import JobSettings
 from duly.ledger import NewRun
 
-_MAX_AFTER_CHAIN = 50
+_MAX_AFTER_CHAIN, _MAX_COMPILED = 50, 1000
 _NOT_COMPILED = {*Schedule.model_fields, "description"}  # keys that cannot stop a job compiling
 
 
@@ -38,13 +40,15 @@ class JobRegistry:
     # Why each could not be read. Their jobs keep firing as they were last published.
     faulty_jobs: dict[str, str] = field(default_factory=dict)
     faulty_files: dict[str, str] = field(default_factory=dict)
+    dynamic: DynamicJobs = field(default_factory=DynamicJobs)  # those of its jobs that no file has
+    _of_files: "JobRegistry | None" = None  # itself without them
     _references: Faults = field(default_factory=dict)  # from policies/ to jobs
     _checked: dict[str, JobPolicy] = field(default_factory=dict)
     _compiled: set[str] = field(default_factory=set)  # the work that is known to compile
 
     @classmethod
     def read(cls, engine: Engine, before: Self | None = None) -> Self:
-        """Read every job. Raise only a fault in `policies/` that has no last good set behind it.
+        """Read the files' jobs. Raise only a fault in `policies/` that has no last good set behind it.
 
         What has not changed since `before` is not worked out again.
         """
@@ -62,17 +66,53 @@ class JobRegistry:
         unloaded = {file: f"{file} did not load: {why}" for file, why in engine.broken.items()}
         self.faulty_files = unloaded | files.faulty_files
         checked = before._checked if before and before.settings == settings else {}
-        for name, policy in files.policies.items():
-            job = Job(name, policy, files.sources[name], self.settings, self.root)
-            try:
-                self._check(job, unchanged=checked.get(name) is policy)
-                self.jobs[name], self._checked[name] = job, policy
-            except UsageError as error:
-                files.refuse(name, error, self.faulty_jobs)
-        self._link_followers()
+        self._add(files.policies, checked)
         for extension in () if files.faulty_files else job_extensions.items:
             self._references |= extension.check_references(self.settings, self.jobs, files.sources)
         return self
+
+    def with_dynamic(
+        self, dynamic: DynamicJobs, before: "JobRegistry | None" = None
+    ) -> "JobRegistry":
+        """Return these jobs of the files, together with some dynamic ones.
+
+        A job that has not changed since `before`, an earlier result, is the same object as there.
+        """
+        if dynamic == self.dynamic:
+            return self
+        base, rows, names = self, dynamic.rows, set(dynamic.rows)
+        if before and before._of_files is self:
+            if before.dynamic is dynamic:
+                return before
+            changed = {name for name, _ in before.dynamic.rows.items() ^ rows.items()}
+            changed = with_relatives(changed, before.dynamic.rows, rows)
+            if changed.isdisjoint(self.files.sources):
+                base, names = before, changed
+        files = base.files.with_dynamic(names, rows, (before or self).files)
+        jobs, faulty, checked = dict(base.jobs), dict(base.faulty_jobs), dict(base._checked)
+        for name in names:
+            for by_name in (jobs, faulty, checked):
+                by_name.pop(name, None)
+        faulty |= {name: files.faulty_jobs[name] for name in names & files.faulty_jobs.keys()}
+        new = replace(base, files=files, jobs=jobs, faulty_jobs=faulty, _checked=checked)
+        new.dynamic, new._of_files = dynamic, self
+        unchanged = before._checked if before and before.settings == self.settings else {}
+        new._add(sorted(names & files.policies.keys()), unchanged)
+        return new
+
+    def check_dynamic(self, name: str, family: DynamicJobs) -> Job:
+        """Return a job that is to be put, or raise what is wrong with it."""
+        try:
+            job = self.parse(name, family.rows[name].table(), SOURCE)
+        except UsageError as error:
+            raise type(error)(f"Job {name!r}: {error}") from None
+        if job.policy.after:
+            faults = self.with_dynamic(family).faulty_jobs
+            if broken := faults.keys() & family.rows.keys():
+                raise DefinitionError(
+                    f"With {name!r} in {faults[name if name in broken else min(broken)]}"
+                )
+        return job
 
     @property
     def faults(self) -> Faults:
@@ -90,7 +130,9 @@ class JobRegistry:
     def as_written(self) -> "JobRegistry":
         """Return the jobs that the files have now, for a command that edits them."""
         workspace = self.config.refused and self.engine.workspace
-        return self.of(self.engine, as_written(workspace), self) if workspace else self
+        if not workspace:
+            return self
+        return self.of(self.engine, as_written(workspace), self).with_dynamic(self.dynamic, self)
 
     def parse(self, name: str, table: object, source: str) -> Job:
         """Return a definition as a job, without adding it. Raise what is wrong with it."""
@@ -138,8 +180,21 @@ class JobRegistry:
             "\n".join([f"No {kind} is named {name!r}.{suggest(name, names)}", *self.problems])
         )
 
+    def _add(self, names: Collection[str], checked: Mapping[str, JobPolicy]) -> None:
+        for name in names:
+            policy = self.files.policies[name]
+            job = Job(name, policy, self.files.sources[name], self.settings, self.root)
+            try:
+                self._check(job, unchanged=checked.get(name) is policy)
+                self.jobs[name], self._checked[name] = job, policy
+            except UsageError as error:
+                self.files.refuse(name, error, self.faulty_jobs)
+        self._link_followers([self.jobs[name] for name in names if name in self.jobs])
+
     def _check(self, job: Job, *, unchanged: bool = False) -> None:
         policy = job.policy
+        if job.source == SOURCE and not unchanged:
+            _check_dynamic(policy)
         if not unchanged:
             self.settings.failure_policy(policy.on_failure)
             for extension in job_extensions.items:
@@ -161,13 +216,15 @@ class JobRegistry:
             keys = policy.model_fields_set - _NOT_COMPILED
             if (work := repr([(key, getattr(policy, key)) for key in keys])) not in self._compiled:
                 job.prepare_run(self.engine)
+                if len(self._compiled) > _MAX_COMPILED:  # each dynamic job may have other input
+                    self._compiled.clear()
                 self._compiled.add(work)
         elif policy.flow:
             find_flow(self.engine, policy.flow)
 
-    def _link_followers(self) -> None:
+    def _link_followers(self, jobs: list[Job]) -> None:
         """Attach each job to the one that it runs `after`."""
-        for job in [job for job in self.jobs.values() if job.policy.after]:
+        for job in [job for job in jobs if job.policy.after]:
             chain = [job.name]
             while (
                 (previous := self.jobs.get(chain[-1]))
@@ -181,6 +238,10 @@ class JobRegistry:
                 problem = (
                     f"more than {_MAX_AFTER_CHAIN} jobs run one `after` another. Make them a flow."
                 )
+            elif job.source == SOURCE != self.files.sources.get(chain[1], SOURCE):
+                problem = (
+                    f"after = {chain[1]!r} is a file's job, and it can follow only a dynamic one."
+                )
             elif chain[1] in self.jobs:
                 self.jobs[chain[1]].followers += [] if job.lacks else [job]
                 continue
@@ -191,3 +252,10 @@ class JobRegistry:
             self.files.refuse(job.name, DefinitionError(problem), self.faulty_jobs)
         for name in self.faulty_jobs:
             self.jobs.pop(name, None)
+
+
+def _check_dynamic(policy: JobPolicy) -> None:
+    if policy.trigger:  # whatever serves that reads only the files
+        raise DefinitionError(f"{policy.trigger!r} is for a job in a file. Give it a schedule.")
+    if not policy.exact:
+        raise DefinitionError("it is never staggered, so leave out `exact`. `offset` moves it.")

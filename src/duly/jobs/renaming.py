@@ -67,6 +67,8 @@ def _check_names(
 ) -> bool:
     """Return whether the files have the old name, and not yet the new one."""
     sources = written.files.sources
+    if taken := {old, new} & in_force.dynamic.rows.keys():
+        raise UsageError(f"Job {min(taken)!r} was made by schedules.put(), which names it.")
     if old in sources and new in sources:
         raise UsageError(f"{sources[new]} already has a job {new!r}. Choose another name.")
     if old in sources:

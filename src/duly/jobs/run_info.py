@@ -11,9 +11,9 @@ from zoneinfo import ZoneInfo
 from duly.celery import registry
 from duly.celery.app import current_engine
 from duly.config.workspace import Workspace
-from duly.jobs import identity
+from duly.jobs import dynamic, identity
 from duly.jobs.extensions import job_extensions
-from duly.jobs.loader import current_policy, job_files
+from duly.jobs.loader import current_policy, dynamic_policy, job_files
 from duly.jobs.policy import JobPolicy
 from duly.ledger import Ledger, RunRecord, StepRecord
 from duly.worker.context import current_attempt
@@ -40,6 +40,8 @@ def slot_time() -> datetime:
 def policy_of(name: str) -> JobPolicy | None:
     """Return the options in force for a run of this name, or None if it is not a job's."""
     engine = current_engine()
+    if name not in registry.tasks and (rows := dynamic.rows_of(engine.ledger.connection, [name])):
+        return dynamic_policy(name, rows[name], engine.config.settings.tz)
     if (policy := current_policy(config := engine.config, name)) or name in registry.tasks:
         return policy
     return identity.same_job(engine.ledger, name, job_files(config).policies)

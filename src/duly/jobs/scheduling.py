@@ -10,13 +10,16 @@ from datetime import datetime
 from itertools import chain, groupby, islice, takewhile
 from typing import Any
 
+from pydantic_core import from_json, to_json
+
 from duly.config.durations import in_words, seconds
 from duly.errors import DefinitionError, DulyError, Unavailable, UsageError
-from duly.jobs import editing, identity, stagger
+from duly.jobs import dynamic, editing, identity, stagger
 from duly.jobs.current import job_registry
 from duly.jobs.job import Job
 from duly.jobs.needs import off_error
 from duly.jobs.overview import unreadable, upcoming
+from duly.jobs.schedules import schedules
 from duly.ledger import Ledger, NewRun
 from duly.operations import audit
 from duly.operations.deployment import Deployment
@@ -112,9 +115,12 @@ def _trigger_text(table: dict[str, Any]) -> str:
 
 
 def remove(deployment: Deployment, name: str) -> str:
-    """Take a job out of its file, which is returned. Its history stays."""
+    """Take a job out of its file or the ledger, and return which. Its history stays."""
     registry = job_registry(deployment).as_written()
     source = registry.source_of(name)
+    if name in registry.dynamic.rows:
+        schedules.remove(name)
+        return source
     if not source.endswith(".toml"):
         raise UsageError(f"Job {name!r} is declared in {source}. Take its schedule out there.")
     job = registry.jobs.get(name)
@@ -152,7 +158,13 @@ def resume(deployment: Deployment, jobs: Sequence[Job]) -> None:
         ledger.jobs.note_resumed([job.name for job in jobs if job.name in paused], now)
         ledger.jobs.set_paused([job.name for job in jobs], False)
     for source, together in groupby(in_files, key=lambda job: job.source):
-        editing.unset(deployment.workspace.root / source, [job.name for job in together], "paused")
+        names, connection = [job.name for job in together], deployment.ledger.connection
+        if source != dynamic.SOURCE:
+            editing.unset(deployment.workspace.root / source, names, "paused")
+            continue
+        for name, row in dynamic.rows_of(connection, names).items():
+            options = {k: x for k, x in from_json(row.options).items() if k != "paused"}
+            dynamic.store(connection, name, row._replace(options=to_json(options).decode()))
     for job in jobs:
         audit.record_edit(deployment, "job.resume", job.name)
 

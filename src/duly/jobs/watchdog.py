@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 import urllib.request
+from collections.abc import Collection
 from contextlib import suppress
 
 from pydantic_core import from_json
@@ -114,17 +115,17 @@ def _specs(ledger: Ledger, records: dict[str, HealthRecord]) -> dict[str, JobSpe
     return {name: specs[name] for name in records}
 
 
-def watch(registry: JobRegistry) -> None:
+def watch(registry: JobRegistry, only: Collection[str] | None = None) -> None:
     """Tell the ledger what to expect of each job. One that could not be read stays as it was."""
     records = HealthRecords(registry.engine.ledger.connection)
-    stored, changed = records.all(), dict[str, Watched]()
-    for name, job in registry.jobs.items():
+    stored, changed = records.all(only), dict[str, Watched]()
+    for name in registry.jobs if only is None else registry.jobs.keys() & only:
         before = {k: x for k, x in stored.get(name, {}).items() if k in Watched.__annotations__}
-        if (watched := _watched(job)) != before or name not in stored:
+        if (watched := _watched(registry.jobs[name])) != before or name not in stored:
             changed[name] = watched
     gone = stored.keys() - registry.jobs.keys() - registry.faulty_jobs.keys()
     late_after = registry.settings.watchdog.late_after
-    records.watch(changed, () if registry.faulty_files else gone, late_after)
+    records.watch(changed, () if registry.faulty_files and only is None else gone, late_after)
 
 
 def _watched(job: Job) -> Watched:

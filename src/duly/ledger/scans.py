@@ -1,6 +1,6 @@
 """Reading a large hash in pages, none of which holds the server for long."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
@@ -22,8 +22,14 @@ def pages(
         yield dict(zip(map(bytes.decode, page[::2]), page[1::2], strict=True))
 
 
-def fields(connection: Connection, key: str) -> dict[str, bytes]:
-    return {name: value for page in pages(connection, key) for name, value in page.items()}
+def fields(connection: Connection, key: str, only: Iterable[str] | None = None) -> dict[str, bytes]:
+    """Return all of a hash's fields, or those of some that it has."""
+    if only is None:
+        return {name: value for page in pages(connection, key) for name, value in page.items()}
+    names = list(only)
+    asked = [("HMGET", key, *names[first : first + 1000]) for first in range(0, len(names), 1000)]
+    found = (value for page in connection.pipeline(asked) for value in page)
+    return {name: value for name, value in zip(names, found, strict=True) if value is not None}
 
 
 def members(connection: Connection, key: str, match: str) -> Iterator[tuple[str, bytes]]:

@@ -1,6 +1,6 @@
 """What the ledger keeps about jobs apart from their entries: pauses and offsets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from pydantic_core import from_json
 
@@ -14,9 +14,10 @@ class Jobs:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def published(self) -> dict[str, list[str]]:
+    def published(self, only: Collection[str] | None = None) -> dict[str, list[str]]:
         """Return each published job, with the jobs and files that its entry was made from."""
-        return {job: from_json(x) for job, x in scans.fields(self._connection, keys.JOBS).items()}
+        found = scans.fields(self._connection, keys.JOBS, only)
+        return {job: from_json(parts) for job, parts in found.items()}
 
     def fault(self) -> str:
         """Return what the scheduler finds wrong with the jobs' files, if anything."""

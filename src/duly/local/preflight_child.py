@@ -24,7 +24,7 @@ def describe(deployment: Deployment) -> Preflight:
     registry = job_registry(deployment)
     if not deployment.uses_private_server:
         with suppress(Unavailable):  # the scheduler checks this too
-            check_owner(deployment.engine, registry)
+            check_owner(deployment.engine, job_registry(deployment, dynamic=False))
     enabled = [job for job in registry.jobs.values() if not job.lacks]
     return Preflight(
         queues=queues_in_use(deployment),

@@ -42,6 +42,7 @@ class Entry:
     catch_up: CatchUp
     max_late: float | None
     paused: bool
+    since: float | None = None  # its slots count from then, and not from when it is published
 
 
 class Entries:
@@ -88,7 +89,9 @@ class Entries:
             "definition": definition,
             "version": hashlib.sha256(definition.encode()).hexdigest()[:16],
             "clock": clock,
-            "first": next(schedule.slots(0 if schedule.at else now), NEVER),
+            "first": next(
+                schedule.slots(0 if schedule.at else min(entry.since or now, now)), NEVER
+            ),
         }
 
     def fire(self, entries: Sequence[Due], now: float, missed: str | None = None) -> None:

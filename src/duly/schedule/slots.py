@@ -11,7 +11,7 @@ from duly.config.schedules import Schedule
 CatchUp = Literal["latest", "all", "none"]
 NEVER = 2**40
 ON_TIME = 60  # seconds late that a slot may be under catch_up = "none", unless `max_late` says
-_ONE_SHOT_LATE = 86_400  # an old `at` in a fresh clone must not fire
+ONE_SHOT_LATE = 86_400  # an old `at` in a fresh clone must not fire
 _MAX_RECORDS = 100  # the newest due slots get a record each, and older ones share one
 _BATCH = 5000
 
@@ -33,7 +33,7 @@ def due_slots(
     schedule: Schedule, catch_up: CatchUp, max_late: float | None, first: int, now: float
 ) -> tuple[list[Slot], int]:
     """Return the slots from `first` to `now`, up to a batch of them, and the slot after those."""
-    default = ON_TIME if catch_up == "none" else _ONE_SHOT_LATE if schedule.at else NEVER
+    default = ON_TIME if catch_up == "none" else ONE_SHOT_LATE if schedule.at else NEVER
     limit, due, next_slot = max_late or default, list[int](), NEVER
     for slot in chain([first], schedule.slots(first)):
         enough = len(due) >= _MAX_RECORDS and now - due[-_MAX_RECORDS] <= limit
@@ -45,7 +45,7 @@ def due_slots(
     def why_missed(slot: int) -> str | None:
         if now - slot > limit:
             rule = f"max_late is {in_words(limit)}" if max_late else f"catch_up is {catch_up!r}"
-            rule = "that is over a day" if limit == _ONE_SHOT_LATE and not max_late else rule
+            rule = "that is over a day" if limit == ONE_SHOT_LATE and not max_late else rule
             return f"missed: no scheduler ran until {in_words(round(now - slot))} later, and {rule}"
         if catch_up != "all" and (slot != due[-1] or next_slot <= now):
             return (

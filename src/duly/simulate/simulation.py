@@ -19,6 +19,7 @@ from duly.config.schedules import Schedule
 from duly.config.settings import Settings
 from duly.config.workspace import Workspace
 from duly.errors import Unavailable, UsageError
+from duly.jobs import dynamic
 from duly.jobs.registry import JobRegistry
 from duly.ledger import Connection, Ledger, keys, scans
 from duly.ledger.spend import periods_of
@@ -57,13 +58,16 @@ def simulate(deployment: Deployment, scenario: Scenario) -> Simulation:
     with _temporary_engine(real, scenario.seed) as engine:
         notes, past = [], real.ledger if scenario.history and deployment.has_history else None
         try:
+            if deployment.has_history:
+                dynamic.copy(real.ledger.connection, engine.ledger.connection)
             if past:
                 today = datetime.fromtimestamp(start, zone).date()
                 _copy_state(past.connection, engine.ledger.connection, today)
         except Unavailable as error:
             notes, past = [f"History was not read. {error}"], None
         simulator = Simulator(engine, start, scenario.failure_rate)
-        registry = JobRegistry.read(engine)
+        copied = dynamic.DynamicJobs().refreshed(engine.ledger.connection)
+        registry = JobRegistry.read(engine).with_dynamic(copied)
         notes += [*registry.problems, *_switch_on(registry, scenario.everything)]
         _check_size(registry, start, end)
         profiles = Profiles(registry, past)
