@@ -1,0 +1,111 @@
+"""`duly trial`: replay a job's recorded inputs on another model, and compare what comes of them.
+
+Each replay is a shadow run that skips the job's gates. It names its model in a tag, which the steps
+that call models obey, in its child runs too.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from pydantic_core import to_json
+
+from duly.errors import NotFound, UsageError
+from duly.graph import Graph, Node
+from duly.jobs import samples
+from duly.jobs.current import job_registry
+from duly.jobs.extensions import job_extensions
+from duly.jobs.run_info import TRIAL_MODEL
+from duly.jobs.stage_names import VERIFY
+from duly.jobs.steps import recorded_input
+from duly.ledger import Ledger, NewRun, RunRecord, values
+from duly.operations import audit, runs
+from duly.operations.deployment import Deployment
+from duly.operations.views import Check
+
+_MOST_SEARCHED = 10_000  # of a job's latest runs
+
+
+@dataclass
+class Result:
+    run: str
+    state: str
+    models: list[str]
+    cost_usd: float | None
+    checks: list[Check]
+    output: Any
+    error: str | None
+
+    @property
+    def passed(self) -> bool:
+        return self.state == "succeeded"
+
+
+@dataclass
+class Comparison:
+    recorded: Result
+    trial: Result
+
+
+def start(deployment: Deployment, name: str, model: str, last: int) -> dict[str, str]:
+    """Replay the latest runs that paid for their work. Return each one's id, and its replay's."""
+    ledger, job = deployment.engine.ledger, job_registry(deployment).get(name)
+    samples.refuse_side_effects(job, "the trial")
+    for extension in job_extensions.items:
+        extension.check_model(job, model)
+    template, first = job.prepare_replay(deployment.engine)
+    if not (found := list(islice(_recorded(ledger, job.name, first), last))):
+        raise NotFound(f"Job {name!r} has no finished run that called a model, to replay.")
+    started = {}
+    for run, value in found:
+        replay = _replay(deployment, template, run, value)
+        replay.tags = {TRIAL_MODEL: model}
+        started[run["id"]] = ledger.runs.submit(replay)
+        audit.record(ledger, "run.start", name, started[run["id"]], "trial")
+    return started
+
+
+def compare(ledger: Ledger, recorded: str, trial: str) -> Comparison:
+    return Comparison(_result(ledger, recorded), _result(ledger, trial))
+
+
+def _recorded(ledger: Ledger, name: str, first: Node) -> Iterator[tuple[RunRecord, str]]:
+    """Yield runs, newest first, each with the value that came to the first node of its work."""
+    for run in islice(ledger.history.runs(name), _MOST_SEARCHED):
+        if "ended" not in run or "spend" not in run or run.get("sample") or run.get("shadow"):
+            continue
+        graph = ledger.graphs.load(run["graph"])
+        nodes = ((str(number), graph.positions[number].node) for number in graph.walk())
+        address = next((n for n, x in nodes if (x.kind, x.step) == (first.kind, first.step)), None)
+        step = ledger.history.fields(run["id"], "step", [address]).get(address) if address else None
+        if step and "input" in step:
+            yield run, step["input"]
+
+
+def _replay(deployment: Deployment, template: NewRun, run: RunRecord, value: str) -> NewRun:
+    engine, graph = deployment.engine, template.graph
+    if values.is_arguments(value):
+        arguments = engine.ledger.values.load(run["id"], value[1:])
+    else:  # a worker reads it, since it may refer to secrets that only workers have
+        queue = next((node.queue for node in graph.chain if node.queue), None)
+        graph = Graph([*engine.bind([Node("step", recorded_input.name)], queue), *graph.chain])
+        arguments = to_json([[run["id"], value], {}])
+    locks = [semaphore for semaphore in template.semaphores if "overlap" not in semaphore]
+    slot = run.get("slot") or run["created"] // 1000
+    return NewRun(template.name, graph, arguments, locks, slot=slot, shadow=True)
+
+
+def _result(ledger: Ledger, run: str) -> Result:
+    view, _ = runs.show(ledger, run)
+    verified = next((x for x in view.steps if x.name == VERIFY and x.checks), None)
+    used = (use.model for x in [run, *ledger.spend.children(run).values()] for charge in ledger.spend.charges(x) for use in charge.uses)
+    return Result(
+        run,
+        view.state,
+        list(dict.fromkeys(used)),
+        view.cost_usd,
+        verified.checks if verified else [],
+        verified.input if verified else view.output,  # a run that failed its checks has no output
+        None if verified and not all(x["passed"] for x in verified.checks) else view.error,
+    )
