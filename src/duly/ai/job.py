@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from duly import extras
 from duly.ai import steps
-from duly.ai.prompts import Prompt, tier_of
+from duly.ai.prompts import Prompt, on_trial, tier_of
 from duly.ai.runners.step import RUNNERS, outside_agent
 from duly.ai.settings import (
     KEY_NAMES,
@@ -37,6 +37,10 @@ class PromptJobs(JobExtension):
     def check_ready(self, job: JobDefinition) -> None:
         if (policy := job.policy.of(PromptJob)).has_prompt:
             check(policy, job.settings.of(AiSettings), job.root, unattended=policy.is_unattended)
+
+    def check_model(self, job: JobDefinition, model: str) -> None:
+        options = on_trial(job.policy.of(PromptJob), model)
+        check(options, job.settings.of(AiSettings), job.root, unattended=job.policy.is_unattended)
 
     def plan(self, job: JobDefinition, plan: Plan) -> None:
         if not (policy := job.policy.of(PromptJob)).has_prompt:

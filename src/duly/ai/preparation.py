@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from duly.ai.prompts import Prompt, instructions, tier_of
+from duly.ai.prompts import Prompt, instructions, on_trial, tier_of
 from duly.ai.settings import AiSettings, Tier
 from duly.ai.validation import check
 from duly.budgets.meter import Meter
 from duly.graph.step_policy import DEFAULT_TIME_LIMIT
 from duly.jobs.extensions import current_folder
-from duly.jobs.run_info import policy_of, slot_of, with_slot
+from duly.jobs.run_info import TRIAL_MODEL, policy_of, slot_of, with_slot
 from duly.worker.context import current_attempt
 
 
@@ -37,6 +37,8 @@ def prepare(prompt: Prompt, data: Any) -> PreparedPrompt:
     meter, attempt.hides_secrets = Meter(), True
     settings, root, run = meter.config.settings.of(AiSettings), meter.config.root, meter.root_run
     job = policy_of(run["name"])
+    if run.get("shadow") and (model := run.get("tags", {}).get(TRIAL_MODEL)):
+        prompt = on_trial(prompt, model)
     check(prompt, settings, root, unattended=bool(job and job.is_unattended))
     if "rewind" in run and (folder := current_folder()):
         prompt = prompt.model_copy(update=folder.options(prompt.env))

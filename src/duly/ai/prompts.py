@@ -1,11 +1,14 @@
 """A prompt as it is stored in a step's arguments, with its tier and its text."""
 
 from pathlib import Path
+from typing import TypeVar
 
 from duly.ai.settings import DEFAULT_TIER, AiSettings, PromptOptions, Tier
 from duly.config.files import read_text
 from duly.errors import DefinitionError
 from duly.worker.commands import Command
+
+Options = TypeVar("Options", bound=PromptOptions)
 
 
 class Prompt(PromptOptions):
@@ -31,6 +34,11 @@ class Prompt(PromptOptions):
         options = self.model_dump(include={"shell", "env", "inherit_env", "wrapper"})
         options |= {"stdin": stdin, "inherit_secrets": inherit_secrets}
         return Command(line=line, cwd=str(self.folder(root)), **options)
+
+
+def on_trial(options: Options, model: str) -> Options:
+    """With no fallbacks, so that what is compared is this model's work."""
+    return options.model_copy(update={"model": model, "fallbacks": [], "deferred": False})
 
 
 def tier_of(options: PromptOptions, settings: AiSettings) -> Tier | None:

@@ -1,5 +1,7 @@
 """The steps that run a job's shell lines: its `command`, and its `when` and `hydrate` gates."""
 
+from typing import Any
+
 from duly.celery.steps import step
 from duly.errors import Final, Skip
 from duly.jobs.extensions import WorkFolder, current_folder
@@ -57,6 +59,14 @@ def has_data() -> None:
     """Keep a model from being asked about the empty output of the job before."""
     if is_empty(value := current_run().value) or is_silent(value, from_model=False):
         raise Skip("the job that it runs after put nothing out")
+
+
+@step(name="duly.recorded_input")
+def recorded_input(run: str, value: str) -> Any:
+    """Give one of an earlier run's values, for a trial."""
+    attempt = current_attempt()
+    attempt.hides_secrets = True
+    return attempt.context.ledger.values.read(run, value)
 
 
 def _is_blank(output: str) -> bool:

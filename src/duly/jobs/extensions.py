@@ -98,6 +98,9 @@ class JobExtension:
     def check_ready(self, job: JobDefinition) -> None:
         """Raise it if the job cannot run yet. A paused job loads all the same."""
 
+    def check_model(self, job: JobDefinition, model: str) -> None:
+        """Raise it if `duly trial` cannot try the job on this model."""
+
     def check_references(
         self, settings: JobSettings, jobs: Mapping[str, JobDefinition], defined: Container[str]
     ) -> dict[str, str]:

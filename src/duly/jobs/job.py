@@ -103,8 +103,27 @@ class Job(JobDefinition):
         new_run.job = {**(new_run.job or {}), "paused": self.policy.paused}
         return new_run
 
+    def prepare_replay(self, engine: Engine, arguments: bytes, gates: Chain) -> NewRun:
+        """Prepare a run whose work gets these arguments, or the output of `gates` in place of its own."""
+        policy = self.policy
+        is_piped = bool(gates or policy.hydrate or policy.after or policy.trigger)
+        args, kwargs = as_arguments(policy.input) if is_piped else from_json(arguments)[:2]
+        new_run = self._prepare_run(engine, args, kwargs, is_piped=is_piped, gates=gates)
+        new_run.arguments = arguments
+        return new_run
+
+    def first_of_work(self, engine: Engine) -> Node:
+        flow = self.policy.flow
+        return (find_flow(engine, flow).chain if flow else self._work(self.plan()))[0]
+
     def _prepare_run(
-        self, engine: Engine, args: list[Any], kwargs: dict[str, Any], *, is_piped: bool
+        self,
+        engine: Engine,
+        args: list[Any],
+        kwargs: dict[str, Any],
+        *,
+        is_piped: bool,
+        gates: Chain | None = None,
     ) -> NewRun:
         """With `is_piped`, the work's first argument is an event or another job's output."""
         policy, is_piped = self.policy, is_piped or bool(self.policy.hydrate)
@@ -133,7 +152,8 @@ class Job(JobDefinition):
             plan.gates.append(stages.stage(command.has_data.name))
         work = [*work, *engine.bind(plan.after_work, queue)]
         new_run.name, new_run.tags = self.name, policy.tags
-        new_run.graph, new_run.rewind = self._with_stages(engine, plan, work, queue)
+        gates = [*self._gates(engine, plan), *plan.gates] if gates is None else gates
+        new_run.graph, new_run.rewind = self._with_stages(engine, plan, gates, work, queue)
         failure = self.settings.failure_policy(policy.on_failure)
         new_run.retry = failure.retry_spec()
         new_run.job = JobSpec(on_failure=failure.then, urgent=plan.urgent, muted=plan.muted)
@@ -147,13 +167,13 @@ class Job(JobDefinition):
         return new_run
 
     def _with_stages(
-        self, engine: Engine, plan: Plan, work: Chain, queue: str | None
+        self, engine: Engine, plan: Plan, gates: Chain, work: Chain, queue: str | None
     ) -> tuple[Graph, Rewind | None]:
         """Put the stages around the work. Return the graph, and where a retry starts over."""
         policy = self.policy
         # Use the work's queue, since there may be no worker on the default one.
         queue = queue or next((node.queue for node in reversed(work) if node.queue), None)
-        gates = engine.bind([*self._gates(engine, plan), *plan.gates], queue, policy.timeout)
+        gates = engine.bind(gates, queue, policy.timeout)
         gates = rewrite(gates, lambda node: replace(node, host="preferred"))
         for node in () if policy.flow else [*gates, *work]:
             node.pins_host, node.host = policy.host_wait, "preferred"

@@ -7,7 +7,7 @@ from math import prod
 from duly.errors import UsageError
 from duly.jobs.current import job_registry
 from duly.jobs.job import Job
-from duly.ledger import Ledger
+from duly.ledger import Ledger, NewRun
 from duly.ledger.records import split_address
 from duly.ledger.spend import Total
 from duly.operations import audit
@@ -36,17 +36,20 @@ def start(deployment: Deployment, name: str, given: object, size: int | None) ->
     """
     registry = job_registry(deployment)
     if job := registry.find(name):
-        _refuse_side_effects(job, "--sample" if size else "--shadow")
-    new_run = registry.prepare_run(name, given)
+        refuse_side_effects(job, "--sample" if size else "--shadow")
+    return submit(deployment, registry.prepare_run(name, given), size)
+
+
+def submit(deployment: Deployment, new_run: NewRun, size: int | None = None) -> str:
     new_run.sample, new_run.job, new_run.followers = size, None, ()
     new_run.shadow = not size
     new_run.semaphores = [x for x in new_run.semaphores if "overlap" not in x]
     run = deployment.engine.ledger.runs.submit(new_run)
-    audit.record(deployment.ledger, "run.start", name, run, "sample" if size else "shadow")
+    audit.record(deployment.ledger, "run.start", new_run.name, run, "sample" if size else "shadow")
     return run
 
 
-def _refuse_side_effects(job: Job, option: str) -> None:
+def refuse_side_effects(job: Job, option: str) -> None:
     """Refuse a trial of work that could send things by itself, where duly cannot stop it."""
     if not job.policy.harmless and (work := job.side_effects()):
         raise UsageError(

@@ -1,8 +1,8 @@
 """The steps that jobs are built from. Importing them registers them."""
 
-from duly.jobs.command import command, has_data, hydrate, when
+from duly.jobs.command import command, has_data, hydrate, recorded_input, when
 from duly.jobs.gather import gather
 from duly.jobs.reports import report
 from duly.jobs.verify import verify
 
-__all__ = ["command", "gather", "has_data", "hydrate", "report", "verify", "when"]
+__all__ = ["command", "gather", "has_data", "hydrate", "recorded_input", "report", "verify", "when"]

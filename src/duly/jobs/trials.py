@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from pydantic_core import to_json
-
-from duly.errors import NotFound, UsageError
-from duly.graph import Graph, Node
+from duly.celery.engine import Engine
+from duly.errors import NotFound
+from duly.graph import Node
 from duly.jobs import samples
+from duly.jobs.command import recorded_input
 from duly.jobs.current import job_registry
 from duly.jobs.extensions import job_extensions
+from duly.jobs.job import Job
 from duly.jobs.run_info import TRIAL_MODEL
 from duly.jobs.stage_names import VERIFY
-from duly.jobs.steps import recorded_input
 from duly.ledger import Ledger, NewRun, RunRecord, values
-from duly.operations import audit, runs
+from duly.operations import runs
 from duly.operations.deployment import Deployment
 from duly.operations.views import Check
 
@@ -54,15 +54,14 @@ def start(deployment: Deployment, name: str, model: str, last: int) -> dict[str,
     samples.refuse_side_effects(job, "the trial")
     for extension in job_extensions.items:
         extension.check_model(job, model)
-    template, first = job.prepare_replay(deployment.engine)
+    first = job.first_of_work(deployment.engine)
     if not (found := list(islice(_recorded(ledger, job.name, first), last))):
         raise NotFound(f"Job {name!r} has no finished run that called a model, to replay.")
     started = {}
     for run, value in found:
-        replay = _replay(deployment, template, run, value)
+        replay = _replay(deployment.engine, job, run, value)
         replay.tags = {TRIAL_MODEL: model}
-        started[run["id"]] = ledger.runs.submit(replay)
-        audit.record(ledger, "run.start", name, started[run["id"]], "trial")
+        started[run["id"]] = samples.submit(deployment, replay)
     return started
 
 
@@ -83,23 +82,21 @@ def _recorded(ledger: Ledger, name: str, first: Node) -> Iterator[tuple[RunRecor
             yield run, step["input"]
 
 
-def _replay(deployment: Deployment, template: NewRun, run: RunRecord, value: str) -> NewRun:
-    engine, graph = deployment.engine, template.graph
+def _replay(engine: Engine, job: Job, run: RunRecord, value: str) -> NewRun:
     if values.is_arguments(value):
-        arguments = engine.ledger.values.load(run["id"], value[1:])
+        replay = job.prepare_replay(engine, engine.ledger.values.load(run["id"], value[1:]), [])
     else:  # a worker reads it, since it may refer to secrets that only workers have
-        queue = next((node.queue for node in graph.chain if node.queue), None)
-        graph = Graph([*engine.bind([Node("step", recorded_input.name)], queue), *graph.chain])
-        arguments = to_json([[run["id"], value], {}])
-    locks = [semaphore for semaphore in template.semaphores if "overlap" not in semaphore]
-    slot = run.get("slot") or run["created"] // 1000
-    return NewRun(template.name, graph, arguments, locks, slot=slot, shadow=True)
+        gate = Node("step", recorded_input.name, [run["id"], value], immutable=True)
+        replay = job.prepare_replay(engine, b"[[],{}]", [gate])
+    replay.slot, replay.retry = run.get("slot") or run["created"] // 1000, None
+    return replay
 
 
 def _result(ledger: Ledger, run: str) -> Result:
     view, _ = runs.show(ledger, run)
     verified = next((x for x in view.steps if x.name == VERIFY and x.checks), None)
-    used = (use.model for x in [run, *ledger.spend.children(run).values()] for charge in ledger.spend.charges(x) for use in charge.uses)
+    family = [run, *ledger.spend.children(run).values()]
+    used = (use.model for x in family for charge in ledger.spend.charges(x) for use in charge.uses)
     return Result(
         run,
         view.state,

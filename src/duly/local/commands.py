@@ -10,6 +10,7 @@ import click
 from duly.cli import HelpSection, output
 from duly.cli.options import Seconds, deployment, json_option, without_gc
 from duly.local.run_commands import retry, run
+from duly.local.trial_command import trial
 from duly.web.commands import host_option, port_option
 
 _TROUBLES = 10  # that `status` prints
@@ -180,4 +181,5 @@ COMMANDS = [
     HelpSection("Moving", [service], 31),
     HelpSection("Runs", [run], 40),
     HelpSection("Runs", [retry], 42),
+    HelpSection("Upkeep", [trial], 71),
 ]

@@ -1,7 +1,7 @@
 """Following a run to its end, with a worker of its own if none is running."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from duly.delivery import alerts, progress
 from duly.errors import Unavailable
@@ -30,6 +30,16 @@ def follow(deployment: Deployment, run: str, say: Say) -> Iterator[list[StepView
                 worker.start_if_needed(record)
             except Unavailable:
                 time.sleep(0.5)
+    finally:
+        worker.stop()
+
+
+def wait_for_all(deployment: Deployment, ids: Iterable[str], say: Say) -> None:
+    ledger, worker = deployment.ledger, _TemporaryWorker(deployment, say)
+    try:
+        for run in ids:
+            while "ended" not in (record := ledger.runs.wait(run, 0.5)):
+                worker.start_if_needed(record | {"id": run})
     finally:
         worker.stop()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import textwrap
-from collections import deque
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import TYPE_CHECKING
@@ -23,17 +22,24 @@ _MOST_LINES = 20  # of one output
 @click.command()
 @click.argument("name", metavar="JOB", shell_complete=completion.names)
 @click.option("--model", required=True, help="A tier, or provider/model.")
-@click.option("--last", type=click.IntRange(1, 200), default=5, show_default=True, metavar="N", help="How many runs to replay.")
+@click.option(
+    "--last",
+    type=click.IntRange(1, 200),
+    default=5,
+    show_default=True,
+    metavar="N",
+    help="How many runs to replay.",
+)
 @json_option
 def trial(name: str, model: str, last: int, as_json: bool) -> None:
     """Replay a job's latest inputs on another model, and send nothing."""
     from duly.jobs import trials
-    from duly.local.follow import follow
+    from duly.local.follow import wait_for_all
 
     here = deployment()
     started = trials.start(here, name, model, last)
     try:
-        deque(follow(here, *started.values(), say=output.note), 0)
+        wait_for_all(here, started.values(), output.note)
     except KeyboardInterrupt:  # nobody would see what the rest cost
         for run in started.values():
             here.ledger.runs.cancel(run, "its trial was interrupted")
@@ -70,7 +76,9 @@ def _column(result: Result, width: int) -> list[str]:
 
 
 def _wrapped(text: str, width: int) -> list[str]:
-    return [x for line in output.plain(text).splitlines() for x in textwrap.wrap(line, width) or [""]]
+    return [
+        x for line in output.plain(text).splitlines() for x in textwrap.wrap(line, width) or [""]
+    ]
 
 
 def _totals(side: str, results: list[Result]) -> tuple[str, ...]:
@@ -78,4 +86,10 @@ def _totals(side: str, results: list[Result]) -> tuple[str, ...]:
     total = sum(costs) if len(costs) == len(results) else None
     models = ", ".join(dict.fromkeys(model for x in results for model in x.models))
     passed = f"{sum(x.passed for x in results)} of {len(results)}"
-    return side, passed, cost_text(total), cost_text(total and total / len(results)), output.plain(models)
+    return (
+        side,
+        passed,
+        cost_text(total),
+        cost_text(total and total / len(results)),
+        output.plain(models),
+    )

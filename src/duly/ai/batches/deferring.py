@@ -33,9 +33,9 @@ class Deferral:
 
     @classmethod
     async def of(cls, prepared: PreparedPrompt) -> Self | None:
-        """Somebody is waiting for a sample, so that is never deferred."""
-        length = prepared.prompt.deferred
-        if not length or prepared.meter.root_run.get("sample"):
+        """Somebody is waiting for a sample or a shadow run, so those are never deferred."""
+        length, run = prepared.prompt.deferred, prepared.meter.root_run
+        if not length or run.get("sample") or run.get("shadow"):
             return None
         if length is True:
             return cls(None)
