@@ -2,12 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-real check bench bench-alone chaos ready
+.PHONY: demo test test-real check bench bench-alone chaos ready postgres
 
 demo: ready
 	$(BIN)/duly demo
 
-test: ready
+test: ready postgres
 	$(BIN)/pytest -q -n 5 --dist worksteal
 
 # The real Claude Code, OpenClaw, an MCP server and a small model, all on loopback. It needs npm.
@@ -24,11 +24,14 @@ check: .venv/installed
 bench: ready
 	$(BIN)/python ops/bench/compare.py $(ARGS)
 
-bench-alone: ready
-	for each in scenarios events models pages; do $(BIN)/python ops/bench/$$each.py; done
+bench-alone: ready postgres
+	for each in scenarios events models pages history; do $(BIN)/python ops/bench/$$each.py; done
 
-chaos: ready
+chaos: ready postgres
 	$(BIN)/python ops/chaos/run.py --seed 1
+
+postgres:
+	@sh ops/install-postgres.sh
 
 # Compiled first, or under PYTHONDONTWRITEBYTECODE each of thousands of processes would do it.
 ready: .venv/installed

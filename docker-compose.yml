@@ -1,6 +1,7 @@
 # This workspace on one host. docs/hosts.md has more.
 #
 #   echo "REDIS_PASSWORD=$(openssl rand -hex 24)" >> .env
+#   echo "POSTGRES_PASSWORD=$(openssl rand -hex 24)" >> .env
 #   docker compose up --build --detach --scale worker=3
 #   docker compose exec web duly dashboard --url http://127.0.0.1:8040
 
@@ -15,6 +16,7 @@ x-duly: &duly
   env_file: .env
   environment:
     DULY_REDIS_URL: redis://:${REDIS_PASSWORD:?Add a REDIS_PASSWORD of letters and digits to .env}@redis:6379/0
+    DULY_HISTORY_URL: postgresql://duly:${POSTGRES_PASSWORD:?Add a POSTGRES_PASSWORD of letters and digits to .env}@postgres:5432/duly
     # The containers share the volumes below, so any of them can go on with another's capsule.
     DULY_HOST: compose
   volumes:
@@ -25,6 +27,8 @@ x-duly: &duly
   depends_on:
     redis:
       condition: service_healthy
+    postgres:
+      condition: service_started # work goes on without it, and finished runs wait in Redis
 
 services:
   redis:
@@ -50,6 +54,18 @@ services:
       test: [CMD-SHELL, "redis-cli -h redis -p 6379 ping | grep -q PONG"]
       interval: 5s
       start_period: 2m
+
+  postgres:
+    image: postgres:17-alpine
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: duly
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD}
+    volumes:
+      - history:/var/lib/postgresql/data
+    healthcheck:
+      test: [CMD, pg_isready, -h, postgres, -p, "5432", -U, duly]
+      interval: 5s
 
   worker:
     <<: *duly
@@ -80,6 +96,7 @@ services:
 
 volumes:
   ledger:
+  history:
   state:
   reports:
   memory:

@@ -9,7 +9,7 @@ RUN apt-get update \
 
 COPY pyproject.toml constraints.txt README.md /engine/
 COPY src /engine/src
-RUN pip install --no-cache-dir --constraint /engine/constraints.txt "/engine[catalogue]"
+RUN pip install --no-cache-dir --constraint /engine/constraints.txt "/engine[catalogue,postgres]"
 
 WORKDIR /workspace
 COPY flows flows

@@ -23,6 +23,16 @@ def server(tmp_path):
     server.kill()
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    """One server for this process's tests, each of which takes a database of its own."""
+    from support.postgres import Postgres  # its driver is slow to import
+
+    server = Postgres()
+    yield server
+    server.close()
+
+
 @pytest.fixture
 def site(tmp_path, server, request):
     """A workspace on a real server of its own, which the test may kill."""

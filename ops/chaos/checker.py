@@ -52,6 +52,8 @@ class Evidence:
     strays: list[str]
     unbidden: list[str]
     calm: float  # when the faults ended
+    saved_runs: list[tuple[str, str]]  # the rows in Postgres: an id and a state
+    saved_steps: list[str]  # likewise, by their keys
 
 
 def read_records(root):
@@ -71,7 +73,7 @@ def attempts_by_step(records):
 
 def check(evidence, records):
     """Return what broke each part of the promise."""
-    checks = (runs, steps, slots, locks, effects, events, values, budgets, leaks, repairs)
+    checks = (runs, steps, slots, locks, effects, events, values, budgets, history, leaks, repairs)
     return {each.__name__: list(each(evidence, records)) for each in checks}
 
 
@@ -180,6 +182,17 @@ def budgets(evidence, records):
         yield f"${billed:.4f} was billed against a cap of ${evidence.budget:.4f}"
     elif not billed:
         yield "no model call was ever let through"
+
+
+def history(evidence, records):
+    """Each run that has ended, and each of its recorded steps, is in the tables once."""
+    states, steps = dict(evidence.saved_runs), Counter(evidence.saved_steps)
+    for run, record in evidence.runs.items():
+        if states.get(run) != record["state"]:
+            yield f"{run} is {record['state']}, and history says {states.get(run)}"
+    for key in evidence.outputs.keys() | steps.keys():
+        if steps[key] != 1:
+            yield f"{key} has {steps[key]} rows in history"
 
 
 def leaks(evidence, records):

@@ -1,4 +1,4 @@
-"""The deployment under test: a Redis, workers, schedulers and a web process, restarted as they die."""
+"""The deployment under test: a Redis, a Postgres, workers, schedulers and a web process, restarted as they die."""
 
 import os
 import secrets
@@ -18,6 +18,10 @@ from duly.server.private import find_program
 from proxy import Proxy
 from world import World
 
+sys.path.append(str(Path(__file__).parents[2] / "tests"))
+
+from support.postgres import Postgres
+
 WORKERS, SCHEDULERS = ("worker-a", "worker-b", "worker-c"), ("beat-a", "beat-b")
 
 
@@ -35,9 +39,12 @@ class Deployment:
         self.redis = redis.Redis.from_url(
             self.url, decode_responses=True, socket_timeout=2, protocol=2
         )
+        self.postgres = Postgres(durable=True)
+        self.history_url = self.postgres.new_database()
         self._env = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ} | {
             "PYTHONPATH": str(package.parent),
             "DULY_REDIS_URL": f"redis://127.0.0.1:{self.proxy.port}",
+            "DULY_HISTORY_URL": self.history_url,
             "CHAOS_WORLD": self.world.url,
             "CHAOS_WEB": f"http://127.0.0.1:{web_port}",
             "CHAOS_SECRET": secrets.token_hex(24),
@@ -74,6 +81,8 @@ class Deployment:
         self.start(name)
 
     def tend(self):
+        if self.postgres.process.poll() is not None:  # it waits for its killed processes to go
+            self.postgres.start()
         self.leaving = [process for process in self.leaving if process.poll() is None]
         for name, process in list(self.running.items()):
             if process.poll() is not None:
@@ -109,6 +118,7 @@ class Deployment:
         send(self.processes(), signal.SIGKILL)
         for process in (*self.running.values(), *self.leaving):
             process.wait()
+        self.postgres.close()
 
 
 def send(processes, number):

@@ -22,6 +22,8 @@ WEIGHTS = {
     "kill_web": 1,
     "kill_redis": 1,
     "freeze_redis": 1,
+    "kill_postgres": 1,
+    "freeze_postgres": 1,
     "drop_wakeups": 10,
     "double_wakeups": 8,
     "drop_messages": 3,
@@ -151,6 +153,15 @@ class Faults:
         if frozen := self._freeze("redis", self._site.family("redis"), 1, 4):
             self.outages.append((time.monotonic(), self._frozen["redis"][0]))
         return frozen
+
+    def kill_postgres(self):
+        self._frozen.pop("postgres", None)
+        self._site.postgres.kill()
+        self._site.postgres.start()
+        return True
+
+    def freeze_postgres(self):
+        return self._freeze("postgres", self._site.postgres.processes(), 1, 8)
 
     def drop_wakeups(self):
         """A wake-up is there only while no executor is idle, so this tries for a moment."""

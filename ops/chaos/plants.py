@@ -73,6 +73,15 @@ PLANTS = {
             "ipairs(gap > 3000 and {} or request.renew)",
         ),
     ),
+    "doubled-rows": (
+        "has 2 rows in history",
+        ("history/store.py", r"for table in DETAILS:", "for table in DETAILS[1:]:"),
+        (
+            "ledger/lua/saved.lua",
+            r"if score == request\.scores\[index\]",
+            "if score and (index > 1 or now % 2 == 0)",
+        ),
+    ),
     "kept-keys": (
         "duly:serves:",
         ("ledger/lua/lib/claims.lua", r"'duly:serves:' \.\. executor", "'none'"),

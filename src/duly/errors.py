@@ -54,6 +54,10 @@ class Full(Unavailable):
     """The server's memory or disk is full. It finishes accepted runs, and takes no new ones."""
 
 
+class HistoryUnavailable(Unavailable):
+    """The database of finished runs is down, or is not one that this host can reach."""
+
+
 class Migrating(Unavailable):
     """Another process is converting the ledger to a newer format."""
 

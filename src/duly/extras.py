@@ -12,6 +12,7 @@ _MODULES = {
     "ai": ("pydantic_ai", "genai_prices"),
     "oauth": ("authlib", "httpx2"),
     "jsonschema": ("jsonschema",),
+    "postgres": ("psycopg",),
 }
 
 

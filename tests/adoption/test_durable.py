@@ -27,7 +27,7 @@ from duly.celery import remote_control
 from duly.celery.durable import intake
 from duly.celery.engine import Engine
 from duly.errors import DulyError, Unavailable, UsageError
-from duly.ledger.archiving import Archiver
+from duly.ledger import saving
 from duly.ledger.work import Commit
 from duly.operations import runs
 from duly.worker import execute
@@ -445,9 +445,9 @@ def test_nothing_stays_in_redis_once_the_runs_are_archived(
     settled(kit, chord([add.s(1), add.s(2)], collect.s()).delay())
     assert len(kit.show(polled.id).steps[0].history) < 110
     before = kit.now.timestamp() + 1
-    Archiver(kit.ledger.connection, kit.ledger.values, tmp_path).move(
-        before, 0, "day", None, writable=True
-    )
+    kit.ledger.location.root = tmp_path
+    saving.save(kit.ledger)
+    saving.trim_older(kit.ledger, before, 0)
     lasting = {key.decode() for key in client.keys("duly:*") if client.ttl(key) < 0}
     assert {x for x in lasting if "test#0" not in x} <= {"duly:meta", "duly:leases", "duly:limits"}
 

@@ -257,7 +257,7 @@ def test_skips_are_counted_for_any_span_without_reading_their_runs(dashboard):
         for _ in range(count):
             dashboard.run("looks")
         dashboard.kit.advance("1d")
-    counts = [dashboard.ledger.browser.skips(["looks", "other"], since) for since in starts]
+    counts = [dashboard.ledger.history.skips(["looks", "other"], since) for since in starts]
     assert counts == [{"looks": count, "other": 0} for count in (5, 3, 3)]
 
 

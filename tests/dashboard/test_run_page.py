@@ -8,7 +8,7 @@ from celery import group
 
 from duly import approval, branch, current_run, each, flow, sleep, step, wait_for
 from duly.config.settings import Retention
-from duly.ledger.browse import Cursor
+from duly.history import Cursor
 from duly.ledger.retention import RetentionService
 from duly.operations import inspection, runs, waterfall
 from duly.web.dashboard.diagram import Diagram
@@ -150,14 +150,14 @@ def test_delivery_has_its_own_status(dashboard):
     assert "Delivery Channel State Note team delivered" in dashboard.text(f"/runs/{run.id}")
 
 
-@pytest.mark.parametrize("few", [0, 5000])
+@pytest.mark.parametrize("few", [6, 5000])
 def test_pages_of_runs_hold_each_match_once_though_their_times_tie(dashboard, monkeypatch, few):
     @step
     def sometimes(number: int) -> None:
         assert number % 3
 
-    for name, value in {"_FEW": few, "_CHUNK": 4, "_MOST_SCANNED": 6}.items():
-        monkeypatch.setattr(f"duly.ledger.browse.{name}", value)
+    for name, value in {"_CHUNK": 4, "_MOST_RECORDS": few}.items():
+        monkeypatch.setattr(f"duly.ledger.history.{name}", value)
     flows = [flow(name, sometimes.s()) for name in ("even", "odd")]
     made = [dashboard.kit.run(flows[n % 2], n) for n in range(40)]  # the clock stands still
     for name in (None, "odd"):
@@ -183,10 +183,11 @@ def test_an_archived_run_keeps_its_page_and_its_place_in_lists(dashboard, tmp_pa
     for _ in range(55):
         dashboard.run("echoes", ["more"])
     dashboard.kit.advance("8d")
-    before, dashboard.ledger.archive.folder = dashboard.text(url), tmp_path / "archive"
+    before, dashboard.ledger.location.root = dashboard.text(url), tmp_path
     service = RetentionService(dashboard.ledger)
-    while dashboard.ledger.history.counts()["runs"]:
-        service.run_once(Retention())
+    service.save()
+    service.tend(Retention())
+    assert not dashboard.ledger.history.counts()["runs"]
     assert dashboard.text(url).replace(" archived", "", 1) == before != dashboard.text(url)
     assert dashboard.follow(dashboard.follow("/runs", "Older"), "old") == url
     assert f'<a class="mark succeeded" href="{url}"' in dashboard.html("/")

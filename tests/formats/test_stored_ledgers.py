@@ -14,7 +14,6 @@ import pytest
 import redis
 from formats import stored_jobs, stored_program
 
-from duly.archive import Archive
 from duly.backups import backup, restore
 from duly.errors import DulyError, Unavailable
 from duly.ledger import Ledger, keys, migration, repairs
@@ -74,13 +73,13 @@ def test_the_runs_of_format_1_finish(kit, server, tmp_path):
 def test_jobs_keep_their_slots_tries_limits_followers_and_archive(server, tmp_path, monkeypatch):
     load(server, "format_1_jobs.json")
     stored_jobs.write_files(tmp_path)
-    (archive := Archive.under(tmp_path)).folder.mkdir(parents=True)
-    shutil.copy(HERE / "format_1.jsonl.gz", archive.folder)
+    (archive := tmp_path / ".duly/archive").mkdir(parents=True)
+    shutil.copy(HERE / "format_1.jsonl.gz", archive)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("duly.celery.engine.Engine.current", None)
     start(server, tmp_path)
     with Kit(url=server.url) as kit:
-        kit.ledger.archive.folder = archive.folder
+        kit.ledger.location.root = tmp_path
         kit.now = (first := stored_jobs.FIRST_SLOT) + timedelta(minutes=3)
         stored_jobs.define()
         assert repairs.inspect(kit.ledger.connection, 60) == ({}, True)
@@ -219,7 +218,7 @@ def test_a_backup_of_format_1_is_restored(kit, server, tmp_path, monkeypatch):
     (tmp_path / backup.MANIFEST).write_text(json.dumps(about))
     with tarfile.open(tmp_path / "old.tar", "w") as tar:
         tar.add(tmp_path / backup.MANIFEST, backup.MANIFEST)
-        tar.add(Path(where["dir"], where["dbfilename"]), backup.LEDGER)
+        tar.add(Path(where["dir"], where["dbfilename"]), "ledger.rdb")
     client.flushdb()
     stored_jobs.write_files(tmp_path)
     monkeypatch.chdir(tmp_path)

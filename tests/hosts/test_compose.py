@@ -8,11 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psycopg
 import pytest
 import yaml
 
 from duly.server.private import find_program
 from support import free_port, kill_family, until
+from support.postgres import program
 
 ROOT = Path(__file__).parents[2]
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
@@ -29,10 +31,11 @@ def test_compose_accepts_the_file_once_there_is_a_password(tmp_path):
             ["docker-compose", "config"], cwd=tmp_path, capture_output=True, text=True
         )
 
-    refused, accepted = validate(""), validate("REDIS_PASSWORD=abc123\n")
-    assert refused.returncode and "Add a REDIS_PASSWORD" in refused.stderr
+    refused, accepted = validate(""), validate("REDIS_PASSWORD=abc123\nPOSTGRES_PASSWORD=def456\n")
+    assert refused.returncode and re.search(r"Add a \w+_PASSWORD", refused.stderr)
     assert accepted.returncode == 0, accepted.stderr
     assert "redis://:abc123@redis:6379/0" in accepted.stdout
+    assert "postgresql://duly:def456@postgres:5432/duly" in accepted.stdout
 
 
 def test_only_loopback_is_published_and_the_image_has_no_root_user_or_secret():
@@ -46,15 +49,20 @@ def test_only_loopback_is_published_and_the_image_has_no_root_user_or_secret():
     assert not copied & {".", ".env"}
 
 
-def test_the_services_become_healthy_and_run_the_workspace(tmp_path):
-    """Only addresses are changed, to loopback and free ports."""
+def test_the_services_become_healthy_and_run_the_workspace(tmp_path, postgres):
+    """Only addresses are changed, to loopback and free ports. Postgres is the tests' own."""
+    history = postgres.new_database()
     for folder in re.findall(r"^COPY (\w+) \1$", DOCKERFILE, re.M):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     (tmp_path / "beat/probe.toml").write_text('[probe]\nevery = "1s"\ncommand = "echo up"')
     port, web, processes = str(free_port()), str(free_port()), {}
-    folders = [Path(sys.executable).parent, Path(find_program()).parent, os.environ["PATH"]]
+    programs = (sys.executable, find_program(), program("pg_isready"))
+    folders = [*(Path(x).parent for x in programs), os.environ["PATH"]]
 
     def here(text):
+        if text.startswith("postgresql://"):
+            return history
+        text = re.sub("^postgres$", "127.0.0.1", text).replace("5432", str(postgres.port))
         text = re.sub(r"\$\{REDIS_PASSWORD[^}]*\}", "abc123", text).replace("$$", "$")
         text = re.sub(r"(?<=@)redis(?=:)|(?<=-h )redis|0\.0\.0\.0", "127.0.0.1", text)
         return text.replace("6379", port).replace("8040", web)
@@ -79,13 +87,15 @@ def test_the_services_become_healthy_and_run_the_workspace(tmp_path):
     try:
         assert not is_healthy("redis")
         start("redis", "--bind", "127.0.0.1", "--port", port)
-        until(lambda: is_healthy("redis"))
+        until(lambda: is_healthy("redis") and is_healthy("postgres"))
         assert not is_healthy("beat") and not is_healthy("web")
         for name in ("worker", "beat", "web"):
             start(name)
         for name in ("web", "beat", "worker"):
             until(lambda name=name: is_healthy(name), 90)
         until(lambda: duly("runs", "probe", "--state", "succeeded"))
+        with psycopg.connect(history, autocommit=True) as database:
+            until(lambda: database.execute("SELECT 1 FROM runs WHERE name = 'probe'").fetchall())
         assert [x for x in duly("doctor") if x["check"] != "disk" and x["level"] == "error"] == []
     finally:
         for process in processes.values():

@@ -60,4 +60,4 @@ def test_bad_tags_are_named_and_start_nothing(kit):
 
     kit.run(grow, 0)
     assert kit.ledger.connection.call("ZCARD", "duly:created") == 3
-    assert kit.ledger.connection.call("ZCARD", "duly:ended:failed") == 1
+    assert kit.ledger.history.ended_since("failed", 0) == 1

@@ -128,6 +128,7 @@ def test_finished_runs_leave_only_their_records(kit):
     kit.run(flow("tidy", locked.s() | plain.s(), lock="y"))
     kinds = {key.decode().split(":")[1] for key in kit.ledger.connection.call("KEYS", "*")}
     assert kinds == {
+        "unsaved",
         "meta",
         "graph",
         "run",

@@ -42,7 +42,9 @@ def test_why_and_list_account_for_archived_slots(office, retain):
     assert all(connection.call("TTL", key) > 0 for key in connection.call("KEYS", "duly:graph:*"))
 
 
-def test_a_backfill_runs_only_the_archived_slots_that_were_passed_over(office, retain):
+def test_a_backfill_runs_only_the_archived_slots_that_were_passed_over(
+    office, either_database, retain
+):
     worker(calls := [])
     office.publish(HOURLY, at="2027-03-01T00:30Z")
     office.tick("2027-03-01T01:00Z")
@@ -58,14 +60,14 @@ def test_a_backfill_runs_only_the_archived_slots_that_were_passed_over(office, r
     assert {slot.state for slot in recorded} == {"succeeded"}
 
 
-def test_an_archived_slot_does_not_run_again_on_a_host_without_the_archive(office, retain):
+def test_an_archived_slot_does_not_run_again_even_if_history_has_lost_it(office, retain):
     worker(calls := [])
     once = "[hourly]\nat = '2027-03-01T01:00'\nflow = 'work'\nmax_late = '100d'"
     office.publish(once, at="2027-03-01T00:30Z")
     office.tick("2027-03-01T01:00Z")
     office.publish("")
     assert retain() == 0
-    office.ledger.archive.folder = None
+    office.ledger.store.database().query("DELETE FROM runs")
 
     office.publish(once)
     office.tick("2027-03-10T00:00Z")

@@ -1,5 +1,3 @@
-import gzip
-import json
 from dataclasses import replace
 
 import pytest
@@ -7,8 +5,8 @@ from celery import group
 
 from duly import approval, current_run, each, flow, step
 from duly.celery.backend import result_of
-from duly.errors import Conflict, NotFound
-from duly.ledger import archiving
+from duly.errors import Conflict
+from duly.ledger import saving
 from duly.operations import runs
 
 
@@ -45,7 +43,9 @@ def echo(kit, calls):
     return echo
 
 
-def test_an_archived_run_reads_as_it_did_and_leaves_no_key_behind(kit, retain, echo):
+def test_an_archived_run_reads_as_it_did_and_leaves_no_key_behind(
+    kit, either_database, retain, echo
+):
     @step(lock="one", rate_limit="100/s")
     def canvas(items):
         current_run().checkpoint("k", lambda: "é" * 3000)
@@ -82,16 +82,6 @@ def test_an_archived_run_reads_as_it_did_and_leaves_no_key_behind(kit, retain, e
     assert [run.id for run in failed] == [ids[1]]
 
 
-def test_the_files_are_plain_gzipped_json_lines(kit, retain, echo):
-    run = kit.run(echo, "hello")
-    retain()
-    (file,) = kit.ledger.archive.folder.glob("*.jsonl.gz")
-    line, graph = map(json.loads, gzip.decompress(file.read_bytes()).splitlines())
-    assert (line["id"], line["name"], line["state"]) == (run.id, "echo", "succeeded")
-    assert json.loads(line["fields"]["run"])["graph"] == graph["graph"]
-    assert kit.ledger.archive.folder.stat().st_mode & 0o077 == 0
-
-
 def test_young_and_unfinished_runs_stay_and_so_do_their_children(kit, retain, echo):
     asking = flow("asking", flow("inner", echo.s()).s() | approval("Go?") | echo.s())
     waiting, old = kit.run(asking, "x" * 5000), kit.run(echo, 1)
@@ -101,8 +91,10 @@ def test_young_and_unfinished_runs_stay_and_so_do_their_children(kit, retain, ec
     assert retain("2d") == 3
 
     assert [kit.show(run).archived for run in (waiting, old, young)] == [False, True, False]
-    kit.ledger.archive.folder = None  # as on a worker's host
-    assert kit.approve(waiting).output == "x" * 5000
+    kit.ledger.store._locate = None  # a worker needs no history
+    kit.ledger.runs.decide(waiting.id, "1", approved=True, by="me", note=None, edit=None)
+    kit.settle()
+    assert kit.show(waiting).output == "x" * 5000
 
 
 def test_over_the_memory_bound_young_runs_go_too_but_not_the_youngest(kit, retain, echo):
@@ -120,7 +112,7 @@ def test_a_callers_id_stays_one_run_for_its_window_on_any_host(kit, retain, echo
     echo.apply_async([given], task_id="order-1").get()
     kit.run(echo, "an id that duly made")
     retain()
-    folder, kit.ledger.archive.folder = kit.ledger.archive.folder, None
+    locate, kit.ledger.store._locate = kit.ledger.store._locate, None
 
     echo.apply_async([{"b": "x" * 5000, "a": 1.0}], task_id="order-1")
     with pytest.raises(Conflict, match="other input"):
@@ -134,7 +126,7 @@ def test_a_callers_id_stays_one_run_for_its_window_on_any_host(kit, retain, echo
     assert connection.call("KEYS", "duly:run:*") == []
     assert connection.call("KEYS", "duly:id:*") == [b"duly:id:order-1"]
     assert connection.call("TTL", "duly:id:order-1") == pytest.approx(22 * 86_400, abs=100)
-    kit.ledger.archive.folder = folder
+    kit.ledger.store._locate = locate
     assert result_of(kit.engine, "order-1").get() == given
 
 
@@ -148,7 +140,9 @@ def test_past_its_window_an_id_is_free(kit, retain, echo):
     assert kit.show("order-1").output == 2
 
 
-def test_a_retry_brings_a_run_back_with_its_children_and_repeats_no_step(kit, retain, echo, calls):
+def test_a_retry_brings_a_run_back_with_its_children_and_repeats_no_step(
+    kit, either_database, retain, echo, calls
+):
     faults = [ValueError("once")]
 
     @step
@@ -178,22 +172,6 @@ def test_a_retry_brings_a_run_back_with_its_children_and_repeats_no_step(kit, re
     ]
 
 
-def test_a_run_that_is_retried_between_its_copy_and_its_deletion_stays(
-    kit, retain, echo, monkeypatch
-):
-    run, trim = kit.run(echo, 1), archiving.Archiver._trim
-
-    def retry_first(*arguments):
-        kit.retry(run, from_step="echo")
-        return trim(*arguments)
-
-    monkeypatch.setattr(archiving.Archiver, "_trim", retry_first)
-    assert retain() == 1
-    monkeypatch.undo()
-    assert retain() == 0
-    assert kit.show(run).steps[0].attempts == 2
-
-
 def test_a_graph_stays_while_any_run_uses_it(kit, retain, echo):
     @step
     def canvas(value):
@@ -212,7 +190,7 @@ def test_a_run_with_very_many_canvases_lets_go_of_them_all(kit, retain, monkeypa
     def count(n):
         return count.s(n - 1) if n else "done"
 
-    monkeypatch.setattr(archiving, "_GRAPHS", 10)
+    monkeypatch.setattr(saving, "_TRIM_GRAPHS", 10)
     run = kit.run(count, 35)
     retain()
     assert not [key for key in lasting(kit) if key.startswith("duly:graph:")]
@@ -234,15 +212,6 @@ def test_values_that_no_run_owns_are_deleted_after_an_hour(kit, retain):
     assert "duly:run:never-recorded" in lasting(kit)
     retain("31m")
     assert "duly:run:never-recorded" not in lasting(kit)
-
-
-def test_a_host_without_the_archive_says_so(kit, retain, echo):
-    run = kit.run(echo, "x" * 5000)
-    record = kit.ledger.runs.get(run.id)
-    retain()
-    kit.ledger.archive.folder, kit.ledger.values.recent = None, {}
-    with pytest.raises(NotFound, match="this host's archive"):
-        kit.ledger.values.read(run.id, record["output"])
 
 
 def test_damage_deep_in_a_large_run_stops_nothing_else(kit, retain, echo, caplog):

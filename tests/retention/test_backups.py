@@ -5,14 +5,14 @@ from urllib.parse import quote
 
 import pytest
 
-from duly import current_run, flow, sleep, step
+from duly import approval, current_run, each, flow, sleep, step
 from duly.backups import backup, snapshots
 from duly.backups import restore as restoring
 from duly.backups.checks import check_restore
 from duly.config.workspace import Workspace
 from duly.errors import DulyError, UsageError
 from duly.jobs import overview, scheduling
-from duly.ledger import Connection, Ledger
+from duly.ledger import Connection, Ledger, repairs
 from duly.operations import inbox, status
 from duly.server.private import PrivateServer
 from hosts.servers import PASSWORD, SENTINEL_PASSWORD, Farm, certify
@@ -108,7 +108,9 @@ def test_a_restore_holds_runs_schedules_and_effects_until_a_person_approves(offi
     assert kit.show(paying).output > token
 
 
-def test_a_restore_keeps_other_keys_expiries_and_the_archive_s_later_runs(office, restore, retain):
+def test_a_restore_keeps_other_keys_expiries_and_the_history_s_later_runs(
+    office, either_database, restore, retain
+):
     kit, echo = office.kit, step(lambda n: n, name="echo")
     echo.apply_async([1], task_id="first").get()
     retain()
@@ -123,7 +125,7 @@ def test_a_restore_keeps_other_keys_expiries_and_the_archive_s_later_runs(office
     assert kit.ledger.connection.call("GET", "theirs") == b"now"
     assert kit.ledger.connection.call("TTL", "duly:id:first") > 20 * 86_400
     assert (kit.show("first").output, kit.show(later).output) == (1, 2)
-    assert len(list(kit.ledger.archive.folder.glob("*.gz"))) == 2
+    assert kit.ledger.store.database().query("SELECT count(*) FROM steps") == [(2,)]
 
 
 def test_what_would_lose_data_or_is_no_backup_is_refused_with_nothing_changed(
@@ -139,16 +141,13 @@ def test_what_would_lose_data_or_is_no_backup_is_refused_with_nothing_changed(
         restoring.restore(office, back.file, replace=True)
     with pytest.raises(UsageError, match="--replace"):
         back(replace=False)
-    middle = data.index(b"duly:run:")
+    middle = data.index(b"\x1f\x8b\x08") + 100
     for content, message in [
         (b"not a tar", "not a whole backup"),
         (data[:middle], "not a whole backup"),
-        (data[:middle] + b"D" + data[middle + 1 :], "cannot read the backup"),
+        (data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :], "backup"),
         (data.replace(b'{"format": 2', b'{"format": 9'), "Upgrade duly"),
-        (
-            data.replace(b'"archive": {}, "database": 0', b'"archive":{"../x":1},"a":  0'),
-            "not a whole",
-        ),
+        (data.replace(b'{"format": 2, "taken_at"', b'{"format": 2, "archive" '), "not a whole"),
     ]:
         assert content != data
         bad.write_bytes(content)
@@ -215,7 +214,8 @@ def test_a_ledger_behind_sentinels_and_tls_is_backed_up_and_restored(office, tmp
         port = farm.node(watch, auth, tls=tls, password=SENTINEL_PASSWORD, sentinel=True).port
         options = f"ssl_ca_certs={tls[0]}&sentinel_password={quote(SENTINEL_PASSWORD)}"
         ledger = Ledger(
-            Connection(f"rediss+sentinel://{farm.login}127.0.0.1:{port}/main/3?{options}")
+            Connection(f"rediss+sentinel://{farm.login}127.0.0.1:{port}/main/3?{options}"),
+            tmp_path,
         )
         there = SimpleNamespace(ledger=ledger, workspace=office.workspace)
         ledger.jobs.set_paused(["kept"], True)
@@ -234,7 +234,7 @@ def test_an_interrupted_restore_is_refused_by_all_until_it_is_run_again(
     run = office.kit.run(step(lambda: 1, name="one"))
     back = restore()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(snapshots, "_copy", lambda *_: 1 / 0)
+        patch.setattr(snapshots, "_dumps", lambda *_: 1 / 0)
         back()
     with pytest.raises(UsageError, match="run `duly restore` again"):
         Connection(server.url).call("PING")
@@ -262,6 +262,9 @@ def test_a_live_deployment_moves_to_a_new_workspace_with_its_private_server(site
     site.write("policies/retention.toml", '[retention]\nafter = "0s"')
     site.worker()
     site.beat()
+    site.ledger.connection.call(
+        "ACL", "SETUSER", "default", "-@dangerous", "+info"
+    )  # SYNC, SAVE, KEYS
     old, running = site.call("quick", "old"), site.call("work", "text")
     until(lambda: len(site.marks("first")) == 2 and site.ledger.history.counts()["runs"] == 1)
     file = site.json("backup", tmp_path / "b.tar")["file"]
@@ -281,6 +284,46 @@ def test_a_live_deployment_moves_to_a_new_workspace_with_its_private_server(site
         assert new.marks("first") == []
     finally:
         new.close()
+
+
+def test_a_run_that_changes_during_a_backup_is_in_it_as_at_one_instant(
+    office, restore, retain, monkeypatch
+):
+    kit, pages, meanwhile = office.kit, snapshots._pages, []
+    one = step(lambda: 1, name="one")
+    asks = flow("asks", approval("Go?") | approval("Sure?"))
+    ending, retried = kit.approve(kit.run(asks, 1)), kit.reject(kit.run(asks, 2))
+    retain(0)
+
+    def change_after_the_first_look(names):
+        yield from pages(names)
+        if not meanwhile:
+            meanwhile.extend([kit.approve(ending), kit.retry(retried), kit.run(one)])
+
+    monkeypatch.setattr(snapshots, "_pages", change_after_the_first_look)
+    restore()()
+
+    assert [kit.show(x).state for x in meanwhile] == ["succeeded", "waiting", "succeeded"]
+    assert repairs.inspect(kit.ledger.connection, 60) == ({}, True)
+    assert (retain(), len(list(kit.ledger.history.runs()))) == (1, 3)
+
+
+def test_a_backup_of_postgres_fills_a_new_database_and_a_new_file(
+    office, restore, retain, postgres, tmp_path
+):
+    location = office.ledger.location
+    location.url = postgres.new_database()
+    run = office.kit.run(flow("all", each(step(lambda x: x * 2**19, name="grow").s())), [*"aé\\"])
+    retain()
+    back = restore()
+    for location.url in (postgres.new_database(), ""):
+        office.ledger.connection.call("FLUSHDB")
+        location.forget()
+        office.ledger.store._load.cache_clear()
+        back()
+        assert [x["id"] for x in office.ledger.history.runs("all")] == [run.id]
+        assert office.kit.show(run).output == run.output
+    assert office.ledger.store.database().place == str(tmp_path / ".duly/history.sqlite")
 
 
 def test_every_account_of_the_schedules_says_that_a_restore_holds_them(office, restore):

@@ -5,7 +5,6 @@ from datetime import timedelta
 
 import pytest
 
-from duly.archive import Archive
 from duly.budgets import costs
 from duly.errors import NotFound
 from duly.hooks import events
@@ -111,11 +110,11 @@ def test_a_large_payload_leaves_redis_with_its_run_and_can_still_be_replayed(des
         assert desk.inputs(job)[-1] == (payloads[:1] if "batch" in burst else payloads[0])
 
 
-def test_an_event_whose_payload_is_in_another_hosts_archive_is_still_shown(desk, retain):
+def test_an_event_whose_payload_is_past_its_retention_is_still_shown(desk, retain):
     desk.open()
     desk.post({"id": 1, "text": "x" * 3000})
     retain()
-    desk.ledger.values.archive = Archive()
+    desk.ledger.store.database().query("DELETE FROM runs")
     assert (desk.event("1").admission, desk.event("1").payload) == ("admitted", None)
-    with pytest.raises(NotFound, match="this host's archive"):
+    with pytest.raises(NotFound, match="past its retention"):
         events.replay(desk, "builds", "1")

@@ -3,9 +3,9 @@
 import os
 
 from duly import step
-from duly.archive import files, writer
 from duly.config.workspace import Workspace
-from duly.ledger import Connection, archiving, keys
+from duly.history.database import SQLite
+from duly.ledger import Connection, keys
 from duly.operations import runs
 from duly.server.private import PrivateServer
 from duly.worker import processes
@@ -25,23 +25,21 @@ def die(*_):
     os._exit(9)
 
 
-def tear(file, lines):
-    file.write(files.START + b"\x04\xff\xed")
-    file.flush()
-    die()
-
-
-def test_a_process_that_dies_at_each_point_of_archiving_loses_no_run(kit, retain):
+def test_a_process_that_dies_at_each_point_of_saving_loses_and_doubles_no_run(kit, retain):
     echo = step(lambda text: print("saw", text) or text, name="echo")
     ids = [echo.delay(str(n)).id for n in range(30)]
     kit.settle()
     kit.advance("8d")
+    insert, run = SQLite.insert, Connection.run
+
+    def at_script(name):
+        return Connection, "run", lambda *x: die() if x[1].name == name else run(*x)
+
     for point in (
-        (files, "write_member", tear),
-        (writer.Writer, "_write_rows", die),
-        (archiving.Archiver, "_trim", die),
+        (SQLite, "insert", lambda *x: (insert(*x), die())),
+        at_script("saved"),
+        at_script("trim"),
     ):
-        assert hasattr(*point[:2])
         doomed = processes.fork(lambda point=point: (setattr(*point), retain(0)))
         assert os.waitstatus_to_exitcode(os.waitpid(doomed, 0)[1]) == 9
         assert kit.ledger.history.counts()["runs"] == 30
@@ -52,6 +50,7 @@ def test_a_process_that_dies_at_each_point_of_archiving_loses_no_run(kit, retain
     assert {run.id: run.output for run in listed} == {x: str(n) for n, x in enumerate(ids)}
     assert (len(listed), {run.archived for run in listed}) == (30, {True})
     assert [line[-1] for line in kit.ledger.history.log(ids[7])] == ["saw 7"]
+    assert kit.ledger.store.database().query("SELECT count(*) FROM steps") == [(30,)]
 
 
 def test_the_private_server_comes_back_from_a_torn_final_write(tmp_path):

@@ -72,7 +72,7 @@ def test_every_slot_runs_once_and_the_history_follows_even_from_the_archive(offi
     ids = [f"{x}:00:00Z" for x in (f"new@{DAY}12", f"new@{DAY}11", f"old@{DAY}10", f"old@{DAY}09")]
     for _ in range(2):
         assert (history(office, "new"), history(office, "old")) == ([(x, "new") for x in ids], [])
-        (office.ledger.archive.folder / "index.sqlite").unlink()
+        retain(0)
     assert (kept_under(office, "old"), inbox.items(office.ledger)) == ([], [])
 
 

@@ -54,10 +54,10 @@ def conversation(ledger: Ledger, run: RunRecord, address: str) -> tuple[list[Tur
     unanswered = [call for call in paid_calls(ledger, run)[0] if call.address == address]
     step = ledger.history.step(run["id"], address)
     generation = step.get("input_generation", 0)
-    previews, turns = Previews(ledger.connection, ledger.archive), list[Turn]()
+    previews, turns = Previews(ledger.connection, ledger.store), list[Turn]()
 
     def checkpoints(names: list[str]) -> list[Any]:
-        values = ledger.browser.checkpoints(run["id"], address, generation, names)
+        values = ledger.history.checkpoints(run["id"], address, generation, names)
         return [previews.read(run["id"], value).value for value in values]
 
     def replies(prefix: str) -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,5 @@
-"""`duly backup`: the ledger at one instant, the archive and the reports, in one tar file."""
+"""`duly backup`: the ledger at one instant, the history and the reports, in one tar file."""
 
-import io
 import json
 import tarfile
 import tempfile
@@ -8,17 +7,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO
 
 from duly import atomic
-from duly.archive import files, writing
 from duly.backups import snapshots
 from duly.errors import DulyError, UsageError
-from duly.ledger import Ledger, archiving, keys
+from duly.history import store
+from duly.history.database import SQLite
+from duly.ledger import Ledger, keys
 from duly.operations.deployment import Deployment
 
-MANIFEST, LEDGER, ARCHIVE, REPORTS = "manifest.json", "ledger.rdb", "archive/", "reports/"
-_ARCHIVING_SECONDS = 600  # a running scheduler records where its archive is more often than this
+MANIFEST, LEDGER, HISTORY, REPORTS = (
+    "manifest.json",
+    "ledger.redis.gz",
+    "history.sqlite",
+    "reports/",
+)
 
 
 @dataclass
@@ -26,7 +29,6 @@ class Backup:
     file: str
     taken_at: datetime
     bytes: int
-    archive_files: int
 
 
 def backup(deployment: Deployment, to: Path | str) -> Backup:
@@ -34,9 +36,8 @@ def backup(deployment: Deployment, to: Path | str) -> Backup:
 
     A path that does not exist is a folder to be made, unless it ends in a suffix such as `.tar`.
     """
-    ledger = deployment.ledger
+    ledger, root = deployment.ledger, deployment.workspace.root
     taken = datetime.fromtimestamp(ledger.history.now(), UTC)
-    _check_archive(ledger, taken)
     path = Path(to).absolute()
     is_folder = path.is_dir() or str(to).endswith("/") or not (path.suffix or path.exists())
     file = path / f"duly-{taken:%Y%m%dT%H%M%SZ}.tar" if is_folder else path
@@ -47,53 +48,28 @@ def backup(deployment: Deployment, to: Path | str) -> Backup:
             path.mkdir(0o700, parents=True, exist_ok=True)
         with (
             atomic.writing(file, mode=0o600) as out,
-            tempfile.TemporaryFile(dir=file.parent) as snapshot,
+            tempfile.TemporaryDirectory(dir=file.parent) as folder,
+            tarfile.open(fileobj=out, mode="w") as tar,
         ):
-            snapshots.take(ledger.connection, snapshot)
-            count = _pack(ledger, deployment.workspace.root, out, snapshot, taken)
+            about = {"format": keys.FORMAT, "taken_at": taken.isoformat()}
+            Path(folder, MANIFEST).write_text(json.dumps(about))
+            _copy_stores(ledger, Path(folder))
+            for name in (MANIFEST, LEDGER, HISTORY):
+                tar.add(Path(folder, name), name)
+            for report in sorted((root / REPORTS).rglob("*")):
+                with suppress(FileNotFoundError):  # a temporary file, which has been renamed since
+                    if report.is_file() and not report.is_symlink():
+                        tar.add(report, str(report.relative_to(root)))
     except OSError as error:
         raise DulyError(f"{file} cannot be written: {error.strerror or error}.") from None
-    return Backup(str(file), taken, file.stat().st_size, count)
+    return Backup(str(file), taken, file.stat().st_size)
 
 
-def _check_archive(ledger: Ledger, now: datetime) -> None:
-    """Refuse to back up on a host that lacks the archive."""
-    place = archiving.current_place(ledger.connection, now.timestamp() - _ARCHIVING_SECONDS)
-    folder = ledger.archive.folder
-    if not place or not folder or place == archiving.place_of(folder):
-        return
-    # Containers that share a volume have different host names, so any archive file here will do.
-    if not any(folder.glob(files.PATTERN)):
-        raise DulyError(
-            f"The archive is at {place}, so a backup from here would lack the older runs. Run "
-            "`duly backup` there, or set DULY_ARCHIVE to where this host sees that folder."
-        )
-
-
-def _pack(ledger: Ledger, root: Path, out: IO[bytes], snapshot: IO[bytes], taken: datetime) -> int:
-    # Read after the snapshot: a run that is archived meanwhile is then in both, and never lost.
-    folder, sizes = ledger.archive.folder, dict[str, int]()
-    if folder and folder.exists():
-        with writing(folder) as writer:
-            sizes = writer.sizes()
-    about = {"format": keys.FORMAT, "taken_at": taken.isoformat(), "archive": sizes}
-    manifest = json.dumps(about | {"database": snapshots.database(ledger.connection)}).encode()
-    with tarfile.open(fileobj=out, mode="w") as tar:
-
-        def add(name: str, size: int, source: IO[bytes]) -> None:
-            entry = tarfile.TarInfo(name)
-            entry.size, entry.mode, entry.mtime = size, 0o600, int(taken.timestamp())
-            source.seek(0)
-            tar.addfile(entry, source)
-
-        add(MANIFEST, len(manifest), io.BytesIO(manifest))
-        add(LEDGER, snapshot.tell(), snapshot)
-        for name, size in sizes.items():
-            with Path(folder or "", name).open("rb") as source:
-                add(ARCHIVE + name, size, source)
-        for path in sorted((root / REPORTS).rglob("*")):
-            with suppress(FileNotFoundError):  # a temporary file, which has been renamed since
-                if path.is_file() and not path.is_symlink():
-                    with path.open("rb") as source:
-                        add(str(path.relative_to(root)), source.seek(0, io.SEEK_END), source)
-    return len(sizes)
+def _copy_stores(ledger: Ledger, folder: Path) -> None:
+    history = ledger.store.database()
+    with history.writing(idle_seconds=3600):
+        snapshots.take(ledger.connection, folder / LEDGER)
+    # After the ledger: a run that leaves Redis meanwhile is then in both, and never lost.
+    (copy := SQLite.create(folder / HISTORY)).migrate()
+    with copy.writing():
+        store.copy(history, copy)

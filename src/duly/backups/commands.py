@@ -1,4 +1,4 @@
-"""Commands that copy the ledger and the archive, and bring them back."""
+"""Commands that copy the ledger and the history, bring them back, and move them."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from duly.cli.options import deployment, json_option
 @click.argument("file", required=False, type=click.Path())
 @json_option
 def backup(file: str | None, as_json: bool) -> None:
-    """Copy the ledger, archive and reports to one file.
+    """Copy the ledger, history and reports to one file.
 
     FILE may be a folder, which is made if need be. By default it is .duly/backups.
     """
@@ -47,4 +47,28 @@ def restore(file: Path, replace: bool, as_json: bool) -> None:
     )
 
 
-COMMANDS = [HelpSection("Upkeep", [backup, restore], 72)]
+@click.command()
+@click.option("--redis", "redis_url", metavar="URL", help="The server that takes the ledger.")
+@click.option(
+    "--history", "history_url", metavar="URL", help="The Postgres that takes the history."
+)
+@click.option("--replace", is_flag=True, help="Discard the runs that the new Redis has now.")
+@json_option
+def move(redis_url: str | None, history_url: str | None, replace: bool, as_json: bool) -> None:
+    """Move to a Redis and a Postgres that hosts can share."""
+    from duly.backups.moving import move
+
+    if not (redis_url or history_url):
+        raise click.UsageError("Give --redis, --history or both.")
+    moved = move(deployment(), redis_url, history_url, replace=replace)
+    for name in moved.overridden:
+        output.note(f"The environment sets {name}, and wins over .env. Change it there too.")
+    if as_json:
+        return output.print_json(moved)
+    return click.echo(
+        f"The ledger is at {moved.ledger}, and the history at {moved.history}.\n"
+        "Give every host the settings that .env now has, and start duly again."
+    )
+
+
+COMMANDS = [HelpSection("Upkeep", [backup, restore, move], 72)]

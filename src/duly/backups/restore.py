@@ -1,25 +1,27 @@
 """`duly restore`: go back to a backup, and hold whatever might then happen twice."""
 
-import hashlib
 import os
 import shutil
 import tarfile
 import tempfile
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from gzip import BadGzipFile
 from pathlib import Path
 from typing import Annotated
 
+from hiredis import ProtocolError
 from pydantic import AwareDatetime, BaseModel, Field
 
-from duly import atomic
-from duly.archive import writing
 from duly.backups import snapshots
-from duly.backups.backup import ARCHIVE, LEDGER, MANIFEST, REPORTS
-from duly.errors import DulyError, UsageError
+from duly.backups.backup import HISTORY, LEDGER, MANIFEST, REPORTS
+from duly.errors import DulyError, HistoryUnavailable, UsageError
+from duly.history import format_1_archive, store
+from duly.history.database import Database, SQLite
 from duly.ledger import Connection, Ledger, keys, migration, spend_copy
 from duly.ledger.work import lease
 from duly.operations import inbox
@@ -27,13 +29,17 @@ from duly.operations.deployment import Deployment
 from duly.server import scratch
 
 _MOST_LISTED = 10
+_RDB, _ARCHIVE = (
+    "ledger.rdb",
+    "archive/",
+)  # what format 1 has in place of the ledger and the history
 
 
 class _Manifest(BaseModel):
     format: int
     taken_at: AwareDatetime
-    database: int
-    archive: dict[Annotated[str, Field(pattern=r"^\w[\w-]*\.jsonl\.gz$")], int]
+    database: int = 0
+    archive: dict[Annotated[str, Field(pattern=r"^\w[\w-]*\.jsonl\.gz$")], int] = {}
 
 
 @dataclass
@@ -50,11 +56,13 @@ def restore(deployment: Deployment, file: Path, *, replace: bool = False) -> Res
     ledger, private = deployment.ledger, deployment.workspace.private()
     ledger.connection.restoring = True
     ledger.connection.check_for_work()
-    _check_target(ledger, replace)
+    check_target(ledger, replace)
     with tempfile.TemporaryDirectory(dir=private) as folder:
         manifest = _unpack(file, Path(folder))
-        with scratch.serving(Path(folder, LEDGER), manifest.database) as url:
+        with scratch.serving(Path(folder, _RDB), manifest.database) as url:
             source = Ledger(Connection(url, timeout=120))
+            if manifest.format > 1:
+                _load(file, Path(folder, LEDGER), source.connection)
             migration.migrate_snapshot(source.connection)
             snapshots.check_compatible(source.connection, ledger.connection)
             now = ledger.history.now()
@@ -62,21 +70,55 @@ def restore(deployment: Deployment, file: Path, *, replace: bool = False) -> Res
             snapshots.prepare(source.connection, ledger.connection, age)
             spend_copy.carry(source.connection, ledger.connection, private / "spend")
             restored = _hold(source, manifest.taken_at, now)
-            if ledger.archive.folder and manifest.archive:
-                _merge_archive(Path(folder, ARCHIVE), ledger.archive.folder)
+            history = _add_history(ledger, Path(folder))
+            source.location.adopt(
+                history, replaces=source.connection.call("HGET", keys.META, "history")
+            )
             _add_missing(Path(folder, REPORTS), deployment.workspace.root / REPORTS)
             snapshots.replace(source.connection, ledger.connection)
     return restored
 
 
-def _check_target(ledger: Ledger, replace: bool) -> None:
-    if snapshots.is_half_restored(ledger.connection):
-        return
+def _load(backup: Path, file: Path, into: Connection) -> None:
+    try:
+        with _reading(backup):
+            snapshots.load(file, into)
+    except RuntimeError as error:
+        raise DulyError(
+            f"This host's valkey-server or redis-server cannot read the backup's ledger. It must be as "
+            f"new as the server that the backup was taken from. {error}"
+        ) from None
+
+
+def _add_history(ledger: Ledger, unpacked: Path) -> Database:
+    """Give the history the backup's runs that it lacks. It loses none of its own."""
+    try:
+        history = ledger.store.database()
+    except HistoryUnavailable:
+        if ledger.location.is_postgres() and not ledger.location.is_configured():
+            raise
+        history = ledger.location.configured()  # it is lost, which is what a backup is for
+    ledger.location.checked(history)
+    format_1_archive.import_files(history, format_1_archive.files(unpacked / _ARCHIVE))
+    if (unpacked / HISTORY).exists():
+        (saved := SQLite(unpacked / HISTORY)).migrate()
+        with history.writing(idle_seconds=3600):
+            store.copy(saved, history)
+    return history
+
+
+def refuse_if_used(ledger: Ledger) -> None:
     if ledger.history.executors(silent_for=lease()) or ledger.history.beat_is_running():
         raise DulyError("Workers or a scheduler are using this ledger. Stop them, and try again.")
+
+
+def check_target(ledger: Ledger, replace: bool) -> None:
+    if snapshots.is_half_restored(ledger.connection):
+        return
+    refuse_if_used(ledger)
     if not replace and (count := ledger.history.counts()["runs"]):
         raise UsageError(
-            f"This ledger has runs ({count:,}), which a restore would discard. Back it up, and then "
+            f"This ledger has runs ({count:,}), which this would discard. Back it up, and then "
             "pass --replace."
         )
 
@@ -99,7 +141,8 @@ def _unpack(file: Path, into: Path) -> _Manifest:
                 f"{keys.FORMAT}. Upgrade duly."
             )
         reports = (x for x in tar.getnames() if x.startswith(REPORTS) and ".." not in x.split("/"))
-        for name in (LEDGER, *(ARCHIVE + name for name in manifest.archive), *reports):
+        stores = (LEDGER, HISTORY) if manifest.format > 1 else (_RDB,)
+        for name in (*stores, *(_ARCHIVE + name for name in manifest.archive), *reports):
             extract(name)
     return manifest
 
@@ -108,10 +151,18 @@ def _unpack(file: Path, into: Path) -> _Manifest:
 def _reading(file: Path) -> Iterator[None]:
     try:
         yield
+    except (
+        tarfile.TarError,
+        BadGzipFile,
+        zlib.error,
+        ProtocolError,
+        KeyError,
+        ValueError,
+        EOFError,
+    ):
+        raise UsageError(f"{file} is not a whole backup, as `duly backup` writes one.") from None
     except OSError as error:
         raise DulyError(f"{file} cannot be unpacked: {error.strerror or error}.") from None
-    except (tarfile.TarError, KeyError, ValueError, EOFError):
-        raise UsageError(f"{file} is not a whole backup, as `duly backup` writes one.") from None
 
 
 def _hold(source: Ledger, taken: datetime, now: float) -> Restored:
@@ -138,32 +189,8 @@ def _abridged(details: Mapping[str, object]) -> str:
     return ", ".join(named + more) or "none"
 
 
-def _merge_archive(unpacked: Path, folder: Path) -> None:
-    """Add the backup's files to the archive. One whose name is taken gets another name."""
-    with writing(folder):
-        for path in sorted(unpacked.iterdir()):
-            size, digest = path.stat().st_size, _digest(path)
-            other = folder / path.name.replace(".", f"_{digest[:8]}.", 1)
-            own = folder / path.name
-            if other.exists() or (own.exists() and _digest(own, size) == digest):
-                continue
-            with path.open("rb") as source, atomic.writing(other if own.exists() else own) as copy:
-                shutil.copyfileobj(source, copy)
-    with writing(folder):  # opening the archive indexes the new files
-        pass
-
-
 def _add_missing(unpacked: Path, folder: Path) -> None:
     for path in sorted(unpacked.rglob("*")):
         if path.is_file() and not os.path.lexists(own := folder / path.relative_to(unpacked)):
             own.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(path, own)
-
-
-def _digest(path: Path, most: int = 2**62) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(min(most, 2**20)):
-            digest.update(block)
-            most -= len(block)
-    return digest.hexdigest()

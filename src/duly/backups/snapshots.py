@@ -1,15 +1,16 @@
-"""Takes a snapshot of a live server, and copies the ledger in a snapshot to another server."""
+"""Takes a snapshot of a live ledger, and copies a ledger to another server."""
 
-from collections.abc import Iterator
+import gzip
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import IO, Any
+from pathlib import Path
 
-import redis
+import hiredis
 
-from duly.errors import DulyError, Unavailable
+from duly.errors import DulyError
 from duly.ledger import keys, scans, spend_copy
-from duly.ledger.connection import Connection, without_secrets
-from duly.ledger.history import History
+from duly.ledger.activity import Activity
+from duly.ledger.connection import Command, Connection, pack, without_secrets
 from duly.ledger.replies import Reply
 from duly.ledger.scripts import Script
 
@@ -21,47 +22,100 @@ _EFFECTS_AND_TOKENS = (keys.EFFECT.encode(), keys.TOKEN.encode())
 _KEPT = (*_EFFECTS_AND_TOKENS, keys.SPEND.encode(), keys.COSTS.encode())
 _SEQUENCE_PER_SECOND = 100_000  # more than any server can issue
 
+# Not in the ledger's library, whose replies are JSON. A key that has gone is given with no data.
+_DUMP_LIVE_KEYS = f"""#!lua flags=no-writes
+local found, cursor, beat = {{}}, '0', redis.call('HGET', '{keys.META}', 'beat_prefix')
+local function dump(key)
+  found[#found + 1] = {{ key, redis.call('PEXPIRETIME', key), redis.call('DUMP', key) }}
+end
+for _, index in ipairs({{ '{keys.RUNS}', '{keys.UNSAVED}' }}) do
+  for _, id in ipairs(redis.call('ZRANGE', index, 0, -1)) do
+    dump('{keys.RUN}' .. id)
+    dump('{keys.LOG}' .. id)
+  end
+end
+local paged = {{ run = true, log = true, id = true, effect = true }}
+repeat
+  local page = redis.call('SCAN', cursor, 'COUNT', 5000)
+  for _, key in ipairs(page[2]) do
+    local is_ours = string.sub(key, 1, 5) == 'duly:' or beat and string.sub(key, 1, #beat) == beat
+    if is_ours and not paged[string.match(key, '^duly:(%a+):') or ''] then dump(key) end
+  end
+  cursor = page[1]
+until cursor == '0'
+return found"""
 
-def take(connection: Connection, into: IO[bytes]) -> None:
-    """Write the server's data as an RDB file, which it makes in a fork, as for a new replica.
 
-    This is not left to `redis-cli --rdb`, which sends the password without checking the host name
-    in a TLS certificate, and which the `server` extra and the Docker image lack.
+def take(connection: Connection, into: Path) -> None:
+    """Write the ledger as it is at one instant, as commands that would restore it.
+
+    The caller has history's write lock, so no run is saved or trimmed meanwhile. Each run that
+    changes is therefore among the open or the unsaved ones, which one script reads with all that
+    ties them together. The many runs that are at rest are read before it, in pages. Effects are
+    read after it, since to know of more of them is safe.
     """
-    connection.call("PING")  # starts the private server, and refuses a newer ledger
-    where = without_secrets(connection.url)
-    stream: Any = connection.pool.connection_class(
-        **connection.pool.connection_kwargs | {"socket_timeout": 60}
-    )
+    patient = connection.clone(retry_for=0, timeout=600)
+
+    def paged(*prefixes: str) -> Iterator[Command]:
+        for names in _pages(scans.keys_starting(patient, *prefixes)):
+            yield from _dumps(patient, names)
+
     try:
-        stream.connect()  # this asks the Sentinels, which send_command alone would not
-        stream.send_command("REPLCONF", "rdb-only", 1)
-        stream.read_response()
-        stream.send_command("SYNC")
-        # The answer has no line ending, so redis-py's parsers would wait for ever.
-        with stream._sock.makefile("rb") as data:
-            while (header := data.readline()) == b"\n":  # it is still saving
-                pass
-            if not header.startswith(b"$"):
-                raise redis.ResponseError(header[1:].decode().strip() or "it could not save")
-            left = int(header[1:])
-            while left and (block := data.read(min(left, _BLOCK))):
-                left -= into.write(block)
-        if left:
-            raise redis.ConnectionError("it hung up")
-    except redis.ResponseError as error:
+        with gzip.open(into, "wb", compresslevel=1) as file:
+            file.writelines(map(pack, paged(keys.RUN, keys.LOG, keys.ID)))
+            live = patient.call("EVAL", _DUMP_LIVE_KEYS, 0)
+            file.writelines(pack(_restoring(*each)) for each in live)
+            file.writelines(map(pack, paged(keys.EFFECT)))
+    except RuntimeError as error:
         raise DulyError(
-            f"Redis at {where} gives no snapshot: {error}. It needs room on its disk, and to allow "
-            "REPLCONF and SYNC. For a hosted server, use its provider's backups."
+            f"{str(error).rstrip('.')}. A backup needs SCAN, DUMP and EVAL at "
+            f"{without_secrets(connection.url)}."
         ) from None
-    except (redis.RedisError, TimeoutError, ConnectionError) as error:
-        raise Unavailable(f"Redis at {where} broke off its snapshot: {error}.") from None
-    finally:
-        stream.disconnect()
 
 
-def database(connection: Connection) -> int:
-    return int(connection.pool.connection_kwargs.get("db", 0))
+def load(file: Path, into: Connection) -> None:
+    """Fill an empty server from what `take` has written."""
+
+    def commands() -> Iterator[Command]:
+        reader = hiredis.Reader()
+        with gzip.open(file) as data:
+            while block := data.read(_BLOCK):
+                reader.feed(block)
+                while command := reader.gets():
+                    if command[0] not in (b"RESTORE", b"UNLINK"):
+                        raise ValueError(command[0])
+                    yield tuple(command)
+
+    _send(into, commands())
+
+
+def _restoring(name: bytes, expires: int, data: bytes | None) -> Command:
+    return (
+        ("RESTORE", name, max(0, expires), data, "REPLACE", "ABSTTL") if data else ("UNLINK", name)
+    )
+
+
+def _dumps(source: Connection, names: list[bytes]) -> Iterator[Command]:
+    """Read only so many keys at once, in case each holds a large value."""
+    for first in range(0, len(names), 25):
+        page = names[first : first + 25]
+        replies = source.pipeline([(verb, x) for x in page for verb in ("PEXPIRETIME", "DUMP")])
+        yield from map(_restoring, page, replies[::2], replies[1::2])
+
+
+def _send(target: Connection, commands: Iterable[Command]) -> None:
+    batch, size = [], 0
+    for command in commands:
+        batch.append(command)
+        if (size := size + sum(len(x) for x in command if isinstance(x, bytes))) > _BLOCK:
+            target.pipeline(batch)
+            batch, size = [], 0
+    target.pipeline(batch)
+
+
+def _pages(names: Iterator[bytes]) -> Iterator[list[bytes]]:
+    while page := list(islice(names, _PAGE)):
+        yield page
 
 
 def _beat_prefix(connection: Connection) -> str | None:
@@ -78,20 +132,24 @@ def prepare(connection: Connection, replaced: Connection, seconds_ago: float) ->
     start = 0
     while ids := connection.call("ZRANGE", keys.OPEN, start, start + _PAGE - 1):
         runs = [run.decode() for run in ids]
-        later = {x["id"]: x.get("spend", {}) for x in History(replaced).records(runs)}
+        later = {x["id"]: x.get("spend", {}) for x in Activity(replaced).in_redis(runs)}
         spend = {
             x["id"]: spend_copy.highest(x.get("spend", {}), later[x["id"]])
-            for x in History(connection).records(runs)
+            for x in Activity(connection).in_redis(runs)
             if later.get(x["id"])
         }
         connection.run(Script("restored", Reply), {"runs": runs, "spend": spend})
         start += len(ids)
-    # The snapshot's scheduler and executors are gone. Their leases expire at the first sweep.
+    detach(connection, replaced)
+
+
+def detach(connection: Connection, replaced: Connection) -> None:
+    """The ledger's scheduler and executors are gone. Their leases expire at the first sweep."""
     if prefix := _beat_prefix(connection):
         connection.call("DEL", f"{prefix}:lock")
     for executor in connection.call("ZRANGE", keys.LEASES, 0, -1):
         connection.call("ZADD", keys.LEASES, 0, executor)
-    connection.call("HDEL", keys.META, "heartbeat", "archive", "tended", "workspace", "scheduler")
+    connection.call("HDEL", keys.META, "heartbeat", "workspace", "scheduler")
     if replaced.workspace:
         connection.call("HSET", keys.META, "workspace", replaced.workspace)
 
@@ -107,7 +165,7 @@ def check_compatible(source: Connection, target: Connection) -> None:
     except RuntimeError as error:
         raise DulyError(
             f"{str(error).rstrip('.')}. Nothing was changed. It must allow RESTORE, and be as new "
-            "as the valkey-server or redis-server on this host's PATH, which reads the backup."
+            "as the valkey-server or redis-server on this host's PATH."
         ) from None
 
 
@@ -125,26 +183,11 @@ def replace(source: Connection, target: Connection) -> None:
         effects = [name for name in names if name.startswith(_EFFECTS_AND_TOKENS)]
         there = target.pipeline([("EXISTS", name) for name in effects])
         newer = {name for name, exists in zip(effects, there, strict=True) if exists}
-        _copy(source, target, [x for x in names if x not in newer and not x.startswith(_SIGN_INS)])
-    _copy(source, target, [keys.META.encode()])  # last: it ends the restore
-
-
-def _copy(source: Connection, target: Connection, names: list[bytes]) -> None:
-    commands, size = [], 0
-    for name, expires in zip(
-        names, source.pipeline([("PEXPIRETIME", x) for x in names]), strict=True
-    ):
-        if data := source.call("DUMP", name):
-            commands.append(("RESTORE", name, max(0, expires), data, "REPLACE", "ABSTTL"))
-            size += len(data)
-        if size > _BLOCK:
-            target.pipeline(commands)
-            commands, size = [], 0
-    target.pipeline(commands)
+        wanted = [x for x in names if not x.startswith(_SIGN_INS)]
+        _send(target, _dumps(source, [x for x in wanted if x not in newer]))
+    _send(target, _dumps(source, [keys.META.encode()]))  # last: it ends the restore
 
 
 def _ledger_keys(connection: Connection, beat_prefix: str | None) -> Iterator[list[bytes]]:
     found = scans.keys_starting(connection, *filter(None, ["duly:", beat_prefix]))
-    names = (key for key in found if key != keys.META.encode())
-    while page := list(islice(names, _PAGE)):
-        yield page
+    return _pages(key for key in found if key != keys.META.encode())

@@ -11,6 +11,7 @@ import click
 
 from duly.cli import HelpSection, output
 from duly.cli.options import Days, deployment, json_option, without_gc
+from duly.cli.runs import tag_option
 from duly.operations.formatting import cost_text
 
 if TYPE_CHECKING:
@@ -22,13 +23,14 @@ _HEADER = ("Job", "Cost", "Share", "Runs", "Trend", "Skipped", "Saved", "Models"
 @click.command()
 @click.option("--days", type=Days(1, 200), default=7, show_default=True, help="Today is the last.")
 @click.option("--format", "form", type=click.Choice(["table", "markdown", "csv", "json"]))
+@tag_option
 @json_option
 @without_gc()
-def costs(days: int, form: str | None, as_json: bool) -> None:
+def costs(days: int, form: str | None, tags: tuple[tuple[str, str], ...], as_json: bool) -> None:
     """Say what was spent, by which jobs, and what looks wrong."""
     from duly.budgets import costs
 
-    report = costs.costs(deployment(), days)
+    report = costs.costs(deployment(), days, tags)
     printers = {"json": output.print_json, "csv": _as_csv, "markdown": _as_markdown}
     printers.get("json" if as_json else form or "", _as_table)(report)
 

@@ -1,10 +1,12 @@
 """`duly costs`: what was spent, by whom, and what looks wrong. It reads the ledger and calls no model."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from duly.budgets import anomalies
+from duly.budgets import anomalies, tagged
 from duly.budgets.anomalies import Anomaly
 from duly.budgets.settings import BudgetOptions, BudgetSettings
 from duly.jobs.current import job_registry
@@ -62,17 +64,21 @@ class Costs:
     anomalies: list[Anomaly]
 
 
-def costs(deployment: Deployment, days: int = 7) -> Costs:
-    """Report on today and the days before it, in the workspace's zone."""
+def costs(deployment: Deployment, days: int = 7, tags: Sequence[tuple[str, str]] = ()) -> Costs:
+    """Report on today and the days before it, in the workspace's zone.
+
+    With `tags` it counts only the runs that have them all, and leaves out what is known only by name.
+    """
     registry, ledger = job_registry(deployment), deployment.ledger
     zone, now = ZoneInfo(registry.settings.tz), ledger.history.now()
     today = datetime.fromtimestamp(now, zone).date()
     known = [today - timedelta(back) for back in reversed(range(max(2 * days, _MIN_HISTORY_DAYS)))]
     period, before = known[-days:], known[-2 * days : -days]
-    history = ledger.spend.days(known)
+    history = tagged.days(ledger, tags, before[0], zone) if tags else ledger.spend.days(known)
     totals = {name: _total(past, period) for name, past in history.items()}
     total = sum(totals.values(), Total())
-    skips = ledger.browser.skips(list(history), midnight(period[0], zone))
+    names = [] if tags else sorted(history)
+    skips = Counter(ledger.history.skips(names, midnight(period[0], zone)))
     spenders = [
         _spender(name, past, period, before, total, skips[name])
         for name, past in history.items()
@@ -92,11 +98,13 @@ def costs(deployment: Deployment, days: int = 7) -> Costs:
         round(sum(spender.saved_usd or 0 for spender in spenders), 9),
         sorted(spenders, key=lambda x: (-x.known_usd, -x.unpriced_tokens, x.name)),
         [DayCost(day, spent.cost, spent.known) for day, spent in daily.items()],
-        budgets(deployment),
+        [] if tags else budgets(deployment),
         [
             anomaly
-            for name, past in sorted(history.items())
-            for anomaly in anomalies.find(name, registry.jobs.get(name), past, period, zone)
+            for name in names
+            for anomaly in anomalies.find(
+                name, registry.jobs.get(name), history[name], period, zone
+            )
         ],
     )
 

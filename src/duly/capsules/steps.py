@@ -41,7 +41,8 @@ def build(policy: CapsulePolicy, tz: str) -> Capsule:
         sandbox=policy.sandbox,
         trial=run_info.is_dry_run,
     )
-    _remove_leftovers(run_info.ledger, workspace, job)
+    with run_info.ledger.store.if_reachable():
+        _remove_leftovers(run_info.ledger, workspace, job)
     if policy.repo:
         path = Path(expand(policy.repo, "`capsule.repo`")).expanduser()
         capsule.repo = repo = (workspace.root / path).resolve()

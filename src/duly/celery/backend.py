@@ -23,7 +23,7 @@ from duly.celery.durable.waiting import WaitingMixin
 from duly.celery.engine import Engine
 from duly.celery.exceptions import rebuild
 from duly.celery.results import RunResult
-from duly.errors import DulyError
+from duly.errors import DulyError, NotFound
 from duly.ledger import RunRecord
 from duly.worker.attempt import current
 
@@ -98,10 +98,20 @@ class _LedgerBackend(_Backend):  # type: ignore[misc]
     def __reduce__(self) -> tuple[object, ...]:
         return _current_backend, ()
 
-    def _find(self, run: str) -> RunRecord | None:
-        """Return a flow's run. The state of a durable app's task is in the app's own backend."""
-        engine = self.current_engine()
-        record = engine.ledger.runs.find(run) if engine.has_ledger else None
+    def _find(self, run: str, *, thorough: bool = False) -> RunRecord | None:
+        """Return a flow's run. The state of a durable app's task is in the app's own backend.
+
+        Plain tasks must not depend on history. So for an id that looks like a task's, it is asked
+        only if this is `thorough`, and then only if it can be reached.
+        """
+        if not (engine := self.current_engine()).has_ledger:
+            return None
+        runs, record = engine.ledger.runs, None
+        if runs.is_likely(run) or isinstance(self, DisabledBackend):
+            record = runs.find(run)
+        elif thorough or self._all_runs():
+            with engine.ledger.store.if_reachable():
+                record = runs.find(run)
         return None if record and "delivery_tag" in record else record
 
     @property
@@ -113,11 +123,7 @@ class _LedgerBackend(_Backend):  # type: ignore[misc]
         return self._all_runs() or self._find(run) is not None
 
     def get_task_meta(self, task_id: str, *args: object, **options: object) -> Any:
-        if self._expects_tasks:
-            meta = super().get_task_meta(task_id, *args, **options)
-            record = meta["status"] not in states.READY_STATES and self._find(task_id)
-            return self._meta(task_id, record) if record else meta
-        if record := self._find(task_id):
+        if not self._expects_tasks and (record := self._find(task_id)):
             # Its last step stores the result in the app's backend, and a caller may have it already.
             is_replying = "sender" in record and "ending" in record and "ended" not in record
             if is_replying and not isinstance(self, DisabledBackend):
@@ -125,12 +131,15 @@ class _LedgerBackend(_Backend):  # type: ignore[misc]
                 if meta["status"] == _STATES[record["ending"]]:
                     return meta
             return self._meta(task_id, record)
-        if self.current_engine().has_ledger:
-            self.current_engine().ledger.runs.refuse_if_elsewhere(task_id)
-        return super().get_task_meta(task_id, *args, **options)
+        meta = super().get_task_meta(task_id, *args, **options)
+        is_unknown = meta["status"] == states.PENDING or (
+            self._expects_tasks and meta["status"] not in states.READY_STATES
+        )
+        record = self._find(task_id, thorough=True) if is_unknown else None
+        return self._meta(task_id, record) if record else meta
 
     def forget(self, task_id: str) -> None:
-        """A run is never forgotten: it is history, and its id is an idempotency key."""
+        """Celery calls this as a matter of course, so only `duly forget` erases a run."""
         if not self._is_run(task_id):
             super().forget(task_id)
 
@@ -161,7 +170,9 @@ class _LedgerBackend(_Backend):  # type: ignore[misc]
             if time.monotonic() >= next_check:  # this is called for every result that comes in
                 next_check = time.monotonic() + _CHECK_SECONDS
                 # A result may also have come just ahead of its subscription.
-                if not self.read_if_ready(result) and (record := self._find(result.id)):
+                if not self.read_if_ready(result) and (
+                    record := self._find(result.id, thorough=True)
+                ):
                     result._maybe_set_cache(self._meta(result.id, record))
             if on_interval := options.get("on_interval"):
                 on_interval()
@@ -192,6 +203,8 @@ class _LedgerBackend(_Backend):  # type: ignore[misc]
     def _meta(self, run: str, record: RunRecord) -> dict[str, Any]:
         """Describe a run in the form that Celery has for a task's result."""
         ledger = self.current_engine().ledger
+        if "forgotten" in record:
+            raise NotFound(f"Run {run} has been forgotten, and its result with it.")
         state = record["ending"] if _is_in_cleanup_of(run) else record["state"]
         meta: dict[str, Any] = {
             "task_id": run,

@@ -1,4 +1,4 @@
-"""Has every worker archive old runs, so that they leave Redis where no scheduler is running."""
+"""Has every worker save ended runs in history, in case no scheduler is running."""
 
 import threading
 from typing import Any

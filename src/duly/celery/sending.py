@@ -33,7 +33,7 @@ from duly.graph import Graph, Node
 from duly.ledger import Ledger, NewRun, keys, values
 from duly.ledger.graphs import milliseconds
 from duly.ledger.records import Address, MessageRecord, frame_of
-from duly.ledger.runs import Submission
+from duly.ledger.runs import Submission, new_id
 from duly.worker.attempt import Arguments, Attempt, EndAttempt
 
 logger = logging.getLogger("duly")
@@ -205,9 +205,9 @@ def prepare(
     covers_flow = hooks.cover_all(has_tasks=new_run.graph.adopts)
     is_hooked = covers_flow or any(map(hooks.cover, positions.first_tasks(new_run.graph)))
     # A second call with the same id starts nothing, so it must take no lock in `apply_async`.
-    if not (is_hooked or given) or (task_id and runs.find(task_id)):
+    if not (is_hooked or given) or (task_id and runs.is_taken(task_id)):
         return Submission(new_run, task_id)
-    sender = _Sender(app, engine.ledger, task_id or str(uuid.uuid4()), given, new_run.fields)
+    sender = _Sender(app, engine.ledger, task_id or new_id(), given, new_run.fields)
     new_run.messages = sender.send_all(new_run.graph, "0", new_run.arguments)
     if covers_flow and not new_run.messages:
         # The run's headers, such as those of its trace, come from sending the flow itself.
@@ -222,7 +222,8 @@ def prepare(
     elif new_run.messages and all("dropped" in x for x in new_run.messages.values()):
         # A base class that drops a duplicate answers with the result of the call under way.
         other = str(getattr(sender.answer, "id", "")).rpartition(":")[0]
-        if not task_id and (found := runs.find(other)) and found["name"] == new_run.name:
+        found = not task_id and engine.ledger.history.in_redis([other])
+        if found and found[0]["name"] == new_run.name:
             return other
     new_run.headers = sender.pack([sender.added, given], f"A header of {new_run.name}")
     return Submission(new_run, sender.run, named=task_id is not None)

@@ -93,7 +93,7 @@ class Executors(bootsteps.StartStopStep):
             max_memory=worker.max_memory_per_child,
         )
         # For controls, which must not hold up the worker during an outage.
-        self.ledger = Ledger(config.connection.clone(retry_for=0), self.engine.ledger.archive)
+        self.ledger = Ledger(config.connection.clone(retry_for=0))
         self.options = Options(queues=[], rate_limits={}, time_limits={})
         self._read_queues()
         most = (worker.max_concurrency or worker.concurrency) + _ROOM_TO_GROW

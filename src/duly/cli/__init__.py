@@ -43,6 +43,7 @@ _CORE = [
     HelpSection("Start", [completion.completion], 19),
     HelpSection("Runs", [runs.list_runs, runs.show, runs.logs, runs.cancel], 41),
     HelpSection("Runs", [runs.emit, runs.drain], 43),
+    HelpSection("Upkeep", [runs.forget], 73),
     HelpSection("People", [inbox.inbox, inbox.approve, inbox.reject], 60),
     HelpSection("People", [audit.audit], 68),
 ]

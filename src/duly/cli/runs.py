@@ -1,9 +1,9 @@
-"""Commands that read and cancel runs, and what other commands for runs share with them."""
+"""Commands that read, cancel and forget runs, and what other commands for runs share with them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, TypedDict, Unpack
+from typing import TYPE_CHECKING, TypedDict, TypeVar, Unpack
 
 import click
 
@@ -13,43 +13,73 @@ from duly.errors import UsageError
 
 if TYPE_CHECKING:
     from duly.ledger import Ledger, RunRecord
+    from duly.operations.bulk import Outcome
 
 _STATES = ("queued", "running", "waiting", "succeeded", "skipped", "failed", "cancelled")
-state_option = click.option("--state", type=click.Choice(_STATES), help="Only runs in this state.")
-since_option = click.option(
-    "--since", type=Seconds(needs_unit=True), help="Only runs created in the last 2h, 7d, ..."
-)
+
+
+def _tags(_context: click.Context, _option: object, texts: tuple[str, ...]) -> object:
+    if not texts:
+        return ()
+    from duly.operations.runs import tag
+
+    return tuple(map(tag, texts))
+
+
 name_option = click.option("--name", help="Every run of this job or flow.")
+tag_option = click.option(
+    "--tag",
+    "tags",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_tags,
+    help="Only runs with this tag.",
+)
+_AGO = Seconds(needs_unit=True)
+_FILTERS = [
+    click.option("--state", type=click.Choice(_STATES), help="Only runs in this state."),
+    click.option("--since", type=_AGO, help="Only runs created in the last 2h, 7d, ..."),
+    click.option("--until", type=_AGO, help="Only runs created more than 2h, 7d, ... ago."),
+    tag_option,
+    click.option("--error", metavar="TEXT", help="Only runs whose error has this text."),
+]
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def filter_options(command: Function) -> Function:
+    for option in reversed(_FILTERS):
+        command = option(command)
+    return command
 
 
 class Filters(TypedDict):
-    """What `name_option`, `state_option` and `since_option` pass to a command."""
+    """What `name_option` and `filter_options` pass to a command."""
 
     name: str | None
     state: str | None
     since: float | None
+    until: float | None
+    tags: tuple[tuple[str, str], ...]
+    error: str | None
 
 
 @click.command("runs")
 @click.argument("name", required=False, shell_complete=completion.names)
 @click.option("--limit", type=click.IntRange(1), default=20, show_default=True)
-@state_option
-@since_option
+@filter_options
 @json_option
 @without_gc()
-def list_runs(
-    name: str | None, limit: int, state: str | None, since: float | None, as_json: bool
-) -> None:
+def list_runs(limit: int, as_json: bool, **filters: Unpack[Filters]) -> None:
     """List runs, newest first."""
     from duly.operations import runs
 
-    here = deployment()
-    views = runs.recent(here.ledger, runs.Filter(name, state, since), limit, full=as_json)
+    here, wanted = deployment(), runs.Filter(**filters)
+    views = runs.recent(here.ledger, wanted, limit, full=as_json)
     if as_json:
         return output.print_json(views)
     if not views:
-        hint = runs.hint_for(here, name) if name else ""
-        return click.echo(f"No runs match.{hint}" if name or state or since else "No runs yet.")
+        hint = runs.hint_for(here, wanted.name) if wanted.name else ""
+        return click.echo(f"No runs match.{hint}" if wanted else "No runs yet.")
     rows = (
         (
             view.id,
@@ -112,8 +142,7 @@ def logs(run: str | None, follow: bool, as_json: bool) -> None:
 @click.command()
 @click.argument("ids", metavar="[RUN]...", nargs=-1)
 @name_option
-@state_option
-@since_option
+@filter_options
 @click.option("--reason", help="Recorded with the run.")
 @json_option
 def cancel(
@@ -129,14 +158,47 @@ def cancel(
     )
 
 
+@click.command()
+@click.argument("ids", metavar="[RUN]...", nargs=-1)
+@tag_option
+@click.option("--dry-run", is_flag=True, help="List them, and erase nothing.")
+@json_option
+def forget(
+    ids: tuple[str, ...], tags: tuple[tuple[str, str], ...], dry_run: bool, as_json: bool
+) -> None:
+    """Erase the inputs, outputs and logs of ended runs, for good.
+
+    Their children go with them, and so do the runs that came `after` them.
+    """
+    from duly.operations import forgetting, runs
+
+    if bool(ids) == bool(tags):
+        raise UsageError("Give either runs' ids, or --tag.")
+    ledger = (here := deployment()).ledger
+    chosen = [runs.find(ledger, text) for text in ids]
+    for text, run in zip(ids, chosen, strict=True):
+        if (
+            text == run["name"] != run["id"]
+        ):  # elsewhere that means its latest run, and here it is vague
+            raise UsageError(
+                f"{text!r} is a name. Give a run's id, which `duly runs {text}` lists."
+            )
+    outcome = forgetting.forget(
+        here, chosen or runs.matching(ledger, runs.Filter(tags=tags)), dry_run=dry_run
+    )
+    _report(ledger, outcome, "Would forget" if dry_run else "Forgot", as_json)
+
+
 def select_runs(
     ledger: Ledger, ids: tuple[str, ...], wanted: Filters, fits: Callable[[RunRecord], bool]
 ) -> list[RunRecord]:
     """Return the runs with these ids, or else those that match the filters and `fits`."""
     from duly.operations import runs
 
-    if bool(ids) == any(value is not None for value in wanted.values()):
-        raise UsageError("Give either runs' ids, or a filter: --name, --state or --since.")
+    if bool(ids) == bool(runs.Filter(**wanted)):
+        raise UsageError(
+            "Give either runs' ids, or a filter such as --name, --state, --since or --tag."
+        )
     if ids:
         return [runs.find(ledger, text) for text in ids]
     return list(filter(fits, runs.matching(ledger, runs.Filter(**wanted))))
@@ -151,9 +213,13 @@ def apply_to_runs(
 ) -> None:
     """Act on each run, oldest first, print the results, and exit."""
     from duly.operations import bulk
+
+    _report(ledger, bulk.apply(reversed(chosen), act), verb, as_json)
+
+
+def _report(ledger: Ledger, outcome: Outcome, verb: str, as_json: bool) -> None:
     from duly.operations.views import summary
 
-    outcome = bulk.apply(reversed(chosen), act)
     done, status = outcome.done, 0
     for error in outcome.refusals:
         output.note(f"Error: {error}")
@@ -162,7 +228,7 @@ def apply_to_runs(
         output.print_json(
             [summary(ledger, run, values=False) for run in ledger.history.records(done)]
         )
-    elif done or not chosen:
+    elif done or not outcome.refusals:
         click.echo("\n".join(f"{verb} {run}." for run in done) or "No runs match.")
     raise click.exceptions.Exit(status)
 

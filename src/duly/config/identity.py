@@ -39,8 +39,12 @@ def note_shared(root: Path) -> None:
             atomic.write(root / FILE, f"{before.rstrip()}\n{_SHARED}".lstrip().encode())
 
 
+def is_shared(root: Path) -> bool:
+    return _read(root).get("ledger") == "shared" or (root / ".duly" / "shared").exists()
+
+
 def refuse_if_shared(root: Path) -> None:
-    if _read(root).get("ledger") == "shared" or (root / ".duly" / "shared").exists():
+    if is_shared(root):
         raise UsageError(
             f"DULY_REDIS_URL is not set, and the workspace {root} keeps its ledger on a Redis of "
             "its own. A private one would know nothing of its runs, and fire its jobs again. Set "

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import tzlocal
-from pydantic import ByteSize, Field
+from pydantic import BeforeValidator, ByteSize, Field
 
 from duly.config.base import ConfigModel
 from duly.config.durations import Duration, TimeLimit
@@ -17,14 +17,16 @@ from duly.plugins import ExtensionPoint
 from duly.secrets import learn_from, places
 
 _DAY = 86_400
+Keep = Annotated[TimeLimit | None, BeforeValidator(lambda x: None if x == "forever" else x)]
 
 
 class Retention(ConfigModel):
-    """How long ended runs stay in Redis before they move to the archive."""
+    """How long ended runs stay in Redis, and how long in history."""
 
-    archive: bool = True
+    keep: Keep = None  # from a run's end until it is deleted from history; None is for ever
+    archive: bool = True  # whether runs leave Redis
     after: Duration = 7 * _DAY
-    memory: ByteSize = ByteSize(256 * 2**20)  # Redis's use, above which runs are archived sooner
+    memory: ByteSize = ByteSize(256 * 2**20)  # Redis's use, above which runs leave it sooner
     at_least: Duration = 300  # even then, so that callers on other hosts can fetch results
     ids: TimeLimit = 30 * _DAY  # from a run's end, for how long its caller's id or slot stays taken
 

@@ -93,7 +93,7 @@ def _messages(
 
 def _paragraphs(ledger: Ledger, alerts: list[Notice]) -> list[_Paragraph]:
     """What is the same for several jobs is said once, with all their names."""
-    runs = {x["id"]: x for x in ledger.browser.records([x["run"] for x in alerts if "run" in x])}
+    runs = {x["id"]: x for x in ledger.history.records([x["run"] for x in alerts if "run" in x])}
     paragraphs, first_with, named = list[_Paragraph](), dict[str, _Paragraph](), set[str]()
     for alert in alerts:
         name, text, command = alert["name"], storable(alert["text"], 900), None

@@ -24,7 +24,7 @@ _NEWEST = 20  # of the alerts' runs, so many are looked at
 
 def is_needed(ledger: Ledger) -> bool:
     ids = next(ledger.history.pages(keys.RUNS_OF + ALERT), [])
-    if all("ended" in run for run in ledger.browser.records(ids[:_NEWEST])):
+    if all("ended" in run for run in ledger.history.in_redis(ids[:_NEWEST])):
         return False
     return not status.workers(ledger) or any(x.step in _STEPS for x in status.unserved(ledger))
 
@@ -32,7 +32,7 @@ def is_needed(ledger: Ledger) -> bool:
 def send_alerts(engine: Engine) -> None:
     """Run the alerts' steps that are due, as an executor that takes nothing else."""
     ledger, name = (
-        Ledger(engine.ledger.connection, engine.ledger.archive),
+        Ledger(engine.ledger.connection),
         f"beat#{uuid.uuid4().hex}",
     )
     try:

@@ -22,11 +22,11 @@ from pydantic_core import from_json, to_json
 from duly import limits
 from duly.errors import Unavailable
 from duly.graph import Graph
-from duly.hooks.records import EventRecord
+from duly.hooks.records import EventRecord, EventRun
 from duly.ledger import keys
+from duly.ledger.activity import Activity
 from duly.ledger.connection import Command, Connection, Request
 from duly.ledger.graphs import Graphs, milliseconds
-from duly.ledger.history import History
 from duly.ledger.replies import Reply
 from duly.ledger.runs import NewRun
 from duly.ledger.scripts import Script
@@ -190,11 +190,27 @@ class EventLog:
         return [from_json(text) | {"hook": hook, "id": x} for x, text in found if text]
 
     def newest(self, hook: str) -> Iterator[EventRecord]:
-        for ids in History(self._connection).pages(f"duly:arrivals:{hook}"):
+        for ids in Activity(self._connection).pages(f"duly:arrivals:{hook}"):
             yield from self.records(hook, ids)
 
+    def erase_payloads(self, run: EventRun) -> None:
+        """A run names only its first event. Any others came while it was open."""
+        span = (run["created"] * 1000, (run["ended"] + 1000) * 1000, "BYSCORE")
+        for hook in [run["hook"]] if "hook" in run else self.hooks():
+            ids = [run["event"]] if "event" in run else []
+            if run.get("events") != 1:
+                ids += map(
+                    bytes.decode, self._connection.call("ZRANGE", f"duly:arrivals:{hook}", *span)
+                )
+            for record in self.records(hook, ids):
+                if (
+                    record["id"] == run.get("event")
+                    or run["id"] in dict(record.get("runs", {})).values()
+                ):
+                    self._connection.call("HDEL", f"{_EVENT}{hook} {record['id']}", "payload")
+
     def event(self, record: EventRecord, values: Values) -> Event:
-        """Raise NotFound if the run that holds its payload is in another host's archive."""
+        """Raise NotFound if the run that holds its payload has been erased."""
         key, held = f"{_EVENT}{record['hook']} {record['id']}", record.get("held")
         payload = values.load(*held) if held else self._connection.call("HGET", key, "payload")
         kept: Request = {

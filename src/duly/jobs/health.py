@@ -62,7 +62,7 @@ def troubles(ledger: Ledger, names: Collection[str] | None = None) -> dict[str, 
     late = judge.lateness({k: x for k, x in records.items() if k not in unexplained})
     incidents = {name: _incident(ledger, name, record) for name, record in records.items()}
     failed = [x["run"] for x in incidents.values() if x and "run" in x]
-    runs = {run["id"]: run for run in ledger.browser.records(failed)}
+    runs = {run["id"]: run for run in ledger.history.records(failed)}
     found = []
     for name, record in records.items():
         incident, lateness, done = incidents[name], late.get(name), moment(record.get("done"))
@@ -115,7 +115,7 @@ class Judge:
         names, long_ago = list(records), self._now - self._late_after
         owing = {k: x for k, x in records.items() if "run" in x and x["owed"] / 1000 <= long_ago}
         runs = {
-            x["id"]: x for x in self._ledger.browser.records([x["run"] for x in owing.values()])
+            x["id"]: x for x in self._ledger.history.records([x["run"] for x in owing.values()])
         }
         clocks, slots = self.records.entries(list(owing), "clock"), self._ledger.jobs.cursors(names)
         resumed, found = self._ledger.jobs.resumed(names), dict[str, Lateness]()

@@ -9,8 +9,8 @@ from collections.abc import Collection
 from duly.errors import UsageError
 from duly.jobs.dynamic import SOURCE
 from duly.ledger import keys, safety
+from duly.ledger.activity import Activity
 from duly.ledger.connection import Connection, without_secrets
-from duly.ledger.history import History
 from duly.ledger.schedules import Jobs
 
 
@@ -22,7 +22,7 @@ def check(connection: Connection, scheduler: str, jobs: Collection[str]) -> None
     if last == scheduler or not (published := _of_files(connection)):
         return
     takes_over = (
-        owner and owner == connection.workspace and not History(connection).beat_is_running()
+        owner and owner == connection.workspace and not Activity(connection).beat_is_running()
     )
     if published.isdisjoint(jobs) and not takes_over and "replace-jobs" not in safety.accepted():
         raise UsageError(

@@ -33,11 +33,11 @@ def show(request: PageRequest) -> Response:
     if not (view or fault or trend.points):
         registry.get(name)  # raises NotFound, with a suggestion
     ids, following = runs.page(ledger, runs.Filter(name), request.cursor(), _SLOTS)
-    records = ledger.browser.records(ids)
+    records = ledger.history.records(ids)
     lost = overview.unrecorded(ledger, job) if job and "before" not in request.query else []
     worked = [(x, clock.text(x.at), run_url(x.run)) for x in trend.points if x.seconds is not None]
     succeeded = [x.run for x in trend.points if x.outcome == "succeeded"][:-6:-1]
-    found = ((x["id"], _report(ledger, x)) for x in ledger.browser.records(succeeded))
+    found = ((x["id"], _report(ledger, x)) for x in ledger.history.records(succeeded))
     reported, report = next((pair for pair in found if pair[1]), (None, None))
     request.job = name
     runnable = bool(job or (name in flow_names() and not fault))

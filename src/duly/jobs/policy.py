@@ -10,6 +10,7 @@ from duly.config.durations import TimeLimit
 from duly.config.extensible import Extensible
 from duly.config.needs import Needs
 from duly.config.schedules import Schedule
+from duly.config.settings import Keep
 from duly.graph.semaphores import Name, Template
 from duly.graph.tags import Tags
 from duly.jobs.stage_options import StageOptions
@@ -70,6 +71,7 @@ class JobPolicy(Extensible, Schedule, StageOptions):
     catch_up: CatchUp = "latest"
     max_late: TimeLimit | None = None
     expect: TimeLimit | None = None  # it is overdue once it has put nothing out for so long
+    keep: Keep = None  # if it is set, in place of the `keep` of `[retention]`
     on_failure: Name = "next"
     harmless: bool = False  # its work changes nothing outside, so a sample may run it
 

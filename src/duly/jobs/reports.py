@@ -23,7 +23,7 @@ from duly.secrets import redact
 from duly.worker.context import current_attempt
 
 logger = logging.getLogger("duly")
-_WRITTEN = "duly.written"  # the checkpoint with the digests of the files that a run has written
+WRITTEN = "duly.written"  # the checkpoint with the digests of the files that a run has written
 _MARKDOWN = (".md", ".markdown")
 
 
@@ -139,9 +139,9 @@ def _is_own_file(run_info: RunInfo, path: Path, data: bytes) -> bool:
     # With no footer, it is known by its digest, kept under generation 0 to outlast every retry.
     attempt = current_attempt()
     client, claim = attempt.context.client, attempt.claim._replace(input_generation=0)
-    written: list[str] = json.loads(client.read_checkpoint(claim, _WRITTEN) or b"[]")
+    written: list[str] = json.loads(client.read_checkpoint(claim, WRITTEN) or b"[]")
     if existing is not None and hashlib.sha256(existing).hexdigest() not in written:
         return False
     written.append(hashlib.sha256(data).hexdigest())
-    client.checkpoint(claim, _WRITTEN, json.dumps(written).encode())
+    client.checkpoint(claim, WRITTEN, json.dumps(written).encode())
     return existing is not None

@@ -67,6 +67,11 @@ def lineage(ledger: Ledger, run: str) -> dict[str, RunRecord]:
     return {run: record} | (lineage(ledger, parent) if parent else {})
 
 
+def short_id(run: str) -> str:
+    """Return a hash of a run's id, for the names of files and branches."""
+    return hashlib.sha256(run.encode()).hexdigest()[:10]
+
+
 def stage_of(ledger: Ledger, run: RunRecord, step: str) -> StepRecord | None:
     """Return the record of one of a run's stages, if it has that stage and has finished it."""
     graph = ledger.graphs.load(run["graph"])
@@ -99,8 +104,7 @@ class RunInfo:
 
     @property
     def short_id(self) -> str:
-        """A hash of the run's id, for the names of files and branches."""
-        return hashlib.sha256(self.run["id"].encode()).hexdigest()[:10]
+        return short_id(self.run["id"])
 
     @property
     def is_dry_run(self) -> bool:

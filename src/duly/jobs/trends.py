@@ -36,7 +36,7 @@ class Trend:
 
 
 def trends(ledger: Ledger, names: Sequence[str], count: int) -> dict[str, Trend]:
-    found = ledger.browser.newest(names, count)
+    found = ledger.history.newest(names, count)
     return {name: Trend(list(map(point, runs))) for name, runs in found.items()}
 
 

@@ -65,7 +65,7 @@ class Watchdog(SchedulerService):
             return False
         judge = Judge(self._ledger)
         records = judge.unpaused(judge.suspects()).values()
-        runs = self._ledger.browser.records(
+        runs = self._ledger.history.records(
             [x["run"] for x in records if is_told(x) and "run" in x]
         )
         return all(run["state"] != "queued" for run in runs)
@@ -107,7 +107,7 @@ def report_overdue(ledger: Ledger, names: list[str]) -> None:
 def _specs(ledger: Ledger, records: dict[str, HealthRecord]) -> dict[str, JobSpec]:
     """Return what says whether each job is urgent or muted: its entry, or else its run."""
     specs = {name: record.get("job", {}) for name, record in records.items()}
-    for run in ledger.browser.records([x["run"] for x in records.values() if "run" in x]):
+    for run in ledger.history.records([x["run"] for x in records.values() if "run" in x]):
         specs[run["name"]] = run.get("job", {})
     for name, text in HealthRecords(ledger.connection).entries(list(records), "definition").items():
         with suppress(ValueError, LookupError, TypeError):  # a damaged entry is reported too

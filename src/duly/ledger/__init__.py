@@ -4,16 +4,16 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from duly.archive import Archive
 from duly.config import identity
 from duly.config.workspace import Workspace
 from duly.graph import Graph
+from duly.history import Store
 from duly.ledger import migration, safety
 from duly.ledger.async_runs import AsyncRuns
-from duly.ledger.browse import Browser
 from duly.ledger.connection import Connection
 from duly.ledger.graphs import Graphs
 from duly.ledger.history import History
+from duly.ledger.location import Location
 from duly.ledger.notices import Notices
 from duly.ledger.records import RunRecord, StepRecord
 from duly.ledger.renames import Renames
@@ -30,26 +30,27 @@ __all__ = ["Connection", "Ledger", "NewRun", "RunRecord", "StepRecord"]
 
 
 class Ledger:
-    def __init__(self, connection: Connection, archive: Archive | None = None) -> None:
-        self.connection, self.archive = connection, archive or Archive()
-        self.graphs = Graphs(connection, self.archive)
-        self.values = Values(connection, self.archive)
+    def __init__(self, connection: Connection, root: Path | None = None) -> None:
+        """With no `root` for this host's files, it reads the ledger's history but never makes one."""
+        self.connection, self.location = connection, Location(connection, root)
+        self.store = Store(self.location.find)
+        self.graphs = Graphs(connection, self.store)
+        self.values = Values(connection, self.store)
         self.runs = Runs(connection, self.graphs, self.values)
         self.tasks = Tasks(connection)
-        self.history = History(connection, self.archive)
-        self.browser = Browser(connection, self.archive)
+        self.history = History(connection, self.values)
         self.async_runs = AsyncRuns(connection, self.runs)
         self.updates = Updates(connection, self.runs, self.history, self.async_runs)
         self.jobs = Jobs(connection)
-        self.renames = Renames(connection, self.archive)
+        self.renames = Renames(connection, self.store)
         self.notices = Notices(connection)
         self.leases = Leases(connection)
-        self.spend = Spend(connection, self.archive)
+        self.spend = Spend(connection, self.store)
 
     @classmethod
     def of(cls, workspace: Workspace) -> Self:
         """Return a workspace's ledger. The private server starts when it is first needed."""
-        url, archive, root = workspace.outside_url(), Archive.under(workspace.root), workspace.root
+        url, root = workspace.outside_url(), workspace.root
         if url:
             ledger = cls.at(url, root, identity.id_of(root))
 
@@ -69,7 +70,10 @@ class Ledger:
         connection = Connection(server.url, prepare=prepare)
         connection.shortage = server.shortage
         connection.migrate = partial(migration.migrate, folder=root / ".duly")
-        return cls(connection, archive)
+        ledger = cls(connection, root)
+        if identity.is_shared(root):  # the setting is then the shared ledger's
+            ledger.location.url = ""
+        return ledger
 
     @classmethod
     def at(cls, url: str, root: Path, workspace: str | None = None) -> Self:
@@ -80,8 +84,7 @@ class Ledger:
         connection = Connection(url, workspace=workspace)
         connection.before_work = partial(safety.check, connection)
         connection.migrate = partial(migration.migrate, folder=root / ".duly")
-        archive = Archive.under(root)
-        return cls(connection, archive)
+        return cls(connection, root)
 
     def graph_of(self, run: str, frame: str) -> Graph:
         """Return a run's graph, or with a `frame`, that of a canvas that one of its steps returned."""

@@ -7,9 +7,9 @@ from typing import cast
 
 from pydantic_core import to_json
 
-from duly.archive import Archive
 from duly.errors import NotFound
 from duly.graph import Graph, Node
+from duly.history import Store
 from duly.ledger import keys
 from duly.ledger.connection import Command, Connection
 from duly.ledger.records import NodeRecord
@@ -19,8 +19,8 @@ _TIMES = ("delay", "at", "expires", "expires_in", "timeout", "pins_host")
 
 
 class Graphs:
-    def __init__(self, connection: Connection, archive: Archive | None = None) -> None:
-        self._connection, self._archive = connection, archive or Archive()
+    def __init__(self, connection: Connection, history: Store | None = None) -> None:
+        self._connection, self._history = connection, history
         self._stored_at: dict[str, float] = {}
         self.load = lru_cache(maxsize=256)(self._load)
 
@@ -52,8 +52,8 @@ class Graphs:
 
     def _load(self, digest: str) -> Graph:
         text = self._connection.call("HGET", keys.GRAPH + digest, "text")
-        if not (text := text or (self._archive.graph(digest) or "").encode()):
-            raise NotFound(f"The graph {digest} is neither in Redis nor in this host's archive.")
+        if not (text := text or (self._history and self._history.graph(digest))):
+            raise NotFound(f"The graph {digest} is neither in Redis nor in history.")
         graph = Graph.from_text(text)
         graph.hash = digest  # which may cover more than the text
         return graph

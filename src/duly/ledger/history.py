@@ -1,102 +1,162 @@
-"""Reading the ledger. Nothing here changes it, or holds the server for long."""
+"""The one way to read runs, wherever they are.
 
-import heapq
-import math
+Redis has the open and the recent runs, and its copy of a run is the newer. History has every run that
+has ended, but for those of the last moments, which duly:created lists together with the open ones.
+"""
+
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, TypedDict, overload
+from itertools import islice
+from typing import Any, Literal, overload
 
 from pydantic_core import from_json
 
-from duly.archive import Archive, Archived
+from duly.history import Cursor, Search, StoredRun
+from duly.history.rows import error_text, uses_of
 from duly.ledger import keys, scans
+from duly.ledger.activity import Activity
 from duly.ledger.connection import Connection
 from duly.ledger.records import AttemptRecord, CallRecord, FrameRecord, RunRecord, StepRecord
 from duly.ledger.runs import read_run
+from duly.ledger.values import Values
 
-_CHUNK, _NEVER = 500, 2**62
-
-
-class ExecutorInfo(TypedDict):
-    id: str
-    worker: str
-    worker_pid: int
-    pid: int
-    host: str
-    queues: list[str]
-    seen: float  # its last heartbeat, in seconds
-    holds: int  # how many claims
+_CHUNK = 500
+_MOST_RECORDS, _MOST_ITEMS = 5000, 20_000  # that one call looks at in Redis
+_OPEN = ("queued", "running", "waiting")
 
 
-class History:
-    def __init__(self, connection: Connection, archive: Archive | None = None) -> None:
-        self._connection, self._archive = connection, archive or Archive()
-
-    def now(self) -> float:
-        """Return the ledger's time, in seconds since the epoch."""
-        if self._connection.clock:
-            return self._connection.clock()
-        seconds, microseconds = self._connection.call("TIME")
-        return int(seconds) + int(microseconds) / 1e6
-
-    def runs(self, name: str | None = None, state: str | None = None) -> Iterator[RunRecord]:
-        """Yield runs, newest first, each with its `id` and `input`."""
-        index = keys.RUNS_OF + name if name else keys.RUNS
-        if state and state != "succeeded" and not name:
-            index = keys.OPEN if state in ("queued", "running", "waiting") else keys.ENDED + state
-        here = (record for ids in self.pages(index) for record in self.records(ids))
-        pages = () if index == keys.OPEN else self._archive.ids(name, state)
-        archived = (x for ids in pages for x in self.records(ids) if "archived" in x)
-        order: Literal["ended", "created"] = "ended" if index.startswith(keys.ENDED) else "created"
-        # Redis is read ahead of the archive, so a run that moves meanwhile comes twice in a row.
-        at, seen = None, set[str]()
-        for record in heapq.merge(here, archived, key=lambda x: -x.get(order, _NEVER)):
-            if record.get(order) != at:
-                at, seen = record.get(order), set()
-            if state in (None, record["state"]) and record["id"] not in seen:
-                seen.add(record["id"])
-                yield record
+class History(Activity):
+    def __init__(self, connection: Connection, values: Values) -> None:
+        super().__init__(connection)
+        self._values, self._store = values, values.store
 
     def records(self, ids: Sequence[str]) -> list[RunRecord]:
-        replies = self._connection.pipeline(
-            [("HMGET", keys.RUN + run, "run", "input") for run in ids]
-        )
-        found = {
-            run: read_run(run, record) | {"input": arguments.decode()}
-            for run, (record, arguments) in zip(ids, replies, strict=True)
-            if record
-        }
-        for run, x in self._archive.summaries([run for run in ids if run not in found]).items():
-            found[run] = read_run(run, x.fields["run"]) | {
-                "input": x.fields["input"],
-                "archived": True,
-            }
+        """Return those of the runs that exist, each with its `id` and `input`."""
+        found = {run["id"]: run for run in self.in_redis(ids)}
+        for run, (record, given) in self._store.summaries(
+            [x for x in ids if x not in found]
+        ).items():
+            found[run] = read_run(run, record) | {"input": given, "archived": True}
         return [found[run] for run in ids if run in found]
 
-    def opened(self, after: float, until: float) -> Iterator[RunRecord]:
-        """Yield the runs that began in a span of seconds, and have not ended."""
-        for ids in self.pages(keys.OPEN, until * 1000, after * 1000):
-            yield from self.records(ids)
+    def runs(self, name: str | None = None, state: str | None = None) -> Iterator[RunRecord]:
+        return self.search(Search(name, state))
 
-    def ended(self, state: str, since: float) -> Iterator[RunRecord]:
-        """Yield the runs that have ended so, which is not by succeeding, since an instant."""
-        for ids in self.pages(keys.ENDED + state, bottom=since * 1000):
+    def search(self, wanted: Search) -> Iterator[RunRecord]:
+        """Yield runs, newest first."""
+        at: Cursor | None = Cursor()
+        size = 25
+        while at:
+            ids, at = self.page(wanted, at, size)
             yield from self.records(ids)
+            size = _CHUNK
+
+    def page(self, wanted: Search, at: Cursor, size: int) -> tuple[list[str], Cursor | None]:
+        """Return the ids of up to `size` runs, newest first, and where to go on if there may be more.
+
+        Where matches are rare among very many open runs, it stops early, with fewer or none.
+        """
+        if wanted.until is not None:
+            at = min(at, Cursor(max(0, round(wanted.until * 1e6))))
+        # Redis first: a run that is saved meanwhile is then found twice, and never missed.
+        found, end = self._unsaved(wanted, at, size + 1)
+        saved = [] if wanted.state in _OPEN else self._store.search(wanted, at, size + 1)
+        if len(saved) > size:
+            end = max(end or saved[-1], saved[-1])
+        ids = [x.id for x in saved]
+        retried = self._connection.call("ZMSCORE", keys.RUNS, *ids) if ids else []
+        found += [x for x, score in zip(saved, retried, strict=True) if not score]
+        listed = sorted({x for x in found if not end or x >= end}, reverse=True)
+        return [x.id for x in listed[:size]], listed[size - 1] if len(listed) > size else end
+
+    def _unsaved(self, wanted: Search, at: Cursor, most: int) -> tuple[list[Cursor], Cursor | None]:
+        """Return matches that history may lack, and where the look has stopped if it left any out."""
+        found, count = list[Cursor](), 0
+        candidates = (x for x in self._candidates(wanted, at) if x < at)
+        while page := list(islice(candidates, _CHUNK if count else most)):
+            fitting = {
+                x["id"] for x in self.in_redis([x.id for x in page]) if self._fits(x, wanted)
+            }
+            found += [x for x in page if x.id in fitting]
+            if len(found) >= most or (count := count + len(page)) >= _MOST_RECORDS:
+                return found, page[-1]
+        return found, None
+
+    def _candidates(self, wanted: Search, at: Cursor) -> Iterator[Cursor]:
+        """Yield runs from the smallest index that has all the matches which history may lack."""
+        indexes = [keys.RUNS, *([keys.RUNS_OF + wanted.name] if wanted.name else [])]
+        in_state = keys.OPEN if wanted.state in _OPEN else keys.UNSAVED
+        few, *sizes = self._connection.pipeline([("ZCARD", x) for x in (in_state, *indexes)])
+        bottom = wanted.since * 1e6
+        if (wanted.state or wanted.error) and few < min(_MOST_RECORDS, min(sizes) / 2):
+            both = ("ZINTER", 2, indexes[-1], in_state, "WEIGHTS", 1, 0, "WITHSCORES")
+            pairs = self._connection.call(*both)[::-1]
+            entries = zip(map(float, pairs[::2]), pairs[1::2], strict=True)
+            yield from (Cursor(int(x), run.decode()) for x, run in entries if x >= bottom)
+            return
+        for page in self._scored_pages(indexes[sizes.index(min(sizes))], at.created, bottom):
+            yield from (Cursor(int(score), run) for run, score in page.items())
+
+    def _fits(self, run: RunRecord, wanted: Search) -> bool:
+        if wanted.name not in (None, run["name"]) or wanted.state not in (None, run["state"]):
+            return False
+        if wanted.tags and not run.get("tags", {}).items() >= set(wanted.tags):
+            return False
+        if not wanted.error:
+            return True
+        error = error_text(self._values.shown(run["id"], run.get("error"))) or ""
+        return "ended" in run and wanted.error.lower() in error.lower()
+
+    def newest(self, names: Sequence[str], count: int) -> dict[str, list[RunRecord]]:
+        """Return the latest runs of each name, oldest first."""
+        reads = [("ZRANGE", keys.RUNS_OF + x, -count, -1, "WITHSCORES") for x in names]
+        *replies, trimmed = self._connection.pipeline([*reads, ("HGET", keys.META, "trimmed")])
+        # Redis has every run that was created since the newest one that it has let go of.
+        lacking = [
+            name
+            for name, here in zip(names, replies, strict=True)
+            if len(here) < 2 * count or float(here[1]) <= float(trimmed or 0)
+        ]
+        ids = self._store.newest(lacking, count)[::-1]
+        ids = [
+            *dict.fromkeys([*ids, *(run.decode() for here in replies for run in here[::2])][::-1])
+        ]
+        found: dict[str, list[RunRecord]] = {name: [] for name in names}
+        for record in sorted(self.records(ids[::-1]), key=lambda x: x["created"]):
+            found.get(record["name"], []).append(record)  # its name differs during a rename
+        return {name: records[-count:] for name, records in found.items()}
 
     def latest(self, names: Sequence[str]) -> dict[str, RunRecord]:
         """Return the newest run of each name that has any."""
-        replies = self._connection.pipeline(
-            [("ZRANGE", keys.RUNS_OF + name, -1, -1) for name in names]
-        )
-        records = self.records(
-            [*self._archive.latest(names), *(x[0].decode() for x in replies if x)]
-        )
-        return {record["name"]: record for record in sorted(records, key=lambda x: x["created"])}
+        return {name: runs[0] for name, runs in self.newest(names, 1).items() if runs}
 
     def ids_starting(self, prefix: str, among: int = 10_000) -> list[str]:
-        """Return the ids that start with `prefix` among the newest runs."""
+        """Return some of the ids that start with `prefix`."""
         ids = self._connection.call("ZRANGE", keys.RUNS, 0, among - 1, "REV")
         here = [run.decode() for run in ids if run.startswith(prefix.encode())]
-        return here or self._archive.with_prefix(prefix)
+        return list(dict.fromkeys([*here, *self._store.ids_starting(prefix)]))
+
+    def ended_since(self, state: str, since: float) -> int:
+        """Count the runs that have ended so, which is not by succeeding."""
+        ids = self._connection.call("ZRANGE", keys.UNSAVED, 0, _MOST_RECORDS)
+        runs = self.in_redis([run.decode() for run in ids])
+        new = [x["id"] for x in runs if x["state"] == state and x["ended"] >= since * 1000]
+        return self._store.count_ended(state, since) + len(new) - len(self._store.summaries(new))
+
+    def model_calls(
+        self, tags: Sequence[tuple[str, str]], since: float
+    ) -> list[tuple[str, float, dict[str, Any]]]:
+        """Return the run, the time and the details of each call of the runs with these tags."""
+        wanted, newer = Search(tags=tags), dict[str, list[tuple[float, dict[str, Any]]]]()
+        for ids in self.pages(keys.RUNS):
+            for run in (
+                x["id"] for x in self.in_redis(ids) if "spend" in x and self._fits(x, wanted)
+            ):
+                charges = dict(
+                    scans.of_run(self._connection, self._store, run, "charge:*")
+                ).values()
+                newer[run] = [(x["at"] / 1000, use) for x in charges for use in uses_of(x)]
+        saved = [x for x in self._store.model_calls(tags, since) if x[0] not in newer]
+        return saved + [(run, at, x) for run in newer for at, x in newer[run] if at >= since]
 
     @overload
     def fields(
@@ -116,13 +176,7 @@ class History:
     ) -> dict[str, CallRecord | None]: ...
     def fields(self, run: str, kind: str, names: Sequence[str]) -> dict[str, Any]:
         """Return those of a run's named records of one kind that exist."""
-        chunks = [names[first : first + _CHUNK] for first in range(0, len(names), _CHUNK)]
-        replies = self._connection.pipeline(
-            [("HMGET", keys.RUN + run, *(f"{kind}:{name}" for name in chunk)) for chunk in chunks]
-        )
-        texts = [text for reply in replies for text in reply]
-        if not any(texts) and (archived := self.archived(run)):
-            texts = [archived.fields.get(f"{kind}:{name}") for name in names]
+        texts = self._fields(run, [f"{kind}:{name}" for name in names])
         return {name: from_json(text) for name, text in zip(names, texts, strict=True) if text}
 
     def step(self, run: str, address: str) -> StepRecord:
@@ -135,16 +189,8 @@ class History:
 
     def steps(self, run: str) -> Iterator[tuple[str, StepRecord]]:
         """Yield a run's steps by their addresses, in no order. One may come twice."""
-        for name, step in scans.of_run(self._connection, self._archive, run, "step:*"):
+        for name, step in scans.of_run(self._connection, self._store, run, "step:*"):
             yield name.removeprefix("step:"), step
-
-    def archived(self, run: str) -> Archived | None:
-        """Return a run's copy in the archive, unless Redis has the run, which then is newer."""
-        return (
-            None
-            if self._connection.call("HEXISTS", keys.RUN + run, "run")
-            else self._archive.get(run)
-        )
 
     def range_over(self, name: str, slot: int) -> RunRecord | None:
         """Return the record of several slots that covers this one, if there is one."""
@@ -152,25 +198,14 @@ class History:
             "ZRANGE", keys.RANGES + name, slot, 0, "BYSCORE", "REV", "LIMIT", 0, 1
         )
         found = self.records(
-            [*(run.decode() for run in ids), *self._archive.missed_range(name, slot)]
+            [*(run.decode() for run in ids), *self._store.range_before(name, slot)]
         )
         found = [record for record in found if record["slot"] <= slot]
         return next((record for record in found if record.get("last_slot", 0) >= slot), None)
 
     def followers(self, run: str) -> list[str]:
         """Return the names of the jobs that run after this run succeeds."""
-        specs = from_json(self._connection.call("HGET", keys.RUN + run, "followers") or b"[]")
-        return [spec["name"] for spec in specs]
-
-    def parked(self, run: str, most: int = 3) -> list[str]:
-        """Return the addresses of some of a run's waiting steps."""
-        entries = self._connection.call("SRANDMEMBER", keys.PARKED + run, most)
-        return sorted(entry.decode().partition(" ")[0] for entry in entries)
-
-    def holder(self, semaphore: str) -> str | None:
-        """Return a run that holds a permit of a semaphore."""
-        entries = self._connection.call("ZRANGE", f"duly:semaphore:{semaphore}", -1, -1)
-        return (entries and entries[0].decode().partition(" ")[2]) or None
+        return [spec["name"] for spec in from_json(self._fields(run, ["followers"])[0] or "[]")]
 
     def log(self, run: str, start: int = 0) -> Iterator[list[Any]]:
         while lines := self._connection.call("LRANGE", keys.LOG + run, start, start + _CHUNK - 1):
@@ -179,94 +214,44 @@ class History:
         if archived := self.archived(run):
             yield from map(from_json, archived.log[start:])
 
-    def inbox(self) -> Iterator[tuple[str, str]]:
-        """Yield the run and address of everything that waits for a person, newest first."""
-        for entries in self.pages(keys.INBOX):
-            for entry in entries:
-                address, _, run = entry.partition(" ")
-                yield run, address
+    def log_page(self, run: str, first: int | None, count: int) -> tuple[int, int, list[list[Any]]]:
+        """Return a log's length, and some lines with the number of the first; by default the last."""
+        archived = self.archived(run)
+        length = len(archived.log) if archived else self._connection.call("LLEN", keys.LOG + run)
+        first = max(0, length - count) if first is None else first
+        span = ("LRANGE", keys.LOG + run, first, first + count - 1)
+        lines = archived.log[first : first + count] if archived else self._connection.call(*span)
+        return length, first, list(map(from_json, lines))
 
-    def timers(self, most: int) -> list[tuple[str, float]]:
-        """Return the next entries that are due, each with its time in seconds."""
-        found = self._connection.call("ZRANGE", keys.TIMERS, 0, most - 1, "WITHSCORES")
-        return [
-            (x.decode(), float(at) / 1000) for x, at in zip(found[::2], found[1::2], strict=True)
-        ]
+    def ended_items(
+        self, run: str, address: str, items: range, most: int
+    ) -> tuple[list[int], int | None]:
+        """Return the items of an each that failed or were skipped, and where to look on."""
+        found: list[int] = []
+        for first in items[:_MOST_ITEMS:_CHUNK]:
+            chunk = range(first, min(first + _CHUNK, items.stop))
+            marks = self._fields(run, [f"ended:{address}:{n}" for n in chunk])
+            found += [n for n, mark in zip(chunk, marks, strict=True) if mark]
+            if len(found) > most:
+                return found[:most], found[most]
+        return found, items[_MOST_ITEMS] if len(items) > _MOST_ITEMS else None
 
-    def executors(self, silent_for: float = math.inf) -> list[ExecutorInfo]:
-        """Return what each executor said of itself, and how it stands."""
-        leases = self._connection.call(
-            "ZRANGE", keys.LEASES, (self.now() - silent_for) * 1000, "+inf", "BYSCORE", "WITHSCORES"
-        )
-        names = [name.decode() for name in leases[::2]]
-        abouts = self._connection.pipeline(
-            [("HGET", keys.EXECUTOR + name, "about") for name in names]
-        )
-        holds = self._connection.pipeline([("SCARD", keys.CLAIMS + name) for name in names])
-        return [
-            from_json(about) | {"id": name, "seen": float(seen) / 1000, "holds": count}
-            for name, about, seen, count in zip(names, abouts, leases[1::2], holds, strict=True)
-            if about
-        ]
+    def checkpoints(
+        self, run: str, address: str, input_generation: int, names: Sequence[str]
+    ) -> list[str | None]:
+        """Return some of a step's checkpoints, as values."""
+        fields = [f"checkpoint:{address}:{input_generation}:{name}" for name in names]
+        return self._fields(run, fields)
 
-    def ready_queues(self) -> dict[str, int]:
-        """Return how many entries each ready queue holds."""
-        names = [
-            name.decode()
-            for name in self._connection.call("ZRANGE", keys.READY_QUEUES, 0, -1)
-            if name
-        ]
-        sizes = self._connection.pipeline([("ZCARD", keys.READY + name) for name in names])
-        return dict(zip(names, sizes, strict=True))
+    def archived(self, run: str) -> StoredRun | None:
+        """Return history's copy of a run that has left Redis."""
+        is_here = self._connection.call("HEXISTS", keys.RUN + run, "run")
+        return None if is_here else self._store.get(run)
 
-    def ready_queues_served(self, executors: Sequence[str]) -> set[str]:
-        replies = self._connection.pipeline(
-            [("ZRANGE", keys.SERVES + name, 0, -1) for name in executors]
-        )
-        return {ready_queue.decode() for reply in replies for ready_queue in reply}
-
-    def counts(self) -> dict[str, int]:
-        indexes = {"runs": keys.RUNS, "open": keys.OPEN, "inbox": keys.INBOX}
-        sizes = self._connection.pipeline([("ZCARD", index) for index in indexes.values()])
-        return dict(zip(indexes, sizes, strict=True))
-
-    def beat_is_running(self) -> bool:
-        prefix = self._connection.call("HGET", keys.META, "beat_prefix")
-        return bool(prefix and self._connection.call("EXISTS", prefix + b":lock"))
-
-    def server(self, *sections: str) -> dict[str, str]:
-        """Return the server's INFO."""
-        lines = self._connection.call("INFO", *sections).decode().splitlines()
-        return dict(line.split(":", 1) for line in lines if ":" in line)
-
-    def server_setting(self, name: str) -> str | None:
-        """Return one of the server's settings, or None where a host has turned CONFIG off."""
-        try:
-            found = self._connection.call("CONFIG", "GET", name)
-        except RuntimeError:
-            return None
-        return found[1].decode() if found else None
-
-    def pages(self, index: str, top: Any = "+inf", bottom: Any = "-inf") -> Iterator[list[str]]:
-        """Page through a sorted set from the top, by score, so that it may change meanwhile."""
-        size = 25
-        seen: set[bytes] = set()
-        while True:
-            page = self._connection.call(
-                "ZRANGE",
-                index,
-                top,
-                bottom,
-                "BYSCORE",
-                "REV",
-                "LIMIT",
-                0,
-                size + len(seen),
-                "WITHSCORES",
-            )
-            scores = dict(zip(page[::2], page[1::2], strict=True))
-            if not (new := [member.decode() for member in scores if member not in seen]):
-                return
-            yield new
-            top, size = page[-1], _CHUNK
-            seen = {member for member, score in scores.items() if score == top}
+    def _fields(self, run: str, names: Sequence[str]) -> list[str | None]:
+        chunks = [names[first : first + _CHUNK] for first in range(0, len(names), _CHUNK)]
+        replies = self._connection.pipeline([("HMGET", keys.RUN + run, *x) for x in chunks])
+        texts = [text and text.decode() for reply in replies for text in reply]
+        if None in texts and (archived := self.archived(run)):
+            return list(map(archived.fields.get, names))
+        return texts

@@ -31,11 +31,13 @@ Runs
     duly:log:ID            list   its log lines, each [time, address, attempt, level, text]
     duly:parked:ID         set    the entries of its steps that are parked or granted
     duly:graph:HASH        hash   text: a graph. NUMBER: a NodeRecord. users: how many use it
-    duly:created           zset   all runs, by creation (in microseconds)
-    duly:runs:NAME         zset   the runs of one flow or job, likewise
+    duly:created           zset   the runs that are open or not yet saved, by creation (in microseconds)
+    duly:runs:NAME         zset   all that Redis holds of one flow or job, likewise
     duly:ranges:NAME       zset   those of them that stand for a range of slots, by the first
     duly:open              zset   the runs that have not ended
-    duly:ended:STATE       zset   the runs that have ended other than by succeeding
+    duly:unsaved           zset   ended runs that history lacks or that have changed, by since when
+    duly:saved             zset   the runs that are not in duly:created, by their end
+    duly:erase:HOST        hash   the files of erased runs that a host has yet to delete (expires)
     duly:cancelling        set    cancelled runs that still have steps running, and running losers of races
     duly:id:ID             string for an archived run whose caller chose its id, a digest (expires)
     duly:slots:NAME:N      bitmap which of the Nth 8,192 seconds are slots of archived runs (expires)
@@ -107,8 +109,10 @@ The rest
                                   heartbeat (the last of any worker); workspace (whose ledger it is);
                                   broker_apart (if this database is not the app's broker);
                                   scheduler (the host that last published jobs); beat_prefix (of
-                                  RedBeat's keys); archive, tended (where that is, and when its
-                                  scheduler last looked); repaired, repairing (repair.lua's progress);
+                                  RedBeat's keys); history, history_place (its database's id, and where
+                                  that is); saved (when a run last was); trimmed (no run that was created
+                                  since has left Redis, in microseconds);
+                                  repaired, repairing (repair.lua's progress);
                                   renames (how many have had their history moved); fault (in the files);
                                   scheduled (when an entry was last moved; see lib/clock.lua)
 
@@ -129,7 +133,8 @@ RUNS = "duly:created"
 RUNS_OF = "duly:runs:"
 RANGES = "duly:ranges:"
 OPEN = "duly:open"
-ENDED = "duly:ended:"
+UNSAVED, SAVED = "duly:unsaved", "duly:saved"
+ERASE = "duly:erase:"
 READY = "duly:ready:"
 READY_QUEUES = "duly:ready"
 WAKEUP = "duly:wakeup:"

@@ -14,9 +14,9 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from duly import atomic
-from duly.archive import format_1
 from duly.errors import DulyError, Migrating, Unavailable
 from duly.graph import Graph
+from duly.history import format_1
 from duly.ledger import keys, scans
 from duly.ledger.connection import Command, Connection, pack, without_secrets
 from duly.ledger.graphs import node_record
@@ -168,7 +168,15 @@ class _Migration:
         for timer, due in list(scans.members(self._connection, keys.TIMERS, "gate *")):
             new = "semaphore " + format_1.semaphore_name(timer.removeprefix("gate "))
             self._write([("ZADD", keys.TIMERS, due, new), ("ZREM", keys.TIMERS, timer)])
-        self._write([("HDEL", keys.META, "pulse"), ("DEL", "duly:limits")])
+        indexes = (f"duly:ended:{state}" for state in ("failed", "skipped", "cancelled"))
+        self._write(
+            [("HDEL", keys.META, "pulse", "archive", "tended"), ("DEL", "duly:limits", *indexes)]
+        )
+        # Every run that has ended is yet to be saved in history.
+        for start in range(0, self._connection.call("ZCARD", keys.RUNS), _PAGE):
+            ids = self._connection.call("ZRANGE", keys.RUNS, start, start + _PAGE - 1)
+            found = zip(ids, self._connection.call("ZMSCORE", keys.OPEN, *ids), strict=True)
+            self._write([("ZADD", keys.UNSAVED, 1, run) for run, is_open in found if not is_open])
 
     def _convert_run(self, key: str) -> None:
         # The pattern fits `run`, `step:...` and `followers`, and leaves large values unread.

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from duly.archive import Archive
+from duly.history import Store
 from duly.ledger import keys
 from duly.ledger.connection import Connection
 from duly.ledger.values import as_one_value, shown
@@ -19,8 +19,8 @@ class Preview(NamedTuple):
 class Previews:
     """Reads values of one run, up to 256 KiB in all. values.py has their forms."""
 
-    def __init__(self, connection: Connection, archive: Archive | None = None) -> None:
-        self._connection, self._archive = connection, archive or Archive()
+    def __init__(self, connection: Connection, store: Store) -> None:
+        self._connection, self._store = connection, store
         self._left, self._whole = _BYTES, True
 
     def read(self, run: str, value: str | None) -> Preview:
@@ -33,7 +33,7 @@ class Previews:
 
     def _fields(self, run: str, names: list[str]) -> list[str | None]:
         found = self._connection.call("HMGET", keys.RUN + run, *names)
-        if not any(found) and (archived := self._archive.get(run)):
+        if not any(found) and (archived := self._store.get(run)):
             return list(map(archived.fields.get, names))
         return [text and text.decode() for text in found]
 

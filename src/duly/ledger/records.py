@@ -157,7 +157,8 @@ class RunRecord(RunOptions, total=False):
     parts: list[str]  # under these names
     staged: bool  # it has changes to `current_run().state` to save
     restored: bool  # it comes from a backup
-    recalled: int  # when it was brought back from the archive
+    recalled: int  # when it was brought back from history
+    forgotten: int  # when its values, steps and log were erased
     cancel: str  # these two hold the token of a request, so that it can be sent again
     filled: str
 

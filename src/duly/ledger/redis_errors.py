@@ -62,7 +62,7 @@ def explain(
         return Full(
             shortage()
             or f"Redis at {where} is full, and takes no new work. Nothing is lost. Raise "
-            f"{limit}, or wait until the runs that have ended are archived."
+            f"{limit}, or wait until the runs that have ended have left it."
         )
     if isinstance(error, redis.ConnectionError | redis.TimeoutError):
         return Unavailable(shortage() or f"Redis at {where} does not answer: {text}.")

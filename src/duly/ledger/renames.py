@@ -1,4 +1,4 @@
-"""Renaming a job in the ledger and the archive.
+"""Renaming a job in the ledger and in history.
 
 One script moves all that decides what the job does next. Its history follows in parts, and the ledger
 lists each rename, so that any process can finish one that was interrupted.
@@ -6,17 +6,19 @@ lists each rename, so that any process can finish one that was interrupted.
 
 import uuid
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from pydantic_core import from_json
 
-from duly.archive import Archive
+from duly.errors import HistoryUnavailable
+from duly.history import Store, store
 from duly.ledger import keys, replies, scans
 from duly.ledger.connection import Connection
 
 
 class Renames:
-    def __init__(self, connection: Connection, archive: Archive) -> None:
-        self._connection, self._archive = connection, archive
+    def __init__(self, connection: Connection, history: Store) -> None:
+        self._connection, self._history = connection, history
 
     def begin(self, names: Mapping[str, str]) -> None:
         """Rename some jobs, each from its old name to its new. `finish` moves their history."""
@@ -27,10 +29,16 @@ class Renames:
             self._connection.run(replies.RENAME, request)
 
     def finish(self) -> None:
-        """Move what is left of the history of every rename, in Redis and in this host's archive."""
-        # Redis first: a run that is archived meanwhile is then found in one place or the other.
-        if renames := self._finish_in_ledger():
-            self._archive.rename(renames)
+        """Move what is left of the history of every rename."""
+        with suppress(HistoryUnavailable):  # whoever saves runs does it, once it can
+            self.finish_everywhere()
+
+    def finish_everywhere(self) -> None:
+        # Redis first: a run that is trimmed meanwhile is then found in one place or the other.
+        renames = self._finish_in_ledger()
+        if renames and (database := self._history.existing()):
+            with database.writing():
+                store.rename(database, renames)
 
     def _finish_in_ledger(self) -> list[tuple[str, str, int]]:
         """Return all the renames that there have been."""

@@ -130,17 +130,23 @@ class RepairReply(Reply, total=False):
     cursor: str  # unless all runs were seen
 
 
-class PickReply(Reply, total=False):
-    runs: Required[list[tuple[str, int, int, int, str]]]  # see `_Pick` in archiving.py
-    faults: Required[dict[str, str]]  # runs that cannot be read, and why
-    after: str  # for the next page, if there may be one
+class UnsavedReply(Reply):
+    runs: list[tuple[str, str, str, int, int, int]]  # see `_Unsaved` in saving.py
+
+
+class SavedReply(Reply):
+    alerted: bool  # the inbox says that runs are waiting to be saved
+
+
+class ForgetReply(Reply):
+    forgotten: bool
 
 
 class TrimReply(Reply):
-    deleted: int
+    deleted: list[str]
 
 
-class UnarchiveReply(Reply):
+class RecallReply(Reply):
     here: bool  # whether the run is in Redis now
 
 
@@ -175,8 +181,11 @@ NOTICE = Script("notice", NoticeReply)
 AUDIT = Script("audit", Reply)
 FEED = Script("feed", FeedReply)
 REPAIR = Script("repair", RepairReply)
-PICK = Script("pick", PickReply)
+ADOPT_HISTORY = Script("adopt_history", Reply)
+UNSAVED = Script("unsaved", UnsavedReply)
+SAVED = Script("saved", SavedReply)
+FORGET = Script("forget", ForgetReply)
 TRIM = Script("trim", TrimReply)
 RELEASE = Script("release", Reply)
-UNARCHIVE = Script("unarchive", UnarchiveReply)
+RECALL = Script("recall", RecallReply)
 ABANDONED = Script("abandoned", Reply)

@@ -1,5 +1,6 @@
 """What callers do with runs: start them, wait for them, cancel, retry and answer them."""
 
+import re
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,9 +12,11 @@ from pydantic_core import from_json
 from duly.errors import Conflict, DulyError, InvalidValue, LedgerFault, NotFound, Unavailable
 from duly.graph import Graph
 from duly.graph.semaphores import Semaphore
+from duly.history.rows import digest_of
 from duly.ledger import keys, replies, values
 from duly.ledger.connection import Connection, Request
 from duly.ledger.graphs import Graphs, milliseconds
+from duly.ledger.recall import Recall
 from duly.ledger.records import (
     ALERT_PRIORITY,
     Address,
@@ -25,11 +28,12 @@ from duly.ledger.records import (
     RunSpec,
     Value,
 )
-from duly.ledger.unarchiving import Unarchiver, digest_of
 from duly.secrets import storable
 
 MAX_ID_LENGTH, _MAX_TEXT = 200, 1000
 _SCRIPT_RUNS, _SCRIPT_BYTES = 100, 2**20  # for one request
+# Those of `new_id`, of children, and of jobs' slots and events. Celery's are UUIDs of version 4.
+_OWN_ID = re.compile(r"\w{8}-\w{4}-[58]\w{3}-\w{4}-\w{12}|[\w.-]+@([\d-]+T[\d:]+Z|[\da-f-]{20,})")
 
 
 @dataclass(slots=True)
@@ -108,7 +112,7 @@ class Submission:
     __slots__ = ("fields", "id", "new_run", "spec")
 
     def __init__(self, new_run: NewRun, run: str | None = None, *, named: bool = True) -> None:
-        self.new_run, self.id = new_run, str(uuid.uuid4()) if run is None else checked_id(run)
+        self.new_run, self.id = new_run, new_id() if run is None else checked_id(run)
         self.fields: values.Fields = {}
         self.spec = new_run.spec(self.id, self.fields)
         if named and run is not None:  # so that the id stays taken once the run is archived
@@ -118,7 +122,7 @@ class Submission:
 class Runs:
     def __init__(self, connection: Connection, graphs: Graphs, stored: values.Values) -> None:
         self._connection, self._graphs, self._values = connection, graphs, stored
-        self._unarchiver = Unarchiver(connection, graphs, stored.archive)
+        self._recall = Recall(connection, graphs, stored.store)
 
     def submit(self, new_run: NewRun, run: str | None = None, *, named: bool = True) -> str:
         """Record a run and return its id. The same id with the same input is the same run."""
@@ -191,7 +195,7 @@ class Runs:
         if record and (record["state"] != "skipped" or "started" in record):
             return False
         if cut:
-            self._unarchiver.one(cut["id"])
+            self._recall.one(cut["id"])
         fields: values.Fields = {}
         self._graphs.store(*new_run.graphs())
         request = {"run": new_run.spec(run, fields), "token": uuid.uuid4().hex}
@@ -202,8 +206,8 @@ class Runs:
 
     def find(self, run: str) -> RunRecord | None:
         text = self._connection.call("HGET", keys.RUN + run, "run")
-        if text is None and (archived := self._values.archive.summaries([run])):
-            return read_run(run, archived[run].fields["run"]) | {"archived": True}
+        if text is None and (archived := self._values.store.summaries([run])):
+            return read_run(run, archived[run][0]) | {"archived": True}
         return None if text is None else read_run(run, text)
 
     def get(self, run: str) -> RunRecord:
@@ -216,12 +220,13 @@ class Runs:
         value = self._connection.call("HGET", keys.RUN + run, keys.TASK_STATE)
         return None if value is None else self._values.load(run, value.decode())
 
-    def refuse_if_elsewhere(self, run: str) -> None:
-        """For an id that `find` does not know: raise if it is that of a run in another archive."""
-        if self._connection.call("EXISTS", keys.ID + run):
-            raise NotFound(
-                f"Run {run} has ended, and is in the archive of another host. Ask there."
-            )
+    def is_taken(self, run: str) -> bool:
+        """Whether Redis has a run of this id, or remembers that a caller chose it for one."""
+        return bool(self._connection.call("EXISTS", keys.RUN + run, keys.ID + run))
+
+    def is_likely(self, run: str) -> bool:
+        """Whether an id is taken for a run's, and not a plain task's, without asking history."""
+        return bool(_OWN_ID.fullmatch(run)) or self.is_taken(run)
 
     def wait(self, run: str, timeout: float | None = None) -> RunRecord:
         """Return a run's record once it has ended, or as it stands after `timeout` seconds."""
@@ -258,8 +263,10 @@ class Runs:
 
     def retry(self, run: str, redo: Iterable[str] = ()) -> bool:
         """Start an ended run again. Return False if some of its steps have yet to stop."""
-        request: Request = {"run": run, "generation": self.get(run).get("generation", 0)}
-        self._unarchiver.family(run)
+        if "forgotten" in (record := self.get(run)):
+            raise DulyError(f"Run {run} has been forgotten, so it has no input to be retried with.")
+        request: Request = {"run": run, "generation": record.get("generation", 0)}
+        self._recall.family(run)
         if names := dict.fromkeys(redo, True):
             request["redo"] = names
         outcome = self._connection.run(replies.RETRY, request)["outcome"]
@@ -308,6 +315,8 @@ class Runs:
         record, stored = self._connection.call("HMGET", keys.RUN + run, "run", "input")
         if fields and stored != given.spec["input"].encode():
             self._connection.call("HDEL", keys.RUN + run, *fields)
+        if record and "forgotten" in from_json(record):
+            return  # nothing is kept to compare
         if record:
             name, first = from_json(record)["name"], self._values.load(run, stored.decode()[1:])
             same = first == new_run.arguments or from_json(first) == from_json(new_run.arguments)
@@ -317,7 +326,7 @@ class Runs:
                 digest == digest_of(new_run.name, new_run.arguments),
             )
         else:
-            return  # it has just been archived, and nothing is kept to compare
+            return  # it has been forgotten or has just left, and nothing is kept to compare
         if name != new_run.name:
             raise Conflict(f"The id {run!r} belongs to a run of {name!r}. Choose another id.")
         if not same:
@@ -335,6 +344,12 @@ def _chunks(runs: Sequence[Submission]) -> Iterator[list[Submission]]:
             chunk, size = [], 0
     if chunk:
         yield chunk
+
+
+def new_id() -> str:
+    """Return a random UUID of version 8, which a host can tell from a task's id by its form."""
+    text = str(uuid.uuid4())
+    return f"{text[:14]}8{text[15:]}"
 
 
 def read_run(run: str, text: str | bytes) -> RunRecord:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from duly.errors import UsageError, suggest
+from duly.ledger.activity import Activity
 from duly.ledger.connection import Connection, without_secrets
-from duly.ledger.history import History
 
 SETTING = "DULY_ACCEPT_RISK"
-_RISKS = ("eviction", "no-persistence", "replace-jobs")
+_RISKS = ("eviction", "no-persistence", "replace-jobs", "new-history")
 
 
 class Risk(NamedTuple):
@@ -37,7 +37,7 @@ def risks(info: Mapping[str, str], *, has_sentinels: bool) -> Iterator[Risk]:
 
 
 def check(connection: Connection) -> None:
-    allowed, info = accepted(), History(connection).server()
+    allowed, info = accepted(), Activity(connection).server()
     found = [
         x
         for x in risks(info, has_sentinels=bool(connection.address.primary))

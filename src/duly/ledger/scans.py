@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from duly.archive import Archive
+from duly.history import Store
 from duly.ledger import keys
 from duly.ledger.connection import Connection
 
@@ -47,12 +47,12 @@ def keys_starting(connection: Connection, *prefixes: str) -> Iterator[bytes]:
 
 
 def of_run(
-    connection: Connection, archive: Archive, run: str, match: str, most_pages: int | None = None
+    connection: Connection, store: Store, run: str, match: str, most_pages: int | None = None
 ) -> Iterator[tuple[str, Any]]:
     """Yield a run's matching fields, decoded, from wherever the run is. One may come twice."""
     key = keys.RUN + run
     for page in islice(pages(connection, key, match), most_pages):
         yield from ((name, from_json(text)) for name, text in page.items())
     # Asked last, since a run that leaves cuts its scan short.
-    if not connection.call("HEXISTS", key, "run") and (archived := archive.get(run)):
+    if not connection.call("HEXISTS", key, "run") and (archived := store.get(run)):
         yield from ((k, from_json(v)) for k, v in archived.fields.items() if fnmatchcase(k, match))

@@ -14,7 +14,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic_core import from_json
 
-from duly.archive import Archive
+from duly.history import Store
 from duly.ledger import keys, replies, scans
 from duly.ledger.connection import Connection, Request
 from duly.ledger.records import Claim
@@ -153,8 +153,8 @@ class Charge(NamedTuple):
 
 
 class Spend:
-    def __init__(self, connection: Connection, archive: Archive | None = None) -> None:
-        self._connection, self._archive = connection, archive or Archive()
+    def __init__(self, connection: Connection, store: Store) -> None:
+        self._connection, self._store = connection, store
         self._lead = 0.0  # of the ledger's clock over this host's
 
     def reserve(
@@ -262,7 +262,7 @@ class Spend:
         }
 
     def _scan(self, run: str, pattern: str, pages: int | None = None) -> dict[str, Any]:
-        return dict(scans.of_run(self._connection, self._archive, run, pattern, pages))
+        return dict(scans.of_run(self._connection, self._store, run, pattern, pages))
 
     def _run(
         self, script: Script[SpendReply], request: Request, payer: Payer, caps: Sequence[Cap] = ()

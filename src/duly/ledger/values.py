@@ -17,8 +17,8 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from duly import limits
-from duly.archive import Archive
 from duly.errors import NotFound
+from duly.history import Store
 from duly.ledger import keys
 from duly.ledger.connection import Command, Connection
 from duly.secrets import redact, redact_value, references
@@ -82,8 +82,8 @@ def shown(text: bytes | str) -> Any:
 class Values:
     redacts = True  # a test asserts on values as they are
 
-    def __init__(self, connection: Connection, archive: Archive | None = None) -> None:
-        self._connection, self.archive = connection, archive or Archive()
+    def __init__(self, connection: Connection, store: Store) -> None:
+        self._connection, self.store = connection, store
         # Large values that this process has just written: the next step usually wants them.
         self.recent: dict[tuple[str, str], bytes] = {}
 
@@ -135,14 +135,16 @@ class Values:
             return None
         try:
             text = self.load(run, value, masked=True)
+        except NotFound:  # it was another run's, which has been erased
+            return None
         except ValueError:
             return "(too large or too deeply nested to show)"
         return shown(text) if self.redacts else from_json(text)
 
     def _archived(self, run: str, names: Sequence[str]) -> list[bytes]:
-        fields = archived.fields if (archived := self.archive.get(run)) else {}
+        fields = archived.fields if (archived := self.store.get(run)) else {}
         if not all(name in fields for name in names):
-            raise NotFound(f"A value of run {run} is neither in Redis nor in this host's archive.")
+            raise NotFound(f"A value of run {run} has been forgotten, or is past its retention.")
         return [fields[name].encode() for name in names]
 
     def _parts(self, run: str, address: str, count: int, masked: bool) -> list[bytes]:

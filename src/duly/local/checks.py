@@ -3,6 +3,7 @@
 import shutil
 import time
 
+from duly.errors import HistoryUnavailable
 from duly.ledger import repairs, safety
 from duly.ledger.connection import without_secrets
 from duly.local.queues import queues_in_use
@@ -24,12 +25,24 @@ def _ledger(deployment: Deployment) -> Findings:
             f"The ledger is at {where}, and an earlier, private one lies unused in .duly/data."
         )
         fix = (
-            "To bring its runs along, `DULY_REDIS_URL=private duly backup` and `duly restore`. "
+            "To bring its runs along, run `DULY_REDIS_URL=private duly move --redis URL`. "
             "Then delete .duly/data."
         )
         yield Finding("ledger", "warning", message, fix)
     else:
         yield Finding("ledger", "ok", f"The ledger is at {where}.")
+
+
+def _history(deployment: Deployment) -> Findings:
+    try:
+        database = deployment.ledger.store.existing()
+    except HistoryUnavailable as error:
+        yield Finding(
+            "history", "error", str(error), "Finished runs wait in Redis until it is back."
+        )
+    else:
+        where = f"is at {database.place}" if database else "will begin with the first run that ends"
+        yield Finding("history", "ok", f"The history {where}.")
 
 
 def _risk(deployment: Deployment, name: str, check: str) -> Finding | None:
@@ -135,6 +148,7 @@ def _disk(deployment: Deployment) -> Findings:
 
 CHECKS = [
     Check("ledger", _ledger, 20),
+    Check("history", _history, 60),
     Check("persistence", _persistence, 60),
     Check("eviction", _eviction, 60),
     Check("runs", _stuck_runs, 60),

@@ -28,6 +28,7 @@ _FILES = {
 
 def demo(say: Say, narrate: Narrate) -> None:
     os.environ["DULY_REDIS_URL"] = "private"  # it must leave nothing in a real ledger
+    os.environ["DULY_HISTORY_URL"] = ""
     say(f"A throwaway workspace, on {find_program()}. The data is {LIBRARY}.")
     with ExitStack() as stack:
         # Not TemporaryDirectory, whose exit handler would also run in the forked workers.

@@ -11,10 +11,9 @@ from duly.cli.options import Json, deployment, json_option
 from duly.cli.runs import (
     Filters,
     apply_to_runs,
+    filter_options,
     name_option,
     select_runs,
-    since_option,
-    state_option,
 )
 from duly.errors import UsageError
 from duly.operations.formatting import cost_text
@@ -74,8 +73,7 @@ def run(
 @click.argument("ids", metavar="[RUN]...", nargs=-1)
 @click.option("--from", "step", help="Run this step anew, and all that follows it.")
 @name_option
-@state_option
-@since_option
+@filter_options
 @_follow
 @json_option
 def retry(

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, get_args
 
+from duly.errors import HistoryUnavailable
+from duly.history import Cursor, Search
 from duly.ledger import Ledger, RunRecord
-from duly.ledger.browse import Cursor
 from duly.operations import runs, status
 from duly.operations.deployment import Deployment
 from duly.operations.views import summary
@@ -42,8 +43,12 @@ NO_SCHEDULER = Problem(
 def problems(deployment: Deployment) -> list[Problem]:
     now = status.status(deployment.ledger)
     found = of_workers(now, scheduled=False)
-    found += [problem for check in CHECKS.items for problem in check(deployment)]
-    found += _failures(deployment)
+    with deployment.ledger.store.if_reachable():
+        found += [problem for check in CHECKS.items for problem in check(deployment)]
+    try:
+        found += _failures(deployment)
+    except HistoryUnavailable as error:
+        found.append(Problem("failed", "The history cannot be read", str(error)))
     if now.inbox:
         waits = "1 item waits" if now.inbox == 1 else f"{now.inbox:,} items wait"
         found.append(Problem("waiting", f"{waits} for you in the inbox", link="/inbox"))
@@ -66,9 +71,9 @@ def of_workers(now: status.Status, scheduled: bool) -> list[Problem]:
 def _failures(deployment: Deployment) -> list[Problem]:
     """A flow's failure counts until a later run succeeds, or for a week. Jobs report their own."""
     ledger = deployment.ledger
-    browser, since = ledger.browser, ledger.history.now() - _WEEK
-    ids, older = browser.runs(None, "failed", since, Cursor(), _FAILURES)
-    failures = browser.records(ids)
+    history, since = ledger.history, ledger.history.now() - _WEEK
+    ids, older = history.page(Search(state="failed", since=since), Cursor(), _FAILURES)
+    failures = history.records(ids)
     if older:  # one job that fails every minute must not hide the others
         names = runs.defined_names(deployment)[:_DEFINED]
         failures += [x for x in ledger.history.latest(names).values() if x["state"] == "failed"]
@@ -77,7 +82,7 @@ def _failures(deployment: Deployment) -> list[Problem]:
         if run.get("ended", 0) >= since * 1000 and not run.keys() & {"parent", "sample", "job"}:
             latest.setdefault(run["name"], run)
     found = []
-    for name, recent in browser.newest(list(latest)[:_NAMES], 10).items():
+    for name, recent in history.newest(list(latest)[:_NAMES], 10).items():
         run = latest[name]
         if not _has_succeeded_since(ledger, run, recent):
             view = summary(ledger, run, values=False)
@@ -97,4 +102,4 @@ def _has_succeeded_since(ledger: Ledger, run: RunRecord, recent: list[RunRecord]
         return "succeeded" in later
     # Every recent run is newer than the failure. A success may lie behind many skipped runs.
     since = (run["created"] + 1) / 1000
-    return bool(ledger.browser.runs(run["name"], "succeeded", since, Cursor(), 1)[0])
+    return bool(ledger.history.page(Search(run["name"], "succeeded", since), Cursor(), 1)[0])

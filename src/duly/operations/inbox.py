@@ -62,16 +62,18 @@ def items(ledger: Ledger) -> list[Item]:
 def page(ledger: Ledger, first: int, count: int) -> list[Item]:
     """Return part of the inbox, oldest first, with large drafts cut short."""
     later = {entry for rest in repeats(ledger).values() for entry in rest}
-    entries = (x for x in ledger.browser.inbox(0, first + count + len(later)) if x not in later)
+    entries = (
+        x for x in ledger.history.inbox_page(0, first + count + len(later)) if x not in later
+    )
     return _items(ledger, list(islice(entries, first, first + count)), previews=True)
 
 
 def repeats(ledger: Ledger) -> dict[Entry, list[Entry]]:
     """Return the first step to ask about each failure, and the later ones of its name that do."""
-    entries = [x for x in ledger.browser.inbox(0, _MOST_COMPARED) if x[1] != notices.ADDRESS]
-    steps = dict(zip(entries, ledger.browser.steps(entries), strict=True))
+    entries = [x for x in ledger.history.inbox_page(0, _MOST_COMPARED) if x[1] != notices.ADDRESS]
+    steps = dict(zip(entries, ledger.history.open_steps(entries), strict=True))
     failures = {entry: x for entry, x in steps.items() if x.get("asks") in ("rerun", "effect")}
-    names = {x["id"]: x["name"] for x in ledger.browser.records([run for run, _ in failures])}
+    names = {x["id"]: x["name"] for x in ledger.history.records([run for run, _ in failures])}
     alike: dict[object, list[Entry]] = {}
     for entry, step in failures.items():
         alike.setdefault((names.get(entry[0]), step["asks"], step.get("reason")), []).append(entry)
@@ -124,7 +126,11 @@ def _items(ledger: Ledger, entries: list[Entry], *, previews: bool = False) -> l
         _with_repeats(item, grouped.get(entry, []))
         for entry in entries
         if entry not in later
-        and (item := _item(ledger, *entry, Previews(ledger.connection) if previews else None))
+        and (
+            item := _item(
+                ledger, *entry, Previews(ledger.connection, ledger.store) if previews else None
+            )
+        )
     ]
 
 

@@ -54,7 +54,7 @@ def inspect(
     for address, record in ledger.history.fields(run["id"], "step", list(listed)).items():
         rest = range(listed[address].first, record.get("count", 0))
         if listed[address].unsuccessful:
-            found = ledger.browser.ended_items(run["id"], address, rest, ITEMS)
+            found = ledger.history.ended_items(run["id"], address, rest, ITEMS)
             chosen[address], following[address] = found
         else:
             chosen[address], following[address] = rest[:ITEMS], next(iter(rest[ITEMS:]), None)
@@ -66,7 +66,7 @@ def inspect(
 
 def previews(ledger: Ledger, run: str, record: RunRecord | StepRecord) -> tuple[Preview, Preview]:
     """Return the input and the output of a run or a step, cut short if they are large."""
-    read = Previews(ledger.connection, ledger.archive).read
+    read = Previews(ledger.connection, ledger.store).read
     return read(run, record.get("input")), read(run, record.get("output"))
 
 
@@ -103,5 +103,5 @@ def whole_value(ledger: Ledger, run: RunRecord, address: str | None, which: str)
 
 
 def log(ledger: Ledger, run: RunRecord, first: int | None) -> LogPage:
-    length, first, lines = ledger.browser.log(run["id"], first, LINES)
+    length, first, lines = ledger.history.log_page(run["id"], first, LINES)
     return LogPage(length, first, list(runs.named_lines(ledger, run, lines)))

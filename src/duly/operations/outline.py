@@ -33,7 +33,9 @@ def outline(
     A group or an each with more than `most` branches is folded into its own row, as is any each
     without `items`. With `details`, steps have their input, output and every attempt.
     """
-    return list(_Outline(ledger, run, most, items, details, {}).rows())
+    return (
+        [] if "forgotten" in run else list(_Outline(ledger, run, most, items, details, {}).rows())
+    )
 
 
 def window(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
@@ -11,8 +11,8 @@ from typing import Any
 
 from duly import limits
 from duly.errors import DulyError, InvalidValue, NotFound, UsageError, suggest
+from duly.history import Cursor, Search
 from duly.ledger import Ledger, RunRecord
-from duly.ledger.browse import Cursor
 from duly.ledger.records import split_address
 from duly.operations import audit, status
 from duly.operations.deployment import Deployment
@@ -27,6 +27,25 @@ class Filter:
     name: str | None = None
     state: str | None = None
     since: float | None = None  # seconds ago
+    until: float | None = None  # likewise
+    tags: Sequence[tuple[str, str]] = ()
+    error: str | None = None
+
+    def __bool__(self) -> bool:
+        return self != Filter()
+
+    def search(self, ledger: Ledger) -> Search:
+        now = ledger.history.now()
+        since = 0 if self.since is None else max(0, now - self.since)
+        until = None if self.until is None else now - self.until
+        return Search(self.name or None, self.state, since, until, self.tags, self.error)
+
+
+def tag(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not (name and value):
+        raise UsageError(f"{text[:80]!r} is no tag. Write it as NAME=VALUE, such as customer=c-12.")
+    return name, value
 
 
 @dataclass
@@ -74,18 +93,12 @@ def hint_for(deployment: Deployment, name: str) -> str:
 
 def matching(ledger: Ledger, wanted: Filter) -> Iterator[RunRecord]:
     """Yield runs, newest first."""
-    at: Cursor | None = Cursor()
-    size = 25
-    while at:
-        ids, at = page(ledger, wanted, at, size)
-        yield from ledger.history.records(ids)
-        size = 499
+    return ledger.history.search(wanted.search(ledger))
 
 
 def page(ledger: Ledger, wanted: Filter, at: Cursor, size: int) -> tuple[list[str], Cursor | None]:
     """Return the ids of up to `size` runs, newest first, and where to go on if there may be more."""
-    since = 0 if wanted.since is None else ledger.history.now() - wanted.since
-    return ledger.browser.runs(wanted.name, wanted.state, since, at, size)
+    return ledger.history.page(wanted.search(ledger), at, size)
 
 
 def recent(ledger: Ledger, wanted: Filter, limit: int, *, full: bool) -> list[RunView]:

@@ -203,6 +203,8 @@ def summary(
         shadow="shadow" in run,
         **cast(Any, added),
     )
+    if "forgotten" in run:
+        view.reason = "its values, steps and log have been forgotten"
     if "unclean" in run:
         view.reason = "; ".join(filter(None, [view.reason, "an undo step or error handler failed"]))
     if values:

@@ -59,7 +59,8 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
     def tick(self, **_: Any) -> float:
         """Do what is due, and return the seconds until the next tick."""
         try:
-            pause = self._tick()
+            with self._engine.ledger.store.if_reachable():  # no slot or alert waits for history
+                pause = self._tick()
         except (Unavailable, redis.RedisError, OperationalError) as error:
             if not self._outage:
                 logger.warning("The scheduler is waiting for Redis: %s", error)

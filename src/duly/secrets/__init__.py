@@ -177,7 +177,9 @@ def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environment.items()
-        if name != "DULY_REDIS_URL" and not looks_secret(name, value) and redact(value) == value
+        if name not in ("DULY_REDIS_URL", "DULY_HISTORY_URL")
+        and not looks_secret(name, value)
+        and redact(value) == value
     }
 
 

@@ -7,8 +7,8 @@ duly:meta       hash   metrics, sentry, traces: until when each is on
 from typing import Literal
 
 from duly.ledger import keys, scans
+from duly.ledger.activity import Activity
 from duly.ledger.connection import Connection
-from duly.ledger.history import History
 
 Subscriber = Literal["metrics", "sentry", "traces"]
 DURATION_BOUNDS = ("0.1", "1", "10", "60", "300", "1800", "7200", "+Inf")
@@ -21,7 +21,7 @@ class Subscribers:
 
     def keep_on(self, subscriber: Subscriber) -> None:
         """It stays on for a day, so that a subscriber which has gone soon costs nothing."""
-        until = round(History(self._connection).now() * 1000) + _WATCH_MS
+        until = round(Activity(self._connection).now() * 1000) + _WATCH_MS
         if int(self._connection.call("HGET", keys.META, subscriber) or 0) < until - _RENEW_MS:
             self._connection.store([("HSET", keys.META, subscriber, until)])
 

@@ -49,7 +49,7 @@ class TraceReporter:
                 raise NotSent("the collector did not take them")
 
     def _known_spans(self, run: FeedEvent) -> Iterator[ReadableSpan]:
-        with suppress(NotFound):  # it has gone to another host's archive, with its graph
+        with suppress(NotFound):  # it has been deleted from history, with its graph
             yield from self._spans(run)
 
     def _spans(self, run: FeedEvent) -> Iterator[ReadableSpan]:

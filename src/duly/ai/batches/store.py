@@ -126,7 +126,7 @@ def bodies(calls: Sequence[str]) -> list[str]:
 def abandoned(calls: Sequence[str]) -> list[str]:
     """Return those of the calls whose runs have ended."""
     runs = [entry.decode().partition(" ")[2] for entry in _field(calls, "entry")]
-    records = current_attempt().context.ledger.browser.records(list(set(runs)))
+    records = current_attempt().context.ledger.history.in_redis(list(set(runs)))
     going = {record["id"] for record in records if "ended" not in record}
     return [call for call, run in zip(calls, runs, strict=True) if run not in going]
 

@@ -26,7 +26,7 @@ def drain(engine: Engine) -> Iterator[Counter[str]]:
     while True:
         left, waiting = Counter[str](), []
         for run in (
-            x for ids in ledger.history.pages(keys.OPEN) for x in ledger.history.records(ids)
+            x for ids in ledger.history.pages(keys.OPEN) for x in ledger.history.in_redis(ids)
         ):
             task_id, why = _reason_to_stay(engine, run)
             if not why and handed_back.setdefault(task_id, run["id"]) != run["id"]:

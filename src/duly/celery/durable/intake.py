@@ -101,8 +101,9 @@ def _convert(received: Any, body: Any, queue: str) -> Message:
 
 
 def _is_recorded(message: Message) -> bool:
-    """Whether it was recorded by a worker that died before its ack. Its run may be archived since."""
+    """Whether it was recorded by a worker that died before its ack. Its run may have left Redis."""
     if not message.delivery_info["redelivered"]:
         return False
-    run = batches.ledger().runs.find(run_id(message.headers["id"]))
+    with (ledger := batches.ledger()).store.if_reachable():
+        run = ledger.runs.find(run_id(message.headers["id"]))
     return bool(run and run.get("delivery_tag", "").startswith(message.properties["delivery_tag"]))

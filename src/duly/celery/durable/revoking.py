@@ -35,7 +35,7 @@ def is_soft(name: object) -> bool:
 def with_revoked_stamp(ledger: Ledger, runs: Iterable[str]) -> list[str]:
     return [
         run["id"]
-        for run in ledger.history.records(list(runs))
+        for run in ledger.history.in_redis(list(runs))
         if "delivery_tag" in run
         and ledger.tasks.has_revoked_stamp(stamps_of(Message.of(ledger, run).headers))
     ]

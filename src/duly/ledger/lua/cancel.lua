@@ -7,7 +7,7 @@
 -- reply:   CancelReply
 
 local run = load_run(request.run)
-if not run then return cjson.encode({ cancelled = false }) end -- it is in the archive
+if not run then return cjson.encode({ cancelled = false }) end -- it is only in history
 if run.ended and not run.running then return cjson.encode({ cancelled = run.cancel == request.token }) end
 run.cancel, run.rewinding = request.token, nil
 put(run, 'run', run)

@@ -17,17 +17,14 @@ if range and range.slots and range.last_slot >= spec.slot then
   local rest = cjson.decode(cjson.encode(range))
   rest.id, rest.input, rest.slot = cut.next_id, NO_ARGUMENTS, cut.next
   rest.slots = range.slots - cut.before - 1
-  if rest.slots > 0 and not load_run(rest.id) then
-    call('ZADD', 'duly:ended:skipped', now, record_run(rest).id)
-  end
+  if rest.slots > 0 and not load_run(rest.id) then record_run(rest) end
   range.slots, range.last_slot, range.following = cut.before, cut.previous, nil
   if cut.before > 0 then put(range, 'run', range) end
 end
 
 -- A record of a missed, paused or overlapping slot becomes its run, with today's definition.
 if run then
-  call('ZREM', 'duly:ended:skipped', run.id)
-  call('ZREM', 'duly:ranges:' .. run.name, run.id)
+  for _, key in ipairs({ 'duly:unsaved', 'duly:saved', 'duly:ranges:' .. run.name }) do call('ZREM', key, run.id) end
   use_graphs({ graph = run.graph, followers = get_table(run, 'followers') }, -1)
   call('HDEL', run.key, 'step:start', 'followers')
 end

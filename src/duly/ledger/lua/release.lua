@@ -1,4 +1,4 @@
--- Let go of the further graphs of a run that had too many for the script that deleted it.
+-- Let go of graphs that a run no longer uses, if they may be too many for the script that changed it.
 --
 -- request: graphs, and token, made by the caller, so that a resent request does nothing
 

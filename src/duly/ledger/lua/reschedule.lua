@@ -22,8 +22,9 @@ for _, id in ipairs(ids) do
   local read, run = pcall(load_run, id)
   if read and run and run.state == 'skipped' and not run.started and (run.slot or 0) >= request.next then
     use_graphs({ graph = run.graph, followers = get_table(run, 'followers') }, -1)
-    for _, key in ipairs({ RUNS, index, 'duly:ended:skipped', 'duly:ranges:' .. run.name }) do call('ZREM', key, id) end
+    for _, key in ipairs({ RUNS, index, 'duly:saved', 'duly:ranges:' .. run.name }) do call('ZREM', key, id) end
     call('UNLINK', run.key)
+    call('ZADD', 'duly:unsaved', 0, id) -- with this score, it is deleted from history
   else
     kept = kept + 1
   end

@@ -19,8 +19,8 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from duly.errors import DulyError, UsageError
+from duly.history import Cursor
 from duly.ledger import Ledger, RunRecord
-from duly.ledger.browse import Cursor
 from duly.operations.deployment import Deployment
 from duly.operations.views import StepView
 from duly.plugins import ExtensionPoint
@@ -127,15 +127,11 @@ class PageRequest:
         """Return the position in a list of runs that the URL asks for."""
         if "before" not in self.query:
             return Cursor()
-        passed = self.number("passed") - self.number("row", most=10**15)
-        return Cursor(self.number("before", most=_NEWEST), passed)
+        return Cursor(self.number("before", most=_NEWEST), self.query.get("run", ""))
 
     def url_at(self, at: Cursor | None) -> str | None:
         """Return this page's URL for a position in a list of runs."""
-        if at is None:
-            return None
-        passed, row = max(0, at.passed) or None, max(0, -at.passed) or None
-        return self.here(before=int(min(at.score, _NEWEST)), passed=passed, row=row)
+        return self.here(before=at.created, run=at.id) if at else None
 
     def here(self, **changes: object) -> str:
         """Return this page's URL with some parameters changed. None takes one out."""

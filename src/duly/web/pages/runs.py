@@ -19,9 +19,9 @@ _PAGE, _MOST_RUNS, _SECONDS = 50, 10_000, 10
 def show(request: PageRequest) -> Response:
     ledger, wanted = request.ledger, _filter(request)
     ids, following = runs.page(ledger, wanted, request.cursor(), _PAGE)
-    if wanted.name and not ids and ledger.browser.records([wanted.name]):
+    if wanted.name and not ids and ledger.history.records([wanted.name]):
         return request.redirect(run_url(wanted.name))
-    views = [(summary(ledger, x, values=False), outcome_of(x)) for x in ledger.browser.records(ids)]
+    views = [(summary(ledger, x, values=False), outcome_of(x)) for x in ledger.history.records(ids)]
     return request.page(
         "runs",
         runs=views,
@@ -30,7 +30,7 @@ def show(request: PageRequest) -> Response:
         states=STATES,
         older=request.url_at(following),
         counts=ledger.history.counts(),
-        failed=ledger.browser.ended_since("failed", request.clock.now - 86_400),
+        failed=ledger.history.ended_since("failed", request.clock.now - 86_400),
     )
 
 
@@ -39,15 +39,21 @@ def _note(run: RunView) -> str:
 
 
 def _filter(request: PageRequest) -> runs.Filter:
-    name, state, since = (
-        request.query.get(x, "").strip() or None for x in ("name", "state", "since")
+    name, state, since, until, error = (
+        request.query.get(x, "").strip() or None
+        for x in ("name", "state", "since", "until", "error")
     )
     if state not in (None, *STATES):
         raise UsageError(f"{state!r} is no state. Choose from: {', '.join(STATES)}.")
+    tags = tuple(runs.tag(x.strip()) for x in request.query.getlist("tag") if x.strip())
+    return runs.Filter(name, state, _ago(since), _ago(until), tags, error)
+
+
+def _ago(text: str | None) -> float | None:
     try:
-        return runs.Filter(name, state, seconds(since) if since else None)
+        return seconds(text) if text else None
     except ValueError as error:
-        raise UsageError(f"{since!r}: {error}.") from None
+        raise UsageError(f"{text!r}: {error}.") from None
 
 
 def act(request: PageRequest) -> Response:

@@ -12,7 +12,7 @@ def show_home(request: PageRequest) -> Response:
 
 def show_workers(request: PageRequest) -> Response:
     now = status.status(request.ledger)
-    problems = attention.of_workers(now, request.ledger.browser.has_jobs())
+    problems = attention.of_workers(now, request.ledger.history.has_jobs())
     return request.page(
         "workers", now=now, problems=problems, queues=status.queues(request.ledger, now)
     )

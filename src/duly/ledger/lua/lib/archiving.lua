@@ -1,4 +1,4 @@
--- Which ended runs may move from Redis to the archive.
+-- Which ended runs may leave Redis, and be only in history.
 --
 -- A run reads the values of its children, and a follower those of the run that it came after. So a
 -- parent is archived before its children, and a follower before the run that it came after.

@@ -117,6 +117,11 @@ local function is_live(step)
     and not (run.has_dropped and races.is_dropped(step))
 end
 
+-- Have a run saved in history. Each change alters its score, by which saved.lua knows of one that came late.
+local function mark_unsaved(id)
+  if call('ZADD', 'duly:unsaved', 'NX', now, id) == 0 then call('ZINCRBY', 'duly:unsaved', 0.001, id) end
+end
+
 local function write(run)
   if not run.ended then
     local idle = run.parked and not run.running and not run.enqueued
@@ -129,6 +134,7 @@ local function write(run)
     if field == 'run' then record = fields[#fields] end
   end
   call_with('HSET', run.key, fields)
+  if run.ended then mark_unsaved(run.id) end
   -- Announce the end only after it is stored. All of a server's databases share its channels, so the
   -- channel's name includes the database.
   if closed[run] and run.ended then

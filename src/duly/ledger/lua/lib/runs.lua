@@ -51,7 +51,10 @@ local OF_ONE_GENERATION = {
 
 -- Start the next generation of an ended run. Steps whose names are in `redo` run anew.
 local function reopen(run, redo, new_input)
-  call('ZREM', 'duly:ended:' .. run.state, run.id)
+  call('ZREM', 'duly:unsaved', run.id)
+  if call('ZREM', 'duly:saved', run.id) == 1 then
+    call('ZADD', RUNS, call('ZSCORE', 'duly:runs:' .. run.name, run.id) or run.created * 1000, run.id)
+  end
   run.generation, run.redo, run.reopened = (run.generation or 0) + 1, redo, now
   for _, field in ipairs(OF_ONE_GENERATION) do run[field] = nil end
   for _, semaphore in ipairs(run.semaphores or {}) do
@@ -139,7 +142,6 @@ end
 local function close_run(run)
   run.state, run.ended, closed[run] = run.ending, now, true
   if run.state ~= 'succeeded' then
-    call('ZADD', 'duly:ended:' .. run.state, now, run.id)
     -- Count only the runs that looked for work and found none, not those that were paused or missed.
     if run.state == 'skipped' and run.started and not run.spend then count_skip(run) end
   else

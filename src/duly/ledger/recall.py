@@ -1,43 +1,22 @@
-"""Archived runs as the ledger sees them: read in place, or brought back for a retry."""
+"""Brings runs that have left Redis back from history, for a retry or a backfill."""
 
-import hashlib
-import json
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from pydantic_core import from_json
 
-from duly.archive import Archive, Archived
 from duly.errors import NotFound
+from duly.history import Store, StoredRun
 from duly.ledger import keys, replies, scans
-from duly.ledger.connection import Connection
+from duly.ledger.connection import Connection, Request
 from duly.ledger.graphs import Graphs
 
 _CHUNK, _STAGING_SECONDS = 500, 3600
 
 
-def digest_of(name: str, arguments: bytes) -> str:
-    """Return what stands for a run's name and input, whatever the order of its keys."""
-    value = json.loads(
-        arguments, parse_float=lambda x: int(y) if (y := float(x)).is_integer() else y
-    )
-    digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
-    return f"{digest} {name}"
-
-
-def graphs_in(fields: Mapping[str, str]) -> list[str]:
-    """Return the graphs of a run's frames and followers, once for each use."""
-    found = [from_json(text)["graph"] for name, text in fields.items() if name[:6] == "frame:"]
-    specs = from_json(fields["followers"]) if "followers" in fields else []
-    while specs:
-        found.append((spec := specs.pop())["graph"])
-        specs += spec.get("followers", ())
-    return found
-
-
-class Unarchiver:
-    def __init__(self, connection: Connection, graphs: Graphs, archive: Archive) -> None:
-        self._connection, self._graphs, self._archive = connection, graphs, archive
+class Recall:
+    def __init__(self, connection: Connection, graphs: Graphs, store: Store) -> None:
+        self._connection, self._graphs, self._store = connection, graphs, store
 
     def family(self, run: str) -> None:
         """Bring back a run and all that a retry of it reads, or must not start again.
@@ -52,14 +31,11 @@ class Unarchiver:
                 continue
             seen.add(run)
             # Nothing else keeps a follower here between now and the retry.
-            held = since and self._connection.run(replies.UNARCHIVE, {"run": run})["here"]
+            held = since and self._connection.run(replies.RECALL, {"run": run})["here"]
             if not held and not self.one(run, since or 0):
                 if since:
                     continue
-                raise NotFound(
-                    f"Run {run} is neither in Redis nor in this host's archive. Retry on the "
-                    "host whose scheduler archived it."
-                )
+                raise NotFound(f"Run {run} is past its retention, so this retry lacks its records.")
             text, followers = self._connection.call("HMGET", keys.RUN + run, "run", "followers")
             record = from_json(text)
             origin = run.removeprefix(f"{record['name']}@")
@@ -67,7 +43,7 @@ class Unarchiver:
                 waiting.append((f"{follower['name']}@{origin}", record["created"]))
             waiting += [(record["after"], None)] if "after" in record else []
             if "recalled" in record:  # else it never left, and so has kept its children here
-                steps = scans.of_run(self._connection, self._archive, run, "step:*")
+                steps = scans.of_run(self._connection, self._store, run, "step:*")
                 waiting += [(step["child"], None) for _, step in steps if "child" in step]
 
     def one(self, run: str, since: int = 0) -> bool:
@@ -77,17 +53,18 @@ class Unarchiver:
         """
         if self._connection.call("HEXISTS", keys.RUN + run, "run"):
             return True
-        archived = self._archive.get(run)
+        archived = self._store.get(run)
         if not archived or from_json(archived.fields["run"])["created"] < since:
             return False
-        record, graphs = archived.fields["run"], graphs_in(archived.fields)
+        record, graphs = archived.fields["run"], archived.graphs()
         self._graphs.store(*map(self._graphs.load, {from_json(record)["graph"], *graphs}))
-        request = {"run": run, "staged": self._stage(archived), "record": record, "graphs": graphs}
-        return bool(self._connection.run(replies.UNARCHIVE, request)["here"])
+        request: Request = {"run": run, "staged": self._stage(archived), "record": record}
+        request |= {"graphs": graphs, "created": str(archived.created)}
+        return bool(self._connection.run(replies.RECALL, request)["here"])
 
-    def _stage(self, archived: Archived) -> str:
+    def _stage(self, archived: StoredRun) -> str:
         """Write a run under an id of its own, so that it appears whole or not at all."""
-        staged = f"unarchive:{uuid.uuid4().hex}"
+        staged = f"recall:{uuid.uuid4().hex}"
         fields = [x for pair in archived.fields.items() if pair[0] != "run" for x in pair]
         for chunk in _chunks(fields):
             self._write(("HSET", keys.RUN + staged, *chunk))
