@@ -28,6 +28,8 @@ from duly.worker.status_table import STOPPED, STOPPING, StatusTable
 # gains a point for each run under QUICK_SECONDS, loses more for a slower run, and is quick for as
 # long as it has QUICK_POINTS.
 QUICK_SECONDS, QUICK_POINTS, _MAX_POINTS = 0.0005, 16, 32
+# A function flow's turn may take so many times as long, since on a busy host its thread waits for a core.
+_TURN_ALLOWANCE = 10
 # After a crash, a batch's finished steps run again. So a batch is sized to take BATCH_SECONDS, and
 # the rest of it is released if it takes four times as long.
 MAX_BATCH, BATCH_SECONDS = 100, 0.005
@@ -245,7 +247,8 @@ class Executor:
             if self._config.max_tasks:
                 self._count_task()
         self._attempt = None
-        self._record_duration(attempt, time.perf_counter() - began)
+        took = time.perf_counter() - began
+        self._record_duration(attempt, took / _TURN_ALLOWANCE if claim.function_state else took)
         return commit
 
     def _run_isolated(self, attempt: Attempt) -> Commit:
