@@ -1,6 +1,7 @@
 """Sources: the coming meetings of an iCalendar feed, with recurring ones worked out."""
 
 import os
+import re
 from datetime import date, datetime, timedelta
 from typing import Any
 
@@ -32,7 +33,8 @@ def meetings(hours: int) -> list[Meeting]:
     import icalendar
     import recurring_ical_events
 
-    calendar = icalendar.Calendar.from_ical(request("GET", os.environ["CALENDAR_URL"]).content)
+    url = re.sub(r"^webcal:", "https:", os.environ["CALENDAR_URL"])  # as iCloud writes its links
+    calendar = icalendar.Calendar.from_ical(request("GET", url).content)
     now = slot_time()
     events = recurring_ical_events.of(calendar).between(now, now + timedelta(hours=hours))
     found = [_meeting(event, now) for event in events if event.get("STATUS") != "CANCELLED"]

@@ -23,6 +23,10 @@ class Refused(Exception):
     """Asking again would not help."""
 
 
+class Gone(Refused):
+    """What was asked for is not there."""
+
+
 def request(method: str, url: str, *, login: str = "", **options: Any) -> Response:
     """`login` names a table of [oauth]. Errors name only the host, as a URL may be a secret."""
     import httpx2
@@ -41,7 +45,7 @@ def request(method: str, url: str, *, login: str = "", **options: Any) -> Respon
         busy = Busy(message)
         busy.retry_after = wait
         raise busy
-    raise Refused(message)
+    raise (Gone if status in (404, 410) else Refused)(message)
 
 
 @cache

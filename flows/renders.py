@@ -2,11 +2,16 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from duly import Skip, current_run, flow, slot_time, step
 from flows import youtube
-from flows.http import PASSING, Busy, request
+from flows.http import PASSING, Busy, Gone, request
 
+if TYPE_CHECKING:
+    from httpx2 import Response
+
+MOST_SESSIONS = 10
 SETTLED = 120  # seconds without a change, after which a render is taken to be whole
 
 
@@ -25,10 +30,7 @@ def upload(render: Path) -> str:
     """Every attempt, of any run, goes on with one resumable session, so there is one video."""
     run = current_run()
     size, changed = run.checkpoint("file", lambda: (render.stat().st_size, render.stat().st_mtime))
-    session = run.once(f"upload:{render}:{changed}", lambda: begin(render, size), idempotent=True)
-    if not session:
-        raise Skip("a trial uploads nothing")
-    reply = request("PUT", session, login="youtube", headers={"Content-Range": f"bytes */{size}"})
+    session, reply = resume(f"upload:{render}:{changed}", render, size)
     if reply.status_code == 308:
         sent = int(reply.headers.get("Range", "-").partition("-")[2] or -1) + 1
         rest = {
@@ -46,6 +48,19 @@ def upload(render: Path) -> str:
         (render.parent / "uploaded").mkdir(exist_ok=True)
         render.rename(render.parent / "uploaded" / f"{render.stem}-{video}.mp4")
     return f"Private until you publish it. {render.stem}: https://studio.youtube.com/video/{video}/edit"
+
+
+def resume(key: str, render: Path, size: int) -> "tuple[str, Response]":
+    """Return the upload's session, and how far it has got. One that has expired is replaced."""
+    how_far = {"Content-Range": f"bytes */{size}"}
+    for _ in range(MOST_SESSIONS):
+        if not (session := current_run().once(key, lambda: begin(render, size), idempotent=True)):
+            raise Skip("a trial uploads nothing")
+        try:
+            return session, request("PUT", session, login="youtube", headers=how_far)
+        except Gone:
+            key += ", again"
+    raise Gone(f"YouTube has dropped {MOST_SESSIONS} uploads of {render.name}. Upload it yourself.")
 
 
 def begin(render: Path, size: int) -> str:

@@ -27,12 +27,13 @@ def test_it_is_the_changes_that_make_a_pull_request(post, github, command, pulls
 
 
 def test_one_whose_answer_was_lost_is_found_even_if_it_has_been_closed(post, github):
-    github.job("touch new; echo cc @acme/everyone")
+    github.job("touch new; echo cc @acme/everyone on \\`@types/node\\`")
     github.script += [github.answer, lambda request: github.answer(request) and HANG_UP]
     run = post.start()
     github.pulls[0]["state"] = "closed"
     assert post.after(2, run).delivery.channels[0].url == github.pulls[0]["html_url"]
-    assert ["@acme" in pull["body"] for pull in github.pulls] == [False]
+    [pull] = github.pulls
+    assert pull["body"].startswith("cc @\u200bacme/everyone on `@types/node`")
 
 
 def test_work_that_is_run_anew_updates_the_one_pull_request(post, github):
@@ -52,6 +53,12 @@ def test_a_rate_limit_is_waited_out_and_a_bad_token_is_final(post, github):
     run = post.after(59, post.start())
     assert len(github.requests) == 1
     assert "GitHub answered 401" in post.after(1, run).error
+
+
+def test_a_repository_that_has_been_renamed_fails_at_once(post, github):
+    github.job("touch new")
+    github.script.append((301, {"Location": f"{github.url}/repositories/1/pulls"}))
+    assert "its new name" in post.start().error
 
 
 def test_a_shadow_run_pushes_nothing(post, github):

@@ -17,7 +17,10 @@ def issuer(home):
     def respond(handler, body):
         form = {name: value for name, [value] in parse_qs(body.decode()).items()}
         server.asked += 1
-        assert (form["grant_type"], form["client_secret"]) == ("refresh_token", "client-secret")
+        if server.faults:
+            return server.faults.pop(0)
+        if (form["grant_type"], form["client_secret"]) != ("refresh_token", "client-secret"):
+            return 401, {}, {"error": "invalid_client"}
         if form["refresh_token"] != f"refresh-token-{server.serial}":
             return 400, {}, {"error": "invalid_grant"}
         server.serial += 1
@@ -25,7 +28,7 @@ def issuer(home):
         return 200, {}, tokens | {"token_type": "Bearer", "expires_in": 3600}
 
     with Loopback(respond) as server:
-        server.serial = server.asked = 0
+        server.serial, server.asked, server.faults = 0, 0, []
         home.write(".env", "MAIL_REFRESH=refresh-token-0")
         home.settings(f"""
             [oauth.mail]
@@ -69,6 +72,15 @@ def test_no_token_is_stored_or_shown_in_the_clear(home, issuer):
     assert "[the access token of mail]" in home.kit.run(flow("careless", careless.s())).error
     files = "".join(path.read_text() for path in (home.root / ".duly/tokens").iterdir())
     assert "-token-" not in home.stored() + files
+
+
+def test_a_busy_provider_is_a_connection_error_and_no_reason_to_sign_in_again(home, issuer):
+    faults = {429: "rate_limit_exceeded", 503: "internal_failure", 400: "temporarily_unavailable"}
+    issuer.faults = [(status, {}, {"error": error}) for status, error in faults.items()]
+    for _ in faults:
+        with pytest.raises(ConnectionError, match="for now"):
+            oauth_token("mail")
+    assert (home.alerts, oauth_token("mail")) == ([], "access-token-1")
 
 
 def test_a_revoked_token_raises_one_alert_until_someone_signs_in_again(home, issuer, monkeypatch):

@@ -4,6 +4,7 @@ import pytest
 
 from duly import ask, flow, secrets
 from duly.ai.tools import web
+from support import free_port
 from support import provider_formats as wire
 from support.provider import Failure, Loopback, Reply, calls
 
@@ -141,12 +142,28 @@ def test_an_mcp_servers_tools_come_under_its_name(home, provider, use):
         def greet(name: str) -> str:
             return f"{os.environ['GREETING']}, {name}"
 
+        for name in ("wave.back", "wave_back", "w" * 100):
+            server.tool(name=name)(lambda: "A wave")
+
         server.run()
         """,
     )
     home.settings(f'[mcp.door]\ncommand = ["{sys.executable}", "{server}"]\nenv.GREETING = "Hi"')
     parked = Failure(429, {}, {"retry-after": 5})
     assert use(["mcp:door"], calls("door_greet", name="Ada"), parked) == ["Hi, Ada"]
+    assert len(provider.requests[0].tools) == 4 and "door_wave_back" in provider.requests[0].tools
+
+
+def test_an_mcp_server_that_does_not_start_says_why_and_one_that_is_down_is_waited_for(home):
+    home.settings(f"""
+        mcp.near = {{ command = ["sh", "-c", "echo Bad $TOKEN >&2"], env.TOKEN = "unseen-value" }}
+        mcp.far.url = "http://127.0.0.1:{free_port()}/mcp"
+    """)
+    home.job('tools = ["mcp:near"]')
+    error = home.run().error
+    assert "[mcp.near] did not start" in error and "Bad [" in error and "unseen" not in error
+    home.job('tools = ["mcp:far"]')
+    assert home.start().state == "waiting"
 
 
 @pytest.fixture

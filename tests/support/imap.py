@@ -12,6 +12,7 @@ from itertools import count
 from socketserver import StreamRequestHandler, ThreadingTCPServer
 
 USES = {"INBOX": "", "Sent Items": r"\Sent", "Old": r"\Archive"}
+_CHANGES = ("store", "move", "expunge")
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Imap(ThreadingTCPServer):
 
 class _Session(StreamRequestHandler):
     disable_nagle_algorithm = True
-    signed_in, folder = False, None
+    signed_in, folder, read_only = False, None, False
 
     def handle(self):
         self.say("* OK ready")
@@ -67,6 +68,12 @@ class _Session(StreamRequestHandler):
             if command == "uid":
                 command, _, rest = rest.partition(" ")
             allowed = self.signed_in or command in ("capability", "login", "authenticate", "logout")
+            allowed &= self.folder is not None or command.lower() not in (
+                "search",
+                "fetch",
+                *_CHANGES,
+            )
+            allowed &= not (self.read_only and command.lower() in _CHANGES)
             verb = getattr(self, f"on_{command.lower()}", None) if allowed else None
             self.say(f"{tag} {(verb(rest) or 'OK done') if verb else 'BAD not here'}")
 
@@ -99,12 +106,14 @@ class _Session(StreamRequestHandler):
         for name, use in USES.items():
             self.say(f'* LIST ({f"{use} ".lstrip()}\\HasNoChildren) "/" "{name}"')
 
-    def on_select(self, name):
+    def on_select(self, name, read_only=False):
+        self.read_only = read_only
         self.folder = self.server.folders[name.strip('"')]
         self.say(f"* {len(self.folder)} EXISTS")
         self.say(f"* OK [UIDVALIDITY {self.server.validity}] stable")
 
-    on_examine = on_select
+    def on_examine(self, name):
+        self.on_select(name, read_only=True)
 
     def on_status(self, rest):
         self.say(f'* STATUS "{shlex.split(rest)[0]}" (UIDVALIDITY {self.server.validity})')

@@ -141,6 +141,16 @@ class Chats(Receiver):
             yield "JSON body too large"
 
 
+def github_refusal(request, token):
+    if not request.headers["User-Agent"]:
+        return 403, {}, b"Please make sure your request has a User-Agent header."
+    if request.headers["X-GitHub-Api-Version"] not in (None, "2022-11-28"):
+        return 400, {}, {"message": "The version is not supported."}
+    if request.headers["Authorization"] != f"Bearer {token}":
+        return 401, {}, {"message": "Bad credentials"}
+    return None
+
+
 class GitHub(Receiver):
     """Lists and creates the pull requests of one repository, whose branches are in `remote`."""
 
@@ -153,8 +163,8 @@ class GitHub(Receiver):
         return subprocess.check_output(command, text=True).split()
 
     def answer(self, request):
-        if request.headers["Authorization"] != f"Bearer {self.token}":
-            return 401, {}, {"message": "Bad credentials"}
+        if refusal := github_refusal(request, self.token):
+            return refusal
         if request.path != f"/repos/{self.repository}/pulls":
             return 404, {}, {"message": "Not Found"}
         return self._create(request.json) if request.method == "POST" else self._list(request.query)
@@ -175,6 +185,9 @@ class GitHub(Receiver):
         if any(pull["head"]["ref"] == head and pull["state"] == "open" for pull in self.pulls):
             exists = f"A pull request already exists for {owner}:{head}."
             errors.append({"code": "custom", "message": exists})
+        between = ["git", "-C", self.remote, "rev-list", f"{given.get('base')}..{head}"]
+        if not errors and not subprocess.check_output(between):
+            errors.append({"code": "custom", "message": "No commits between the branches."})
         if errors:
             return 422, {}, {"message": "Validation Failed", "errors": errors}
         number = len(self.pulls) + 1

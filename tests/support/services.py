@@ -5,7 +5,7 @@ from collections import Counter
 from datetime import UTC, date, datetime
 from urllib.parse import parse_qsl
 
-from support.receivers import HANG_UP, Receiver
+from support.receivers import HANG_UP, Receiver, github_refusal
 
 
 class Web(Receiver):
@@ -64,7 +64,11 @@ class Google(Receiver):
         return 200, {}, {"access_token": token, "expires_in": 3599, "token_type": "Bearer"}
 
     def _traffic(self, request, site):
-        rows = []
+        rows, spans = [], request.json["dateRanges"]
+        reserved = any(x["name"].startswith(("date_range_", "RESERVED_")) for x in spans)
+        backwards = any(x["startDate"] > x["endDate"] for x in spans)
+        if reserved or backwards or len(spans) > 4 or not 0 < len(request.json["metrics"]) <= 10:
+            return 400, {}, {"error": {"code": 400, "status": "INVALID_ARGUMENT"}}
         for span in reversed(request.json["dateRanges"]):  # no order is promised
             days = self.visits[site].items()
             if total := sum(n for day, n in days if span["startDate"] <= day <= span["endDate"]):
@@ -75,7 +79,11 @@ class Google(Receiver):
     def _top_videos(self, request):
         query, metrics = request.query, request.query["metrics"].split(",")
         required = {"ids", "startDate", "endDate", "sort", "maxResults"}
-        if query["dimensions"] != "video" or not required <= query.keys():
+        if (
+            query["dimensions"] != "video"
+            or not required <= query.keys()
+            or int(query["maxResults"]) > 200
+        ):
             return 400, {}, {"error": {"message": "The query is not supported."}}
         # Its figures come up to three days late, and a report stops where they do.
         self.days = [date.fromisoformat(query[x]) for x in ("startDate", "endDate")]
@@ -90,17 +98,22 @@ class Google(Receiver):
         def snippet(video):
             return {"title": self.watched[video]["title"], "publishedAt": "2027-01-20T10:00:00Z"}
 
-        ids = request.query["id"].split(",")
+        if len(ids := request.query["id"].split(",")) > 50:
+            return 400, {}, {"error": {"errors": [{"reason": "invalidFilters"}]}}
         return 200, {}, {"items": [{"id": x, "snippet": snippet(x)} for x in reversed(ids)]}
 
     def _begin(self, request):
         assert request.query["uploadType"] == "resumable"
+        if not re.fullmatch(r"[^<>]{1,100}", request.json["snippet"]["title"]):
+            return 400, {}, {"error": {"errors": [{"reason": "invalidTitle"}]}}
         size = int(request.headers["X-Upload-Content-Length"])
-        self.sessions.append(request.json | {"size": size, "data": b""})
+        self.sessions.append(request.json | {"size": size, "data": b"", "began": self.clock()})
         return 200, {"Location": f"{self.url}{request.path}?upload_id={len(self.sessions) - 1}"}
 
     def _take(self, request):
         session = self.sessions[int(request.query["upload_id"])]
+        if self.clock() - session["began"] > 7 * 86_400:
+            return 404
         if start := re.match(r"bytes (\d+)-", request.headers["Content-Range"]):
             if int(start[1]) != len(session["data"]):
                 return 400
@@ -136,8 +149,8 @@ class Deployments(Receiver):
         self.deployments.append((about | {"created_at": f"{at:%Y-%m-%dT%H:%M:%SZ}"}, statuses))
 
     def answer(self, request):
-        if request.headers["Authorization"] != f"Bearer {self.token}":
-            return 401, {}, {"message": "Bad credentials"}
+        if refusal := github_refusal(request, self.token):
+            return refusal
         if request.path == "/repos/acme/site/deployments":
             return 200, {}, _page(request, [about for about, _ in reversed(self.deployments)])
         if found := re.fullmatch(r"/repos/acme/site/deployments/(\d+)/statuses", request.path):

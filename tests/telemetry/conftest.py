@@ -43,11 +43,15 @@ class Receiver(Loopback):
         body = gzip.decompress(body) if handler.headers["content-encoding"] == "gzip" else body
         self.raw += body
         if handler.path == "/v1/traces":
+            if handler.headers["content-type"] != "application/x-protobuf":
+                return 415, {}, b""
             [batch] = ExportTraceServiceRequest.FromString(body).resource_spans
             self.service = _values(batch.resource.attributes)["service.name"]
             self.spans += [_span(span) for scope in batch.scope_spans for span in scope.spans]
             return 200, {"content-type": "application/x-protobuf"}, b""
         assert handler.path == "/api/1/envelope/"
+        if "sentry_key=public" not in handler.headers.get("x-sentry-auth", ""):
+            return 401, {}, {"detail": "missing authorization information"}
         for item in Envelope.deserialize(body).items:
             kinds = {"event": self.events, "check_in": self.check_ins}
             # Sentry answers 200 first, and only then drops a check-in that it cannot take.
@@ -81,6 +85,8 @@ def _values(attributes):
 
 
 def _span(span):
+    assert (len(span.trace_id), len(span.span_id)) == (16, 8) and any(span.span_id)
+    assert 0 < span.start_time_unix_nano <= span.end_time_unix_nano
     return SimpleNamespace(
         name=span.name.rpartition(".")[2],
         trace=span.trace_id.hex(),

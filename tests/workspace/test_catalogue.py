@@ -306,6 +306,16 @@ def test_a_render_is_uploaded_once_and_privately_though_the_connection_breaks(wo
     assert "Mars: https://studio.youtube.com/video/video0/edit" in world.team.texts[0]
 
 
+def test_an_upload_whose_session_has_expired_begins_anew(world):
+    world.write("renders/Mars.mp4", "film", world.ago(hours=1))
+    serve = world.google.answer
+    world.google.answer = lambda request: 403 if request.method == "PUT" else serve(request)
+    world.run("video-render-check", "failed")
+    world.google.answer, world.google.sessions[0]["began"] = serve, 0
+    world.run("video-render-check")
+    assert [x["data"] for x in world.google.sessions] == [b"", b"film"]
+
+
 def test_an_upload_is_announced_though_the_next_is_refused(world):
     for hours, name in enumerate(["Zeta", "Alpha"], 1):
         world.write(f"renders/{name}.mp4", "film", world.ago(hours=hours))

@@ -97,6 +97,8 @@ class PullRequestSender(Sender):
 def _checked(response: requests.Response) -> Any:
     if (failure := outcomes.of_response(response)) is None:
         return response.json()
+    if response.is_redirect:
+        raise NotSent("the repository has moved. Give `pull_request` its new name", final=True)
     said = " ".join(response.text.split())[:300]
     if not isinstance(failure, NotSent):
         raise failure

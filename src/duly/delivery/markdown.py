@@ -44,7 +44,11 @@ def fenced(
 ) -> Iterator[str]:
     """Yield the parts of `split(fits)`. A code block that is cut is closed, and opened in the next."""
     opening = ""
-    for part in split(lambda part: fits(_closed(opening + part)[0])):
+
+    def fits_when_mended(part: str) -> bool:
+        return fits(_closed(opening + part)[0])
+
+    for part in split(fits_when_mended):
         whole, opening = _closed(opening + part)
         yield whole
 

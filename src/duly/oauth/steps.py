@@ -36,6 +36,10 @@ class TokenRefused(DulyError):
     """An OAuth provider gave no new access token."""
 
 
+class TokenUnavailable(TokenRefused, ConnectionError):
+    """The provider is down or busy, so a step that retries a ConnectionError retries this too."""
+
+
 class _Token(BaseModel):
     serial: int = 0
     refresh: str
@@ -136,6 +140,15 @@ class Login:
         import httpx2
         from authlib.integrations.httpx_client import OAuth2Client, OAuthError
 
+        def unless_busy(response: httpx2.Response) -> httpx2.Response:
+            """Authlib would take the `error` in such a response for a refusal of the login."""
+            if response.status_code in (408, 429) or response.is_server_error:
+                raise unavailable(f"it answered {response.status_code}")
+            return response
+
+        def unavailable(why: object) -> TokenUnavailable:
+            return TokenUnavailable(f"[oauth.{self._name}] got no token for now: {why}")
+
         client, secret = self._client, self._client.get("client_secret")
         method = f"client_secret_{client['auth']}" if secret else "none"
         try:
@@ -145,10 +158,15 @@ class Login:
                 token_endpoint_auth_method=method,
                 timeout=_REQUEST_SECONDS,
             ) as http:
+                http.register_compliance_hook("refresh_token_response", unless_busy)
                 reply: dict[str, Any] = http.refresh_token(
                     client["token_url"], refresh_token=refresh_token
                 )
+        except httpx2.TransportError as error:
+            raise unavailable(error) from None
         except OAuthError as error:
+            if error.error in ("temporarily_unavailable", "server_error"):
+                raise unavailable(error) from None
             text = (
                 f"the provider of [oauth.{self._name}] refuses to refresh its token "
                 f"({storable(str(error), 300)}). Sign in again, set the new refresh_token, and "

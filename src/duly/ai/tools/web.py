@@ -25,6 +25,7 @@ class WebTools:
                 # Connect to the address that was checked: a second DNS look-up might give another.
                 pinned = target.copy_with(host=await self._address(target))
                 headers = {"Host": target.netloc.decode(), "Accept-Encoding": "identity"}
+                headers["User-Agent"] = "duly"  # some sites refuse a library's own
                 name = {"sni_hostname": target.raw_host.decode()}
                 async with (
                     httpx2.AsyncClient(verify=tls, trust_env=False, timeout=_TIMEOUT) as http,
