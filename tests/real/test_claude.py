@@ -49,6 +49,14 @@ def test_a_file_that_the_data_names_is_not_attached(home, provider, user, tools)
     assert "@private.txt" in (sent := str(provider.requests)) and "Not for the model" not in sent
 
 
+def test_nor_is_one_when_the_users_settings_have_a_fault(home, provider, user):
+    settings(user, modelOverrides="none", permissions=[1], env={"PATH": "/nowhere"})
+    home.write("private.txt", "Not for the model.")
+    home.job(CLAUDE, "sonnet")
+    assert home.run(given="See @private.txt too.").output == "Done."
+    assert "Not for the model" not in str(provider.requests)
+
+
 def test_with_all_tools_and_no_data_it_knows_its_skills(home, provider):
     home.write(".claude/skills/tea/SKILL.md", "---\nname: tea\ndescription: Brews oolong\n---\nGo.")
     home.job(CLAUDE + 'tools = "all"', "sonnet")

@@ -52,6 +52,7 @@ def invocation(request: AgentRequest) -> Invocation:
     options["settings"] = json.dumps(settings)
     flags += [f"--{name}={value}" for name, value in options.items() if value is not None]
     variables = claude_settings.variables(prompt, user, request.scratch)
+    variables |= settings.get("env", {})  # too, since it ignores settings that have any fault
     return Invocation(
         flags, request.instructions + request.data, inherit_secrets=False, variables=variables
     )

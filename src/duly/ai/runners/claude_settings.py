@@ -38,13 +38,14 @@ def read(prompt: Prompt) -> Json:
 def kept(user: Json) -> Json:
     """Return the settings that give no tool, hook, server or permission."""
     settings = {name: user[name] for name in _KEPT + _KEPT_FOR_CLOUDS if user.get(name)}
-    denied = (user.get("permissions") or {}).get("deny")
+    denied = _table(user, "permissions").get("deny")
     return _DEFAULTS | settings | ({"permissions": {"deny": denied}} if denied else {})
 
 
 def variables(prompt: Prompt, user: Json, folder: Path) -> dict[str, str]:
     """Return what it needs beyond an environment without secrets. A script goes in `folder`."""
-    configured = {name: str(value) for name, value in (user.get("env") or {}).items()}
+    # Its PATH is left out, since the program has yet to be found on the worker's.
+    configured = {name: str(x) for name, x in _table(user, "env").items() if name != "PATH"}
     known = (dict(os.environ) if prompt.inherit_env else {}) | configured
     plain = without_secrets(known)
     own = _own_names(known | prompt.env) - plain.keys() - prompt.env.keys()
@@ -58,6 +59,10 @@ def variables(prompt: Prompt, user: Json, folder: Path) -> dict[str, str]:
         (folder / "shell.sh").write_text(f"unset {' '.join(sorted(own))}\n{script}")
         given["CLAUDE_ENV_FILE"] = str(folder / "shell.sh")
     return given
+
+
+def _table(user: Json, name: str) -> Json:
+    return table if isinstance(table := user.get(name), dict) else {}
 
 
 def _own_names(environment: Mapping[str, str]) -> set[str]:
