@@ -6,7 +6,6 @@ import hmac
 import json
 import socket
 from datetime import UTC, datetime, timedelta
-from urllib.parse import urlencode
 
 import pytest
 from standardwebhooks import Webhook
@@ -143,13 +142,13 @@ def test_githubs_signature_covers_the_body_and_its_headers_give_the_id_and_type(
 @pytest.mark.parametrize(
     ("hook", "taken"), [("", 1), ('type = "action"', 1), ('types = ["ping", "push"]', 2)]
 )
-def test_githubs_ping_starts_nothing_unasked_and_its_forms_are_read(desk, hook, taken):
+def test_githubs_ping_starts_nothing_unasked(desk, hook, taken):
     desk.open(f'auth = "github"\n{hook}')
-    body = urlencode({"payload": '{"action": "1 + 1 & é"}'}).encode()
+    body = b'{"action": "created"}'
     signed = {"x-hub-signature-256": "sha256=" + hmac.digest(b"open sesame", body, "sha256").hex()}
     for kind in ("ping", "push"):
         desk.post(content=body, headers=signed | {"x-github-event": kind})
-    assert desk.inputs() == [{"action": "1 + 1 & é"}] * taken
+    assert desk.inputs() == [{"action": "created"}] * taken
 
 
 def test_a_standard_webhook_must_be_signed_and_recent(desk):

@@ -57,10 +57,14 @@ def test_nor_is_one_when_the_users_settings_have_a_fault(home, provider, user):
     assert "Not for the model" not in str(provider.requests)
 
 
-def test_with_all_tools_and_no_data_it_knows_its_skills(home, provider):
-    home.write(".claude/skills/tea/SKILL.md", "---\nname: tea\ndescription: Brews oolong\n---\nGo.")
+def test_with_all_tools_it_has_its_skills(home, provider):
+    home.write(
+        ".claude/skills/tea/SKILL.md", "---\nname: tea\ndescription: Brews oolong\n---\nBoil"
+    )
     home.job(CLAUDE + 'tools = "all"', "sonnet")
     assert home.run().output == "Done." and "Brews oolong" in str(provider.requests)
+    home.jobs(f'[job]\nprompt = "/tea"\n{CLAUDE}tools = "all"\nmodel = "sonnet"')
+    assert home.run(given="data").output == "Done." and "Boil" in str(provider.requests[-1])
 
 
 def test_it_keeps_the_users_model_and_login_but_no_hook_or_permission(home, provider, user):

@@ -10,7 +10,6 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
 from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
@@ -35,14 +34,11 @@ _DEFAULT_PATHS: dict[str, tuple[_Place, _Place]] = {
     "github": ("header:X-GitHub-Delivery", "header:X-GitHub-Event"),
     "standard": ("header:webhook-id", "type"),
 }
-_FORM_FIELD = b"payload="  # GitHub sends its JSON in a form, unless it is set not to
 _ABSENT = object()
 _DATETIME = TypeAdapter(datetime)
 
 
 def parse(body: bytes) -> Any:
-    if body.startswith(_FORM_FIELD):
-        body = unquote_to_bytes(body.removeprefix(_FORM_FIELD).replace(b"+", b" "))
     try:
         return from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:
