@@ -1,13 +1,17 @@
 """The steps that run a job's shell lines: its `command`, and its `when` and `hydrate` gates."""
 
+from contextlib import suppress
 from typing import Any
+
+from pydantic_core import from_json
 
 from duly.celery.steps import step
 from duly.errors import Final, Skip
 from duly.jobs.extensions import WorkFolder, current_folder
-from duly.jobs.silence import is_empty, is_silent
+from duly.jobs.silence import is_empty, is_silent, lets_agent_sleep
+from duly.jobs.state_folder import run
 from duly.worker import sampling
-from duly.worker.commands import Command, run
+from duly.worker.commands import Command
 from duly.worker.context import current_attempt, current_run
 
 
@@ -41,17 +45,37 @@ def when(spec: Command) -> None:
 
 
 @step(name="duly.hydrate")
-def hydrate(spec: Command, for_model: bool = False) -> str:
-    """To a program `[]` may well be news, but a model is not paid to read it."""
+def hydrate(spec: Command, for_model: bool = False, whole: bool = False) -> str:
+    """To a program `[]` may well be news, but a model is not paid to read it.
+
+    With `whole`, a later stage shortens the output for a sample.
+    """
+    if _is_blank(output := _data(spec, "`hydrate`")):
+        raise Skip("its `hydrate` command printed nothing")
+    if for_model and is_empty(output):
+        raise Skip("its `hydrate` command found nothing")
+    return output if whole else sampling.first_of_text(current_attempt(), output)
+
+
+@step(name="duly.source")
+def source(spec: Command, name: str) -> Any:
+    """One of several named sources. A JSON list or table joins the others as data, not as text."""
+    output = _data(spec, f"`hydrate.{name}`")
+    with suppress(ValueError):
+        value = from_json(output.removeprefix("\ufeff"), allow_inf_nan=False)
+        if isinstance(value, list | dict):
+            return value
+    return output
+
+
+def _data(spec: Command, key: str) -> str:
     current_attempt().hides_secrets = True
     ending = run(spec)
     for check in (ending.check, ending.check_size, ending.check_text):
-        check("The `hydrate` command")
-    if _is_blank(ending.output):
-        raise Skip("its `hydrate` command printed nothing")
-    if for_model and is_empty(ending.output):
-        raise Skip("its `hydrate` command found nothing")
-    return sampling.first_of_text(current_attempt(), ending.output)
+        check(f"The {key} command")
+    if lets_agent_sleep(ending.output):
+        raise Skip(f"its {key} command said that there is no work")
+    return ending.output
 
 
 @step(name="duly.has_data")

@@ -85,6 +85,40 @@ def add(
     return None
 
 
+_NOT_KEYS = ("name", "stagger", "file", "as_json")
+
+
+@click.command(params=[x for x in add.params if x.name not in _NOT_KEYS])
+@click.argument("name", shell_complete=completion.names)
+@click.argument("settings", metavar="[KEY=VALUE]...", nargs=-1)
+@click.option("--unset", metavar="KEY", multiple=True, help="Remove a key.")
+@json_option
+def edit(
+    name: str, settings: tuple[str, ...], unset: tuple[str, ...], as_json: bool, **options: Any
+) -> None:
+    """Change a job's keys, and keep its file's comments.
+
+    Give any key as KEY=VALUE, or use the options of `add`:
+
+    \b
+      duly edit news cron="0 7 * * *" budget.day=2 --unset timeout
+    """
+    from duly.config.durations import in_words
+    from duly.jobs import changes
+
+    given = {key: value for key, value in options.items() if value is not None}
+    given |= {"timeout": in_words(given["timeout"])} if "timeout" in given else {}
+    edited = changes.edit(here := deployment(), name, settings, given, unset)
+    note_refusal(here)
+    if as_json:
+        return output.print_json(edited)
+    upcoming = f" Next run: {edited.next_run_at.isoformat()}." if edited.next_run_at else ""
+    click.echo(f"Job '{name}' changed in {edited.file}.{upcoming}")
+    if edited.needs:
+        output.note(f"It stays off until .env or the environment has {', '.join(edited.needs)}.")
+    return None
+
+
 @click.command()
 @click.argument("name", shell_complete=completion.names)
 @json_option
@@ -278,7 +312,7 @@ def report(run: str, as_json: bool) -> None:
 
 
 COMMANDS = [
-    HelpSection("Jobs", [add, remove, rename, pause], 20),
+    HelpSection("Jobs", [add, edit, remove, rename, pause], 20),
     HelpSection("Jobs", [list_jobs, next_slots, why, backfill], 22),
     HelpSection("Runs", [report], 44),
 ]

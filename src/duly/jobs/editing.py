@@ -5,7 +5,7 @@ The files are edited as text, a statement at a time, so that the work grows only
 
 import fcntl
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -24,14 +24,16 @@ def add_jobs(
 ) -> None:
     """Append jobs to a file. A job's `notes` become comments under its name."""
     tables = [table_text(name, jobs[name], (notes or {}).get(name, [])) for name in jobs]
-    _append(path, tables)
+    append(path, tables)
 
 
-def add_channels(path: Path, channels: Mapping[str, Mapping[str, object]]) -> None:
-    _append(path, ["[channels." + table_text(name, channels[name], [])[1:] for name in channels])
+def change(path: Path, edit: Callable[[str], str]) -> None:
+    """Replace a file's text by what `edit` makes of it. If that raises, nothing is written."""
+    with _locked(path):
+        _write(path, edit(_read(path)))
 
 
-def _append(path: Path, tables: list[str]) -> None:
+def append(path: Path, tables: list[str]) -> None:
     with _locked(path):
         before = _read(path).rstrip("\n") if path.exists() else ""
         _write(path, "\n\n".join(filter(None, [before, *tables])) + "\n")
@@ -69,7 +71,7 @@ def _without(statement: Statement, jobs: set[str], key: str) -> str:
         case [job, first, *_] if job in jobs and first == key:
             return ""
         # Outside any table: `job = { key = ... }`, or `job.key = ...`.
-        case [job] if job in jobs and not statement.text.lstrip().startswith("["):
+        case [job] if job in jobs and not statement.is_header:
             document = tomlkit.parse(statement.text)
             if isinstance(table := document[job], dict) and key in table:
                 del table[key]

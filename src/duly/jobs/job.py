@@ -1,6 +1,6 @@
 """A job, and the ordinary flow that it compiles to.
 
-when → hydrate → setup → work → verify → report → delivery → teardown
+when → hydrate → seen → setup → work → verify → remember → report → delivery → teardown
 
 Plug-ins fill some of these stages; see extensions.py.
 """
@@ -182,7 +182,13 @@ class Job(JobDefinition):
         before = [*gates, *engine.bind(plan.setup, queue)]
         delivery = rewrite(plan.delivery, lambda node: replace(node, host=node.host or "any"))
         verify = stages.verify(policy, in_folder=bool(plan.setup))
-        after = [*verify, *stages.report(policy), *delivery, *plan.teardown]
+        after = [
+            *verify,
+            *stages.remember(policy),
+            *stages.report(policy),
+            *delivery,
+            *plan.teardown,
+        ]
         graph = Graph([*before, *work, *engine.bind(after, queue)])
         setup = range(len(gates), len(before))
         return graph, rewinding.plan(graph, setup, range(len(before), len(before) + len(work)))
@@ -193,12 +199,13 @@ class Job(JobDefinition):
             check = self._shell(command.when.name, policy.when)
             chain.append(replace(check, through=True))
         if isinstance(policy.hydrate, dict):
-            chain += gather_chain(policy.hydrate, engine.broken)
+            shell = policy.shell_options()
+            chain += gather_chain(policy.hydrate, engine.broken, shell, whole=bool(policy.seen))
         elif policy.hydrate:
             chain.append(self._shell(command.hydrate.name, policy.hydrate))
-            if _asks_a_model([*plan.work, *self.nodes()]):
-                chain[-1].kwargs = {"for_model": True}
-        return chain
+            flags = {"for_model": _asks_a_model([*plan.work, *self.nodes()]), "whole": policy.seen}
+            chain[-1].kwargs = {name: True for name, is_set in flags.items() if is_set}
+        return [*chain, *stages.seen(policy)]
 
     def _work(self, plan: Plan) -> Chain:
         if not self.policy.command:

@@ -50,7 +50,9 @@ class JobPolicy(Extensible, Schedule, StageOptions):
     imported: dict[str, str] | None = None  # where `duly import` found it
 
     when: Line | None = None
-    hydrate: Line | Annotated[dict[str, str], Field(min_length=1)] | None = None  # or steps, by key
+    hydrate: Line | Annotated[dict[str, Line], Field(min_length=1)] | None = None  # or several
+    seen: Annotated[str, Field(min_length=1)] | Literal[True] | None = None  # the items' id
+    remember: Annotated[int, Field(ge=0, le=20, strict=True)] = 0  # outputs that its prompt gets
     flow: Name | None = None
     input: Any = None
     command: Line | None = None
@@ -99,6 +101,10 @@ class JobPolicy(Extensible, Schedule, StageOptions):
             raise ValueError("`user` is for a `command`; other work runs as the worker's user")
         if self.stdin is not None and (not self.command or self.hydrate):
             raise ValueError("`stdin` is for a `command` that has no `hydrate` to feed it")
+        if self.seen and not (self.hydrate or self.after or self.trigger):
+            raise ValueError("`seen` filters the data of `hydrate`, `after` or `on`, so give one")
+        if self.remember and self.command:
+            raise ValueError("`remember` is for a prompt. A command keeps its own in $DULY_STATE")
         return self
 
     @property

@@ -22,6 +22,15 @@ def is_empty(data: object) -> bool:
     return bool(_EMPTY.fullmatch(data)) if isinstance(data, str) else data in (None, [], {})
 
 
+def lets_agent_sleep(output: str) -> bool:
+    """Whether a script's last line is {"wakeAgent": false}, as Hermes Agent's say "no work"."""
+    last = output.rstrip().rpartition("\n")[2]
+    try:
+        return '"wakeAgent"' in last and json.loads(last)["wakeAgent"] is False
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return False
+
+
 def is_silent(output: object, *, from_model: bool) -> bool:
     """A program must print the token alone. A model may wrap it in a few words, or in JSON."""
     if isinstance(output, dict) and output.keys() == {"action"}:
@@ -32,7 +41,8 @@ def is_silent(output: object, *, from_model: bool) -> bool:
     if not isinstance(output, str):
         return output in (None, [], {})
     if not from_model:
-        return not (text := output.strip("\ufeff").strip()) or bool(_EXACT.fullmatch(text))
+        text = output.strip("\ufeff").strip()
+        return not text or bool(_EXACT.fullmatch(text)) or lets_agent_sleep(text)
     text = without_reasoning(output).strip()
     if not text or _is_token(text) or _ENDS_WITH_NO_REPLY.search(text, max(0, len(text) - _TAIL)):
         return True

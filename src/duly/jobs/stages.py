@@ -4,6 +4,18 @@ from duly.graph import Chain, Node
 from duly.jobs import reports
 from duly.jobs import verify as checks
 from duly.jobs.policy import JobPolicy
+from duly.jobs.remember import remember as remember_step
+from duly.jobs.seen import seen as seen_step
+
+
+def seen(policy: JobPolicy) -> Chain:
+    """Unlike the others, this stage passes on less than came to it."""
+    options = {"field": policy.seen, "named": isinstance(policy.hydrate, dict)}
+    return [Node("step", seen_step.name, kwargs=options, immutable=True)] if policy.seen else []
+
+
+def remember(policy: JobPolicy) -> Chain:
+    return [stage(remember_step.name, count=policy.remember)] if policy.remember else []
 
 
 def verify(policy: JobPolicy, *, in_folder: bool) -> Chain:

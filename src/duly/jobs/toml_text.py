@@ -10,8 +10,10 @@ import tomllib
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tomlkit
+from tomlkit.items import InlineTable, Table
 
 from duly.config.files import parse_toml
 from duly.errors import UsageError
@@ -25,6 +27,11 @@ class Statement:
 
     text: str
     path: tuple[str, ...]  # the table's keys, then the first part of a value's key; or empty
+    table: tuple[str, ...] = ()  # the one that it stands in, or opens
+
+    @property
+    def is_header(self) -> bool:
+        return self.text.lstrip().startswith("[")
 
 
 def statements(text: str) -> Iterator[Statement]:
@@ -41,9 +48,10 @@ def statements(text: str) -> Iterator[Statement]:
             continue
         lines = []
         if whole.lstrip().startswith("["):
-            yield Statement(whole, table := _header_keys(parsed))
+            table = _header_keys(parsed)
+            yield Statement(whole, table, table)
         else:
-            yield Statement(whole, (*table, *parsed) if parsed else ())
+            yield Statement(whole, (*table, *parsed) if parsed else (), table)
 
 
 def _header_keys(parsed: object) -> tuple[str, ...]:
@@ -94,6 +102,43 @@ def _texts_at(value: object, place: Sequence[str], mark: str, name: str) -> Iter
                 yield from _texts_at(inner, place[1:], mark, name)
     elif isinstance(value, str) and not place:
         yield value
+
+
+def with_value(text: str, path: tuple[str, ...], value: object) -> str:
+    """Set the key at a path, or with None remove it. Every other line stays as it is."""
+    parts, placed = list(statements(text)), value is None
+    for statement in (x for x in parts if x.path[:1] == path[:1]):
+        if statement.table[: len(path)] == path:  # the value was a table with a header
+            statement.text = ""
+        elif not statement.is_header and path[: len(statement.table)] == statement.table:
+            keys = path[len(statement.table) :]
+            statement.text, is_set = _changed(statement.text, keys, None if placed else value)
+            placed |= is_set
+    if not placed:
+        # It goes at the end of the innermost table that is around it.
+        around = [x for x in parts if x.path[:1] == path[:1] and path[: len(x.table)] == x.table]
+        last = max(reversed(around), key=lambda x: len(x.table) * (x.table != path))
+        dotted = ".".join(map(_key, path[len(last.table) :]))
+        last.text += f"{dotted} = {_value(value)}\n"
+    return "".join(x.text for x in parts)
+
+
+def _changed(text: str, keys: tuple[str, ...], value: object) -> tuple[str, bool]:
+    """Change one `key = value` if the keys lead into it. Return it, and whether it has the value."""
+    holder: Any = (document := tomlkit.parse(text))
+    for key in keys[:-1]:
+        if not isinstance(holder := holder.get(key), dict):
+            return text, False
+    is_inline, old = isinstance(holder, InlineTable), holder.get(keys[-1])
+    if old is None and (value is None or not is_inline):
+        return text, False
+    if not is_inline and (value is None or isinstance(old, Table)):  # a Table is a dotted key
+        return "", False
+    if value is None:
+        del holder[keys[-1]]
+    else:
+        holder[keys[-1]] = tomlkit.value(_value(value))
+    return tomlkit.dumps(document), value is not None
 
 
 def table_text(name: str, options: Mapping[str, object], notes: list[str]) -> str:
