@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
@@ -16,7 +16,7 @@ from duly.jobs.commands import note_refusal, print_changed
 
 if TYPE_CHECKING:
     from duly.importers.importing import Report
-    from duly.importers.sources import Format
+    from duly.importers.plan import JobReport
 
 _UNSEEN = "cannot be seen from here, so make sure it is off"
 _tz = click.option("--tz", help="The zone of the other scheduler's host. By default, this host's.")
@@ -26,29 +26,37 @@ _tz = click.option("--tz", help="The zone of the other scheduler's host. By defa
 @click.argument("file", default="-")
 @click.option(
     "--format",
-    type=click.Choice(["crontab", "system-crontab", "openclaw"]),
+    type=click.Choice(["crontab", "system-crontab", "openclaw", "hermes", "nanobot"]),
     help="What FILE is, if duly cannot tell.",
 )
 @click.option("--user", help="Whose crontab it is. By default, yours.")
 @_tz
+@click.option(
+    "--runner",
+    type=click.Choice(["duly", "openclaw"]),
+    default="duly",
+    show_default=True,
+    help="What runs the prompts of OpenClaw's jobs.",
+)
 @click.option("--dry-run", is_flag=True, help="Report, and write nothing.")
 @json_option
 def import_jobs(
-    file: str, format: Format | None, user: str | None, tz: str | None, dry_run: bool, as_json: bool
+    file: str, dry_run: bool, as_json: bool, **options: Any
 ) -> None:
-    """Take over the jobs of a crontab or of OpenClaw, paused.
+    """Take over the jobs of cron, OpenClaw, Hermes Agent or nanobot, paused.
 
-    FILE is a crontab, OpenClaw's jobs.json or openclaw.sqlite, or - for standard input:
+    FILE is a crontab, a runner's cron/jobs.json, OpenClaw's openclaw.sqlite, or - for standard input:
 
     \b
       crontab -l | duly import -
+      duly import ~/.hermes/cron/jobs.json
       openclaw cron list --all --json | duly import -
     """
     from duly.importers.importing import import_jobs
 
     if file == "-" and sys.stdin.isatty():
         raise click.UsageError("Give a FILE, or pipe one in, as in `crontab -l | duly import -`.")
-    report = import_jobs(deployment(), file, format=format, user=user, tz=tz, dry_run=dry_run)
+    report = import_jobs(deployment(), file, dry_run=dry_run, **options)
     if as_json:
         output.print_json(report)
     else:
@@ -68,11 +76,37 @@ def _report_lines(report: Report, dry_run: bool) -> Iterator[str]:
         yield from (f"    {note}" for note in job.notes)
     counts = Counter(job.outcome for job in report.jobs)
     outcomes = ", ".join(f"{number:,} {outcome}" for outcome, number in counts.most_common())
-    yield from ["", *report.notes, f"{outcomes}."] if counts else ["There are no jobs in it."]
+    if counts:
+        yield from ["", *report.notes, *_readiness_lines(report.jobs), f"{outcomes}."]
+    else:
+        yield "There are no jobs in it."
     if dry_run:
         yield "This was a dry run, so nothing was written."
     elif counts["imported"]:
         yield f"The new jobs are in {report.file}, paused. Next: duly resume --imported"
+
+
+def _readiness_lines(reports: list[JobReport]) -> Iterator[str]:
+    from duly.importers.readiness import CALLS_WITH_TOOLS
+    from duly.operations.formatting import dollars
+
+    jobs = [job for job in reports if job.name]
+    yield from ["", "What each job still needs, and what a month of it costs:"] if jobs else ()
+    for job in jobs:
+        cost = "cost unknown" if job.month_usd is None else f"about {dollars(job.month_usd)}"
+        cost += "" if job.runs_a_month is None else f" for {job.runs_a_month:,} runs"
+        cost = "no model" if job.runs_a_month is None and job.month_usd == 0 else cost
+        needs = f"needs {'; '.join(job.needs)}" if job.needs else "ready"
+        yield f"  {job.name} ({cost}): {needs}"
+    if paid := [job for job in jobs if job.runs_a_month is not None]:
+        unknown = sum(job.month_usd is None for job in paid)
+        total = dollars(sum(job.month_usd or 0 for job in paid))
+        yield (
+            f"In all about {total} a month{f', and {unknown:,} with no price' * bool(unknown)}. "
+            f"That guesses {CALLS_WITH_TOOLS} calls a run for a job with tools; `duly costs` will "
+            "have the facts. Variables go in .env."
+        )
+    yield ""
 
 
 @click.command()
@@ -115,6 +149,8 @@ def resume(names: tuple[str, ...], imported: bool, force: bool, as_json: bool) -
     jobs = importing.awaiting_resume(here) if imported else list(map(job_registry(here).get, names))
     for name, why in importing.held_back(here).items() if imported else ():
         output.note(output.plain(f"Job '{name}' stays paused: {why}"))
+    for job in (job for job in jobs if job.lacks):
+        output.note(f"Job '{job.name}' stays off until .env has {', '.join(job.lacks)}.")
     found = originals(job for job in jobs if job.policy.paused)
     for name, (still_on, how_to_turn_off) in found.items():
         if still_on is not False:

@@ -13,7 +13,6 @@ from duly.importers.plan import ImportPlan, JobReport
 from duly.jobs import editing
 from duly.jobs.current import job_registry
 from duly.jobs.job import Job
-from duly.jobs.settings import JobSettings
 from duly.operations.deployment import Deployment
 
 
@@ -32,10 +31,11 @@ def import_jobs(
     format: sources.Format | None = None,
     user: str | None = None,
     tz: str | None = None,
+    runner: str = "duly",
     dry_run: bool = False,
 ) -> Report:
     Schedule.parse({"tz": tz}, "--tz")
-    workspace, source = deployment.workspace, sources.read(file, format, user, tz)
+    workspace, source = deployment.workspace, sources.read(file, format, user, tz, runner)
     target = f"beat/{source.format.removeprefix('system-')}.toml"
     deployment.engine  # noqa: B018 (loads the flows, whose names a job would hide)
     with (workspace.private() / "import.lock").open("a") as lock:
@@ -51,13 +51,12 @@ def import_jobs(
         if plan.secret_store.added and not dry_run:
             ignore_in_git(workspace.root)
             plan.secret_store.save()
-        if plan.channels and not dry_run:  # first, so that no job names one that is missing
-            editing.add_channels(workspace.root / f"policies/{source.format}.toml", plan.channels)
+        # First, so that no job names a channel or a provider that is missing.
+        if (policies := plan.policies.text()) and not dry_run:
+            editing.append(workspace.root / f"policies/{source.format}.toml", [policies])
         if plan.tables and not dry_run:
             editing.add_jobs(workspace.root / target, plan.tables, plan.notes)
-    notes = list(source.notes)
-    if plan.settings.of(JobSettings).stagger:
-        notes.append("This workspace staggers its jobs. `exact = true` keeps one at its time.")
+    notes = [*source.notes, *plan.about_channels()]
     if plan.secret_store.added:
         notes.append("Secrets go to .env. A running `duly up` must be restarted to read them.")
     return Report(source.format, target, plan.reports, notes)

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from duly.errors import UsageError
 from duly.importers import cron_users, crontab, sources
-from duly.importers.openclaw import jobs as openclaw
-from duly.importers.openclaw import stores
+from duly.importers.agents import records, stores
 from duly.jobs.job import Job
 
 
@@ -42,6 +41,11 @@ class _Reader:
         format, place, key = (origin.get(name, "") for name in ("format", "source", "id"))
         if format == "openclaw":
             return self._in_openclaw(place, key)
+        if format in ("hermes", "nanobot"):
+            how = f'Set "enabled": false for {key!r} in its cron/jobs.json, or have it remove the job.'
+            how = f"Run `hermes cron pause {shlex.quote(key)}`." if format == "hermes" else how
+            stored = None if place == sources.STDIN else self._jobs(place)
+            return Original(None if stored is None else stored.get(key, False), how)
         if format == "crontab":
             return self._in_cron(place, key, user or cron_users.current_user())
         if format == "system-crontab":
@@ -100,7 +104,7 @@ def _content(place: str) -> str | stores.Store | None:
 
 
 def _enabled(place: str) -> dict[str, bool] | None:
-    """Return whether each job of an OpenClaw store is enabled, if the store can be read."""
+    """Return whether each job of a runner's store is enabled, if the store can be read."""
     found = _content(place)
     try:
         store = stores.from_json(found, place) if isinstance(found, str) else found
@@ -108,7 +112,8 @@ def _enabled(place: str) -> dict[str, bool] | None:
         return None
     if not store:
         return None
-    entries = [openclaw.identify(raw, 0) for raw in store.jobs]
+    store = stores.with_pending_edits(store, Path(place))
+    entries = [records.identify(raw, 0) for raw in store.jobs]
     return {entry.key: entry.enabled for entry in sorted(entries, key=lambda entry: entry.enabled)}
 
 

@@ -50,4 +50,5 @@ def find_imported(source: Source, present: dict[str, object]) -> dict[int, tuple
 def _digest(entry: Entry) -> str:
     """Hash what a job does and when. Secrets are left out, or they could be guessed from it."""
     options = entry.options | {"env": without_secrets(entry.options.get("env") or {})}
-    return fingerprint(options | dict.fromkeys(["description", "catch_up"]))
+    chats = {"deliver": [channel.name for channel in entry.channels]} if entry.channels else {}
+    return fingerprint(options | chats | dict.fromkeys(entry.incidental))

@@ -3,6 +3,7 @@
 import io
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -11,10 +12,13 @@ import tzlocal
 
 from duly.errors import UsageError
 from duly.importers import cron_users, crontab
+from duly.importers.agents import nanobot, stores
+from duly.importers.agents.hermes import jobs as hermes
+from duly.importers.agents.openclaw import jobs as openclaw
 from duly.importers.entry import LONG_TIMEOUT, Entry
-from duly.importers.openclaw import jobs, stores
 
-Format = Literal["crontab", "system-crontab", "openclaw"]
+Format = Literal["crontab", "system-crontab", "openclaw", "hermes", "nanobot"]
+RUNNERS = {"openclaw": "OpenClaw", "hermes": "Hermes Agent", "nanobot": "nanobot"}
 STDIN = "-"
 
 
@@ -44,21 +48,45 @@ def content(file: str) -> str | stores.Store:
     return stores.from_database(path.resolve())
 
 
-def read(file: str, format: Format | None, user: str | None, tz: str | None) -> Source:
+def read(
+    file: str, format: Format | None, user: str | None, tz: str | None, runner: str = "duly"
+) -> Source:
     """`user` owns a crontab that has no user column, and `tz` is the zone of the source's host."""
     name, path = "Standard input" if file == STDIN else file, _path(file)
-    found, tz = content(file), tz or tzlocal.get_localzone_name() or "UTC"
+    found, zone = content(file), tz or tzlocal.get_localzone_name() or "UTC"
     if isinstance(found, str):
         if not found.strip():
             raise UsageError(f"{name} is empty. Check the command that was to write it.")
-        if format != "openclaw" and (format or not re.match(r"\s*(\{|\[|//|/\*)", found)):
-            return _crontab(found, path, name, format, user, tz)
-        found = stores.from_json(found, name)
+        if format in RUNNERS or (not format and re.match(r"\s*(\{|\[|//|/\*)", found)):
+            found = stores.from_json(found, name)
+    if not isinstance(found, str):
+        format = format if format in RUNNERS else stores.runner_of(found)
+    if runner != "duly" and format != runner:
+        raise UsageError(f"--runner {runner} is for its own jobs, and {name} has others.")
+    if isinstance(found, str):
+        return _crontab(found, path, name, format, user, zone)
+    assert format
     if user:
-        raise UsageError(
-            f"--user is for a crontab, and {name} holds OpenClaw's jobs. Leave it out."
+        raise UsageError(f"--user is for a crontab, and {name} is {RUNNERS[format]}'s. Leave it out.")
+    if format == "openclaw":
+        source = _openclaw(found, path, zone, keeps_runner=runner == "openclaw")
+    else:
+        found = stores.with_pending_edits(found, path) if path and format == "nanobot" else found
+        reader = hermes.read if format == "hermes" else nanobot.read
+        source = Source(format, str(path or STDIN), *reader(found.jobs, path, zone, bool(tz)))
+    source.notes += _of_any_runner(found, source)
+    return source
+
+
+def _of_any_runner(store: stores.Store, source: Source) -> Iterator[str]:
+    if store.others:
+        yield f"These keys of the file have no effect here: {', '.join(store.others)}."
+    if any("prompt" in x.options and "runner" not in x.options for x in source.entries):
+        yield (
+            f"Prompts now run on duly's own runner. It does not load {RUNNERS[source.format]}'s "
+            "persona, memory or MCP servers, its file tools stay inside the job's `cwd`, and its "
+            "shell gets no secrets but those in the job's `env`."
         )
-    return _openclaw(found, path, tz)
 
 
 def _path(file: str) -> Path | None:
@@ -74,7 +102,7 @@ def _crontab(
     lines = list(crontab.lines(text))
     if lines and not any(line.times for line in lines):
         raise UsageError(
-            f"{name} is neither a crontab nor OpenClaw's JSON: line {lines[0].number} does not "
+            f"{name} is neither a crontab nor a runner's JSON: line {lines[0].number} does not "
             'start with five time fields, as in "30 6 * * 1-5 COMMAND", and nor does any other.'
         )
     if not format:
@@ -94,11 +122,8 @@ def _crontab(
     return Source(format, str(path or STDIN), entries, notes)
 
 
-def _openclaw(store: stores.Store, path: Path | None, tz: str) -> Source:
-    notes = [
-        "OpenClaw retried passing errors, and disabled a job after ten failures. duly records a "
-        'failure and waits for the next slot, unless the job has on_failure = "retry".'
-    ]
+def _openclaw(store: stores.Store, path: Path | None, tz: str, *, keeps_runner: bool) -> Source:
+    entries, notes = openclaw.read(store.jobs, path, tz, keeps_runner)
     if store.total is not None and store.total > len(store.jobs):
         notes.append(
             f"This listing has only {len(store.jobs):,} of {store.total:,} jobs. "
@@ -108,4 +133,4 @@ def _openclaw(store: stores.Store, path: Path | None, tz: str) -> Source:
         notes.append(f"This file may be stale: newer versions keep their jobs in {database}.")
     # A listing does not change when a job is turned off, so it is useless to check it later.
     place = str(path) if path and store.total is None else STDIN
-    return Source("openclaw", place, list(jobs.entries(store.jobs, tz)), notes)
+    return Source("openclaw", place, entries, notes)

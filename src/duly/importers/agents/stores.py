@@ -1,19 +1,21 @@
-"""The places where OpenClaw keeps its jobs: `jobs.json`, a listing of them, and SQLite."""
+"""The places where runners keep their jobs: `jobs.json`, and for OpenClaw a listing or SQLite."""
 
 import json
 import os
 import shutil
 import sqlite3
 import tempfile
+from collections import Counter
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import json5
 
 from duly.errors import UsageError
 
+Runner = Literal["openclaw", "hermes", "nanobot"]
 SQLITE_HEADER = b"SQLite format 3\0"
 _COPY_TRIES = 5
 
@@ -22,6 +24,7 @@ _COPY_TRIES = 5
 class Store:
     jobs: list[object]
     total: int | None = None  # only in what `openclaw cron list` prints, which may be one page
+    others: list[str] = field(default_factory=list)  # keys beside the jobs that no runner writes
 
 
 def database_near(path: Path | None) -> Path | None:
@@ -34,17 +37,52 @@ def database_near(path: Path | None) -> Path | None:
 
 def from_json(text: str, name: str) -> Store:
     try:
-        content = _parse(text)
+        content = parse(text)
     except (ValueError, RecursionError) as error:
         problem = str(error).replace("<string>:", "line ")
         raise UsageError(f"{name} is not valid JSON or JSON5: {problem}.") from None
     table = content if isinstance(content, dict) else {"jobs": content}
+    if isinstance(by_id := table.get("jobs"), dict):  # Hermes Agent reads this form too
+        table["jobs"] = [{"id": id} | x if isinstance(x, dict) else x for id, x in by_id.items()]
     if not isinstance(table.get("jobs"), list):
         raise UsageError(
             f'{name} has no list of "jobs". Import cron/jobs.json, state/openclaw.sqlite, or what '
             "`openclaw cron list --all --json` prints."
         )
-    return Store(table["jobs"], table["total"] if isinstance(table.get("total"), int) else None)
+    total = table["total"] if isinstance(table.get("total"), int) else None
+    others = [key for key in table if key not in ("jobs", "version", "updated_at")]
+    return Store(table["jobs"], total, others if total is None else [])
+
+
+def with_pending_edits(store: Store, path: Path) -> Store:
+    """Apply the edits that nanobot's command line has left beside its store, for its Gateway."""
+    try:
+        lines = path.with_name("action.jsonl").read_text("utf-8-sig", "replace").split("\n")
+    except OSError:
+        return store
+    jobs = {str(isinstance(x, dict) and x.get("id") or n): x for n, x in enumerate(store.jobs)}
+    for line in lines:
+        with suppress(ValueError, LookupError, TypeError):  # nanobot passes over such a line too
+            action = json.loads(line)
+            if action["action"] == "del":
+                del jobs[action["params"]["job_id"]]
+            else:
+                jobs[action["params"]["id"]] = action["params"]
+    return Store(list(jobs.values()), store.total, store.others)
+
+
+def runner_of(store: Store) -> Runner:
+    """All three name their file cron/jobs.json, so go by the form that most of its jobs have."""
+    votes = Counter(filter(None, (_runner_of(job) for job in store.jobs if isinstance(job, dict))))
+    return votes.most_common(1)[0][0] if votes else "openclaw"
+
+
+def _runner_of(job: dict[str, Any]) -> Runner | None:
+    if not isinstance(payload := job.get("payload"), dict):
+        return "hermes" if job.keys() & {"prompt", "script", "skill", "skills"} else None
+    if (kind := payload.get("kind")) is None:
+        return "nanobot" if payload.keys() & {"originChannel", "origin_channel"} else None
+    return "nanobot" if kind in ("agent_turn", "system_event") else "openclaw"
 
 
 def from_database(path: Path) -> Store:
@@ -65,13 +103,13 @@ def _job(id: str, name: str, enabled: int, text: str) -> dict[str, object]:
     job = {}
     # A damaged row is reported, as a job that lacks its parts.
     with suppress(ValueError, TypeError):
-        job = dict(_parse(text))
+        job = dict(parse(text))
     return {"name": name} | job | {"id": id, "enabled": bool(enabled)}
 
 
-def _parse(text: str) -> Any:
+def parse(text: str) -> Any:
     try:
-        content = json.loads(text)  # hundreds of times faster than json5
+        content = json.loads(text, strict=False)  # hundreds of times faster than json5
     except ValueError:
         content = json5.loads(text)
     # JavaScript cuts text in the middle of an emoji, and no file can hold the half that is left.

@@ -1,77 +1,33 @@
 """Models of an OpenClaw job. They accept every older format that OpenClaw itself still reads."""
 
-from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    model_validator,
-)
-from pydantic.alias_generators import to_camel
+from duly.importers.agents.records import Instant, Lowercase, NonNegative, Record, Words, aliases
 
 _DELIVERY_HINTS = {"provider": "channel", "channel": "channel", "to": "to"}
 _DELIVERY_HINTS |= {"threadId": "threadId", "bestEffortDeliver": "bestEffort"}
-_FORMERLY_TOP_LEVEL = ("model", "thinking", "timeoutSeconds", "deliver", *_DELIVERY_HINTS)
+_FORMERLY_TOP_LEVEL: tuple[str, ...] = ("model", "thinking", "timeoutSeconds", "toolsAllow", "deliver")
+_FORMERLY_TOP_LEVEL += tuple(_DELIVERY_HINTS)
 _PAYLOAD_KINDS = {"argv": "command", "message": "agentturn", "text": "systemevent"}
 
 
-def _from_milliseconds(value: Any) -> object:
-    is_number = isinstance(value, int | float) or (isinstance(value, str) and value.isdecimal())
-    try:
-        return datetime.fromtimestamp(int(value) // 1000, UTC) if is_number else value
-    except (OverflowError, OSError):
-        raise ValueError("that is not a time in milliseconds") from None
-
-
-Lowercase = Annotated[str, AfterValidator(lambda word: word.strip().lower())]
-Instant = Annotated[datetime, BeforeValidator(_from_milliseconds)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-
-
-def _aliases(*names: str) -> Any:
-    return Field(None, validation_alias=AliasChoices(*names))
-
-
-class _Model(BaseModel):
-    model_config = ConfigDict(
-        alias_generator=to_camel, coerce_numbers_to_str=True, extra="allow", defer_build=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _normalize(cls, raw: object) -> object:
-        if not isinstance(raw, dict):
-            return raw
-        return cls.upgrade({key: value for key, value in raw.items() if value not in (None, "")})
-
-    @staticmethod
-    def upgrade(raw: dict[str, Any]) -> dict[str, Any]:
-        """Rewrite older formats into the current one."""
-        return raw
-
-
-class Timing(_Model):
+class Timing(Record):
     kind: Lowercase = ""
-    expr: str | None = _aliases("expr", "cron")
+    expr: str | None = aliases("expr", "cron")
     tz: str | None = None
     stagger_ms: NonNegative | None = None
-    every_ms: NonNegative | None = _aliases("everyMs", "ms")
+    every_ms: NonNegative | None = aliases("everyMs", "ms")
     anchor_ms: Instant | None = None
-    at: Instant | None = _aliases("atMs", "at")
+    at: Instant | None = aliases("atMs", "at")
 
 
-class Payload(_Model):
+class Payload(Record):
     kind: Lowercase = ""
-    message: str | None = _aliases("message", "text")
+    message: str | None = aliases("message", "text")
     model: str | None = None
-    fallbacks: list[str] | None = _aliases("fallbacks", "modelFallbacks")
+    fallbacks: list[str] | None = aliases("fallbacks", "modelFallbacks")
     thinking: str | None = None
-    tools_allow: list[str] | None = None
+    tools_allow: Words | None = None
     timeout_seconds: NonNegative | None = None
     argv: list[str] = []
     cwd: str | None = None
@@ -84,20 +40,26 @@ class Payload(_Model):
         return {"kind": kind} | raw
 
 
-class Automation(_Model):
+class Automation(Record):
     schedule: Timing
     payload: Payload
     description: str | None = None
-    agent_id: Lowercase | None = _aliases("agentId", "effectiveAgentId")
-    created_at_ms: Instant | None = _aliases("createdAtMs", "updatedAtMs")
+    agent_id: Lowercase | None = aliases("agentId", "effectiveAgentId")
+    created_at_ms: Instant | None = aliases("createdAtMs", "updatedAtMs")
     declaration_key: str = ""
     session_target: Lowercase | None = None
     delivery: dict[str, Any] | None = None
     failure_alert: dict[str, Any] | bool | None = None
     trigger: Any = None
+    display_name: str | None = None
+    wake_mode: Lowercase = "now"
+    delete_after_run: bool = False
+    next_run_at_ms: Instant | None = None
 
     @staticmethod
     def upgrade(raw: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(state := raw.get("state"), dict) and type(state.get("nextRunAtMs")) is int:
+            raw["nextRunAtMs"] = state["nextRunAtMs"]
         if isinstance(raw.get("schedule"), str):
             raw["schedule"] = {"expr": raw["schedule"]}
         if not isinstance(raw.get("payload"), dict):
@@ -111,5 +73,5 @@ class Automation(_Model):
             stated = raw["delivery"] if isinstance(raw.get("delivery"), dict) else {}
             raw["delivery"] = stated | {"mode": "none" if deliver is False else "announce"} | hints
         if raw.pop("notify", None) is True:
-            raw.setdefault("delivery", {"mode": "webhook", "to": "cron.webhook in its settings"})
+            raw.setdefault("delivery", {"mode": "webhook"})
         return raw | {"payload": payload}

@@ -2,12 +2,11 @@
 
 import hashlib
 import re
-import time
-from datetime import UTC, datetime
 
 from duly.config.durations import in_words
-from duly.importers.entry import Unsupported
-from duly.importers.openclaw.models import Automation, Timing
+from duly.importers.agents import timing as shared
+from duly.importers.agents.openclaw.models import Automation, Timing
+from duly.importers.entry import Entry, Unsupported
 from duly.importers.zones import meets_clock_change
 
 _WEEKS = ["1-7", "8-14", "15-21", "22-28"]
@@ -15,32 +14,24 @@ _TOP_OF_THE_HOUR = re.compile(r"(0 )?0 (\S*,)?[*?]\S*( \S+){3}")
 _DEFAULT_STAGGER_MS = 300_000
 
 
-def schedule(job: Automation, id: str | None, tz: str, notes: list[str]) -> dict[str, object]:
+def schedule(job: Automation, id: str | None, tz: str, entry: Entry) -> dict[str, object]:
     """Return the options that give a job its times. `tz` is the zone of OpenClaw's host."""
     timing = job.schedule
     if timing.kind in ("on-exit", "stream"):
         raise Unsupported(f"it is started by a watched process ({timing.kind}), and not by a clock")
     if timing.kind in ("cron", "") and timing.expr:
-        return _cron(timing, timing.expr, id, tz, notes)
+        entry.next_run = None if timing.tz else job.next_run_at_ms
+        return _cron(timing, timing.expr, id, tz, entry.notes)
+    zone = {"tz": timing.tz or tz}
     if timing.kind in ("every", "") and timing.every_ms:
-        every, anchor = max(1, round(timing.every_ms / 1000)), timing.anchor_ms or job.created_at_ms
-        if timing.every_ms % 1000:
-            notes.append(f"Its interval of {timing.every_ms:.0f} ms is rounded to whole seconds.")
-        return {"every": in_words(every), "anchor": anchor and _iso(anchor)}
+        anchor = timing.anchor_ms or job.created_at_ms
+        return shared.every(timing.every_ms / 1000, anchor, entry) | zone
     if timing.kind in ("at", "") and timing.at:
-        at = _iso(timing.at)
-        if datetime.fromisoformat(at).timestamp() > time.time():
-            return {"at": at}
-        notes.append("Its time has passed, so it will not fire. `duly run` can start it.")
-        return {"at": at, "catch_up": "none"}
+        return shared.once(timing.at, entry) | zone
     raise Unsupported(
         f"its schedule of kind {timing.kind!r} is not cron with `expr`, every with `everyMs`, "
         "or at with `at`"
     )
-
-
-def _iso(moment: datetime) -> str:
-    return moment.replace(tzinfo=moment.tzinfo or UTC).isoformat(timespec="seconds")
 
 
 def _cron(

@@ -1,0 +1,1 @@
+"""Reads the scheduled jobs of Hermes Agent, and translates them."""

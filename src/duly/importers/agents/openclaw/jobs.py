@@ -1,0 +1,212 @@
+"""Translates an OpenClaw job into duly's options."""
+
+import re
+import shlex
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from duly.config.durations import in_words
+from duly.importers.agents import chats, prompts, records
+from duly.importers.agents.installation import Installation, home_of, in_workspace
+from duly.importers.agents.openclaw import schedules
+from duly.importers.agents.openclaw.models import Automation, Payload
+from duly.importers.entry import LONG_TIMEOUT, Channel, Entry, Unsupported, fingerprint
+
+# OpenClaw's own records, which say nothing of what a job does.
+_BOOKKEEPING = re.compile(
+    r"id|jobId|name|enabled|state|status|configRevision|effectiveAgentId|toolsAllowIsDefault|"
+    r"(created|updated|running|nextRun)AtMs|(last|consecutive)[A-Z]\w*"
+)
+_UNSUPPORTED_KINDS = {
+    "heartbeat": "it is OpenClaw's own heartbeat",
+    "script": "it is JavaScript that calls OpenClaw's tools, which only OpenClaw can run",
+}
+_TOOLS = {
+    **{name: name for name in ("read", "write", "edit", "exec")},
+    "apply_patch": "write edit",
+    "bash": "exec",
+    "process": "",  # it only manages what `exec` has started
+    "web_fetch": "fetch",
+    "web_search": "search",
+    "?*_web_fetch": "fetch",  # a plug-in's
+    "?*_web_search": "search",
+    "group:fs": "read write edit",
+    "group:runtime": "exec",
+    "group:web": "fetch search",
+    "group:openclaw": " ".join(prompts.ALL_TOOLS),
+}
+_OF_COMMANDS = ("argv", "cwd", "env", "input")
+_OF_PROMPTS = ("message", "model", "fallbacks", "thinking", "tools_allow")
+_OF_SCHEDULES = {"cron": {"expr", "stagger_ms"}, "every": {"every_ms", "anchor_ms"}, "at": {"at"}}
+
+
+def read(
+    jobs: list[object], path: Path | None, tz: str, keeps_runner: bool
+) -> tuple[list[Entry], list[str]]:
+    """With `keeps_runner`, prompts still run in OpenClaw."""
+    claw = Installation(home_of(path, "OPENCLAW_STATE_DIR", "~/.openclaw"), tz, True)
+    claw.read_config("openclaw.json")
+    notes = [
+        "OpenClaw retried passing errors, and disabled a job after ten failures. duly records a "
+        'failure and waits for the next slot, unless the job has on_failure = "retry".'
+    ]
+    translate = partial(_translate, claw, keeps_runner)
+    return list(records.entries(jobs, translate)), claw.notes + notes
+
+
+def _translate(claw: Installation, keeps_runner: bool, raw: dict[str, Any], entry: Entry) -> None:
+    job = Automation.model_validate(raw)
+    payload, is_command = job.payload, job.payload.kind == "command"
+    _refuse_what_stays(job)
+    entry.options = {
+        "description": job.description or job.display_name,
+        **schedules.schedule(job, records.id_of(raw), claw.tz, entry),
+        **(_command(payload, entry) if is_command else _prompt(job, claw, keeps_runner, entry)),
+        "timeout": _timeout(payload, entry.notes),
+        "alerts": False if job.failure_alert is False else None,
+    }
+    _deliver(job, entry)
+    if job.wake_mode != "now":
+        entry.notes.append(f"With wakeMode {job.wake_mode!r} it could wait. It now runs on time.")
+    if job.delete_after_run and "at" in entry.options:
+        entry.notes.append("It is not deleted after its run. `duly remove` does that.")
+    idle = ["declaration_key", *(["display_name"] if job.description else [])]
+    idle += ["agent_id", "session_target"] if is_command else []
+    idle += [] if "at" in entry.options else ["delete_after_run"]
+    others = (x for kind, keys in _OF_SCHEDULES.items() if kind not in entry.options for x in keys)
+    unused = job.others(*idle) | job.schedule.others(*others)
+    unused |= payload.others(*(_OF_PROMPTS if is_command else _OF_COMMANDS))
+    records.note_unused(unused, _BOOKKEEPING, entry)
+
+
+def _refuse_what_stays(job: Automation) -> None:
+    if job.payload.kind in _UNSUPPORTED_KINDS:
+        raise Unsupported(_UNSUPPORTED_KINDS[job.payload.kind])
+    if job.declaration_key.startswith("skill-collection-review:"):
+        raise Unsupported("it is OpenClaw's own review of skills")
+    is_token = re.fullmatch(r"\s*__openclaw_\w+__\s*", job.payload.message or "")
+    if is_token or (job.description or "").startswith("[managed-by="):
+        raise Unsupported("it is OpenClaw's own housekeeping, which one of its plug-ins manages")
+    if job.trigger:
+        raise Unsupported(
+            "a JavaScript trigger decides when it runs, and without that it would run every time. "
+            "Add it by hand, with a `when` check"
+        )
+
+
+def _timeout(payload: Payload, notes: list[str]) -> str:
+    if payload.timeout_seconds is None:
+        return "10m" if payload.kind == "command" else "1h"  # as in OpenClaw
+    if not payload.timeout_seconds:
+        notes.append(f"It had no time limit, and now has {LONG_TIMEOUT}.")
+        return LONG_TIMEOUT
+    return in_words(payload.timeout_seconds)
+
+
+def _command(payload: Payload, entry: Entry) -> dict[str, object]:
+    if not payload.argv:
+        raise Unsupported("its command has no `argv`")
+    if not (payload.cwd or "").startswith(("/", "~")):
+        entry.notes.append("It started from the Gateway's folder, and now does from the workspace's.")
+    plain = (
+        len(payload.argv) == 3 and payload.argv[0] in ("sh", "/bin/sh") and payload.argv[1] == "-c"
+    )
+    command = payload.argv[2] if plain else shlex.join(payload.argv)
+    return {"command": command, "stdin": payload.input, "cwd": payload.cwd, "env": payload.env}
+
+
+def _prompt(
+    job: Automation, claw: Installation, keeps_runner: bool, entry: Entry
+) -> dict[str, object]:
+    payload, text = job.payload, job.payload.message
+    if payload.kind not in ("agentturn", "systemevent") or not text or not text.strip():
+        raise Unsupported(
+            f"its payload of kind {payload.kind!r} has no message, text or command to run"
+        )
+    if payload.kind == "systemevent" or job.session_target not in (None, "isolated"):
+        entry.notes.append(
+            f"It spoke in the session {job.session_target or 'main'!r}. It is now a turn of its "
+            "own, which does not see that conversation."
+        )
+    options: dict[str, object] = {"prompt": prompts.prompt(text, entry)}
+    tools = None if "*" in (payload.tools_allow or ()) else payload.tools_allow
+    if keeps_runner:
+        options |= {"runner": "openclaw", "agent": job.agent_id}
+        options |= payload.model_dump(include={"model", "fallbacks", "thinking"})
+        return options | {"tools": "all" if tools is None else tools}
+    agent = _agent(claw, job.agent_id or "main")
+    folder = "workspace" if job.agent_id in (None, "main") else f"workspace-{job.agent_id}"
+    place = in_workspace(agent.get("workspace"), claw.home / folder)
+    if job.agent_id not in (None, "main"):
+        entry.notes.append(f"It ran as the agent {job.agent_id!r}, whose own limits do not apply.")
+    entry.incidental |= {*place} | (set() if payload.model else {"model", "fallbacks"})
+    options |= _models(payload, agent.get("model"), claw, entry)
+    options["thinking"] = prompts.thinking(payload.thinking, entry)
+    return options | {"tools": prompts.tools(tools, _TOOLS, entry), **place}
+
+
+def _agent(claw: Installation, id: str) -> dict[str, Any]:
+    """Return an agent's model and workspace, from OpenClaw's settings."""
+    listed = claw.setting("agents", "list")
+    agents = [x for x in listed if isinstance(x, dict)] if isinstance(listed, list) else []
+    own = next((x for x in agents if str(x.get("id")).lower() == id), {})
+    usual = claw.text("agents", "defaults", "workspace") if id == "main" else None
+    workspace = own["workspace"] if isinstance(own.get("workspace"), str) else usual
+    model = own.get("model") or claw.setting("agents", "defaults", "model")
+    return {"workspace": workspace, "model": model}
+
+
+def _models(payload: Payload, usual: object, claw: Installation, entry: Entry) -> dict[str, object]:
+    def provider(name: str) -> dict[str, str | None]:
+        is_anthropic = claw.text("models", "providers", name, "api") == "anthropic-messages"
+        url = claw.text("models", "providers", name, "baseUrl")
+        return {"base_url": url, "api": "anthropic" if is_anthropic else None}
+
+    def model(given: object) -> str | None:
+        prefix, _, name = nicknames.get(str(given).lower(), str(given)).partition("/")
+        return prompts.model(prefix if name else None, name or prefix, entry, provider)
+
+    known = claw.setting("agents", "defaults", "models")
+    nicknames = {
+        str(claw.text("agents", "defaults", "models", name, "alias")).lower(): name
+        for name in (known if isinstance(known, dict) else ())
+    }
+    defaults = usual if isinstance(usual, dict) else {"primary": usual}
+    first = payload.model or defaults.get("primary")
+    # A job with a model of its own has not agreed to the agent's fallbacks.
+    others = payload.fallbacks or (None if payload.model else defaults.get("fallbacks"))
+    fallbacks = list(filter(None, map(model, others))) if isinstance(others, list) else None
+    return {"model": model(first) if first else None, "fallbacks": fallbacks or None}
+
+
+def _deliver(job: Automation, entry: Entry) -> None:
+    # A job in the main session answered in whichever chat was last used.
+    delivery = dict(job.delivery or {"mode": "announce"})
+    failures = delivery.pop("failureDestination", None)
+    if str(delivery.get("mode")).lower() != "none":
+        entry.channels = [_channel(delivery, entry)]
+    for told in (x for x in (job.failure_alert, failures) if isinstance(x, dict)):
+        if told.get("to") and told.get("mode") != "webhook":
+            entry.alert_channels.append(_channel(told, entry))
+    if job.delivery and job.delivery != {"mode": "none"}:
+        entry.notes.append(f"OpenClaw had delivery = {records.quoted(job.delivery, entry)}")
+    if job.failure_alert:
+        entry.notes.append(
+            "Its first failure raises one alert. "
+            f"OpenClaw had failureAlert = {records.quoted(job.failure_alert, entry)}"
+        )
+
+
+def _channel(delivery: dict[str, Any], entry: Entry) -> Channel:
+    if str(delivery.get("mode")).lower() == "webhook":
+        url = entry.hide(str(delivery["to"])) if delivery.get("to") else "${WEBHOOK_URL}"
+        about = "its webhook, which gets no bearer token now, and `text` in place of `summary`"
+        return Channel(f"webhook-{fingerprint(entry.key, entry.name)[:6]}", {"webhook": url}, about)
+    to = delivery.get("to")
+    to = entry.hide(to) if isinstance(to, str) and "://" in to else to
+    channel = chats.channel(
+        delivery.get("channel"), to, delivery.get("threadId"), delivery.get("accountId")
+    )
+    channel.through_openclaw = chats.through_openclaw(delivery)
+    return channel

@@ -1,0 +1,115 @@
+"""A runner's prompt, models and tools, as those of duly's own runner."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatch
+from urllib.parse import urlsplit
+
+from duly.importers.entry import Entry, slug
+
+ALL_TOOLS = ("read", "write", "edit", "exec", "fetch", "search")
+_BUILT_IN = ("openai", "anthropic", "google", "openrouter")
+_SAME_PROVIDER = {"gemini": "google", "claude": "anthropic", "x-ai": "xai", "grok": "xai"}
+# A subscription's login works only in the program that made it.
+_LOGINS = {"openai-codex": "openai", "codex": "openai", "claude-cli": "anthropic"}
+_LOGINS |= {"claude-code": "anthropic", "google-gemini-cli": "google"}
+_MAKERS = {"claude-": "anthropic", "gpt-": "openai", "gemini-": "google", "deepseek-": "deepseek"}
+# Only providers with one address. Others have one for each region or plan, which the user gives.
+_ADDRESSES = {
+    "deepseek": "https://api.deepseek.com",
+    "groq": "https://api.groq.com/openai/v1",
+    "mistral": "https://api.mistral.ai/v1",
+    "ollama": "http://localhost:11434/v1",
+    "poe": "https://api.poe.com/v1",
+    "xai": "https://api.x.ai/v1",
+}
+_THINKING = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
+
+# Gives the options that a runner's settings have for a provider: `base_url`, and perhaps `api`.
+ProviderSettings = Callable[[str], Mapping[str, str | None]]
+
+
+def prompt(text: str, entry: Entry) -> str:
+    if found := re.search(r"\$\(\s*date\b[^)\n]*\)|`date\b[^`\n]*`", text):
+        form = re.search(r"""date\s+["']?\+["']?([^"')`]+)""", found[0])
+        entry.notes.append(
+            f"Nothing expands the {found[0]} in its prompt, here as before. The model is told the "
+            f"date, and duly fills in {{slot:{form[1] if form else '%Y-%m-%d'}}} if you write that."
+        )
+    if "{slot:" in text:
+        entry.notes.append("duly will expand the {slot:...} in its prompt, which was left alone.")
+    return text
+
+
+def model(provider: str | None, name: str, entry: Entry, settings: ProviderSettings) -> str | None:
+    """Return duly's name for a model, and have the entry bring its provider if duly lacks that."""
+    given = provider or next((x for start, x in _MAKERS.items() if name.startswith(start)), "")
+    own = {key: value for key, value in settings(given).items() if value}
+    if not (given or own):
+        entry.notes.append(f"The provider of its model {name!r} is not known, so it is left out.")
+        return None
+    provider = slug(given.removeprefix("custom:") or "custom").replace("_", "-")
+    if provider in _LOGINS:
+        entry.notes.append(f"It used a {provider} subscription, and now pays by an API key.")
+        provider, own = _LOGINS[provider], {}
+    provider = _SAME_PROVIDER.get(provider, provider)
+    host = re.sub(r"^(api|www)\.", "", _host(own.get("base_url", "")))
+    if host and provider in ("custom", *_BUILT_IN):  # a server of its own, whatever it is called
+        provider = next((x for x in _BUILT_IN if re.match(rf"(\w+\.)?{x}(apis)?\.", host)), None)
+        provider = provider or slug(host)
+    if provider == "openrouter":
+        return f"openrouter/{name if '/' in name else f'openrouter/{name}'}"
+    if provider in (*_BUILT_IN, "deepseek"):
+        name = name.removeprefix(f"{provider}/")
+    if provider not in _BUILT_IN:
+        entry.providers[provider] = _provider_table(provider, own, entry)
+    # OpenRouter writes claude-sonnet-4.5 where Anthropic has claude-sonnet-4-5.
+    return f"{provider}/{name.replace('.', '-') if provider == 'anthropic' else name}"
+
+
+def _host(url: str) -> str:
+    try:
+        return urlsplit(url).netloc.rpartition("@")[2]
+    except ValueError:
+        return ""
+
+
+def _provider_table(provider: str, own: Mapping[str, str], entry: Entry) -> dict[str, object]:
+    prefix = re.sub(r"[^A-Z0-9]+", "_", provider.upper())
+    url = own.get("base_url", "")
+    if not re.fullmatch(r"https?://[^@?$\s]+", url):  # it is missing, or may hold a secret
+        url = _ADDRESSES.get(provider) or f"${{{prefix}_BASE_URL}}"
+    if provider == "ollama" and not url.rstrip("/").endswith("/v1"):
+        url = f"{url.rstrip('/')}/v1"
+    is_local = re.match(r"(localhost|127\.0\.0\.1)(:|$)", _host(url))
+    key = {} if is_local else {"api_key": f"${{{prefix}_API_KEY}}"}
+    return {**own, "base_url": url, **key}
+
+
+def thinking(level: str | None, entry: Entry) -> str | None:
+    word = (level or "").strip().lower()
+    word = "off" if word == "none" else word
+    if word and word not in _THINKING:
+        entry.notes.append(f"duly has no thinking level {level!r}, so the model's default applies.")
+    return word if word in _THINKING else None
+
+
+def tools(allowed: Iterable[str] | None, known: Mapping[str, str], entry: Entry) -> list[str]:
+    """Never widen a list. `known` has, by a pattern for a runner's tools, duly's that do the same."""
+    if allowed is None:
+        entry.may_lack_search = True
+        return list(ALL_TOOLS)
+    found: set[str] = set()
+    missing = []
+    for tool in filter(None, (x.strip() for x in allowed)):
+        name = tool.lower()
+        same = [x for key, x in known.items() if fnmatch(name, key) or fnmatch(key, name)]
+        found.update(*(x.split() for x in same))
+        missing += [] if same else [tool]
+    if missing:
+        entry.notes.append(
+            f"duly has no tool for {', '.join(missing)}, so it runs without. Its last reply is what "
+            'is delivered, and `tools` can name a function or "mcp:SERVER".'
+        )
+    entry.may_lack_search = found >= set(ALL_TOOLS)
+    return [tool for tool in ALL_TOOLS if tool in found]
