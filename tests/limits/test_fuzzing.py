@@ -3,6 +3,7 @@
 import tomllib
 from contextlib import suppress
 from itertools import islice, pairwise
+from pathlib import Path
 from zoneinfo import ZoneInfo
 
 from hypothesis import example, given, settings
@@ -12,7 +13,7 @@ from duly.config import cron, durations, files
 from duly.errors import DefinitionError, InvalidValue, UsageError
 from duly.graph import semaphores
 from duly.importers import crontab
-from duly.importers.openclaw import jobs as openclaw
+from duly.importers.agents.openclaw import jobs as openclaw
 from duly.jobs import toml_text
 from duly.jobs.policy import JobPolicy
 from duly.ledger import address
@@ -160,5 +161,5 @@ LOOSE = VALUES | st.sampled_from([None, 1e300, "UTC", "Mars/Olympus", "0001-01-0
 )
 def test_every_job_of_an_openclaw_store_becomes_a_job_or_has_a_reason(schedule, payload, rest):
     job = {"schedule": schedule, "payload": {"message": "Go."} | payload} | rest
-    (entry,) = openclaw.entries([job], "UTC")
+    (entry,), _ = openclaw.read([job], Path("/nowhere/cron/jobs.json"), "UTC", False)
     assert entry.reason or entry.options

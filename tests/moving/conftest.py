@@ -46,6 +46,11 @@ class Home:
     def tables(self):
         return tomllib.loads(self.text)
 
+    @property
+    def policies(self):
+        files = sorted(self.root.glob("policies/*.toml"))
+        return tomllib.loads("".join(path.read_text() for path in files))
+
     def originals(self):
         jobs = [
             SimpleNamespace(name=name, policy=JobPolicy.parse(table))
@@ -60,7 +65,8 @@ class Home:
 
 @pytest.fixture
 def home(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ))  # .env is loaded into it
+    keyless = {name: x for name, x in os.environ.items() if not name.endswith("_API_KEY")}
+    monkeypatch.setattr(os, "environ", keyless)  # .env is loaded into it
     home = Home(tmp_path)
     home.installed_crontab("echo no crontab for you >&2; exit 1")
     return home
@@ -69,4 +75,5 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_real_schedulers(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("HERMES_HOME", str(tmp_path / "hermes"))
     monkeypatch.setenv("OPENCLAW_STATE_DIR", str(tmp_path / "openclaw"))

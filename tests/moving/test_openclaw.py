@@ -48,7 +48,7 @@ def test_of_45_jobs_one_is_named_as_malformed_and_a_second_import_changes_nothin
 def test_an_agent_job_keeps_its_prompt_and_shows_its_tools_and_limit(home):
     prompt = 'Save """it""" to C:\\new\\$(date +%F).md with ${TOKEN}, {x} and \'\'\'.\r\n完 '
     payload = {"kind": "agentTurn", "message": prompt, "model": "a/b", "modelFallbacks": ["c/d"]}
-    table, notes = home.one([job(agentId="ops", payload=payload)])
+    table, notes = home.one([job(agentId="ops", payload=payload)], runner="openclaw")
     assert table | {"imported": None} == {
         "cron": "30 9 * * *",
         "tz": "UTC",
@@ -59,6 +59,7 @@ def test_an_agent_job_keeps_its_prompt_and_shows_its_tools_and_limit(home):
         "fallbacks": ["c/d"],
         "tools": "all",
         "timeout": "1h",
+        "deliver": "chat",
         "paused": True,
         "imported": None,
     }
@@ -66,10 +67,40 @@ def test_an_agent_job_keeps_its_prompt_and_shows_its_tools_and_limit(home):
     assert "{slot:%F}" in notes
 
 
-@pytest.mark.parametrize("tools", [[], ["read"]])
-def test_a_list_of_tools_is_never_widened(home, tools):
-    table, _ = home.one([job(payload={"message": "Hi", "toolsAllow": tools})])
-    assert table["tools"] == tools
+@pytest.mark.parametrize(
+    ("allowed", "tools"),
+    [
+        ([], []),
+        (["Read", "bash", "message"], ["read", "exec"]),
+        (["group:fs", "ollama_web_search"], ["read", "write", "edit", "search"]),
+        (["web_*"], ["fetch", "search"]),
+        (["memory_*", "message"], []),
+    ],
+)
+def test_a_list_of_tools_is_mapped_and_never_widened(home, allowed, tools):
+    table, notes = home.one([job(payload={"message": "Hi", "toolsAllow": allowed})])
+    assert (table["tools"], table.get("runner")) == (tools, None)
+    assert ("message, so it runs without" in notes) == ("message" in allowed)
+
+
+def test_its_settings_give_a_job_its_model_its_folder_and_its_skills(home):
+    home.source("---\nname: feed\ndescription: Feeds.\n---\n", "claw/workspace/skills/feed/SKILL.md")
+    home.source(
+        """{agents: {defaults: {model: {primary: "lab/big", fallbacks: ["openai-codex/gpt-5"]},
+                                models: {"anthropic/claude-haiku-4.5": {alias: "Quick"}}}},
+            models: {providers: {lab: {baseUrl: "https://lab.example/v1", apiKey: "k-123456"}}}}""",
+        "claw/openclaw.json",
+    )
+    quick = job(id="2", name="Quick", payload={"message": "Hi", "model": "quick"})
+    report = home.take([job(), quick], "claw/cron/jobs.json")
+    table, folder = home.tables["hello"], home.folder / "claw/workspace"
+    assert (table["model"], table["fallbacks"]) == ("lab/big", ["openai/gpt-5"])
+    assert (table["cwd"], table["skills"]) == (str(folder), [str(folder / "skills")])
+    assert home.tables["quick"]["model"] == "anthropic/claude-haiku-4-5"
+    assert home.policies["providers"] == {
+        "lab": {"base_url": "https://lab.example/v1", "api_key": "${LAB_API_KEY}"}
+    }
+    assert report.jobs[0].needs == ["LAB_API_KEY or OPENAI_API_KEY", "CHAT_URL"]
 
 
 @pytest.mark.parametrize(
@@ -152,6 +183,8 @@ def test_a_clock_change_is_mentioned_for_the_jobs_that_it_touches(home, expr, st
     [
         (job(payload={"kind": "heartbeat"}), "heartbeat"),
         (job(payload={"kind": "script", "script": "go()"}), "JavaScript"),
+        (job(payload={"text": "__openclaw_memory_core_dream__"}), "housekeeping"),
+        (job(description="[managed-by=memory-core.promotion] Promote."), "housekeeping"),
         (job(trigger={"script": "check()"}), "trigger"),
         (job(schedule={"kind": "on-exit", "command": "make"}), "on-exit"),
         (job(schedule="0 0 9 1 1 * 2040"), "year 2040"),
@@ -177,17 +210,24 @@ def test_settings_with_no_place_here_stay_in_the_comments(home):
     assert "lightContext" in home.text
 
 
-def test_an_import_says_how_to_deliver_again_and_when_that_would_be_held(home):
-    night = {"kind": "cron", "expr": "0 3 * * *", "tz": "UTC"}
-    (home.root / "policies").mkdir(exist_ok=True)
-    (home.root / "policies/quiet.toml").write_text("quiet.tz = 'UTC'")
-    notes = " ".join(home.take([job(schedule=night, failureAlert=False)]).jobs[0].notes)
-    assert "name it in `deliver`" in notes
-    assert "its messages are held until 08:00 (UTC)" in notes
-    assert "alerts = false" in home.text
+def test_a_chat_gets_its_messages_at_the_same_times_and_then_the_alerts_too(home):
+    home.source("stagger = true", "site/policies/own.toml")
+    group = {"channel": "telegram", "to": "-1007:topic:9"}
+    alerts = {"channel": "slack", "to": "channel:C0123456", "accountId": "ops"}
+    report = home.take([job(delivery=group, failureAlert=alerts), job(id="2", failureAlert=False)])
+    channels, table = home.policies["channels"], home.tables["hello"]
+    unheld = {"quiet": False, "public": False}
+    assert channels.pop(table["deliver"]) == {"url": "tgram://${TELEGRAM_BOT_TOKEN}/-1007:9", **unheld}
+    assert list(channels.values()) == [
+        {"url": "${CHAT_URL}", **unheld},
+        {"url": "slack://${SLACK_OPS_BOT_TOKEN}/%2BC0123456", "own": True, **unheld},
+    ]
+    assert table["exact"] and home.tables["hello-2"]["alerts"] is False
+    assert report.notes[-1].endswith("once .env has SLACK_OPS_BOT_TOKEN.")
 
 
-def test_a_chat_that_the_job_names_becomes_a_channel_through_openclaw(home):
+def test_while_only_openclaw_has_a_chats_credentials_the_channel_goes_through_it(home):
+    home.source('#!/bin/sh\nprintf "%s\\n" "$@"; exit 1', "bin/openclaw").chmod(0o755)
     chat = {"mode": "announce", "channel": "telegram", "to": "-100 $(id)", "threadId": 7}
     jobs = [job(id=name, name=name, delivery=chat) for name in "ab"]
     home.take(jobs, dry_run=True)
@@ -196,9 +236,8 @@ def test_a_chat_that_the_job_names_becomes_a_channel_through_openclaw(home):
     ((name, channel),) = read_snapshot(
         home.deployment.workspace, None, None
     ).settings.channels.items()
-    assert ([x["deliver"] for x in home.tables.values()], channel.quiet) == ([name] * 2, True)
+    assert ([x["deliver"] for x in home.tables.values()], channel.quiet) == ([name] * 2, False)
 
-    home.source('#!/bin/sh\nprintf "%s\\n" "$@"; exit 1', "bin/openclaw").chmod(0o755)
     text = "--json `id` 'x'"
     ended = subprocess.run(channel.command, shell=True, input=text, capture_output=True, text=True)
     assert ended.stdout.splitlines() == [
@@ -208,25 +247,25 @@ def test_a_chat_that_the_job_names_becomes_a_channel_through_openclaw(home):
     assert ended.returncode == 1  # its failure does not prove that nothing was sent
 
 
-@pytest.mark.parametrize(
-    "delivery",
-    [
-        {"channel": "last", "to": "7"},
-        {"channel": "telegram"},
-        {"mode": "none", "channel": "telegram", "to": "7"},
-        {"channel": "discord", "to": "7", "threadId": "8"},
-    ],
-)
-def test_a_destination_is_never_guessed(home, delivery):
-    table, _ = home.one([job(delivery=delivery)])
+@pytest.mark.parametrize("delivery", [{"channel": "last", "to": "7"}, {"mode": "announce"}, None])
+def test_an_unnamed_chat_is_the_users_own_channel(home, delivery):
+    home.source('channels.me = { command = "cat", own = true }', "site/policies/own.toml")
+    assert home.one([job(delivery=delivery)])[0]["deliver"] == "me"
+    assert home.policies.keys() == {"channels"} and len(home.policies["channels"]) == 1
+
+
+def test_with_no_chat_at_all_there_is_still_a_channel_for_alerts(home):
+    table, _ = home.one([job(delivery={"mode": "none", "channel": "telegram", "to": "7"})])
     assert "deliver" not in table
+    assert home.policies == {"channels": {"alerts": {"url": "${ALERTS_URL}", "own": True}}}
 
 
 def test_the_url_of_a_webhook_is_kept_out_of_the_job_file(home):
     url = "https://example.com/hook/s3cr3t"
     home.take([job(delivery={"mode": "webhook", "to": url})])
     assert url not in home.text
-    assert "${SECRET_HELLO_URL1}" in home.text
+    channel = home.policies["channels"][home.tables["hello"]["deliver"]]
+    assert channel == {"webhook": "${SECRET_HELLO_URL1}"}
     assert (home.root / ".env").read_text() == f"SECRET_HELLO_URL1='{url}'\n"
 
 
@@ -250,7 +289,6 @@ def test_a_listing_that_is_only_one_page_says_so(home):
     listed = job(status="ok", effectiveAgentId="main", nextRunAtMs=1, lastRunStatus="ok")
     report = home.take({"jobs": [listed], "total": 60, "hasMore": True})
     assert "only 1 of 60" in " ".join(report.notes)
-    assert home.tables["hello"]["agent"] == "main"
     assert "no effect" not in home.text
 
 

@@ -1,6 +1,7 @@
 """A model provider on loopback. By its path it speaks one of OpenAI's APIs, Anthropic's or Google's."""
 
 import json
+import re
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -72,7 +73,9 @@ class Request:
 
     @property
     def prompt(self):
-        return next(x.text for x in provider_formats.parts(self) if x.kind == "text")
+        """The first message, without the paragraph that tells the model its slot."""
+        text = next(x.text for x in provider_formats.parts(self) if x.kind == "text")
+        return re.sub(r"\n\nThis run is for .*", "", text)
 
     @property
     def declarations(self):

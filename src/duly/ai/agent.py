@@ -20,13 +20,14 @@ from duly.ai import tools
 from duly.ai.clients import client
 from duly.ai.conversations import Conversation, Safety
 from duly.ai.durability import DulyDurability
-from duly.ai.errors import AgentFailed
+from duly.ai.errors import AgentFailed, SearchRefused
 from duly.ai.fallbacks import TierModel
 from duly.ai.loop_detection import LoopDetector
 from duly.ai.preparation import PreparedPrompt
 from duly.ai.prompts import Prompt
 from duly.ai.providers import routes
 from duly.ai.settings import READING_TOOLS
+from duly.budgets.meter import BudgetExceeded
 from duly.errors import Skip
 from duly.jobs.reasoning import without_reasoning
 from duly.worker.context import current_attempt
@@ -136,7 +137,7 @@ class _TextResults(WrapperToolset[Any]):
         log = current_attempt().log
         try:
             result = await self.wrapped.call_tool(name, tool_args, ctx, tool)
-        except (Skip, ApprovalRequired):
+        except (Skip, ApprovalRequired, BudgetExceeded, SearchRefused):
             raise
         except Exception as error:
             result = f"Error: {error or type(error).__name__}"

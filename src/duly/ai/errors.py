@@ -17,6 +17,10 @@ class ModelUnavailable(DulyError):
     """No model has answered, for a reason that may be temporary."""
 
 
+class SearchRefused(Final):
+    """The search engine cannot be used as it is configured."""
+
+
 class AgentFailed(DulyError):
     """An agent ran, and gave no usable answer."""
 

@@ -10,6 +10,7 @@ from duly.ai.settings import (
     KEY_NAMES,
     PROMPT_ARGUMENT,
     READING_TOOLS,
+    SEARCH,
     AiSettings,
     PromptJob,
     PromptOptions,
@@ -96,6 +97,7 @@ def _time_limit(job: JobDefinition) -> float:
 def _unset(prompt: PromptOptions, settings: AiSettings) -> Iterator[str]:
     for server in (x.removeprefix(MCP) for x in prompt.tool_names if x.startswith(MCP)):
         yield from unset(settings.mcp.get(server))
+    yield from unset(settings.search) if SEARCH in prompt.tool_names else ()
     # An outside agent has a login of its own.
     if prompt.runner == "duly" and (tier := tier_of(prompt, settings)):
         yield from either([_unset_keys(x.partition("/")[0], settings) for x in tier.models])

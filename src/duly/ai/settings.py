@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
+from duly.ai.search_settings import SearchEngines
 from duly.budgets.settings import Amount
 from duly.config.base import ConfigModel
 from duly.config.durations import TimeLimit, seconds
@@ -14,7 +15,11 @@ from duly.jobs.policy import JobPolicy
 
 PROMPT_ARGUMENT = "duly_prompt"  # the keyword argument by which a step gets them
 TOOLS = ("read", "write", "edit", "exec", "fetch")
-READING_TOOLS = ("read", "fetch")
+SEARCH, SKILL = (
+    "search",
+    "skill",
+)  # "all" leaves out the first, which has fees; `skills` bring the other
+READING_TOOLS = ("read", "fetch", SEARCH, SKILL)
 Api = Literal["openai", "responses", "anthropic", "google", "openrouter"]
 
 
@@ -95,13 +100,14 @@ class McpServer(ConfigModel):
 
 
 class AiSettings(Settings):
-    expanded_on_use = ("providers", "mcp")
+    expanded_on_use = ("providers", "mcp", "search")
 
     tiers: dict[str, Tier] = Field(default={}, validate_default=True)
     deny_models: list[str] = ["*opus*", "*fable*", "*mythos*", "*gpt-*-pro*", "*/o?-pro*"]
     providers: dict[str, Provider] = {}
     prices: dict[str, Price] = {}
     mcp: dict[str, McpServer] = {}
+    search: SearchEngines = {}
     fetch_private: list[str] = []  # HOST or HOST:PORT, which `fetch` may reach though not public
 
     @field_validator("tiers", mode="before")
@@ -127,6 +133,7 @@ class PromptOptions(ConfigModel):
     model: str | None = None
     fallbacks: list[str] | None = None  # None: the tier's
     tools: list[str] | Literal["all"] = []
+    skills: Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = []
     returns: str | None = None  # "module:Type"
     runner: Literal["duly", "claude", "openclaw"] = "duly"
     agent: str | None = None  # which of OpenClaw's agents

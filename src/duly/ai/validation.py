@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from duly.ai import skills
 from duly.ai.prompts import instructions, tier_of
-from duly.ai.settings import KEY_NAMES, TOOLS, AiSettings, PromptOptions
+from duly.ai.settings import KEY_NAMES, SEARCH, TOOLS, AiSettings, PromptOptions
 from duly.config.imports import import_object
 from duly.errors import DefinitionError, suggest
 
@@ -13,8 +14,8 @@ _THINKING = {"duly": ("off", "minimal", *_EFFORTS), "claude": _EFFORTS}  # OpenC
 _BATCH_APIS = {"openai": "responses", "anthropic": "anthropic", "google": "google"}
 _UNSUPPORTED = {
     "duly": ("agent",),
-    "claude": ("agent", "deferred", "max_tokens"),
-    "openclaw": ("deferred", "returns", "max_tokens", "max_turns"),
+    "claude": ("agent", "deferred", "max_tokens", "skills"),
+    "openclaw": ("deferred", "returns", "max_tokens", "max_turns", "skills"),
 }
 
 
@@ -35,6 +36,7 @@ def check(options: PromptOptions, settings: AiSettings, root: Path, *, unattende
     if options.returns:
         import_object(options.returns, "returns")
     _check_tools(options, settings)
+    skills.find(options.skills, root)
     if not (tier := tier_of(options, settings)) and options.fallbacks:
         raise DefinitionError("`fallbacks` follow a `model`, so give that too.", option="fallbacks")
     if tier and tier.max_tokens and "max_tokens" in _UNSUPPORTED[runner]:
@@ -106,9 +108,9 @@ def _check_tools(options: PromptOptions, settings: AiSettings) -> None:
             option="tools",
         )
     for tool in (tool for tool in options.tool_names if tool not in TOOLS):
-        if ":" not in tool:
+        if ":" not in tool and tool != SEARCH:
             raise DefinitionError(
-                f"there is no tool {tool!r}.{suggest(tool, TOOLS)} A Python function is written "
+                f"there is no tool {tool!r}.{suggest(tool, [*TOOLS, SEARCH])} A Python function is written "
                 "'flows.module:name', and a server 'mcp:NAME'.",
                 option="tools",
             )
@@ -116,9 +118,20 @@ def _check_tools(options: PromptOptions, settings: AiSettings) -> None:
             raise DefinitionError(
                 f"only duly's own runner can offer {tool!r}. Remove one of them.", option="tools"
             )
-        if not tool.startswith(MCP):
+        if tool == SEARCH:
+            _check_search(options, settings)
+        elif not tool.startswith(MCP):
             import_object(tool, "tools")
         elif (server := tool.removeprefix(MCP)) not in settings.mcp:
             raise DefinitionError(
                 f"{tool!r} needs a table [mcp.{server}] in policies/.", option="tools"
             )
+
+
+def _check_search(options: PromptOptions, settings: AiSettings) -> None:
+    if not settings.search:
+        raise DefinitionError(
+            "the tool 'search' needs an engine in policies/: [search.brave], [search.tavily] or "
+            "[search.searxng].",
+            option="tools",
+        )

@@ -40,9 +40,7 @@ _tz = click.option("--tz", help="The zone of the other scheduler's host. By defa
 )
 @click.option("--dry-run", is_flag=True, help="Report, and write nothing.")
 @json_option
-def import_jobs(
-    file: str, dry_run: bool, as_json: bool, **options: Any
-) -> None:
+def import_jobs(file: str, dry_run: bool, as_json: bool, **options: Any) -> None:
     """Take over the jobs of cron, OpenClaw, Hermes Agent or nanobot, paused.
 
     FILE is a crontab, a runner's cron/jobs.json, OpenClaw's openclaw.sqlite, or - for standard input:

@@ -109,12 +109,17 @@ class ImportPlan:
                 job = self._job(name, table)
                 report.notes.append(
                     "It has no `search` tool, as its provider has none. To give it one, add "
-                    '[search] to policies/, and "search" to its `tools`.'
+                    'an engine to policies/, and "search" to its `tools`.'
                 )
             if "prompt" in table and not table.keys() & {"model", "runner"}:
-                report.notes.append(f"It now uses the default model, {job.defaults().get('model')}.")
+                report.notes.append(
+                    f"It now uses the default model, {job.defaults().get('model')}."
+                )
             table |= {"paused": True, "imported": provenance.imported_table(self._source, entry)}
-            self.notes[name] = [f"Imported from {self._source.format}: {entry.label}", *report.notes]
+            self.notes[name] = [
+                f"Imported from {self._source.format}: {entry.label}",
+                *report.notes,
+            ]
         else:
             try:
                 job = self._job(name, present[name])

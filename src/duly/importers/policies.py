@@ -63,7 +63,9 @@ class NewPolicies:
         """If no channel gets alerts, have the one that the old runner told of failures get them."""
         if self._delivery.alert_channels or self._delivery.alerts is not None:
             return None
-        new = (name for name, _ in self._alerts.most_common() if name not in self._delivery.channels)
+        new = (
+            name for name, _ in self._alerts.most_common() if name not in self._delivery.channels
+        )
         channel = self._channels.get(next(new, ""), _ALERTS)
         if channel.name in self._delivery.channels:
             return None

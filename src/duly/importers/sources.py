@@ -67,7 +67,9 @@ def read(
         return _crontab(found, path, name, format, user, zone)
     assert format
     if user:
-        raise UsageError(f"--user is for a crontab, and {name} is {RUNNERS[format]}'s. Leave it out.")
+        raise UsageError(
+            f"--user is for a crontab, and {name} is {RUNNERS[format]}'s. Leave it out."
+        )
     if format == "openclaw":
         source = _openclaw(found, path, zone, keeps_runner=runner == "openclaw")
     else:

@@ -7,12 +7,14 @@ from typing import Any
 
 _VARIABLE = re.compile(r"(?<!\$)\$\{(\w+)\}")
 _SECRET = re.compile(
-    r"channels\..+\.(secret|token)|hooks\..+\.secret|providers\..+\.api_key"
+    r"channels\..+\.(secret|token)|hooks\..+\.secret|(providers|search)\..+\.api_key"
     r"|oauth\..+\.(client_secret|refresh_token)"
 )
 _SECRET_URL = re.compile(r"channels\.([^.]+|.+\.(url|webhook))|watchdog\.ping|mcp\..+\.url")
 _FOR_SUBPROCESS = re.compile(r"mcp\..+\.(env|headers)\..+")
-_PUBLIC = re.compile(r"channels\..+\.api|providers\..+\.base_url|oauth\..+\.(token_url|client_id)")
+_PUBLIC = re.compile(
+    r"channels\..+\.api|providers\..+\.base_url|search\..+\.url|oauth\..+\.(token_url|client_id)"
+)
 
 _HOST = r"([a-z0-9-]+(\.[a-z0-9-]+)+|localhost)(:\d+)?|[a-z0-9-]+:\d{1,5}"
 _ORIGIN = re.compile(r"https?://[\w.-]+(:\d+)?/?")

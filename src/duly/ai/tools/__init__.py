@@ -9,6 +9,8 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 from duly.ai.loading import load_once
 from duly.ai.preparation import PreparedPrompt
 from duly.ai.tools.files import FileTools
+from duly.ai.tools.search import SearchTools
+from duly.ai.tools.skills import SkillTools
 from duly.ai.tools.web import WebTools
 from duly.ai.validation import MCP
 from duly.config.imports import import_object
@@ -30,6 +32,7 @@ async def toolsets(
         return []
     files, web = FileTools(prompt.folder(root), root.resolve()), WebTools(settings.fetch_private)
     tools: list[Callable[..., Any]] = [files.read, files.write, files.edit, exec, web.fetch]
+    tools += [SearchTools(prepared).search, SkillTools(prepared.skills, root.resolve()).skill]
     built_in = {tool.__name__: tool for tool in tools}
     listed, servers = list(functions), []
     for name in prompt.tool_names:

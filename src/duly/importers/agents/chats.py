@@ -13,7 +13,9 @@ _OPENCLAW = _OPENCLAW_THREADS | {"discord", "googlechat", "imessage", "matrix", 
 _OPENCLAW |= {"msteams", "signal", "whatsapp", "feishu"}
 
 
-def channel(platform: object, to: object = None, thread: object = None, bot: object = None) -> Channel:
+def channel(
+    platform: object, to: object = None, thread: object = None, bot: object = None
+) -> Channel:
     """`bot` names one of several accounts on the platform."""
     platform, to, thread = str(platform or "").strip().lower(), str(to or "").strip(), thread or ""
     if platform in _LOCAL and not (to and platform == ""):
@@ -23,7 +25,7 @@ def channel(platform: object, to: object = None, thread: object = None, bot: obj
     bot = "" if bot in (None, "default") else slug(str(bot))
     name = f"{kind}-{fingerprint(platform, to, str(thread), bot)[:6]}" if to or bot else kind
     token = _variable(kind, bot, "bot-token")
-    about = " ".join(filter(None, [platform, to, thread and f"(thread {thread})"]))
+    about = " ".join(filter(None, [platform, to, f"(thread {thread})" * bool(thread)]))
     about += f", as the account {bot}" * bool(bot)
     if kind == "telegram" and (chat := _TELEGRAM.fullmatch(to)):
         topic = str(thread or chat[2] or "")

@@ -124,7 +124,9 @@ def _model(nanobot: Installation, entry: Entry) -> str | None:
         keyed = (x for x in (prefix, "openrouter") if has(x, "apiKey", "api_key"))
         provider = next(keyed, prefix)
     name = rest if provider == prefix else name
-    return prompts.model(provider, name, entry, lambda x: {"base_url": has(x, "apiBase", "api_base")})
+    return prompts.model(
+        provider, name, entry, lambda x: {"base_url": has(x, "apiBase", "api_base")}
+    )
 
 
 def _deliver(payload: Payload, entry: Entry) -> list[str]:

@@ -60,7 +60,7 @@ def with_pending_edits(store: Store, path: Path) -> Store:
         lines = path.with_name("action.jsonl").read_text("utf-8-sig", "replace").split("\n")
     except OSError:
         return store
-    jobs = {str(isinstance(x, dict) and x.get("id") or n): x for n, x in enumerate(store.jobs)}
+    jobs = {str((isinstance(x, dict) and x.get("id")) or n): x for n, x in enumerate(store.jobs)}
     for line in lines:
         with suppress(ValueError, LookupError, TypeError):  # nanobot passes over such a line too
             action = json.loads(line)

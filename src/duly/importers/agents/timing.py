@@ -54,7 +54,9 @@ def croniter(text: str, entry: Entry) -> dict[str, object]:
     elif seconds:
         fields.insert(0, seconds)
     if seconds:
-        entry.notes.append(f"The last of the six fields of {text!r} was read as seconds, as before.")
+        entry.notes.append(
+            f"The last of the six fields of {text!r} was read as seconds, as before."
+        )
     return {"cron": " ".join(fields), "offset": offset}
 
 

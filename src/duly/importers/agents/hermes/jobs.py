@@ -32,9 +32,9 @@ _TOOLSETS = {
     "skills": "",  # a job's `skills` bring their own tool
     **dict.fromkeys(["all", "debugging", "coding", "hermes-cli", "hermes-cron"], _EVERYTHING),
 }
-_FOR_THE_AGENT = ("prompt", "skills", "model", "provider", "base_url", "reasoning_effort")
-_FOR_THE_AGENT += ("enabled_toolsets", "context_from", "monitor_script", "monitor_url")
-_FOR_THE_AGENT += ("model_snapshot", "provider_snapshot")
+_FOR_THE_AGENT = ["prompt", "skills", "model", "provider", "base_url", "reasoning_effort"]
+_FOR_THE_AGENT += ["enabled_toolsets", "context_from", "monitor_script", "monitor_url"]
+_FOR_THE_AGENT += ["model_snapshot", "provider_snapshot"]
 _NOWHERE = ("local", "none", "[silent]", "silent")
 
 
@@ -71,7 +71,10 @@ class _Translator:
             entry.options["alerts"] = None if entry.alert_channels else False
         kinds = {"cron": "expr", "every": "minutes", "at": "run_at"}
         unused = job.schedule.others(*(kinds[x] for x in kinds.keys() - entry.options.keys()))
-        idle = [*(_FOR_THE_AGENT if job.no_agent else ()), *([] if entry.files else ["interpreter"])]
+        idle = [
+            *(_FOR_THE_AGENT if job.no_agent else ()),
+            *([] if entry.files else ["interpreter"]),
+        ]
         records.note_unused(unused | job.others(*idle, camel=False), _BOOKKEEPING, entry)
 
     def _schedule(self, job: Job, entry: Entry) -> dict[str, object]:
@@ -87,7 +90,10 @@ class _Translator:
             return timing.after_last_run(given.minutes * 60, due, entry) | zone
         if given.kind in ("once", "") and (at := given.run_at):
             try:
-                return timing.once(at.replace(tzinfo=at.tzinfo or Schedule.parse(zone).zone), entry) | zone
+                return (
+                    timing.once(at.replace(tzinfo=at.tzinfo or Schedule.parse(zone).zone), entry)
+                    | zone
+                )
             except DefinitionError as error:
                 raise Unsupported(str(error)) from None
         raise Unsupported(
@@ -97,7 +103,9 @@ class _Translator:
 
     def _command(self, job: Job, entry: Entry) -> dict[str, object]:
         if not job.script:
-            raise Unsupported("it has `no_agent` and no `script`, so Hermes could not run it either")
+            raise Unsupported(
+                "it has `no_agent` and no `script`, so Hermes could not run it either"
+            )
         return {"command": scripts.line(job.script, job, self.hermes.home, entry)}
 
     def _prompt(self, job: Job, entry: Entry) -> dict[str, object]:
@@ -129,7 +137,9 @@ class _Translator:
                 entry.notes.append(f"It names no model to go with {records.quoted(route, entry)}.")
             return None
         configured = hermes.text("model", "provider")
-        named = (x for x in (job.provider, job.provider_snapshot, configured) if x not in (None, "auto"))
+        named = (
+            x for x in (job.provider, job.provider_snapshot, configured) if x not in (None, "auto")
+        )
         provider = next(named, "openrouter" if "/" in name and not job.base_url else None)
         url = job.base_url or (hermes.text("model", "base_url") if provider == configured else None)
         return prompts.model(provider, name, entry, lambda _: {"base_url": url})

@@ -25,7 +25,9 @@ def sources(job: Job, home: Path, entry: Entry) -> dict[str, str]:
     found = {}
     if job.script:
         found["script"] = line(job.script, job, home, entry)
-        entry.notes.append("If its script fails, so does the run. Hermes had the model report that.")
+        entry.notes.append(
+            "If its script fails, so does the run. Hermes had the model report that."
+        )
     if job.monitor_script and job.monitor_url:
         raise Unsupported("it has both `monitor_script` and `monitor_url`")
     if job.monitor_script:

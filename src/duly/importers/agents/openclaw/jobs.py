@@ -108,7 +108,9 @@ def _command(payload: Payload, entry: Entry) -> dict[str, object]:
     if not payload.argv:
         raise Unsupported("its command has no `argv`")
     if not (payload.cwd or "").startswith(("/", "~")):
-        entry.notes.append("It started from the Gateway's folder, and now does from the workspace's.")
+        entry.notes.append(
+            "It started from the Gateway's folder, and now does from the workspace's."
+        )
     plain = (
         len(payload.argv) == 3 and payload.argv[0] in ("sh", "/bin/sh") and payload.argv[1] == "-c"
     )

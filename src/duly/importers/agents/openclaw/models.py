@@ -6,7 +6,13 @@ from duly.importers.agents.records import Instant, Lowercase, NonNegative, Recor
 
 _DELIVERY_HINTS = {"provider": "channel", "channel": "channel", "to": "to"}
 _DELIVERY_HINTS |= {"threadId": "threadId", "bestEffortDeliver": "bestEffort"}
-_FORMERLY_TOP_LEVEL: tuple[str, ...] = ("model", "thinking", "timeoutSeconds", "toolsAllow", "deliver")
+_FORMERLY_TOP_LEVEL: tuple[str, ...] = (
+    "model",
+    "thinking",
+    "timeoutSeconds",
+    "toolsAllow",
+    "deliver",
+)
 _FORMERLY_TOP_LEVEL += tuple(_DELIVERY_HINTS)
 _PAYLOAD_KINDS = {"argv": "command", "message": "agentturn", "text": "systemevent"}
 

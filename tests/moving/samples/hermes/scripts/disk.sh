@@ -1,0 +1,1 @@
+echo "The disk is 40% full, in ${PWD##*/}."
