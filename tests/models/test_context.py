@@ -23,7 +23,9 @@ def test_a_prompt_gets_the_last_outputs_that_succeeded_and_said_something(home, 
     provider.script = [Reply(text) for text in texts]
     assert [home.run().state for _ in texts] == ["succeeded"] * 3 + ["failed"] + ["succeeded"] * 2
     assert provider.requests[0].prompt == "Go."
-    assert "[2027-02-03 12:00]\nfirst\n\n[2027-02-03 12:00]\nsecond\n</" in provider.requests[4].prompt
+    assert (
+        "[2027-02-03 12:00]\nfirst\n\n[2027-02-03 12:00]\nsecond\n</" in provider.requests[4].prompt
+    )
     last = provider.requests[5].prompt
     assert "first" not in last.partition("<data")[2] and "wrong" not in last
     assert "second" in last and "third" in last and "[the rest is left out]" in last
@@ -68,7 +70,11 @@ def test_a_job_whose_skill_cannot_be_loaded_is_refused(home, options, problem):
 @pytest.mark.parametrize(
     ("text", "name", "description"),
     [
-        ("\ufeff---\r\nname: no\r\ndescription: Use when: C# is #1\r\n---", "no", "Use when: C# is #1"),
+        (
+            "\ufeff---\r\nname: no\r\ndescription: Use when: C# is #1\r\n---",
+            "no",
+            "Use when: C# is #1",
+        ),
         ("\n---\ndescription: One\n  two.\nmetadata: {a: [1]}\n---\n", "own", "One two."),
         ('---\nname: "2024"\ndescription: |\n  One\n\n  --- two.\n---\n', "2024", "One --- two."),
         ("# Soil\n\nDig.\n---\n", "own", "Soil"),

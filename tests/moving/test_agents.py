@@ -38,7 +38,10 @@ def test_hermes_jobs_take_their_zone_model_and_skills_from_its_folder(installed)
         "skills": [str(folder / "skills/research/papers")],
         "remember": 1,
     }
-    assert (tables["disk"]["every"], tables["disk"]["anchor"]) == ("1h30m", "2026-10-07T10:20:00+09:00")
+    assert (tables["disk"]["every"], tables["disk"]["anchor"]) == (
+        "1h30m",
+        "2026-10-07T10:20:00+09:00",
+    )
     assert tables["weekly"]["hydrate"]["disk"].startswith("duly report disk")
     assert tables["tidy"]["imported"]["was"] == "off"
     channels = installed.policies["channels"]
@@ -99,8 +102,13 @@ def test_with_no_settings_the_stored_times_tell_the_zone(home, monkeypatch):
 def test_nanobots_own_jobs_stay_and_its_pending_edits_count(installed):
     added = {"id": "e5", "name": "Late", "schedule": {"kind": "every", "every_ms": 60_000}}
     added["payload"] = {"message": "Hi", "origin_channel": "telegram", "origin_chat_id": "7"}
-    edits = [{"action": "add", "params": added}, {"action": "del", "params": {"job_id": "c3d4e5f6"}}]
-    installed.source("\n".join(map(json.dumps, edits)) + "\n{", "nanobot/workspace/cron/action.jsonl")
+    edits = [
+        {"action": "add", "params": added},
+        {"action": "del", "params": {"job_id": "c3d4e5f6"}},
+    ]
+    installed.source(
+        "\n".join(map(json.dumps, edits)) + "\n{", "nanobot/workspace/cron/action.jsonl"
+    )
     report, tables = installed.take_file(installed.folder / NANOBOT), installed.tables
     assert [job.name for job in report.jobs] == ["weather", "stretch", "parcel", None, "late"]
     assert tables["weather"]["model"] == "openrouter/anthropic/claude-haiku-4-5"
@@ -116,7 +124,9 @@ def test_nanobots_own_jobs_stay_and_its_pending_edits_count(installed):
 
 
 def test_a_secret_in_a_field_with_no_place_here_goes_to_the_env_file(home):
-    home.take([hermes(api_key="sk-abcdef123456", base_url="https://u:hunter22@lab.example", model="m")])
+    home.take(
+        [hermes(api_key="sk-abcdef123456", base_url="https://u:hunter22@lab.example", model="m")]
+    )
     written = home.text + json.dumps(home.policies)
     assert "abcdef" not in written and "hunter22" not in written
     assert "sk-abcdef123456" in (home.root / ".env").read_text()
@@ -129,18 +139,30 @@ CHAT = {"channel": "telegram", "to": "7"}
 OPENCLAW_JOB = {
     **dict.fromkeys(["id", "name", "description", "displayName", "declarationKey", "unknown"], "a"),
     **dict.fromkeys(["agentId", "sessionKey", "owner", "sessionTarget", "wakeMode"], "a"),
-    **{"enabled": True, "deleteAfterRun": True, "pacing": {"min": "1m"}},
+    "enabled": True,
+    "deleteAfterRun": True,
+    "pacing": {"min": "1m"},
     "schedule": CRON | TIMES | {"staggerMs": 60_000, "anchorMs": 0},
     "payload": {
         **dict.fromkeys(["message", "thinking", "cwd", "input", "unknown"], "a"),
-        **{"kind": "agentTurn", "model": "a/b", "fallbacks": ["c/d"], "toolsAllow": ["read"]},
-        **{"timeoutSeconds": 60, "lightContext": True, "argv": ["a"], "env": {"A": "a"}},
+        "kind": "agentTurn",
+        "model": "a/b",
+        "fallbacks": ["c/d"],
+        "toolsAllow": ["read"],
+        "timeoutSeconds": 60,
+        "lightContext": True,
+        "argv": ["a"],
+        "env": {"A": "a"},
     },
     "delivery": CHAT | {"mode": "announce", "threadId": 1, "accountId": "a", "bestEffort": True},
     "failureAlert": CHAT | {"after": 2, "cooldownMs": 1, "includeSkipped": True},
 }
 NANOBOT_JOB = {
-    **{"id": "a", "name": "a", "enabled": True, "deleteAfterRun": True, "unknown": "a"},
+    "id": "a",
+    "name": "a",
+    "enabled": True,
+    "deleteAfterRun": True,
+    "unknown": "a",
     "schedule": CRON | TIMES,
     "payload": {
         **dict.fromkeys(["message", "sessionKey", "originChannel", "originChatId", "unknown"], "a"),
@@ -150,10 +172,19 @@ NANOBOT_JOB = {
 HERMES_JOB = {
     **dict.fromkeys(["id", "name", "prompt", "model", "provider", "script", "workdir"], "a"),
     **dict.fromkeys(["interpreter", "monitor_url", "reasoning_effort", "paused_reason"], "a"),
-    **dict.fromkeys(["profile", "description", "model_snapshot", "provider_snapshot", "unknown"], "a"),
-    **{"skills": ["a"], "context_from": ["b"], "enabled_toolsets": ["web"], "enabled": True},
-    **{"base_url": "https://a.example", "no_agent": False, "attach_to_session": True},
-    **{"deliver": "origin", "failure_deliver": "slack", "repeat": {"times": 5, "completed": 1}},
+    **dict.fromkeys(
+        ["profile", "description", "model_snapshot", "provider_snapshot", "unknown"], "a"
+    ),
+    "skills": ["a"],
+    "context_from": ["b"],
+    "enabled_toolsets": ["web"],
+    "enabled": True,
+    "base_url": "https://a.example",
+    "no_agent": False,
+    "attach_to_session": True,
+    "deliver": "origin",
+    "failure_deliver": "slack",
+    "repeat": {"times": 5, "completed": 1},
     "origin": {"platform": "telegram", "chat_id": "7", "thread_id": "1"},
     "schedule": CRON | {"minutes": 5},
 }

@@ -84,7 +84,9 @@ def test_a_list_of_tools_is_mapped_and_never_widened(home, allowed, tools):
 
 
 def test_its_settings_give_a_job_its_model_its_folder_and_its_skills(home):
-    home.source("---\nname: feed\ndescription: Feeds.\n---\n", "claw/workspace/skills/feed/SKILL.md")
+    home.source(
+        "---\nname: feed\ndescription: Feeds.\n---\n", "claw/workspace/skills/feed/SKILL.md"
+    )
     home.source(
         """{agents: {defaults: {model: {primary: "lab/big", fallbacks: ["openai-codex/gpt-5"]},
                                 models: {"anthropic/claude-haiku-4.5": {alias: "Quick"}}}},
@@ -217,7 +219,10 @@ def test_a_chat_gets_its_messages_at_the_same_times_and_then_the_alerts_too(home
     report = home.take([job(delivery=group, failureAlert=alerts), job(id="2", failureAlert=False)])
     channels, table = home.policies["channels"], home.tables["hello"]
     unheld = {"quiet": False, "public": False}
-    assert channels.pop(table["deliver"]) == {"url": "tgram://${TELEGRAM_BOT_TOKEN}/-1007:9", **unheld}
+    assert channels.pop(table["deliver"]) == {
+        "url": "tgram://${TELEGRAM_BOT_TOKEN}/-1007:9",
+        **unheld,
+    }
     assert list(channels.values()) == [
         {"url": "${CHAT_URL}", **unheld},
         {"url": "slack://${SLACK_OPS_BOT_TOKEN}/%2BC0123456", "own": True, **unheld},

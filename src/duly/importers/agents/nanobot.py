@@ -87,8 +87,8 @@ def _translate(
     if job.delete_after_run:
         entry.notes.append("It is not deleted after its run. `duly remove` does that.")
     used = {"cron": "expr", "every": "every_ms", "at": "at_ms"}[job.schedule.kind]
-    unused = job.schedule.others(*{"expr", "every_ms", "at_ms"} - {used})
-    unused |= job.others() | payload.others(*_deliver(payload, entry))
+    unused = job.schedule.others(*{"expr", "every_ms", "at_ms"} - {used}, prefix="schedule.")
+    unused |= job.others() | payload.others(*_deliver(payload, entry), prefix="payload.")
     records.note_unused(unused, _BOOKKEEPING, entry)
 
 

@@ -64,10 +64,12 @@ class Record(BaseModel):
         """Rewrite older formats into the current one."""
         return raw
 
-    def others(self, *unused: str, camel: bool = True) -> dict[str, object]:
+    def others(self, *unused: str, prefix: str = "", camel: bool = True) -> dict[str, object]:
         """Return its unknown fields, and those of the named ones that it has."""
-        named = self.model_dump(mode="json", include=set(unused), exclude_defaults=True)
-        return {to_camel(k) if camel else k: x for k, x in named.items()} | (self.model_extra or {})
+        named = self.model_dump(
+            mode="json", include=set(unused), exclude_defaults=True, by_alias=camel
+        )
+        return {prefix + key: x for key, x in (named | (self.model_extra or {})).items()}
 
 
 def identify(raw: object, number: int) -> Entry:

@@ -17,7 +17,7 @@ from duly.importers.entry import Channel, Entry, Unsupported
 
 # Hermes's own records, which say nothing of what a job does.
 _BOOKKEEPING = re.compile(
-    r"id|name|enabled|state|(schedule_)?display|(created|updated|paused)_at|last_\w+|"
+    r"id|name|enabled|state|schedule[_.]display|(created|updated|paused)_at|last_\w+|"
     r"failure_streak|\w+_claim|monitor_state|latest_execution"
 )
 _EVERYTHING = " ".join(prompts.ALL_TOOLS)
@@ -69,13 +69,7 @@ class _Translator:
         if job.failure_deliver:
             entry.alert_channels = _channels(job.failure_deliver, job)
             entry.options["alerts"] = None if entry.alert_channels else False
-        kinds = {"cron": "expr", "every": "minutes", "at": "run_at"}
-        unused = job.schedule.others(*(kinds[x] for x in kinds.keys() - entry.options.keys()))
-        idle = [
-            *(_FOR_THE_AGENT if job.no_agent else ()),
-            *([] if entry.files else ["interpreter"]),
-        ]
-        records.note_unused(unused | job.others(*idle, camel=False), _BOOKKEEPING, entry)
+        records.note_unused(_unused(job, entry), _BOOKKEEPING, entry)
 
     def _schedule(self, job: Job, entry: Entry) -> dict[str, object]:
         given, own = job.schedule, job.schedule.tz or job.tz
@@ -157,6 +151,15 @@ class _Translator:
         files = (x for each in patterns for x in sorted((self.hermes.home / "skills").glob(each)))
         shown = (x for x in files if "/skills/." not in str(x))  # not its archive
         return {file.parent.name: str(file.parent) for file in shown}
+
+
+def _unused(job: Job, entry: Entry) -> dict[str, object]:
+    kinds = {"cron": "expr", "every": "minutes", "at": "run_at"}
+    times = (field for kind, field in kinds.items() if kind not in entry.options)
+    idle = [*(_FOR_THE_AGENT if job.no_agent else ()), *([] if entry.files else ["interpreter"])]
+    idle += ["model_snapshot"] * bool(job.model) + ["provider_snapshot"] * bool(job.provider)
+    unused = job.schedule.others(*times, prefix="schedule.", camel=False)
+    return unused | job.others(*idle, camel=False)
 
 
 def _channels(targets: list[str], job: Job) -> list[Channel]:

@@ -15,7 +15,7 @@ from duly.importers.entry import LONG_TIMEOUT, Channel, Entry, Unsupported, fing
 
 # OpenClaw's own records, which say nothing of what a job does.
 _BOOKKEEPING = re.compile(
-    r"id|jobId|name|enabled|state|status|configRevision|effectiveAgentId|toolsAllowIsDefault|"
+    r"id|jobId|name|enabled|state|status|configRevision|effectiveAgentId|payload.toolsAllowIsDefault|"
     r"(created|updated|running|nextRun)AtMs|(last|consecutive)[A-Z]\w*"
 )
 _UNSUPPORTED_KINDS = {
@@ -75,8 +75,8 @@ def _translate(claw: Installation, keeps_runner: bool, raw: dict[str, Any], entr
     idle += ["agent_id", "session_target"] if is_command else []
     idle += [] if "at" in entry.options else ["delete_after_run"]
     others = (x for kind, keys in _OF_SCHEDULES.items() if kind not in entry.options for x in keys)
-    unused = job.others(*idle) | job.schedule.others(*others)
-    unused |= payload.others(*(_OF_PROMPTS if is_command else _OF_COMMANDS))
+    unused = job.others(*idle) | job.schedule.others(*others, prefix="schedule.")
+    unused |= payload.others(*(_OF_PROMPTS if is_command else _OF_COMMANDS), prefix="payload.")
     records.note_unused(unused, _BOOKKEEPING, entry)
 
 
@@ -184,9 +184,12 @@ def _models(payload: Payload, usual: object, claw: Installation, entry: Entry) -
 
 def _deliver(job: Automation, entry: Entry) -> None:
     # A job in the main session answered in whichever chat was last used.
-    delivery = dict(job.delivery or {"mode": "announce"})
+    delivery = dict(job.delivery or {})
+    if not delivery and job.payload.kind == "command":
+        delivery["mode"] = "none"
+        entry.notes.append("It names no chat, so its output is only kept. `deliver` would send it.")
     failures = delivery.pop("failureDestination", None)
-    if str(delivery.get("mode")).lower() != "none":
+    if str(delivery.get("mode") or "announce").lower() != "none":
         entry.channels = [_channel(delivery, entry)]
     for told in (x for x in (job.failure_alert, failures) if isinstance(x, dict)):
         if told.get("to") and told.get("mode") != "webhook":
