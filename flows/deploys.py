@@ -1,4 +1,4 @@
-"""Tell of each deployment that has failed, once. It reads GitHub's API, and needs no model."""
+"""The deployments that have failed lately, from GitHub's API. The job's `seen` tells each once."""
 
 import os
 from collections.abc import Iterator
@@ -6,15 +6,15 @@ from datetime import datetime, timedelta
 from itertools import count
 from typing import Any
 
-from duly import Skip, current_run, flow, slot_time, step
+from duly import flow, slot_time, step
 from flows.http import PASSING, request
 
 LOOK_BACK = timedelta(days=2)  # far more than between runs, so that an outage loses nothing
 
 
 @step(needs=["DEPLOY_REPOS", "GITHUB_TOKEN"], autoretry_for=PASSING, retry_backoff=10)
-def failures() -> str:
-    state, since, failed = current_run().state, slot_time() - LOOK_BACK, {}
+def failures() -> list[dict[str, Any]]:
+    since, failed = slot_time() - LOOK_BACK, []
     for repo in os.environ["DEPLOY_REPOS"].split():
         for deployment in github(f"{repo}/deployments"):  # the newest come first
             if datetime.fromisoformat(deployment["created_at"]) < since:
@@ -23,13 +23,14 @@ def failures() -> str:
             last = max(statuses, key=lambda status: status["id"], default={})
             if last.get("state") in ("failure", "error"):
                 where = f"{repo} at {deployment['sha'][:7]}, to {deployment['environment']}"
-                failed[deployment["id"]] = (
-                    f"- {where}: {last['description']} {last.get('log_url', '')}"
-                )
-    if not (new := sorted(failed.keys() - set(state.get("told", [])))):
-        raise Skip("no deployment has failed since the last look")
-    state["told"] = sorted(failed)
-    return "\n".join(["Deployments that failed:", *(failed[each].rstrip() for each in new)])
+                text = f"- {where}: {last['description']} {last.get('log_url', '')}"
+                failed.append({"id": deployment["id"], "text": text.rstrip()})
+    return failed[::-1]
+
+
+@step
+def announce(found: dict[str, Any]) -> str:
+    return "\n".join(["Deployments that failed:", *(each["text"] for each in found["failed"])])
 
 
 def github(path: str) -> Iterator[dict[str, Any]]:
@@ -44,4 +45,4 @@ def github(path: str) -> Iterator[dict[str, Any]]:
             return
 
 
-deploys = flow("github-deploy-monitor", failures.s())
+deploys = flow("github-deploy-monitor", announce.s())

@@ -62,9 +62,7 @@ def test_another_server_gets_the_older_output_cap_and_never_openais_key(
 def test_every_run_starts_from_the_prompt_and_nothing_else(home, provider):
     home.job('when = "true"')
     home.run(), home.run()
-    assert [x.body["messages"] for x in provider.requests] == [
-        [{"role": "user", "content": "Go."}]
-    ] * 2
+    assert [(len(x.messages), x.prompt) for x in provider.requests] == [(1, "Go.")] * 2
     assert provider.requests[0].tools == []
 
 

@@ -49,7 +49,7 @@ class Home:
     @property
     def policies(self):
         files = sorted(self.root.glob("policies/*.toml"))
-        return tomllib.loads("".join(path.read_text() for path in reversed(files)))
+        return tomllib.loads("\n".join(path.read_text() for path in reversed(files)))
 
     def originals(self):
         jobs = [

@@ -50,7 +50,7 @@ main()
 
 def data_of(request):
     """Return what a prompt was given to work on."""
-    found = re.search(r"<(data-\w+)>\n(.*)\n</\1>", request.prompt, re.S)
+    found = re.search(r"<(data-\w+)>\n(.*)\n</\1>\Z", request.prompt, re.S)
     return json.loads(found[2]) if found and found[2][0] in "[{" else found and found[2]
 
 
@@ -66,7 +66,7 @@ def _model(request):
         urgent = [{"id": x["id"], "why": "It is due."} for x in data if "overdue" in x["subject"]]
         bulk = [x["id"] for x in data if "Weekly" in x["subject"]]
         return typed(urgent=urgent, newsletters=[*bulk, 1])  # 1 was never shown to it
-    if prompt.startswith("Write one script"):
+    if prompt.startswith("Write one script for Block"):
         return typed(response=[{"title": topic, "script": f"All about {topic}."} for topic in data])
     if prompt.startswith("Read today's"):
         return typed(response=[f"A lesson from {name}." for name in data["transcripts"]])
@@ -86,7 +86,8 @@ class World(Deployment):
         kit.engine.workspace, kit.now = self.workspace, datetime(2027, 2, 3, 12, tzinfo=HOME)
         for folder in ("beat", "policies", "flows/prompts"):
             shutil.copytree(ROOT / folder, root / folder)
-        shutil.copy(ROOT / "flows/ci.py", root / "flows")
+        for script in ("ci.py", "next_topics.sh"):
+            shutil.copy(ROOT / "flows" / script, root / "flows")
         monkeypatch.chdir(root)
         self.ledger.connection.call("CONFIG", "SET", "appendfsync", "no")  # nothing here crashes
 

@@ -180,12 +180,13 @@ def test_scripts_are_written_four_at_a_time_and_no_topic_twice(world):
     )
     assert "youtube-scripts" in world.kit.show(stars, settle=False).reason  # the lock
     assert world.kit.show(rest).output.startswith("## topic 12")
-    assert world.kit.show(stars).output.endswith("All about Venus.")
+    assert world.kit.show(stars).state == "succeeded"
+    assert world.provider.requests[-1].prompt.count(">\nMars\nVenus\n</") == 1
     world.run("youtube-scripts-blockbuddies", "skipped")
 
-    world.write("stars.txt", "Io\nVenus\nPluto\nIo\n")  # the list is tidied
+    world.write("stars.txt", "\ufeffIo\r\nVenus \r\nIo\r\nPluto\r\n")  # the list is tidied
     world.run("youtube-scripts-stellartruths")
-    assert world.given == ["Io", "Pluto"]
+    assert world.given == "Io\nPluto"
 
 
 def test_the_analytics_review_compares_two_whole_weeks(world):
