@@ -31,9 +31,7 @@ def chats(home, monkeypatch):
 def take(home, provider, chats, store):
     """Import a store, and supply just what the report says is needed."""
     shutil.copytree(SAMPLES, home.root.parent / "old")
-    home.settings(
-        f'providers.deepseek.base_url = "{provider.url}/v1"\nsearch.searxng.url = "{chats.url}"'
-    )
+    home.settings(f'providers.deepseek.base_url = "{provider.url}/v1"')
     deployment = home.deployment
     deployment.workspace = home.kit.engine.workspace
     report = import_jobs(deployment, str(home.root.parent / "old" / store))

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from duly.ledger.spend import Total
-from support.provider import calls
+from support.provider import Reply, calls
 from support.receivers import Receiver
 
 KEY = "key-of-the-engine"
@@ -72,3 +72,31 @@ def test_a_wrong_key_fails_the_run_so_that_no_report_is_made_up(home, provider, 
     run = home.run()
     assert f"{answer.__name__} answered a search with 4" in str(run.error)
     assert cost(home, run) == pytest.approx(0.0002)
+
+
+@pytest.mark.parametrize(
+    ("model", "tool"),
+    [
+        ("anthropic/claude-haiku-4-5", "web_search"),
+        ("openai/gpt-5.5", "web_search"),
+        ("google/gemini-3-flash-preview", "googleSearch"),
+        ("openrouter/openai/gpt-4o", "openrouter:web_search"),
+    ],
+)
+def test_with_no_engine_the_provider_searches_in_a_call_of_its_own(home, provider, model, tool):
+    home.job('tools = ["search"]', model)
+    provider.script = [calls("search", query="soil"), Reply("It is brown.")]
+    assert home.run().state == "succeeded"
+    first, search, last = provider.requests
+    assert tool in str(search.body["tools"]) and tool not in str(first.body["tools"])
+    assert search.prompt.endswith("soil") and "It is brown." in last.results[0]
+
+
+def test_the_providers_fee_is_reserved_and_then_charged(home, provider):
+    home.settings('prices."anthropic/claude-haiku-4-5" = { input = 0, output = 0, search = 0.3 }')
+    searched = Reply(usage={"server_tool_use": {"web_search_requests": 2, "web_fetch_requests": 0}})
+    provider.script = [calls("search", query="soil"), searched, calls("search", query="rain")]
+    home.job('tools = ["search"]\nbudget.run = 1', "anthropic/claude-haiku-4-5")
+    run = home.run()
+    assert "reached its budget" in str(run.error)
+    assert (cost(home, run), len(provider.requests)) == (pytest.approx(0.6), 3)

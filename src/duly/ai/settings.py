@@ -122,6 +122,11 @@ class AiSettings(Settings):
                 tiers[name] = _TIERS[name] | ({"fallbacks": []} if "model" in own else {}) | own
         return tiers
 
+    def can_search(self, model: str) -> bool:
+        """Whether a model's provider searches the web by itself. Chat Completions has no such tool."""
+        own = self.providers.get(provider := model.partition("/")[0])
+        return provider in KEY_NAMES and not (own and own.api == "openai")
+
     def denied_by(self, model: str) -> str | None:
         """Return the pattern that keeps a model from unattended jobs, if one does."""
         return next((x for x in self.deny_models if fnmatch(model.lower(), x.lower())), None)

@@ -129,9 +129,10 @@ def _check_tools(options: PromptOptions, settings: AiSettings) -> None:
 
 
 def _check_search(options: PromptOptions, settings: AiSettings) -> None:
-    if not settings.search:
+    tier = tier_of(options, settings)
+    if tier and not settings.search and not settings.can_search(tier.model):
         raise DefinitionError(
-            "the tool 'search' needs an engine in policies/: [search.brave], [search.tavily] or "
-            "[search.searxng].",
+            f"{tier.model} cannot search by itself, so the tool 'search' needs an engine in "
+            "policies/: [search.brave], [search.tavily] or [search.searxng].",
             option="tools",
         )

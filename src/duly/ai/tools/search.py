@@ -12,6 +12,7 @@ from duly.ai.errors import SearchRefused
 from duly.ai.loading import load_once
 from duly.ai.preparation import PreparedPrompt
 from duly.ai.search_settings import SearchEngine
+from duly.ai.tools import provider_search
 from duly.config.files import expand
 from duly.errors import DefinitionError
 from duly.graph.retries import RetryPolicy
@@ -29,7 +30,9 @@ class SearchTools:
     prepared: PreparedPrompt
 
     async def search(self, query: str) -> str:
-        """Search the web, and get the titles, addresses and excerpts of the best results."""
+        """Search the web, and get what the best results say, with their addresses."""
+        if not self.prepared.settings.search:
+            return await provider_search.search(self.prepared, query)
         [(name, engine)] = self.prepared.settings.search.items()
         retries = 0
         while (response := await self._ask(name, engine, query)).status_code == 429:
