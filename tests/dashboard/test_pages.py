@@ -6,7 +6,7 @@ from typing import Literal
 
 import pytest
 
-from duly import Skip, approval, flow, step
+from duly import Skip, approval, flow, schedules, step
 from duly.jobs.current import job_registry
 from duly.operations import inbox, runs
 from duly.operations.deployment import Deployment
@@ -321,3 +321,12 @@ def test_a_job_that_fails_all_the_time_does_not_hide_one_that_failed_before(dash
         dashboard.run(name)
     problems = dashboard.text("/").partition("Jobs and flows")[0]
     assert re.findall(r"(\w+) failed", problems) == ["often", "nightly"]
+
+
+def test_a_dynamic_job_appears_and_can_be_paused(dashboard):
+    assert "digest-7" not in dashboard.text("/")
+    schedules.put("digest-7", command="true", cron="0 8 * * *", tags={"customer": "<b>7"})
+    assert "digest-7" in dashboard.text("/") and "the ledger" in dashboard.text("/jobs/digest-7")
+    assert "customer=<b>7" in dashboard.text(f"/runs/{dashboard.run('digest-7').id}")
+    dashboard.post("/jobs/digest-7", do="pause")
+    assert schedules.get("digest-7").paused

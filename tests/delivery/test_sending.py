@@ -8,7 +8,7 @@ import pytest
 import requests
 from standardwebhooks import Webhook
 
-from duly import current_run, deliver, flow, step
+from duly import current_run, deliver, flow, schedules, step
 from duly.delivery import outcomes
 from duly.operations import inbox, runs
 from support import free_port
@@ -325,3 +325,8 @@ def test_a_refused_mail_login_is_judged_by_its_code(post, mail, code, state):
         state,
         f"the mail server answered {code}: ... has expired",
     )
+
+
+def test_a_dynamic_job_delivers(post, chat):
+    schedules.put("hello", command="echo Hello", deliver="team")
+    assert (post.run("hello").state, chat.texts) == ("succeeded", ["Hello"])

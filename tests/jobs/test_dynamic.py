@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from duly import flow, limits, record_spend, schedules, slot_time, step
+from duly import flow, limits, schedules, slot_time, step
 from duly.errors import Conflict, DefinitionError, InvalidValue, NotFound, UsageError
 from duly.jobs import health, overview, renaming, scheduling
 from duly.jobs.app import Jobs
@@ -98,14 +98,6 @@ def test_it_is_listed_paused_watched_run_and_removed_like_any_job(office, sent, 
     assert scheduling.remove(office, "digest-broken") == "the ledger"
     look()
     assert not health.troubles(office.ledger) and not office.ledger.jobs.paused()
-
-
-def test_its_budget_holds(office, sent):
-    from duly.budgets.meter import budget_of
-
-    flow("buy", step(lambda: record_spend(1, "speech") or budget_of("buys").day, name="b").s())
-    schedules.put("buys", flow="buy", budget={"day": 2.5})
-    assert office.run("buys").output == 2.5
 
 
 def test_it_can_follow_another(office, sent, look):

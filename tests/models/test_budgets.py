@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from duly import ask, each, flow, record_spend, step
+from duly import ask, each, flow, record_spend, schedules, step
 from duly.ai.settings import Price
 from duly.errors import DefinitionError
 from duly.graph.retries import RetryPolicy
@@ -225,3 +225,10 @@ def test_doctor_names_a_model_that_no_dollar_cap_can_hold(home):
     home.job(model="local/other")
     [finding] = (x for x in doctor(home.deployment) if x.check == "prices")
     assert '[prices."local/other"]' in finding.fix
+
+
+def test_a_dynamic_job_has_a_budget_of_its_own(home, provider):
+    for name, day in (("poor", 0), ("rich", 1)):
+        schedules.put(name, prompt="Go.", model="local/tiny", budget={"day": day})
+    assert "poor has reached its budget" in home.run("poor").error
+    assert (home.run("rich").state, len(provider.requests)) == ("succeeded", 1)

@@ -4,11 +4,11 @@ import asyncio
 from collections import Counter
 from itertools import count
 
-from pydantic_ai.direct import model_request
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 
+from duly.ai import streaming
 from duly.ai.calls import ModelCall
 from duly.ai.loading import load_once
 from duly.ai.providers import Route, connect
@@ -27,11 +27,6 @@ async def send(call: ModelCall, settings: ModelSettings) -> ModelResponse:
     pool = next(number for number in count() if _in_flight[route, number] < _POOL_SIZE)
     _in_flight[route, pool] += 1
     try:
-        return await model_request(
-            await client(route, pool),
-            request.messages,
-            model_settings=settings,
-            model_request_parameters=request.model_request_parameters,
-        )
+        return await streaming.request(await client(route, pool), request, settings)
     finally:
         _in_flight[route, pool] -= 1
