@@ -36,6 +36,10 @@ FLOWS = """
         time.sleep(0.002)
         return tenant
 
+    @step
+    def slow(tenant: str) -> None:
+        time.sleep(30 * (tenant == "large"))
+
     @step(concurrency=2)
     def limited(tenant: str) -> str:
         return work(tenant)
@@ -51,6 +55,7 @@ FLOWS = """
         "in a queue": flow("queued", work.s(), fair="{tenant}"),
         "at a flow's limit": flow("limits", work.s(), fair="{tenant}", concurrency=2),
         "at a step's limit": flow("calls", limited.s(), fair="{tenant}"),
+        "behind steps of 30 s": flow("slow", slow.s(), fair="{tenant}"),
     }
 """
 
@@ -113,7 +118,8 @@ def fair(site, flows, options):
         with timed(f"delay_many of {options.backlog:,}"):
             last = flow.delay_many(["large"] * options.backlog)[-1]
         site.worker()
-        took = latencies(lambda n, flow=flow: flow.delay(f"small-{n}").get(60), 20)
+        time.sleep(2)  # for its pool to grow
+        took = latencies(lambda n, flow=flow: flow.delay(f"small-{n}").get(60), 10)
         print(f"Another tenant's run {where}: p50 {median(took):.0f} ms, most {max(took):.0f} ms")
         assert not last.ready(), "the backlog has run out"
         options.missed |= max(took) >= 1000

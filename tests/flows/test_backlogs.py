@@ -121,3 +121,20 @@ def test_a_full_worker_gets_a_spare_executor_only_for_a_flow_that_has_nothing_ru
     )
     spare.register({})
     assert [[x.run for x in spare.exchange([], capacity=9)] for _ in "12"] == [[small.id], []]
+
+
+def test_so_does_a_tenant_that_has_nothing_running(kit, note):
+    ledger, exports = kit.ledger, flow("exports", note.s(), fair="{key}")
+    ready_queues = [keys.ready_queue("celery", note.name)]
+    busy = ExecutorClient(ledger.connection, ledger.values, "busy", ready_queues)
+    busy.register({})
+
+    def sweep():
+        kit.now += timedelta(seconds=1)
+        return ledger.leases.sweep(["busy"], ["exports"]).urgent
+
+    exports.delay_many(["large"] * 30)
+    assert busy.exchange([], capacity=1) and sweep() is None
+    small = exports.delay("small")
+    assert sweep() == STARVED_PRIORITY
+    assert [x.run for x in busy.exchange([], capacity=1)] == [small.id]

@@ -197,6 +197,8 @@ class _Cursor:
         for number, order, update in sorted(rows, key=lambda row: row[:2]):
             self._updates = max(self._updates, number)
             self._progressed = max(self._progressed, order)
+            if update["kind"] == "missed" and found and found[-1].kind == "missed":
+                found.pop()
             found.append(_KINDS[update["kind"]](id=self._id, **update))
         if last == count and "ended" in record:
             self.has_ended, ends = True, record.get("generation", 0) + 1

@@ -4,8 +4,24 @@ local function has_waited(step)
   return math.abs(now - (step.queued or 0)) >= request.heartbeat
 end
 
--- Give a step the priority `starved` if nothing of its flow or job runs on this worker, and nothing that waits
--- has a better priority. Only one step has that at a time, so it cannot become a backlog itself.
+local running -- the flows and tenants whose steps this worker's executors have
+
+local function is_served(run)
+  if not (run.fair and request.busy_with[run.name]) then return request.busy_with[run.name] end
+  if not running then
+    running = {}
+    for _, executor in ipairs(request.renew) do
+      for _, entry in ipairs(call('SRANDMEMBER', 'duly:claims:' .. executor, 5)) do -- only an event loop has more
+        local read, other = pcall(load_run, run_in(entry))
+        if read and other and other.fair then running[other.name .. ' ' .. other.fair] = true end
+      end
+    end
+  end
+  return running[run.name .. ' ' .. run.fair]
+end
+
+-- Give a step the priority `starved` if nothing of its flow, job or tenant runs on this worker, and nothing that
+-- waits has a better priority. Only one step has that at a time, so it cannot become a backlog itself.
 local function promote_starved_step()
   local seen, best = {}, nil
   for _, executor in ipairs(request.renew) do
@@ -18,7 +34,7 @@ local function promote_starved_step()
       for _, entry in ipairs(seen[name] and {} or call('ZRANGE', key, 0, last, 'BYSCORE', 'LIMIT', 0, 10)) do
         work_left = work_left - 5
         local read, step = pcall(load_entry, entry)
-        if read and step and has_waited(step) and not request.busy_with[step.run.name] then
+        if read and step and has_waited(step) and not is_served(step.run) then
           call('ZADD', key, priorities.starved * PRIORITY + 1, entry)
           touched_queues[name] = true
           return flush_ready_queues()
