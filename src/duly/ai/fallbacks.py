@@ -85,15 +85,15 @@ class TierModel(WrapperModel):
     async def forget_batches(self) -> None:
         """Call this once every reply is a checkpoint."""
         if self._prepared.prompt.deferred:
-            turns = range(1, self.conversation.turn + 1)
-            await asyncio.to_thread(store.forget, list(map(store.call_id, turns)))
+            model, turns = self._routes[0].model, range(1, self.conversation.turn + 1)
+            await asyncio.to_thread(store.forget, [store.call_id(model, turn) for turn in turns])
 
     async def _from_batch(
         self, route: Route, request: ModelRequestContext
     ) -> ModelResponse | Refusal | Exception | None:
         if not (deferral := await Deferral.of(self._prepared)):
             return None
-        name = store.call_id(self.conversation.turn + 1)
+        name = store.call_id(route.model, self.conversation.turn + 1)
         call = await self._call(route, request, store.DEFERRED + name)
         response = await deferral.reply(call, name)
         outcome = response and usable(route.model, response, call.cap)

@@ -79,10 +79,11 @@ _DEFER, _UPDATE = Script("defer_call", DeferReply), Script("update_batch", Batch
 _FINISH = Script("finish_calls", SpendReply)
 
 
-def call_id(turn: int) -> str:
+def call_id(model: str, turn: int) -> str:
     """Name one turn of the current step's conversation, the same way in each attempt."""
     claim = current_attempt().claim
-    return hashlib.sha256(f"{claim.key} {claim.input_generation} {turn}".encode()).hexdigest()[:32]
+    name = f"{claim.key} {claim.input_generation} {model} {turn}"
+    return hashlib.sha256(name.encode()).hexdigest()[:32]
 
 
 def find(call: str) -> DeferReply:

@@ -29,6 +29,7 @@ from duly.secrets import storable
 from duly.secrets.references import SecretChanged
 from duly.worker.attempt import EndAttempt
 from duly.worker.context import current_attempt, current_run
+from duly.worker.effects import NOTHING_SENT
 
 # Seconds. A batch is polled after a tenth of its age, within these bounds.
 MIN_POLL, _MAX_POLL = 2.0, 300.0
@@ -46,6 +47,9 @@ class _NotSent(Exception):
 
 class _Refused(_NotSent):
     """Nor will it."""
+
+
+_NOT_SENT = (_NotSent, *NOTHING_SENT)
 
 
 async def advance(batch: str) -> str:
@@ -75,9 +79,11 @@ class _Submission:
     async def advance(self) -> str:
         self._calls = await asyncio.to_thread(store.calls_of, self.id)
         try:
+            if "sending" not in self.record:  # so that this needs neither a key nor the provider
+                self._refuse_if_late()
             self._model: Model = await client(routes([self.record["model"]], self._settings)[0])
             name = await current_run().aonce(
-                self._label, self._submit, returns=str, lookup=self._find, not_sent=(_NotSent,)
+                self._label, self._submit, returns=str, lookup=self._find, not_sent=_NOT_SENT
             )
             results = await self._results(name)
         except _Refused as refusal:
@@ -100,8 +106,7 @@ class _Submission:
             self._calls = [call for call in self._calls if call not in dropped]
         if not self._calls:
             raise _Refused("no run waits for it any more.")
-        if self._is_late or self._age > _KEEP_TRYING:
-            raise _Refused("its time is up.")
+        self._refuse_if_late()
         try:
             bodies = await asyncio.to_thread(store.bodies, self._calls)
             requests = [
@@ -122,6 +127,10 @@ class _Submission:
             raise
         await asyncio.to_thread(store.set_owner, name, self.id)
         return name
+
+    def _refuse_if_late(self) -> None:
+        if self._is_late or self._age > _KEEP_TRYING:
+            raise _Refused("its time is up.")
 
     async def _find(self) -> str | None:
         """Return the batch that an earlier attempt made, or None once it is sure that none did."""
