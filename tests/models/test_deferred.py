@@ -10,7 +10,8 @@ import pytest
 
 from duly import ask, each, flow
 from duly.ai.batches import store, submission
-from duly.ledger.spend import Total
+from duly.budgets.commands import _summary
+from duly.budgets.costs import costs
 from support import alive, kill_family, until
 from support.billing_provider import BillingProvider, Refused
 from support.provider import Failure, Reply, calls
@@ -61,14 +62,19 @@ def test_calls_of_many_runs_share_a_batch_and_failed_ones_go_singly(home, provid
     [batch] = provider.batches
     view = home.kit.show(runs[0], settle=False)
     assert (len(batch.requests), view.state, view.known_usd) == (5, "waiting", 0)
+    report = costs(home.deployment)
+    assert report.reserved_usd == report.cost_usd > 0 == report.spent_usd
+    assert _summary(report)[0] == "Total: $0.00" and "no answer" not in str(_summary(report))
     provider.end(batch)
     views = [home.kit.show(run) for run in runs]
     assert [view.output for view in views] == [list("abc"), ["d\u00e9", "e"]]
     assert (len(provider.bill), provider.singles) == (5, 1)
     assert sum(view.cost_usd for view in views) == pytest.approx(provider.total)
-    days = home.ledger.spend.days([home.kit.now.date()]).values()
-    total = Total.sum(day.total for by_day in days for day in by_day.values())
-    assert total.batch_saving == pytest.approx(sum(x for x, in_batch in provider.bill if in_batch))
+    report = costs(home.deployment)
+    assert not report.reserved_usd and "Saved by batches" in str(_summary(report))
+    assert report.batch_saving_usd == pytest.approx(
+        sum(x for x, in_batch in provider.bill if in_batch)
+    )
     assert not leftovers(home.ledger) and not home.ledger.connection.call("KEYS", "duly:deferred:*")
 
 

@@ -11,7 +11,7 @@ from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 
-from duly import DulyDurability, aperform, flow, sleep, step
+from duly import DulyDurability, flow, step
 from duly.ai import recorded_calls
 from duly.operations import inbox
 from support.provider import Failure, Reply, calls
@@ -180,19 +180,11 @@ def test_a_reply_that_dulys_own_cap_cut_off_is_no_answer(provider, make, start):
     assert "higher `max_tokens`" in start(handle).error
 
 
-def test_an_agent_runs_in_a_flow_that_is_a_function(home, provider, make):
-    agent, sent = make(), []
-
-    @agent.tool_plain(requires_approval=True)
-    def send() -> None:
-        sent.append(1)
+def test_a_flows_function_is_told_to_run_its_agent_in_a_step(home, provider, make):
+    agent = make()
 
     @flow("own-function")
-    async def handle() -> list[str]:
-        first = await agent.run("One.")
-        await aperform(sleep(60))
-        return [first.output, (await agent.run("Two.")).output]
+    def handle() -> str:
+        return agent.run_sync("Go.").output
 
-    provider.script = [calls("send"), Reply("1"), Reply("2")]
-    assert home.kit.approve(home.kit.run(handle)).output == ["1", "2"]
-    assert (sent, len(provider.requests)) == ([1], 3)
+    assert "Run it in a step" in home.kit.run(handle).error and not provider.requests

@@ -12,7 +12,7 @@ from duly import ask, each, flow
 from duly.ai.providers import Route
 from duly.ai.settings import AiSettings
 from duly.ai.worst_case import WorstCase
-from duly.ledger.spend import Total
+from duly.budgets.costs import costs
 from support.billing_provider import BillingProvider
 from support.provider import Failure, Provider, Reply, calls, policies
 
@@ -32,11 +32,6 @@ def unbilled(home):
         yield provider
 
 
-def spent(home):
-    days = home.ledger.spend.days([home.kit.now.date()]).values()
-    return Total.sum(day.total for by_day in days for day in by_day.values())
-
-
 def test_a_ten_turn_loop_reads_its_cache_and_costs_what_is_billed(home, provider):
     for number in range(9):
         home.write(f"{number}.txt", f"File {number}. " + "words " * 3000)
@@ -50,7 +45,7 @@ def test_a_ten_turn_loop_reads_its_cache_and_costs_what_is_billed(home, provider
     uses = [use for charge in home.ledger.spend.charges(run.id) for use in charge.uses]
     uncached = sum(use.input * 2 + use.output * 10 for use in uses) / 1e6
     assert run.cost_usd == pytest.approx(provider.total) and provider.total < 0.32 * uncached
-    assert spent(home).cache_saving == pytest.approx(uncached - provider.total)
+    assert costs(home.deployment).cache_saving_usd == pytest.approx(uncached - provider.total)
     assert sum(use.cached for use in uses) > 0.75 * sum(use.input for use in uses)
 
 
@@ -60,7 +55,10 @@ def test_a_long_prompt_is_cached_for_an_each_that_goes_in_rounds(home, provider,
     work = each(ask("A rule. " * 1000, model=SONNET), limit=limit)
     run = home.kit.run(flow(f"f{uuid.uuid4().hex}", work), ["a", "b", "c"])
     assert run.cost_usd == pytest.approx(provider.total)
-    assert (spent(home).cache_saving > 0, "cache_control" in str(provider.requests)) == (pays, pays)
+    assert (
+        costs(home.deployment).cache_saving_usd > 0,
+        "cache_control" in str(provider.requests),
+    ) == (pays, pays)
 
 
 @pytest.mark.parametrize(("tools", "options"), [([], {"mode": "explicit"}), (["read"], None)])
@@ -81,8 +79,8 @@ def test_own_prices_cover_the_cache_and_a_fee_and_the_cap_holds(home, unbilled):
     cached = {"prompt_tokens_details": {"cached_tokens": 80}}
     unbilled.answer = lambda request: Reply(usage=cached)
     home.job("max_tokens = 50\nbudget = { day = 0.031 }", "local/fee")
-    costs = [home.run().cost_usd for _ in range(3)]
-    assert costs == [pytest.approx(0.01 + (20 * 10 + 80 * 1 + 50 * 20) / 1e6)] * 2 + [0]
+    paid = [home.run().cost_usd for _ in range(3)]
+    assert paid == [pytest.approx(0.01 + (20 * 10 + 80 * 1 + 50 * 20) / 1e6)] * 2 + [0]
 
 
 def most(model, native=(), **settings):

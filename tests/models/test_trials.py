@@ -21,6 +21,7 @@ def test_a_trial_replays_recorded_inputs_checks_them_and_sends_nothing(home, pro
         verify = { fail_pattern = "Sorry" }
         report = "out/report.md"
         on_failure = "retry"
+        remember = 5
     """)
     home.write("beat/next.toml", '[next]\nafter = "job"\ncommand = "echo >> followed"')
     for news in ("one", "two", "", "three"):

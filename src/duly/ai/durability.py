@@ -30,7 +30,7 @@ from duly.ai.conversations import NOT_RUN, Body, Conversation, Safety, conversat
 from duly.errors import UsageError
 from duly.ledger.work import ClaimLost
 from duly.secrets import storable
-from duly.worker.attempt import EndAttempt, current
+from duly.worker.attempt import EndAttempt, current, current_function
 from duly.worker.context import current_attempt
 
 _NAMER = JournalOperationNamer("")
@@ -89,6 +89,11 @@ class DulyDurability(BaseDurabilityCapability[Any]):
             history = [getattr(x, "content", None) for each in ctx.messages for x in each.parts]
             return ctx.prompt, history, ctx.deps
 
+        if current_function():
+            raise UsageError(
+                f"The agent {self.name!r} is run by a flow's own function, which is replayed. Run "
+                "it in a step, and call that."
+            )
         current_attempt().hides_secrets = True
         return await conversation_of(ctx.run_id or "", self.name, asked)
 

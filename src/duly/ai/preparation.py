@@ -44,8 +44,8 @@ def prepare(prompt: Prompt, data: Any) -> PreparedPrompt:
     meter, attempt.hides_secrets = Meter(), True
     settings, root, run = meter.config.settings.of(AiSettings), meter.config.root, meter.root_run
     job = policy_of(run["name"])
-    if run.get("shadow") and (model := run.get("tags", {}).get(TRIAL_MODEL)):
-        prompt = on_trial(prompt, model)
+    if tried := run.get("tags", {}).get(TRIAL_MODEL) if run.get("shadow") else None:
+        prompt = on_trial(prompt, tried)
     check(prompt, settings, root, unattended=bool(job and job.is_unattended))
     if "rewind" in run and (folder := current_folder()):
         prompt = prompt.model_copy(update=folder.options(prompt.env))
@@ -55,7 +55,8 @@ def prepare(prompt: Prompt, data: Any) -> PreparedPrompt:
     slot = slot_of(run, prompt.tz or settings.tz)
     parts = [with_slot(instructions(prompt, root), slot), *([catalogue(skills)] if skills else [])]
     text = "\n\n".join([*parts, _about_run(slot, job)])
-    message = "\n\n".join([text, *_earlier(job), *([] if data is None else [_delimited(data)])])
+    earlier = _earlier(job, slot if tried else None)
+    message = "\n\n".join([text, *earlier, *([] if data is None else [_delimited(data)])])
     tier = tier_of(prompt, settings)
     limit = min(attempt.time_limit, prompt.timeout or (tier and tier.timeout) or DEFAULT_TIME_LIMIT)
     return PreparedPrompt(
@@ -76,8 +77,12 @@ def _about_run(slot: datetime, job: JobPolicy | None) -> str:
     return about
 
 
-def _earlier(job: JobPolicy | None) -> list[str]:
-    if not job or not job.remember or not (outputs := earlier_outputs(job.remember)):
+def _earlier(job: JobPolicy | None, before: datetime | None) -> list[str]:
+    """A trial replays an old slot, and must not be shown what came of that one or later ones."""
+    outputs = earlier_outputs(job.remember) if job and job.remember else []
+    if not (
+        outputs := [x for x in outputs if not before or x["time"] < f"{before:%Y-%m-%d %H:%M}"]
+    ):
         return []
     text = "\n\n".join(f"[{x['time']}]\n{x['text']}" for x in outputs)
     return [_delimited(text, "what this job put out in its last runs, oldest first")]

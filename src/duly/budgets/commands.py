@@ -76,7 +76,7 @@ def _title(report: Costs) -> str:
 
 
 def _summary(report: Costs) -> list[str]:
-    total = f"Total: {cost_text(report.cost_usd, report.known_usd)}"
+    total = f"Total: {cost_text(report.spent_usd, report.known_usd)}"
     if report.known_usd:
         total += f", {cost_text(report.known_usd / len(report.days))} a day"
     if report.trend is not None:
@@ -84,11 +84,19 @@ def _summary(report: Costs) -> list[str]:
     lines = [total]
     if report.unpriced_tokens:
         lines.append("Some calls have no price. A table in [prices] gives their model one.")
-    if report.unconfirmed_usd:
-        worst = cost_text(report.unconfirmed_usd)
+    if report.reserved_usd:
+        lines.append(
+            f"Reserved for calls under way, and not spent: {cost_text(report.reserved_usd)}"
+        )
+    if report.unconfirmed_usd > report.reserved_usd:
+        worst = cost_text(report.unconfirmed_usd - report.reserved_usd)
         lines.append(
             f"Some calls have had no answer. Their worst case, {worst}, counts in budgets."
         )
+    if caching := report.cache_saving_usd:
+        lines.append(f"{'Saved' if caching > 0 else 'Lost'} by caching: {cost_text(abs(caching))}")
+    if report.batch_saving_usd:
+        lines.append(f"Saved by batches: {cost_text(report.batch_saving_usd)}")
     if report.skipped:
         saved = f", saving about {cost_text(report.saved_usd)}" if report.saved_usd else ""
         lines.append(f"Runs skipped for want of work: {report.skipped:,}{saved}")
@@ -101,12 +109,12 @@ def _summary(report: Costs) -> list[str]:
 def _cells(spender: Spender) -> tuple[str, ...]:
     return (
         spender.name,
-        cost_text(spender.cost_usd, spender.known_usd),
+        cost_text(spender.spent_usd, spender.known_usd),
         "-" if spender.share is None else f"{spender.share:.0%}",
         f"{spender.runs:,}",
         "-" if spender.trend is None else f"{spender.trend:+.0%}",
         f"{spender.skipped:,}",
-        cost_text(spender.saved_usd) if spender.skipped else "-",
+        cost_text(spender.all_saved_usd) if spender.all_saved_usd > 0 else "-",
         output.one_line(", ".join(spender.models), 200),
     )
 

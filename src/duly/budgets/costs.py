@@ -16,8 +16,18 @@ from duly.operations.deployment import Deployment
 _MIN_HISTORY_DAYS = 42  # so that a weekly job has a trend too
 
 
+class _Amounts:
+    cost_usd: float | None
+    reserved_usd: float
+
+    @property
+    def spent_usd(self) -> float | None:
+        """The most that has been spent, without what is only reserved."""
+        return self.cost_usd and round(self.cost_usd - self.reserved_usd, 9)
+
+
 @dataclass
-class Spender:
+class Spender(_Amounts):
     name: str
     cost_usd: float | None  # None if any of it has no price
     known_usd: float  # less than that if a call has had no answer
@@ -30,6 +40,13 @@ class Spender:
     trend: float | None  # against the period before: 0.25 is a quarter more
     skipped: int  # runs that found no work, and spent nothing
     saved_usd: float | None  # what those would have cost at its average
+    cache_saving_usd: float
+    batch_saving_usd: float
+    reserved_usd: float  # the part of `cost_usd` that is the worst case of calls under way
+
+    @property
+    def all_saved_usd(self) -> float:
+        return (self.saved_usd or 0) + self.cache_saving_usd + self.batch_saving_usd
 
 
 @dataclass
@@ -47,7 +64,7 @@ class BudgetView:
 
 
 @dataclass
-class Costs:
+class Costs(_Amounts):
     first_day: date
     last_day: date
     tz: str
@@ -55,9 +72,12 @@ class Costs:
     known_usd: float
     unpriced_tokens: int
     unconfirmed_usd: float  # the worst case of the calls that have had no answer
+    reserved_usd: float  # the part of that whose calls are still under way
     trend: float | None
     skipped: int
-    saved_usd: float
+    saved_usd: float  # by those
+    cache_saving_usd: float
+    batch_saving_usd: float
     spenders: list[Spender]
     days: list[DayCost]
     budgets: list[BudgetView]  # the workspace's
@@ -93,9 +113,12 @@ def costs(deployment: Deployment, days: int = 7, tags: Sequence[tuple[str, str]]
         total.known,
         total.unpriced,
         round(total.unconfirmed, 9),
+        round(total.reserved, 9),
         _trend(total, sum((_total(past, before) for past in history.values()), Total())),
         sum(spender.skipped for spender in spenders),
         round(sum(spender.saved_usd or 0 for spender in spenders), 9),
+        round(total.cache_saving, 9),
+        round(total.batch_saving, 9),
         sorted(spenders, key=lambda x: (-x.known_usd, -x.unpriced_tokens, x.name)),
         [DayCost(day, spent.cost, spent.known) for day, spent in daily.items()],
         [] if tags else budgets(deployment),
@@ -138,6 +161,9 @@ def _spender(
         _trend(total, _total(past, before)),
         skips,
         round(skips * paid / count, 9) if paid is not None and count else None,
+        round(total.cache_saving, 9),
+        round(total.batch_saving, 9),
+        round(total.reserved, 9),
     )
 
 
