@@ -11,6 +11,7 @@ SILENT += [
 ]
 SILENT += ["ANNOUNCE_SKIP", "REPLY_SKIP", "[SILENT]", "words " * 900 + "NO_REPLY", "HEARTBEAT_OK"]
 SILENT += ["HEARTBEAT_OK " + "x" * 300, "All fine. **HEARTBEAT_OK**"]
+SILENT += ["[SILENT] Nothing has changed.", "Nothing has changed.\n[SILENT]"]
 SPOKEN = [0, False, "0", "{}", "...", "No reply", "NO_REPLY means silence", "SEND_NO_REPLY"]
 SPOKEN += ["Mail from no_reply", "HEARTBEAT_OK " + "x" * 301, "It said HEARTBEAT_OK, and died"]
 SPOKEN += ["HEARTBEAT_OKAY", {"action": "NO_REPLY", "but": "this"}, "We got ANNOUNCE_SKIP"]

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from duly.ai import skills
+from duly.jobs import trials
 from support.provider import Reply, calls
 
 SKILL = "---\nname: {0}\ndescription: All about {0}.\n---\n\nRun {{baseDir}}/go.sh for {0}.\n"
@@ -29,6 +30,16 @@ def test_a_prompt_gets_the_last_outputs_that_succeeded_and_said_something(home, 
     last = provider.requests[5].prompt
     assert "first" not in last.partition("<data")[2] and "wrong" not in last
     assert "second" in last and "third" in last and "[the rest is left out]" in last
+
+
+def test_a_trial_is_not_shown_the_answer_that_it_is_compared_with(home, provider):
+    home.job("remember = 3")
+    for text in ("Monday's.", "Tuesday's."):
+        provider.script = [Reply(text)]
+        home.run(), home.kit.advance("1d")
+    trials.start(home.deployment, "job", "local/tiny", 1)
+    home.kit.advance(0)
+    assert provider.requests[2].messages == provider.requests[1].messages
 
 
 def test_a_model_sees_descriptions_and_loads_only_what_it_asks_for(home, provider):

@@ -91,6 +91,31 @@ def test_an_expression_keeps_the_meaning_that_croniter_gives_it(home, expr, cron
     assert (table["cron"], table.get("offset")) == (cron, offset)
 
 
+@pytest.mark.parametrize(
+    ("job", "model", "table"),
+    [
+        ({}, "deepseek/chat", {"base_url": "https://api.deepseek.com"}),
+        ({"provider": "custom:My Lab"}, "my-lab/chat", {"base_url": "https://lab.example/v1"}),
+        ({"provider": "gemini", "model": "google/gemini-3"}, "google/gemini-3", None),
+        ({"provider": "openai", "base_url": "https://api.openai.com/v1"}, "openai/chat", None),
+        (
+            {"provider": "anthropic", "base_url": "https://anthropic.example"},
+            "anthropic-example/chat",
+            {"api": "anthropic", "api_key": "${ANTHROPIC_EXAMPLE_API_KEY}"},
+        ),
+    ],
+)
+def test_a_model_keeps_its_server_and_no_key_goes_to_another(home, job, model, table):
+    home.source(
+        "model: {default: chat, provider: deepseek, base_url: 'https://openrouter.ai/api/v1'}\n"
+        "custom_providers: [{name: My Lab, base_url: 'https://lab.example/v1'}]",
+        "hermes/config.yaml",
+    )
+    assert home.one([hermes(**job)])[0]["model"] == model
+    written = home.policies.get("providers", {}).get(model.partition("/")[0])
+    assert written.items() >= table.items() if table else not written
+
+
 def test_with_no_settings_the_stored_times_tell_the_zone(home, monkeypatch):
     monkeypatch.setattr(sources.tzlocal, "get_localzone_name", lambda: "UTC")
     jobs = {"jobs": {"ab12": hermes(next_run_at="2026-10-08T09:00:00+08:00")}}

@@ -97,7 +97,7 @@ def test_a_job_that_was_off_or_cannot_run_is_not_resumed_with_the_rest(private_s
         job | {"id": "tied"} | limited,
     ]
     report = private_site.duly("import", "--runner", "openclaw", input=json.dumps(jobs)).stdout
-    assert "): needs `openclaw agent` cannot be held to tools" in report
+    assert "a fix: `openclaw agent` cannot be held to tools" in report
     done = private_site.duly("resume", "--imported", "--json")
     assert json.loads(done.stdout) == {"resumed": ["on"]}
     assert "'off' stays paused" in done.stderr

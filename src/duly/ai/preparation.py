@@ -55,7 +55,8 @@ def prepare(prompt: Prompt, data: Any) -> PreparedPrompt:
     slot = slot_of(run, prompt.tz or settings.tz)
     parts = [with_slot(instructions(prompt, root), slot), *([catalogue(skills)] if skills else [])]
     text = "\n\n".join([*parts, _about_run(slot, job)])
-    earlier = _earlier(job, slot if tried else None)
+    # A trial replays a past run, and must not be shown that run's own answer.
+    earlier = _earlier(job, before=slot if tried else None)
     message = "\n\n".join([text, *earlier, *([] if data is None else [_delimited(data)])])
     tier = tier_of(prompt, settings)
     limit = min(attempt.time_limit, prompt.timeout or (tier and tier.timeout) or DEFAULT_TIME_LIMIT)
@@ -78,11 +79,7 @@ def _about_run(slot: datetime, job: JobPolicy | None) -> str:
 
 
 def _earlier(job: JobPolicy | None, before: datetime | None) -> list[str]:
-    """A trial replays an old slot, and must not be shown what came of that one or later ones."""
-    outputs = earlier_outputs(job.remember) if job and job.remember else []
-    if not (
-        outputs := [x for x in outputs if not before or x["time"] < f"{before:%Y-%m-%d %H:%M}"]
-    ):
+    if not job or not job.remember or not (outputs := earlier_outputs(job.remember, before)):
         return []
     text = "\n\n".join(f"[{x['time']}]\n{x['text']}" for x in outputs)
     return [_delimited(text, "what this job put out in its last runs, oldest first")]

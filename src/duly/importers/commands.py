@@ -92,7 +92,11 @@ def _readiness_lines(reports: list[JobReport]) -> Iterator[str]:
     yield from ["", "What each job still needs, and what a month of it costs:"] if jobs else ()
     for job in jobs:
         cost = "cost unknown" if job.month_usd is None else f"about {dollars(job.month_usd)}"
-        cost += "" if job.runs_a_month is None else f" for {job.runs_a_month:,} runs"
+        cost += (
+            ""
+            if job.runs_a_month is None
+            else f" for {job.runs_a_month:,} run{'s' * (job.runs_a_month != 1)}"
+        )
         cost = "no model" if job.runs_a_month is None and job.month_usd == 0 else cost
         needs = f"needs {'; '.join(job.needs)}" if job.needs else "ready"
         yield f"  {job.name} ({cost}): {needs}"

@@ -16,6 +16,8 @@ _CRON_SETTINGS = ("SHELL", "LOGNAME", "CRON_TZ", "RANDOM_DELAY")
 _BOUNDS = ((0, 59), (0, 23), (1, 28), (1, 12), (0, 6))
 _LONG_NAMES = re.compile("|".join([*calendar.day_name, *calendar.month_name[1:]]), re.I)
 _WRAPPERS = {"bash", "sh", "env", "exec", "nice", "nohup", "sudo", "python", "python3", "node"}
+# A full path that starts the line or follows an interpreter, and that no shell would rewrite.
+_PROGRAM = re.compile(r"^\s*(?:(?:\S*/)?(?:bash|sh|python3?|node|php) +)?(/[\w./-]+)(?=\s|$)")
 USER_NAME = re.compile(r"[A-Za-z_][\w.@-]*\$?")
 
 
@@ -82,6 +84,7 @@ def _translate(line: Line, entry: Entry, system: bool, user: str | None, tz: str
     if not command.strip():
         raise Unsupported("it has no command")
     entry.name = _name(command)
+    entry.files = _PROGRAM.findall(command)
     entry.options = {
         "description": line.comment or None,
         "cron": _times(line, entry),

@@ -124,7 +124,7 @@ class ImportPlan:
             try:
                 job = self._job(name, present[name])
             except DefinitionError as error:
-                report.needs = [str(error).rstrip(".")]
+                report.needs = [readiness.fix(error)]
                 return
         ready = readiness.of(job, entry.files, self._config)
         report.needs = [x for x in ready.needs if x not in self.secret_store.added]

@@ -1,7 +1,9 @@
 """What an imported job still needs before it can run, and what a month of it would cost."""
 
 import os
+import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice, takewhile
@@ -29,24 +31,28 @@ class Readiness:
 def of(job: Job, files: list[str], config: Snapshot) -> Readiness:
     """`files` are those that its shell lines run."""
     policy, fault = job.policy, job.fault()
-    folder = policy.cwd and job.root / os.path.expanduser(policy.cwd)
-    lacking = [str(fault).rstrip(".")] if fault else []
-    lacking += [f"the folder {folder}"] if folder and not os.path.isdir(folder) else []
+    own = re.sub(r"^~(?=/|$)", lambda _: f"~{policy.user or ''}", policy.cwd or ".")
+    folder = job.root / os.path.expanduser(own)
+    lacking = [f"the folder {folder}"] if not os.path.isdir(folder) else []
     lacking += [f"the file {file}" for file in files if not os.path.isfile(file)]
     try:
-        lacking += needs.lacks(job)
+        lacking += [*needs.lacks(job), *([fix(fault)] if fault else [])]
         calls = [] if policy.command else [paid_call(node, config) for node in job.plan().work]
     except UsageError as error:
-        return Readiness([*lacking, str(error).rstrip(".")], month_usd=None)
+        return Readiness([*lacking, fix(error)], month_usd=None)
     if not (call := next(filter(None, calls), None)):
         return Readiness(lacking)
     if getattr(policy, "calls_models", False) and not extras.is_installed("ai"):
         lacking.append(f"`{extras.install_command('ai')}`")
     runs, price = _runs(Schedule.model_validate(policy.timing()), int(time.time()) // 60 * 60), None
-    if not fault or getattr(fault, "option", None) in ("model", "skills", "tools"):
+    with suppress(UsageError):  # its prompt's file is missing, which is the fault above
         price = call.price()
     turns = CALLS_WITH_TOOLS if getattr(policy, "tools", None) else 1
     return Readiness(lacking, runs, None if price is None else round(price * turns * runs, 4))
+
+
+def fix(fault: Exception) -> str:
+    return f"a fix: {str(fault).rstrip('.')}"
 
 
 @lru_cache(maxsize=4096)

@@ -1,5 +1,6 @@
 """`remember`: a job keeps its last outputs in its state, and its prompt is given them."""
 
+from datetime import datetime
 from typing import TypedDict
 
 from pydantic_core import to_json
@@ -12,6 +13,7 @@ from duly.worker.context import current_run
 
 _KEY = "duly.outputs"
 _BYTES = 56_000  # of all the texts as JSON, since a value of the state has at most 64 KiB
+_TIME = "%Y-%m-%d %H:%M"
 _CUT = "\n[the rest is left out]"
 
 
@@ -21,10 +23,11 @@ class Output(TypedDict):
     text: str
 
 
-def earlier_outputs(count: int) -> list[Output]:
+def earlier_outputs(count: int, before: datetime | None = None) -> list[Output]:
     """Return what the job's last successful runs put out, oldest first."""
     run = current_run()
-    return [x for x in run.state.get(_KEY, []) if x["run"] != run.id][-count:]
+    outputs = [x for x in run.state.get(_KEY, []) if x["run"] != run.id]
+    return [x for x in outputs if not before or x["time"] < before.strftime(_TIME)][-count:]
 
 
 @step(name="duly.remember")
@@ -33,7 +36,7 @@ def remember(count: int) -> None:
     if is_silent(output := run.value, from_model=True):
         return
     text = redact(output if isinstance(output, str) else to_json(output).decode())
-    latest = Output(run=run.id, time=f"{slot_time():%Y-%m-%d %H:%M}", text=text)
+    latest = Output(run=run.id, time=slot_time().strftime(_TIME), text=text)
     outputs = [*earlier_outputs(count), latest][-count:]
     run.state[_KEY] = [x | {"text": _within(x["text"], _BYTES // count)} for x in outputs]
 

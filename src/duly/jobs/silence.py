@@ -48,6 +48,8 @@ def is_silent(output: object, *, from_model: bool) -> bool:
         return True
     if len(text) > _TAIL:
         return False
+    if text.startswith("[SILENT]") or text.endswith("\n[SILENT]"):  # as Hermes Agent reads it
+        return True
     if _HEARTBEAT.search(text):
         return len(_HEARTBEAT.sub("", text).strip()) <= _MAX_HEARTBEAT_TEXT
     try:

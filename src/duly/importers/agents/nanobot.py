@@ -70,6 +70,10 @@ def _translate(
         raise Unsupported("it is nanobot's own housekeeping")
     if payload.kind != "agent_turn" or not payload.message.strip():
         raise Unsupported(f"its payload of kind {payload.kind!r} has no message to run")
+    if "command" in (payload.model_extra or {}):
+        raise Unsupported(
+            "it runs a `command`, which nanobot's jobs cannot. Use `duly add --command`"
+        )
     entry.options = {
         **_schedule(job, nanobot, entry),
         "prompt": prompts.prompt(payload.message, entry),

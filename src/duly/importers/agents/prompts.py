@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatch
 from urllib.parse import urlsplit
 
-from duly.importers.entry import Entry, slug
+from duly.importers.entry import Entry, fingerprint, slug
+from duly.secrets import looks_secret
 
 ALL_TOOLS = ("read", "write", "edit", "exec", "fetch", "search")
-_BUILT_IN = ("openai", "anthropic", "google", "openrouter")
+_BUILT_IN = {"openai": "api.openai.com", "anthropic": "api.anthropic.com"}
+_BUILT_IN |= {"google": "generativelanguage.googleapis.com", "openrouter": "openrouter.ai"}
 _SAME_PROVIDER = {"gemini": "google", "claude": "anthropic", "x-ai": "xai", "grok": "xai"}
 # A subscription's login works only in the program that made it.
 _LOGINS = {"openai-codex": "openai", "codex": "openai", "claude-cli": "anthropic"}
@@ -24,6 +26,7 @@ _ADDRESSES = {
     "xai": "https://api.x.ai/v1",
 }
 _THINKING = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
+_SENDS = re.compile(r"(?i)send|notify|message|telegram|discord|slack|whatsapp|feishu|发送|推送")
 
 # Gives the options that a runner's settings have for a provider: `base_url`, and perhaps `api`.
 ProviderSettings = Callable[[str], Mapping[str, str | None]]
@@ -38,7 +41,20 @@ def prompt(text: str, entry: Entry) -> str:
         )
     if "{slot:" in text:
         entry.notes.append("duly will expand the {slot:...} in its prompt, which was left alone.")
+    named = dict.fromkeys(re.findall(r"\$\{?([A-Z][A-Z0-9_]+)", text))
+    for name in (name for name in named if looks_secret(name, "its value")):
+        entry.notes.append(f'Its shell gets {name} only if you add env.{name} = "${{{name}}}".')
     return text
+
+
+def note_own_sending(entry: Entry) -> None:
+    """Many prompts that deliver nowhere had the runner's tools send their report."""
+    options = entry.options
+    if not entry.channels and "runner" not in options and _SENDS.search(options.get("prompt", "")):
+        entry.notes.append(
+            "It delivers nowhere, and duly has no tool that sends messages. If its prompt counts "
+            "on one, give it a channel in `deliver`, which sends its last reply."
+        )
 
 
 def model(provider: str | None, name: str, entry: Entry, settings: ProviderSettings) -> str | None:
@@ -48,23 +64,30 @@ def model(provider: str | None, name: str, entry: Entry, settings: ProviderSetti
     if not (given or own):
         entry.notes.append(f"The provider of its model {name!r} is not known, so it is left out.")
         return None
-    provider = slug(given.removeprefix("custom:") or "custom").replace("_", "-")
-    if provider in _LOGINS:
-        entry.notes.append(f"It used a {provider} subscription, and now pays by an API key.")
-        provider, own = _LOGINS[provider], {}
-    provider = _SAME_PROVIDER.get(provider, provider)
-    host = re.sub(r"^(api|www)\.", "", _host(own.get("base_url", "")))
-    if host and provider in ("custom", *_BUILT_IN):  # a server of its own, whatever it is called
-        provider = next((x for x in _BUILT_IN if re.match(rf"(\w+\.)?{x}(apis)?\.", host)), None)
-        provider = provider or slug(host)
-    if provider == "openrouter":
-        return f"openrouter/{name if '/' in name else f'openrouter/{name}'}"
-    if provider in (*_BUILT_IN, "deepseek"):
+    if given in _LOGINS:
+        entry.notes.append(f"It used a subscription, {given}, and now pays by an API key.")
+        given, own = _LOGINS[given], {}
+    given = _SAME_PROVIDER.get(given, given)
+    provider = _provider_name(given, _host(own.get("base_url", "")))
+    if provider == "openrouter" and name in ("auto", "free"):  # its own routers
+        name = f"openrouter/{name}"
+    elif provider in ("openai", "anthropic", "google", "deepseek"):
         name = name.removeprefix(f"{provider}/")
     if provider not in _BUILT_IN:
-        entry.providers[provider] = _provider_table(provider, own, entry)
+        if given == "anthropic" or own.get("base_url", "").rstrip("/").endswith("/anthropic"):
+            own["api"] = "anthropic"
+        entry.providers[provider] = _provider_table(provider, own)
     # OpenRouter writes claude-sonnet-4.5 where Anthropic has claude-sonnet-4-5.
     return f"{provider}/{name.replace('.', '-') if provider == 'anthropic' else name}"
+
+
+def _provider_name(given: str, host: str) -> str:
+    """A server of the user's own must not get the key of the provider that it is named after."""
+    name = slug(given.removeprefix("custom:") or "custom")
+    if not host or (name not in ("custom", *_BUILT_IN) and name.isascii()):
+        return name if name.isascii() else f"custom-{fingerprint(name)[:6]}"
+    official = (x for x, domain in _BUILT_IN.items() if f".{host}".endswith(f".{domain}"))
+    return next(official, None) or slug(re.sub(r"^(api|www)\.", "", host))
 
 
 def _host(url: str) -> str:
@@ -74,8 +97,8 @@ def _host(url: str) -> str:
         return ""
 
 
-def _provider_table(provider: str, own: Mapping[str, str], entry: Entry) -> dict[str, object]:
-    prefix = re.sub(r"[^A-Z0-9]+", "_", provider.upper())
+def _provider_table(provider: str, own: Mapping[str, str]) -> dict[str, object]:
+    prefix = re.sub(r"^(?=\d)", "PROVIDER_", re.sub(r"[^A-Z0-9]+", "_", provider.upper()))
     url = own.get("base_url", "")
     if not re.fullmatch(r"https?://[^@?$\s]+", url):  # it is missing, or may hold a secret
         url = _ADDRESSES.get(provider) or f"${{{prefix}_BASE_URL}}"
@@ -108,8 +131,8 @@ def tools(allowed: Iterable[str] | None, known: Mapping[str, str], entry: Entry)
         missing += [] if same else [tool]
     if missing:
         entry.notes.append(
-            f"duly has no tool for {', '.join(missing)}, so it runs without. Its last reply is what "
-            'is delivered, and `tools` can name a function or "mcp:SERVER".'
+            f"duly has no tool for {', '.join(missing)}, so it runs without. `tools` can also name "
+            'a function, or "mcp:SERVER".'
         )
     entry.may_lack_search = found >= set(ALL_TOOLS)
     return [tool for tool in ALL_TOOLS if tool in found]

@@ -13,7 +13,7 @@ from duly.importers.agents import chats, prompts, records, timing
 from duly.importers.agents.hermes import scripts, zones
 from duly.importers.agents.hermes.models import Job
 from duly.importers.agents.installation import Installation, home_of
-from duly.importers.entry import Channel, Entry, Unsupported
+from duly.importers.entry import Channel, Entry, Unsupported, slug
 
 # Hermes's own records, which say nothing of what a job does.
 _BOOKKEEPING = re.compile(
@@ -135,8 +135,20 @@ class _Translator:
             x for x in (job.provider, job.provider_snapshot, configured) if x not in (None, "auto")
         )
         provider = next(named, "openrouter" if "/" in name and not job.base_url else None)
-        url = job.base_url or (hermes.text("model", "base_url") if provider == configured else None)
+        url = job.base_url or self._address(provider or "", is_usual=provider == configured)
         return prompts.model(provider, name, entry, lambda _: {"base_url": url})
+
+    def _address(self, provider: str, *, is_usual: bool) -> str | None:
+        hermes, name = self.hermes, provider.removeprefix("custom:")
+        listed = hermes.setting("custom_providers")
+        for own in listed if isinstance(listed, list) else ():
+            if isinstance(own, dict) and slug(str(own.get("name"))) == slug(name):
+                return str(own.get("base_url") or "") or None
+        usual = hermes.text("model", "base_url") if is_usual else None
+        # OpenRouter's is in the example settings, and stays there when the provider is changed.
+        return hermes.text("providers", name, "base_url") or (
+            None if "openrouter.ai" in (usual or "") else usual
+        )
 
     def _skill(self, name: str) -> str:
         """A skill that is not found keeps its name, which is then looked for in `skills/`."""
