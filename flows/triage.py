@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from duly import Skip, ask, current_run, flow, step
+from duly import Skip, ask, current_run, flow, perform, step
 from flows import mail
 
 
@@ -31,13 +31,7 @@ def unsorted() -> list[mail.Letter]:
 
 
 @step(autoretry_for=mail.PASSING, retry_backoff=10)
-def file_away(verdict: Verdict) -> str:
-    """Return a line for each urgent letter. With none, nothing is sent."""
-    run = current_run()
-    letters = {letter.id: letter for letter in run.result(unsorted)}
-    urgent = {x.id: x.why for x in verdict.urgent if x.id in letters}
-    newsletters = sorted(letters.keys() & set(verdict.newsletters) - urgent.keys())
-
+def file_away(urgent: list[int], newsletters: list[int]) -> None:
     def file() -> None:
         with mail.mailbox() as box:
             for letter in urgent:  # box.flag() would also expunge what is marked as deleted
@@ -45,11 +39,20 @@ def file_away(verdict: Verdict) -> str:
             if newsletters:
                 box.move(list(map(str, newsletters)), mail.folder(box, r"\Archive", r"\All"))
 
+    run = current_run()
     run.once(run.key, file, idempotent=True)
-    return "\n".join(
-        f"- {letters[x].sender}: {letters[x].subject}. {why}" for x, why in urgent.items()
-    )
 
 
 sort = ask(prompt_file="flows/prompts/email-triage.md", model="data", returns=Verdict)
-triage = flow("email-triage", unsorted.s() | sort | file_away.s())
+
+
+@flow("email-triage")
+def triage() -> str:
+    """Return a line for each urgent letter. With none, nothing is sent."""
+    letters = {letter.id: letter for letter in unsorted()}
+    verdict: Verdict = perform(sort, list(letters.values()))
+    urgent = {x.id: x.why for x in verdict.urgent if x.id in letters}
+    file_away(list(urgent), sorted(letters.keys() & set(verdict.newsletters) - urgent.keys()))
+    return "\n".join(
+        f"- {letters[x].sender}: {letters[x].subject}. {why}" for x, why in urgent.items()
+    )

@@ -73,7 +73,8 @@ def attempts_by_step(records):
 
 def check(evidence, records):
     """Return what broke each part of the promise."""
-    checks = (runs, steps, slots, locks, effects, events, values, budgets, history, leaks, repairs)
+    checks = (runs, steps, functions, slots, locks, effects, events, values, budgets, history)
+    checks += (leaks, repairs)
     return {each.__name__: list(each(evidence, records)) for each in checks}
 
 
@@ -107,6 +108,20 @@ def steps(evidence, records):
             yield f"{key} has the output of a superseded attempt, or ran again once it was recorded"
         if any(given not in recorded for attempt in found for given in attempt.given):
             yield f"{key} was given an output that is not the recorded one"
+
+
+def functions(evidence, records):
+    """However often a function was replayed, it made each of its calls once."""
+    made, first_attempts = Counter(), Counter()
+    for key, found in attempts_by_step(records).items():
+        made[run := key.rpartition(":")[0]] += 1
+        first_attempts[run] += sum(attempt.number == 1 for attempt in found)
+    for run, record in evidence.runs.items():
+        if record["name"].endswith("function") and record["state"] == "succeeded":
+            if first_attempts[run] > made[run]:
+                yield f"{run} has repeated a recorded call"
+            if made[run] != 6:
+                yield f"{run} has made {made[run]} calls, and not 6"
 
 
 def slots(evidence, records):

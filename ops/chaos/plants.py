@@ -82,6 +82,10 @@ PLANTS = {
             "if score and (index > 1 or now % 2 == 0)",
         ),
     ),
+    "forgetful-replay": (
+        "repeated a recorded call",
+        ("celery/functions/turns.py", r"if n in wanted or n >= function.made", "if n"),
+    ),
     "kept-keys": (
         "duly:serves:",
         ("ledger/lua/lib/claims.lua", r"'duly:serves:' \.\. executor", "'none'"),

@@ -1,5 +1,6 @@
 """User code that strict mypy must accept. It is checked and never run."""
 
+import asyncio
 from datetime import UTC, datetime, timedelta
 from typing import Any, assert_type
 
@@ -16,11 +17,14 @@ from duly import (
     Skip,
     Step,
     adopt,
+    aperform,
     approval,
     branch,
     current_run,
     each,
+    first,
     flow,
+    perform,
     sleep,
     step,
     wait_for,
@@ -121,3 +125,30 @@ async def relay(result: RunResult) -> None:
     async for update in result.astream():
         if update.kind == "text":
             assert_type(update.text, str)
+
+
+@step
+def length(text: str) -> int:
+    return len(text)
+
+
+@step
+async def half(number: int) -> float:
+    return number / 2
+
+
+@flow("inner", cron="0 6 * * *")
+def inner(text: str) -> int:
+    perform(first(paid=wait_for("paid"), late=sleep("3d")), text)
+    return assert_type(length(text), int)
+
+
+@flow("outer")
+async def outer(text: str) -> float:
+    await aperform(sleep(1))
+    assert_type(await asyncio.to_thread(length, text), int)
+    return assert_type(await half(assert_type(inner(text), int)), float)
+
+
+a_flow: Flow = outer
+assert_type(outer.delay("text"), RunResult)

@@ -33,6 +33,14 @@ count: int = current_run().checkpoint("key", lambda: "text")  # type: ignore[ass
 
 # These need celery-types.
 titles: list[int] = current_run().result(fetch)  # type: ignore[arg-type]
-flow("f", fetch)  # type: ignore[arg-type]
+flow("f", fetch)  # type: ignore[call-overload]
 each([fetch.s()])  # type: ignore[arg-type]
 adopt("proj")  # type: ignore[type-var]
+
+
+@flow("titles")
+def titles_of(channel: str) -> int:
+    return fetch(channel)  # type: ignore[return-value]
+
+
+titles_of.delay(5)  # type: ignore[arg-type]

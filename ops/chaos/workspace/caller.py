@@ -20,9 +20,10 @@ from duly.operations import inbox
 from flows.load import FLOWS, ROOT, record
 from workers import app
 
-MIX = {"chain": 57, "chord": 4, "fan": 3, "large": 0.5, "slow": 1, "slow-async": 3, "lock": 7}
+MIX = {"chain": 50, "chord": 4, "fan": 3, "large": 0.5, "slow": 1, "slow-async": 3, "lock": 7}
 MIX |= {"sleep": 5, "approval": 2, "effect": 3, "blind-effect": 3, "delivery": 1.5, "model": 1.5}
 MIX |= {"event": 2, "message": 1.5, "awkward": 2, "impossible": 1, "cancelled": 1, "retried": 1}
+MIX |= {"function": 4, "async-function": 3}
 BACKLOG, ACCOUNTS, CALLERS = 1000, 4, 4
 flows, ledger = {flow.name: flow for flow in FLOWS}, app.engine.ledger
 to_cancel, to_retry = deque(), set()

@@ -2,11 +2,13 @@
 
 import asyncio
 import hashlib
+import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, Unpack
 
 from celery.exceptions import TimeLimitExceeded
+from pydantic import TypeAdapter
 
 from duly import extras
 from duly.ai import outages
@@ -23,8 +25,10 @@ from duly.celery.tasks import Chainable
 from duly.config.durations import in_words, seconds
 from duly.config.imports import import_object
 from duly.errors import DefinitionError
+from duly.graph import Node
 from duly.graph.step_policy import DEFAULT_TIME_LIMIT
 from duly.ledger.values import as_one_value
+from duly.worker.attempt import current_function
 
 __all__ = ["ask", "batch", "outside_agent", "prompt"]
 
@@ -77,8 +81,31 @@ def ask(
         "harmless": harmless,
     }
     spec = Prompt.parse(given, "ask()").model_dump(exclude_defaults=True)
-    task = _step_for(returns, [tool for tool in tools if not isinstance(tool, str)], options)
+    functions = [tool for tool in tools if not isinstance(tool, str)]
+    if current_function() and not options and (returns is not str or functions):
+        # No worker would know a step that was made now, so the general one imports what it needs.
+        spec["tools"] = [*spec.get("tools", ()), *map(_path_of, functions)]
+        spec |= {} if returns is str else {"returns": _path_of(returns)}
+        return _general.s(**{PROMPT_ARGUMENT: spec})
+    task = _step_for(returns, functions, options)
     return task.s(**{PROMPT_ARGUMENT: spec | ({"timeout": seconds(limit)} if limit else {})})
+
+
+def _path_of(thing: Any) -> str:
+    module, name = getattr(thing, "__module__", ""), getattr(thing, "__qualname__", "")
+    if getattr(sys.modules.get(module), name, None) is not thing:
+        raise DefinitionError(
+            f"A worker cannot import {thing!r} by a name. Write this ask() at the top of the "
+            "module, as in `rate = ask(...)`, and perform that."
+        )
+    return f"{module}:{name}"
+
+
+def _load_answer(node: Node, text: bytes) -> Any:
+    returns = node.kwargs[PROMPT_ARGUMENT].get("returns")
+    return TypeAdapter(import_object(returns, "returns") if returns else Any).validate_json(
+        text, by_name=True
+    )
 
 
 def _step_for(returns: Any, functions: list[Function], options: StepOptions) -> Step[..., Any, Any]:
@@ -141,5 +168,6 @@ async def batch(batch_id: str) -> str:
     return str(await submission.advance(batch_id))
 
 
-prompt = _define(Any, [], _DEFAULTS | {"name": "duly.prompt"})
+prompt = _general = _define(Any, [], _DEFAULTS | {"name": "duly.prompt"})
+prompt.load_output = _load_answer
 _step_for(str, [], {})  # known to every worker, so that a step may return a plain ask()

@@ -9,7 +9,7 @@ from celery import Task
 from celery.canvas import Signature
 
 from duly.errors import DefinitionError
-from duly.graph import Chain
+from duly.graph import Chain, Node
 from duly.graph.contracts import Contract
 from duly.graph.semaphores import RunPolicy
 from duly.graph.step_policy import StepPolicy
@@ -53,6 +53,8 @@ class RegisteredStep(RegisteredTask):
     policy: StepPolicy
     contract: Contract
     undo: Signature[Any] | None
+    # For a function flow, if the type of its output depends on its node and not on its annotation.
+    load_output: Callable[[Node, bytes], Any] | None = None
     masks_input = False  # it only shows or sends its input, so it gets that with secrets masked
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Protocol
 
 from duly.celery import registry
-from duly.celery.flows import Flow
+from duly.celery.flows import Flow, FunctionFlow
+from duly.celery.functions.mentions import mentions
 from duly.graph import Chain, Graph, Node
 from duly.jobs.policy import JobPolicy
 from duly.jobs.settings import JobSettings
@@ -37,7 +38,8 @@ class JobDefinition:
 
 @lru_cache(maxsize=1024)
 def _nodes_of(flow: Flow) -> list[Node]:
-    return [position.node for position in Graph(flow.chain).positions]
+    chains = [flow.chain, *(mentions(flow) if isinstance(flow, FunctionFlow) else ())]
+    return [position.node for chain in chains for position in Graph(chain).positions]
 
 
 @dataclass

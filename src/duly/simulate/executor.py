@@ -3,7 +3,7 @@
 import math
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -14,7 +14,7 @@ from duly.delivery.sending import Progress
 from duly.errors import Final, Skip
 from duly.graph.semaphores import Semaphore
 from duly.ledger import NewRun, values
-from duly.ledger.records import Claim, split_address
+from duly.ledger.records import Claim, FunctionState, NewCall, split_address
 from duly.ledger.spend import Cap, Need, Refusal, Use
 from duly.ledger.work import Commit
 from duly.simulate.profiles import Profiles, RunProfile, StepProfile
@@ -81,6 +81,10 @@ class SimulatedExecutor:
                 job = Meter().root_run["name"] if claim.name in self._children else claim.name
                 self._runs[claim.run] = self._profiles.for_run(job, claim.name, attempt.graph)
             run = self._runs[claim.run]
+            if frame := split_address(claim.address)[0]:
+                run = replace(run, steps=run.calls[int(frame[:-1], 16)][1].steps)
+            if claim.function_state and run.calls:
+                return 0, self._take_turn(attempt, claim.function_state, run)
             if not attempt.has_code:
                 return 0, self._route(attempt, run.steps[claim.number])
             if stage := STAGES.get(attempt.node.step):
@@ -92,6 +96,21 @@ class SimulatedExecutor:
             return 0, execute.fail(attempt, error)
         finally:
             current.reset(token)
+
+    def _take_turn(self, attempt: Attempt, state: FunctionState, run: RunProfile) -> Commit:
+        """A simulated function flow makes its calls one after another, and catches no failure."""
+        latest, number = state.get("latest"), state["calls"]
+        if latest and "error" in latest:
+            return attempt.commit(outcome="failed", value=latest["error"])
+        if latest and "skipped" in latest:
+            raise Skip(latest["skipped"])
+        if number >= len(run.calls) or "retried" in state:
+            return attempt.commit(outcome="done", value=_VALUE)
+        self._context.ledger.graphs.store(graph := run.calls[number][0])
+        call = NewCall(
+            number=number, frame=f"{number:x}/", name="", digest="", graph=graph.hash, input=_VALUE
+        )
+        return attempt.commit(outcome="calls", calls=[call], seen=number, turn=str(number))
 
     def _run_step(self, attempt: Attempt, run: RunProfile) -> tuple[float, Commit]:
         node, claim = attempt.node, attempt.claim

@@ -10,7 +10,19 @@ from pathlib import Path
 
 from celery import chord
 
-from duly import approval, ask, current_run, deliver, each, flow, sleep, step
+from duly import (
+    approval,
+    ask,
+    current_run,
+    deliver,
+    each,
+    first,
+    flow,
+    perform,
+    sleep,
+    step,
+    wait_for,
+)
 
 ROOT = Path(__file__).parents[1]
 RELEASE = 0  # a rollout raises it
@@ -142,13 +154,45 @@ def give_impossible(given: str):
 
 
 @tough
+def fail_always(given: str) -> str:
+    raise LookupError(given)
+
+
+@tough
 def fail_until_mended(given: str) -> str:
     if not (ROOT / "mended" / current_run().id).exists():
         raise LookupError("A person has yet to mend it.")
     return ran(given)
 
 
+@flow("function")
+def function(n: int) -> str:
+    given = begin(n)
+    for _ in range(3):
+        given = follow(given)
+    try:
+        return fail_always(given)
+    except LookupError:
+        _, given = perform(first(never=wait_for("never"), soon=sleep(0.3)), given)
+        return follow(given)
+    finally:
+        follow(given)
+
+
+@flow("async-function")
+async def async_function(n: int) -> str:
+    """The order in which the calls end goes into the next call, which a replay must make again."""
+    given = begin(n)
+    racing = [slow_async(given, 0.02), asyncio.to_thread(follow, given), slow_async(given, 0.01)]
+    in_order = [await each for each in asyncio.as_completed(racing)]
+    joined = join(in_order)
+    await asyncio.sleep(0.3)
+    return follow(joined)
+
+
 FLOWS = [
+    function,
+    async_function,
     flow("awkward", begin.s() | give_awkward.s() | take_awkward.s()),
     flow("impossible", begin.s() | give_impossible.s() | join.s()),
     flow("cancelled", hold.s() | chord([slow.s(0.3), slow_async.s(0.3)], join.s()) | sleep(0.3)),

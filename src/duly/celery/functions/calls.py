@@ -124,10 +124,12 @@ def _load(chain: Chain, given: Sequence[Any], text: bytes) -> Any:
         return given[0] if is_same else from_json(text)
     node = makers[-1]
     if node.kind in ("step", "child"):
+        task = registry.tasks.get(node.step)
+        if isinstance(task, RegisteredStep) and task.load_output:
+            return task.load_output(node, text)
         if contract := registry.contract_of(node.step):
             return contract.load_output(text)
-        flow = registry.tasks.get(node.step)
-        return _load(flow.chain, (), text) if flow else kombu_json.load(text)
+        return _load(task.chain, (), text) if task else kombu_json.load(text)
     value, inner = from_json(text), given if node is chain[0] else ()
     if node.kind == "first":
         branch = node.branches[node.cases.index(value[0])]

@@ -24,7 +24,7 @@ end
 
 local serves, served = 'duly:serves:' .. executor, {}
 local capacity, is_event_loop = request.capacity, request.batchable == 'all'
-local claims, entries = {}, {}
+local claims, entries, is_batch = {}, {}, true -- until a step is claimed that must be alone
 
 local function is_batchable(ready_queue)
   return is_event_loop or request.batchable[ready_queue]
@@ -34,7 +34,9 @@ local function claim(step)
   local run, node = step.run, step.node
   local exclusive = is_exclusive(step) or node.interrupted
   -- A step that may be slow, or may not run twice, must not wait behind others in one process.
-  if not is_event_loop and (exclusive or step.token or not is_batchable(ready_queue_of(step))) then capacity = 1 end
+  if not is_event_loop and (exclusive or step.token or not is_batchable(ready_queue_of(step))) then
+    capacity, is_batch = 1, false
+  end
   capacity = capacity - 1
   step.state, step.claimed, step.executor = 'running', true, executor
   if not step.resumes then step.attempt, step.started = (step.attempt or 0) + 1, now end
@@ -65,14 +67,22 @@ local function may_batch(step, ready_queue)
     or (is_batchable(ready_queue) and not (is_exclusive(step) or step.node.interrupted or step.token))
 end
 
+-- The quick steps of a function flow's first calls stay with the executor where it waits, even past the end
+-- of a streak or a batch. Any other would have to replay it. So few calls keep no other work waiting.
+local function stays(step, ready_queue)
+  local number = step.canvas and frame_of(step.run, step.prefix).call
+  return number and number < 16 and not is_event_loop and request.batchable[ready_queue]
+end
+
 -- Claim steps that became ready in this script, from position `first` in `newly_ready`.
-local function claim_newly_ready(first)
+local function claim_newly_ready(first, takes_any)
   local index, kept = first, first
   while index <= #newly_ready do
     local step, ready_queue = newly_ready[index], ready_queue_of(newly_ready[index])
     if served[ready_queue] == nil then served[ready_queue] = call('ZSCORE', serves, ready_queue) and true end
     local own = step.deferred or step.count or step.token -- these always go through their queue
-    if capacity > 0 and not own and served[ready_queue] and may_batch(step, ready_queue) then
+    local is_wanted = takes_any and capacity > 0 or #claims < 100 and is_batch and stays(step, ready_queue)
+    if is_wanted and not own and served[ready_queue] and may_batch(step, ready_queue) then
       local done, taken = isolated(step.run.id, take_ready, step, ready_queue)
       if done and taken then claim(step) end
     else
@@ -88,7 +98,7 @@ local function served_queues()
   return call('ZINTER', 2, READY_QUEUES, serves, 'WEIGHTS', 1, 0)
 end
 
-if request.continues and capacity > 0 then claim_newly_ready(1) end
+if capacity > 0 then claim_newly_ready(1, request.continues) end
 while capacity > 0 and work_left > 0 do
   flush_ready_queues()
   local ready_queue = served_queues()[1]
@@ -99,7 +109,7 @@ while capacity > 0 and work_left > 0 do
     if capacity <= 0 then return false end
     local first = #newly_ready + 1
     if take_ready(step, ready_queue, is_batchable(ready_queue) and capacity or ready_queue == LEDGER_QUEUE and 100 or 1) then claim(step) end
-    claim_newly_ready(first)
+    claim_newly_ready(first, true)
     return true
   end)
 end
