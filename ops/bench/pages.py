@@ -105,8 +105,7 @@ def copies(ledger, count, jobs):
         yield "HSET", keys.RUN + run, "run", json.dumps(models[state] | times)
         yield "ZADD", keys.RUNS, at * 1000, run
         yield "ZADD", keys.RUNS_OF + name, at * 1000, run
-        if state != "succeeded":
-            yield "ZADD", keys.ENDED + state, times["ended"], run
+        yield "ZADD", keys.UNSAVED, times["ended"], run
 
 
 def widened(ledger, count):
@@ -162,9 +161,11 @@ def fill(site, options):
     send(ledger, copies(ledger, options.runs, options.jobs))
     send(ledger, widened(ledger, options.items))
     send(ledger, spending())
+    service = RetentionService(Ledger.of(deployment.workspace))
+    while service.save():
+        pass
     if options.archive:
-        service = RetentionService(Ledger.of(deployment.workspace))
-        while service.run_once(Retention(after=0, at_least=0)) < 1:
+        while service.tend(Retention(after=0, at_least=0)):
             pass
         print(f"{ledger.history.counts()['runs']:,} runs are left in Redis")
 
@@ -227,7 +228,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     for name, default in {"runs": 200_000, "items": 100_000, "jobs": 10_000, "repeats": 9}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--archive", action="store_true", help="move the ended runs to the archive")
+    parser.add_argument("--archive", action="store_true", help="have the ended runs leave Redis")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         server = Server(Path(folder) / "redis")

@@ -43,9 +43,9 @@ PLANTS = {
     "lost-run": (
         "is lost",
         (
-            "ledger/lua/submit.lua",
-            r"\nstart_run\(",
-            "\nif request.run.id:find('^chain.*77$') then return '{\"outcome\":\"created\"}' end\nstart_run(",
+            "ledger/lua/lib/submitting.lua",
+            r"\n  start_run\(",
+            "\nif spec.id:find('^chain.*77$') then return { outcome = 'created' } end\nstart_run(",
         ),
     ),
     "double-event": (

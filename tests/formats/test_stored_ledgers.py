@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -14,10 +13,8 @@ import pytest
 import redis
 from formats import stored_jobs, stored_program
 
-from duly.backups import backup, restore
 from duly.errors import DulyError, Unavailable
 from duly.ledger import Ledger, keys, migration, repairs
-from duly.operations.deployment import Deployment
 from duly.schedule.entries import Entries
 from duly.testing.kit import Kit
 from support import until
@@ -208,24 +205,6 @@ def test_a_caller_of_format_1_that_is_still_connected_cannot_record_a_run(server
     for first_write in (("ZADD", "duly:runs", 1, "run"), ("HINCRBY", keys.META, "ticket", 1)):
         with pytest.raises(redis.ResponseError):
             client.execute_command(*first_write)
-
-
-def test_a_backup_of_format_1_is_restored(kit, server, tmp_path, monkeypatch):
-    client = load(server, "format_1.json")
-    client.save()
-    where = client.config_get("d*")
-    about = {"format": 1, "taken_at": "2027-01-01T00:00:00Z", "archive": {}, "database": 0}
-    (tmp_path / backup.MANIFEST).write_text(json.dumps(about))
-    with tarfile.open(tmp_path / "old.tar", "w") as tar:
-        tar.add(tmp_path / backup.MANIFEST, backup.MANIFEST)
-        tar.add(Path(where["dir"], where["dbfilename"]), "ledger.rdb")
-    client.flushdb()
-    stored_jobs.write_files(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("DULY_REDIS_URL", server.url)
-    assert restore.restore(Deployment(), tmp_path / "old.tar").runs == 12
-    kit.ledger.notices.clear(keys.HOLD)
-    finish_flows(kit)
 
 
 def test_a_full_server_is_migrated_and_its_runs_finish(kit, server, tmp_path):

@@ -37,6 +37,7 @@ class Network:
         self.disks.mkdir()
         (folder / "sitecustomize.py").write_text(_SLEEP)
         ip(f"netns add {self._hub}")
+        self.at_hub = ["ip", "netns", "exec", self._hub]  # runs a server on the network
 
     def serve(self, socket):
         """Start Redis on the network, and return a URL by which the test can reach it."""
@@ -50,7 +51,7 @@ class Network:
         flags = (
             f"--bind {SERVER} --requirepass for-this-test --unixsocket {socket} --appendonly yes"
         )
-        self._start("redis", ["ip", "netns", "exec", self._hub, find_program(), *flags.split()])
+        self._start("redis", [*self.at_hub, find_program(), *flags.split()])
         url = f"unix://:for-this-test@{socket}"
         Connection(url, prepare=lambda: None).call("PING")
         return url

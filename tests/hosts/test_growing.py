@@ -11,7 +11,9 @@ def ledger_finding(site):
     return finding["level"], finding["message"]
 
 
-def test_a_new_url_never_strands_runs_and_a_backup_brings_them_along(farm, private_site):
+def test_a_new_url_never_strands_runs_and_one_command_brings_them_along(
+    farm, private_site, postgres
+):
     site, setting = private_site, f"DULY_REDIS_URL=redis://{farm.login}127.0.0.1:{farm.node().port}"
     site.env["DULY_ACCEPT_RISK"] = "no-persistence"
     site.flows('main = flow("main", step(lambda: (mark("in"), hold("go"), 7)[-1], name="x").s())')
@@ -35,10 +37,21 @@ def test_a_new_url_never_strands_runs_and_a_backup_brings_them_along(farm, priva
     up.terminate()
     assert up.wait(30) == 0
 
-    site.duly("backup", "before.tar")
+    queued, url = site.duly("run", "main").stdout.strip(), setting.partition("=")[2]
+    site.write("policies/retention.toml", '[retention]\nafter = "0s"')
+    tend = "import workers; from duly.ledger.retention import RetentionService as S; e = workers.app.engine"
+    site.python("-c", f"{tend}; s = S(e.ledger, e.workspace); s.save(); s.tend_by_files()")
+
+    moved = site.duly("move", "--redis", url, "--history", postgres.new_database())
+
+    assert "The environment sets DULY_REDIS_URL" in moved.stderr
+    assert "@" not in moved.stdout
     del site.env["DULY_REDIS_URL"]
-    site.duly("restore", "before.tar")
-    assert site.json("show", run)["output"] == 7
+    for old in site.root.glob(".duly/history.sqlite*"):
+        old.unlink()
+    found = {x["id"]: (x["state"], x["output"], x["archived"]) for x in site.json("runs")}
+    assert found == {run: ("succeeded", 7, True), queued: ("queued", None, False)}
+    assert site.json("inbox") == []
 
 
 def test_a_worker_with_a_wrong_password_says_so_in_a_line(farm, private_site):
