@@ -13,6 +13,7 @@ _MODULES = {
     "oauth": ("authlib", "httpx2"),
     "jsonschema": ("jsonschema",),
     "postgres": ("psycopg",),
+    "slack": ("websockets",),
 }
 
 

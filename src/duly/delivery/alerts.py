@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 
 from pydantic_core import to_json
 
@@ -12,6 +12,7 @@ from duly.celery.engine import Engine
 from duly.config import needs
 from duly.delivery import summary
 from duly.delivery.canvas import deliver
+from duly.delivery.extensions import Channel, ItemRef
 from duly.delivery.outbox import ALERT, Outbox
 from duly.delivery.settings import DeliverySettings
 from duly.errors import Conflict, UsageError, format_error
@@ -23,6 +24,7 @@ from duly.operations.formatting import adds_to
 from duly.secrets import storable
 
 _PARAGRAPHS, _NAMES = 20, 50  # in one message, and in one of its paragraphs
+_ALONE = 10  # failures that get a message each, with its buttons. More at once are one outage
 
 
 def summarise(engine: Engine) -> None:
@@ -45,14 +47,28 @@ def dispatch(engine: Engine) -> list[str]:
         channels = [x for x in settings.alert_channels if not needs.unset(settings.channels[x])]
         for (number, name), critical in product(enumerate(channels), (True, False)):
             chosen = (alert for alert in alerts if bool(alert.get("critical")) == critical)
-            for suffix, message in _messages(ledger, chosen, own=settings.channels[name].own):
-                chain = compile_canvas(deliver(name, urgent=critical), ALERT)
-                new_run = NewRun(ALERT, Graph(engine.bind(chain, None)), to_json([[message], {}]))
-                new_run.priority = ALERT_PRIORITY
-                with suppress(Conflict):  # another scheduler was first, and worded it otherwise
-                    run = f"{ALERT}@{batch}-{number}{'-critical' * critical}{suffix}"
-                    started.append(ledger.runs.submit(new_run, run))
+            for suffix, message in _messages(ledger, chosen, settings.channels[name]):
+                key = f"{batch}-{number}{'-critical' * critical}{suffix}"
+                started += _start(engine, name, message, key, urgent=critical)
     return started
+
+
+def ask(engine: Engine, channel: str, item: inbox.Item, key: str) -> None:
+    """Send one channel a step's question, which has had no alert. One key sends one message."""
+    alert = Notice(kind="question", name=item.name, text=item.question, address=item.address)
+    alert["run"] = item.run or ""
+    if message := _question(engine.ledger, alert, own=False):
+        _start(engine, channel, message, key, urgent=False)
+
+
+def _start(engine: Engine, channel: str, message: object, key: str, *, urgent: bool) -> list[str]:
+    chain = compile_canvas(deliver(channel, urgent=urgent), ALERT)
+    new_run = NewRun(ALERT, Graph(engine.bind(chain, None)), to_json([[message], {}]))
+    new_run.priority = ALERT_PRIORITY
+    try:
+        return [engine.ledger.runs.submit(new_run, f"{ALERT}@{key}")]
+    except Conflict:  # another scheduler was first, and worded it otherwise
+        return []
 
 
 @dataclass
@@ -69,26 +85,44 @@ class _Paragraph:
 
 
 def _messages(
-    ledger: Ledger, alerts: Iterable[Notice], *, own: bool
+    ledger: Ledger, alerts: Iterable[Notice], channel: Channel
 ) -> Iterator[tuple[str, object]]:
     """Yield each run id's suffix and message. A question goes alone, so it can be withdrawn."""
-    others, repeats = list[Notice](), None
+    others, repeats = dict[int, Notice](), None
     for index, alert in enumerate(alerts):
         if alert["kind"] == "summary":
             yield f"-s{index}", storable(alert["text"], 10_000)
         elif alert["kind"] == "question" and (run := alert.get("run")):
             if repeats is None:
                 repeats = {entry for rest in inbox.repeats(ledger).values() for entry in rest}
-            text = (run, alert["address"]) not in repeats and _question(ledger, alert, own=own)
-            if text:
-                yield f"-q{index}", {"text": text, "question": [run, alert["address"]]}
+            is_first = (run, alert["address"]) not in repeats
+            if message := is_first and _question(ledger, alert, own=channel.own):
+                yield f"-q{index}", message
         else:
-            others.append(alert)
-    if paragraphs := _paragraphs(ledger, others):
+            others[index] = alert
+    found = ((index, _answerable(ledger, alert)) for index, alert in others.items())
+    items = dict(islice(((index, x) for index, x in found if x), _PARAGRAPHS))
+    if channel.has_buttons:
+        for index, item in items.items() if len(items) <= _ALONE else ():
+            text = str(_paragraphs(ledger, [others.pop(index)])[0])
+            yield f"-i{index}", {"text": text, "items": [item]}
+        items = {}
+    if paragraphs := _paragraphs(ledger, list(others.values())):
         texts = list(map(str, paragraphs[:_PARAGRAPHS]))
         if rest := dict.fromkeys(name for x in paragraphs[_PARAGRAPHS:] for name in x.names):
             texts.append(f"There is news of {summary.listed(rest, _NAMES)} too.\nduly inbox")
-        yield "", "\n\n".join(texts)
+        text = "\n\n".join(texts)
+        yield "", {"text": text, "items": list(dict.fromkeys(items.values()))} if items else text
+
+
+def _answerable(ledger: Ledger, alert: Notice) -> ItemRef | None:
+    """Return an alert's item, if a person can do more about it than dismiss it."""
+    if not (key := alert.get("key")) or not (item := inbox.at(ledger, (key, notices.ADDRESS))):
+        return None
+    run = ledger.runs.find(item.run) if item.run else None
+    if item.kind == "alert" and not (run and run["state"] == "failed"):
+        return None
+    return ItemRef(key, notices.ADDRESS, item.version)
 
 
 def _paragraphs(ledger: Ledger, alerts: list[Notice]) -> list[_Paragraph]:
@@ -117,15 +151,14 @@ def _paragraphs(ledger: Ledger, alerts: list[Notice]) -> list[_Paragraph]:
     return paragraphs
 
 
-def _question(ledger: Ledger, alert: Notice, *, own: bool) -> str | None:
+def _question(ledger: Ledger, alert: Notice, *, own: bool) -> dict[str, object] | None:
     run, address = alert["run"], alert["address"]
-    step = ledger.history.step(run, address)
-    if step.get("wait") != "person":
+    if not (item := inbox.at(ledger, (run, address))):
         return None  # it has been answered
     lines = [f"{alert['name']}: {storable(alert['text'], 600)}"]
     # Only the owner's channel gets the draft, or an alert would publish it unapproved.
-    quoted = own and step["asks"] == "approval" and ledger.values.shown(run, step["input"])
-    if isinstance(quoted, str):
-        lines.append(storable(quoted.strip(), 1000))
-    item = notices.item_id(run, address)
-    return "\n".join([*lines, f"duly approve {item}, or duly reject {item}"])
+    if own and isinstance(item.draft, str):
+        lines.append(storable(item.draft.strip(), 1000))
+    text = "\n".join([*lines, f"duly approve {item.id}, or duly reject {item.id}"])
+    about = ItemRef(run, address, item.version)
+    return {"text": text, "question": [run, address], "items": [about]}

@@ -59,6 +59,11 @@ class AppriseSender(Sender):
             self._title = ""  # it would become part of the post
 
     @property
+    def plugin(self) -> Any:
+        """Apprise's object for the service, which has the parts of the URL."""
+        return self._plugin
+
+    @property
     def is_public(self) -> bool:
         return self.channel.public or (self._service in MAIL | SOCIAL and not self.channel.own)
 

@@ -19,9 +19,10 @@
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
 from duly.config.base import ConfigModel
 from duly.config.durations import TimeLimit
@@ -54,6 +55,14 @@ class MaybeSent(DulyError):
         self.retry_after = retry_after
 
 
+class ItemRef(NamedTuple):
+    """An item of the inbox, as it was when an alert told of it."""
+
+    run: str  # or a notice's key
+    address: str
+    version: str
+
+
 @dataclass(frozen=True)
 class Message:
     name: str  # of the job or flow
@@ -62,6 +71,7 @@ class Message:
     value: Any
     text: str
     from_model: bool = False
+    items: tuple[ItemRef, ...] = ()  # what an alert tells of, that a person can answer
 
     @property
     def heading(self) -> str | None:
@@ -107,6 +117,11 @@ class Channel(ConfigModel):
     @property
     def is_idempotent(self) -> bool:
         """Whether sending a part twice under one key does no harm."""
+        return False
+
+    @property
+    def has_buttons(self) -> bool:
+        """Whether people answer the inbox there. It then gets alerts, each item in a message."""
         return False
 
     def fault(self) -> str | None:
@@ -169,6 +184,10 @@ class Sender:
 
 
 channel_kinds = ExtensionPoint[type[Channel]]("channels", "CHANNELS", subclass_of=Channel)
+item_senders = ExtensionPoint[Callable[[str, Channel, Message], Sender | None]](
+    "channels", "ITEM_SENDERS"
+)
+"""Each may give the sender of an alert that has `items`, in place of its channel's own."""
 
 
 def without_mentions(text: str) -> str:

@@ -10,7 +10,15 @@ from pydantic_core import from_json, to_json
 
 from duly.celery.app import current_engine
 from duly.config.durations import in_words
-from duly.delivery.extensions import Channel, MaybeSent, Message, NotSent, Sender
+from duly.delivery.extensions import (
+    Channel,
+    ItemRef,
+    MaybeSent,
+    Message,
+    NotSent,
+    Sender,
+    item_senders,
+)
 from duly.delivery.outbox import ALERT, Outbox, OutboxChange, OutboxReply
 from duly.delivery.settings import DeliverySettings
 from duly.errors import InvalidValue, UsageError
@@ -58,8 +66,10 @@ class Delivery:
         self._digest = hashlib.sha256(to_json(value)).hexdigest()
         # For an alert about an inbox question: the run and address of the step that asks it.
         self._question: list[str] | None = None
+        self._items: tuple[ItemRef, ...] = ()
         if self._run.name == ALERT and isinstance(value, dict):
-            value, self._question = value["text"], value["question"]
+            self._items = tuple(ItemRef(*x) for x in value.get("items", ()))
+            value, self._question = value["text"], value.get("question")
         self._value = value
         self._from_model = used_a_model(self._ledger, self._ledger.runs.get(self._run.id))
         found = self._sync()
@@ -72,7 +82,11 @@ class Delivery:
         return self.sender_of(name, self.message(channel))
 
     def sender_of(self, name: str, message: Message) -> Sender:
-        return self.settings.channel(name).sender(name, message)
+        channel = self.settings.channel(name)
+        for sender_for in item_senders.items if message.items else ():
+            if sender := sender_for(name, channel, message):
+                return sender
+        return channel.sender(name, message)
 
     def message(self, channel: Channel) -> Message:
         """A program gets the data as it is, but for the workspace's own secrets."""
@@ -85,7 +99,8 @@ class Delivery:
                     "as it is. Leave it out, or if it is no secret, name its variable in "
                     "DULY_NOT_SECRET."
                 )
-        return Message(run.name, run.id, run.slot, value, as_text(value), self._from_model)
+        text = as_text(value)
+        return Message(run.name, run.id, run.slot, value, text, self._from_model, self._items)
 
     def quiet_ends(self, sender: Sender) -> float | None:
         quiet = self.settings.quiet
@@ -137,7 +152,8 @@ class Delivery:
                 return replace(progress, state="delivered", sent=len(parts), reason="in a digest")
             if ends := self.quiet_ends(sender):
                 # A question must be able to go alone, or not at all.
-                held = sender.channel.digest and not self._question
+                alone = self._question or (self._items and sender.channel.has_buttons)
+                held = sender.channel.digest and not alone
                 held &= progress.held or progress.since is None  # it has not begun to be sent
                 return replace(progress, state="held", reason="quiet hours", until=ends, held=held)
             first = place.get("first", False)
@@ -193,6 +209,8 @@ class Delivery:
         sections = [(own.name, own.text)]
         for address, _, run in (entry.partition(" ") for entry in entries):
             value = ledger.values.shown(run, ledger.history.step(run, address)["input"])
+            if own.name == ALERT and isinstance(value, dict):
+                value = value["text"]
             sections.append((ledger.runs.get(run)["name"], as_text(redact_value(value, urls=True))))
         text = "\n\n".join(
             text.strip() if name == ALERT else f"{name}:\n{text.strip()}" for name, text in sections

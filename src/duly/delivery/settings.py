@@ -55,7 +55,9 @@ Names = Annotated[
 def _kinds() -> dict[str, type[Channel]]:
     kinds: dict[str, type[Channel]] = {}
     for kind in sorted(channel_kinds.items, key=lambda kind: kind.key):
-        if (other := kinds.setdefault(kind.key, kind)) is not kind:
+        if issubclass(kind, other := kinds.get(kind.key, Channel)):
+            kinds[kind.key] = kind  # a subclass adds options to a kind
+        elif not issubclass(other, kind):
             raise PluginError(
                 f"{other.__module__} and {kind.__module__} both define channels with a "
                 f"`{kind.key}`. Rename it in one, or uninstall one."
@@ -148,8 +150,9 @@ class DeliverySettings(Settings):
 
     @property
     def alert_channels(self) -> list[str]:
-        own = [name for name, x in self.channels.items() if x.own and x.takes_alerts]
-        return own if self.alerts is None else self.alerts
+        if self.alerts is not None:
+            return self.alerts
+        return [k for k, x in self.channels.items() if (x.own or x.has_buttons) and x.takes_alerts]
 
     def check_merged(self, files: Mapping[str, str]) -> None:
         file = files.get("alerts", "")

@@ -403,6 +403,7 @@ class Notice(TypedDict, total=False):
     address: Address
     critical: bool
     count: int  # how many failures it stands for
+    key: str  # of the item that an alert is about
 
 
 class Claim(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from duly.config.workspace import Workspace
 from duly.ledger import Ledger
@@ -13,6 +13,13 @@ from duly.server.private import PrivateServer
 
 if TYPE_CHECKING:
     from duly.celery.engine import Engine
+
+
+class HasEngine(Protocol):
+    """A `Deployment`, or a part of a process that has loaded the app already."""
+
+    @property
+    def engine(self) -> Engine: ...
 
 
 class Deployment:

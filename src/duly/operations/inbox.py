@@ -12,7 +12,7 @@ from duly.ledger import Ledger, notices
 from duly.ledger.previews import Previews
 from duly.ledger.records import split_address
 from duly.operations import audit, runs
-from duly.operations.deployment import Deployment
+from duly.operations.deployment import HasEngine
 from duly.operations.formatting import adds_to
 from duly.operations.views import error_of, moment
 from duly.secrets import redact
@@ -112,6 +112,14 @@ def find(ledger: Ledger, text: str, version: str | None = None) -> Item:
     return item
 
 
+def at(ledger: Ledger, entry: Entry, *, previews: bool = False) -> Item | None:
+    """Return the item of one entry, if it is still in the inbox, without reading all the others."""
+    item = _item(ledger, *entry, Previews(ledger.connection) if previews else None)
+    if item and item.kind in ("rerun", "effect"):
+        return _with_repeats(item, repeats(ledger).get(entry, []))
+    return item
+
+
 def decided_by(ledger: Ledger, run: str, address: str) -> str | None:
     """Return a sentence on who has answered a step's question, if anybody has."""
     if not (decision := ledger.history.step(run, address).get("decision")):
@@ -141,7 +149,7 @@ def _with_repeats(item: Item, later: list[Entry]) -> Item:
     return item
 
 
-def check_edit(deployment: Deployment, item: Item, edit: Any) -> None:
+def check_edit(deployment: HasEngine, item: Item, edit: Any) -> None:
     """Refuse an edit that the next step could not take, before it is approved and fails the run."""
     from duly.celery.registry import contract_of
 

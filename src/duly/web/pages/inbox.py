@@ -28,7 +28,7 @@ def act(request: PageRequest) -> Response:
     item_id, _, version = form.get("item", "").partition("-")
     item = inbox.find(request.ledger, item_id, version or "?")
     approved = form["do"] == "approve"
-    edit = _edit(item, form["draft"]) if approved and "draft" in form else inbox.UNEDITED
+    edit = typed_edit(item, form["draft"]) if approved and "draft" in form else inbox.UNEDITED
     if edit is not inbox.UNEDITED:
         inbox.check_edit(request.deployment, item, edit)
     note = form.get("note") or None
@@ -38,7 +38,7 @@ def act(request: PageRequest) -> Response:
     return request.redirect(request.here(), "Dismissed." if item.kind == "alert" else flash)
 
 
-def _edit(item: inbox.Item, typed: str) -> object:
+def typed_edit(item: inbox.Item, typed: str) -> object:
     """Return the edited draft, or UNEDITED if the form came back as it was shown."""
     text = forms.lines(typed)
     if text == forms.lines(value_text(item.draft)).replace("\0", "\ufffd"):  # HTML replaces NUL

@@ -28,7 +28,10 @@ local function notify(key, notice, news)
   call('HSET', 'duly:notices', key, cjson.encode(notice))
   local new = call('ZADD', INBOX, 'NX', now, 'notice ' .. key) == 1
   if new then journal({ event = notice.kind, name = notice.name, run = notice.run, text = notice.text }) end
-  if news or (new and news == nil) then call_back('alert', notice) end
+  if news or (new and news == nil) then
+    notice.key = key
+    call_back('alert', notice)
+  end
   return new
 end
 

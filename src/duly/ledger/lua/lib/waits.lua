@@ -15,6 +15,7 @@ local function park(step, wait, reason, due)
   step.since = due and due ~= step.node.at and due ~= step.run.due and now or nil
   if wait == 'person' then
     local run = step.run
+    step.decision = nil -- that was the answer to an earlier question
     call('ZADD', INBOX, now, step.entry)
     add_to(run, 'asking', 1)
     if run.asking == 1 and not (run.shadow or run.sample) then -- once, and not for each item of a list
