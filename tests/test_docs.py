@@ -43,6 +43,7 @@ def test_python_examples_load_and_their_tests_pass(page, duly_kit):
         "docs/events.md",
         "docs/reports.md",
         "docs/delivery.md",
+        "docs/chat.md",
         "docs/patterns.md",
         "docs/simulate.md",
     ],

@@ -93,11 +93,11 @@ class Answers:
     def _edit(self, card: Card, update: str, text: str, by: str) -> str | None:
         if update in card.edit.updates or card.kind != "approval":
             return None
-        if (item := self._current(card).item).draft is None:
-            return "This has no draft to replace. Its buttons answer it."
+        if not (now := self._current(card)).takes_edit:
+            return "This cannot be edited. Its buttons answer it."
         if not text.strip():
             return f"Only text can replace the draft. {_NOTHING}"
-        self._checked(item, text)
+        self._checked(now.item, text)
         card.edit = Edit(text, by, [*card.edit.updates, update])
         self._cards.save_edit(card)
         return "That replaces the draft. Tap Approve to go on with it."

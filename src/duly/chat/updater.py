@@ -42,14 +42,16 @@ def update_cards(engine: Engine, channel: str, bot: Bot) -> None:
 def _ask_next(engine: Engine, cards: Cards, card: Card) -> None:
     """A run's questions have one alert among them, and so have a job's that ask the same."""
     ledger = engine.ledger
-    entries = [x for x in ledger.browser.inbox(0, _ENTRIES) if x[1] != notices.ADDRESS]
+    entries = [x for x in ledger.history.inbox_page(0, _ENTRIES) if x[1] != notices.ADDRESS]
     runs = {card.about.run}
     if card.kind != "approval":
-        records = ledger.browser.records([run for run, _ in entries])
+        records = ledger.history.records([run for run, _ in entries])
         runs |= {x["id"] for x in records if x["name"] == card.name}
     repeats = {entry for rest in inbox.repeats(ledger).values() for entry in rest}
     for entry in entries:
         item = entry[0] in runs and entry not in repeats and inbox.at(ledger, entry, previews=True)
-        if item and not cards.get(name := card_id(card.channel, ItemRef(*entry, item.version))):
+        if item and not cards.get(
+            name := card_id(card.channel, ItemRef(entry[0], entry[1], item.version))
+        ):
             alerts.ask(engine, card.channel, item, name)
             return

@@ -114,7 +114,7 @@ def find(ledger: Ledger, text: str, version: str | None = None) -> Item:
 
 def at(ledger: Ledger, entry: Entry, *, previews: bool = False) -> Item | None:
     """Return the item of one entry, if it is still in the inbox, without reading all the others."""
-    item = _item(ledger, *entry, Previews(ledger.connection) if previews else None)
+    item = _item(ledger, *entry, Previews(ledger.connection, ledger.store) if previews else None)
     if item and item.kind in ("rerun", "effect"):
         return _with_repeats(item, repeats(ledger).get(entry, []))
     return item
