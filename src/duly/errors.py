@@ -1,6 +1,7 @@
 """The errors that duly raises. Each message names the thing, the value and the fix."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -8,6 +9,12 @@ class DulyError(Exception):
     """The base of every error that duly raises on purpose."""
 
     exit_code = 1
+    field: str | None = None  # the argument at fault, with dots for its parts, as in input.order
+
+    def __init__(self, *args: object, field: str | None = None) -> None:
+        super().__init__(*args)
+        if field:
+            self.field = field
 
 
 class UsageError(DulyError):
@@ -22,7 +29,7 @@ class DefinitionError(UsageError, TypeError):
     path: Sequence[str] = ()  # the tables that lead to the option, and its own key
 
     def __init__(self, *args: object, option: str | None = None) -> None:
-        super().__init__(*args)
+        super().__init__(*args, field=option)
         self.option = option  # the key at fault, for finding its line
 
 
@@ -44,6 +51,10 @@ class Conflict(UsageError):
 
 class Stale(DulyError):
     """What a person was shown has been dealt with or has changed since, so nothing was done."""
+
+
+class Forbidden(UsageError):
+    """The caller's token does not allow that."""
 
 
 class Unavailable(DulyError):
@@ -88,6 +99,16 @@ class Final(DulyError):
 
 class Skip(Exception):
     """Raise it in a step to end the run as skipped, or inside `each` to leave one item out."""
+
+
+@contextmanager
+def blaming(field: str, kind: type[DulyError] = UsageError) -> Iterator[None]:
+    """Have the block's errors of one kind name a field. One that they name already is a part of it."""
+    try:
+        yield
+    except kind as error:
+        error.field = f"{field}.{error.field}" if error.field else field
+        raise
 
 
 def format_error(error: Mapping[str, object]) -> str:

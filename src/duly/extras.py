@@ -11,6 +11,7 @@ from duly.errors import Final
 _MODULES = {
     "ai": ("pydantic_ai", "genai_prices"),
     "oauth": ("authlib", "httpx2"),
+    "mcp": ("mcp",),
     "jsonschema": ("jsonschema",),
     "postgres": ("psycopg",),
     "slack": ("websockets",),

@@ -42,6 +42,10 @@ HOOK_BYTES = Limit("DULY_MAX_HOOK_BYTES", 4 * 2**20, "bytes", "Send a link to th
 UNVERIFIED_BYTES = Limit("DULY_MAX_UNVERIFIED_BYTES", 64 * 2**20, "bytes", "Send it again later")
 BACKLOG_BYTES = Limit("DULY_MAX_BACKLOG_BYTES", 256 * 2**20, "bytes", "Let the job catch up")
 MESSAGE_PARTS = Limit("DULY_MAX_MESSAGE_PARTS", 100, "parts", "Send a summary or a link instead")
+API_BYTES = Limit("DULY_MAX_API_BYTES", 4 * 2**20, "bytes", "Send a link to the data instead")
+# These two are of one token, at one web process.
+API_RATE = Limit("DULY_MAX_API_RATE", 10_000, "requests a second", "Send them more slowly")
+API_OPEN = Limit("DULY_MAX_API_OPEN", 1000, "open requests", "Wait for some to end")
 JOBS = Limit("DULY_MAX_JOBS", 100_000, "jobs", "Let one job fan out with each()")
 JOB_BYTES = Limit("DULY_MAX_JOB_BYTES", 2**16, "bytes", "Give it an id in place of the data")
 SIMULATED_SLOTS = Limit("DULY_MAX_SIMULATED_SLOTS", 100_000, "slots", "Simulate fewer days")

@@ -24,7 +24,7 @@ def check(
     args, kwargs = from_json(as_json)
     is_changed = list(given[0]) != args or given[1] != kwargs
     named = dict(kwargs)
-    for node, call in _receivers(chain, args, kwargs):
+    for node, call in receivers(chain, args, kwargs):
         if node.kind == "each":
             items_of(node.name, only_argument(*call))
         elif contract := registry.contract_of(node.step):
@@ -39,7 +39,7 @@ def check(
     return named
 
 
-def _receivers(
+def receivers(
     chain: Chain, args: list[Any], kwargs: dict[str, Any]
 ) -> Iterator[tuple[Node, Arguments]]:
     """Yield each step or `each` that gets a chain's input, with all of its arguments."""
@@ -49,9 +49,9 @@ def _receivers(
     args, kwargs = [*args, *node.args], {**node.kwargs, **kwargs}
     if node.kind in ("group", "first"):
         for branch in node.branches:
-            yield from _receivers(branch, args, kwargs)
+            yield from receivers(branch, args, kwargs)
     elif node.kind == "child":
-        yield from _receivers(registry.tasks[node.step].chain, args, kwargs)
+        yield from receivers(registry.tasks[node.step].chain, args, kwargs)
     else:
         yield node, (args, kwargs)
 
@@ -80,7 +80,7 @@ def _check_restored(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     task = registry.tasks.get(node.step)
     if node.kind == "each":
         items = list(only_argument(list(args), dict(kwargs)))
-        for inner, _ in _receivers(node.branches[0], [], {}):
+        for inner, _ in receivers(node.branches[0], [], {}):
             for item in [items] if node.batch else items:
                 _check_restored(inner, [item], {})
     elif task and not task.is_built_in and (contract := registry.contract_of(node.step)):

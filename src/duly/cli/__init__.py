@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from duly.cli import audit, completion, inbox, runs
+from duly.cli import audit, completion, inbox, output, runs
 from duly.errors import DulyError, PluginError, suggest
 from duly.plugins import ExtensionPoint
 
@@ -39,6 +39,7 @@ and JSON. A `DulyError` is shown as one line. `duly --help` imports every `comma
 anything slow inside the command.
 """
 
+_AS_JSON = "duly.as_json"
 _CORE = [
     HelpSection("Start", [completion.completion], 19),
     HelpSection("Runs", [runs.list_runs, runs.show, runs.logs, runs.cancel], 41),
@@ -77,9 +78,19 @@ class _Duly(click.Group):
             click.echo(f"Error: {error}", err=True)
             sys.exit(error.exit_code)
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        ctx.meta[_AS_JSON] = "--json" in args  # here, as the command may refuse its arguments
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> None:
         try:
             super().invoke(ctx)
+        except (DulyError, click.UsageError) as error:
+            if ctx.meta.get(_AS_JSON):
+                output.print_problem(error)
+            raise
         except BrokenPipeError:  # as in `duly runs | head`, where click would exit with 1
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import click
 
+from duly.errors import DulyError
 from duly.operations.formatting import length_text
 from duly.operations.formatting import one_line as one_line
 from duly.operations.formatting import plain as plain
@@ -21,6 +22,17 @@ def print_json(value: object) -> None:
     from pydantic_core import to_json
 
     click.echo(to_json(value, indent=2, inf_nan_mode="strings"))
+
+
+def print_problem(error: DulyError | click.UsageError) -> None:
+    """Print an error as the API would send it."""
+    from duly.operations.problem_details import problem, problem_of
+
+    if isinstance(error, DulyError):
+        return print_json(problem_of(error))
+    parameter = error.param if isinstance(error, click.BadParameter) else None
+    field = parameter and max(parameter.opts, key=len).lstrip("-").replace("-", "_")
+    return print_json(problem(422, error.format_message(), field))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -244,7 +244,7 @@ def emit(event: str, payload: object, given: object, as_json: bool) -> None:
 
     woken = runs.emit(deployment().ledger, event, payload if given is None else given)
     if as_json:
-        output.print_json({"event": event, "woken": woken})
+        output.print_json(runs.Emitted(event, woken))
     else:
         click.echo(
             f"Steps woken: {woken}."

@@ -34,6 +34,7 @@ class ConfigModel(BaseModel):
                 message = explain(error)
             refusal = DefinitionError(f"{where}: {message}" if where else message)
             refusal.option, refusal.path = path[0] if path else None, path
+            refusal.field = ".".join(path) or None
             raise refusal from None
 
 

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import TypedDict, cast
+from typing import cast
 
 from pydantic_core import from_json
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from duly.delivery.outbox import UNSENT, Outbox
 from duly.delivery.records import DeliveringRun

@@ -20,6 +20,8 @@ _ADVICE = {
 
 
 class _Delivery(RunExtension):
+    field_types = {"delivery": progress.DeliveryView}
+
     def fields(self, ledger: Ledger, run: RunRecord, *, detailed: bool) -> Mapping[str, object]:
         delivery = progress.delivery_of(run)
         if detailed and "shadow" in run:

@@ -162,13 +162,14 @@ class Contract:
                 hint = suggest(name, self._by_name)
                 if "mean" not in hint and len(self._by_name) == 1:
                     hint = f' Give its argument by name: {{"{next(iter(self._by_name))}": ...}}.'
-                raise InvalidValue(f"{self.name} has no parameter {name!r}.{hint}")
+                raise InvalidValue(f"{self.name} has no parameter {name!r}.{hint}", field=name)
             if parameter.kind not in _VARIABLE and any(parameter is other for other in matched):
                 raise InvalidValue(f"{self.name} is given {name!r} twice")
             matched.append(parameter)
         found = [parameter.name for parameter in matched]
         if whole and (missing := [p.name for p in self._required if p.name not in found]):
-            raise InvalidValue(f"{self.name} needs a value for {', '.join(map(repr, missing))}")
+            listed = ", ".join(map(repr, missing))
+            raise InvalidValue(f"{self.name} needs a value for {listed}", field=missing[0])
         return found
 
     def load(
@@ -189,7 +190,9 @@ class Contract:
             # A model is written under its fields' names unless they have aliases for writing.
             return adapter.validator.validate_json(text, by_name=True)
         except ValidationError as error:
-            raise InvalidValue(f"Bad input for {self.name}: {explain(error, name)}") from None
+            field = ".".join(map(str, (name, *error.errors()[0]["loc"])))
+            message = f"Bad input for {self.name}: {explain(error, name)}"
+            raise InvalidValue(message, field=field) from None
 
     def load_output(self, text: bytes) -> Any:
         return self.load_one("return", text)

@@ -33,7 +33,7 @@ def _template(text: str) -> str:
     return text
 
 
-def _rate(value: str | float) -> tuple[int, float]:
+def parse_rate(value: str | float) -> tuple[int, float]:
     """Read Celery's "10/m", or "100/15m", as a count and a window in seconds."""
     amount, _, unit = str(value).replace(" ", "").partition("/")
     try:
@@ -53,7 +53,7 @@ def _queue(name: str) -> str:
 
 
 def _checked_rate(value: str | float) -> str | float:
-    _rate(value)
+    parse_rate(value)
     return value
 
 
@@ -87,7 +87,7 @@ class StartPolicy(ConfigModel):
             name = f"concurrency:{subject}"
             found.append(Semaphore(kind="concurrency", name=name, limit=limit, rank=2, owner=owner))
         if self.rate_limit:
-            limit, window = _rate(self.rate_limit)
+            limit, window = parse_rate(self.rate_limit)
             name, per = f"rate:{subject}", round(window * 1000)
             found.append(
                 Semaphore(kind="rate", name=name, limit=limit, rank=3, per=per, owner=owner)

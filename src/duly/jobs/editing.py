@@ -7,6 +7,7 @@ import fcntl
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import tomlkit
@@ -15,6 +16,8 @@ from duly import atomic
 from duly.config.files import parse_toml, read_text
 from duly.errors import UsageError
 from duly.jobs.toml_text import Statement, statements, table_text
+
+_held = ContextVar[tuple[Path, ...]]("locked folders", default=())
 
 
 def add_jobs(
@@ -94,6 +97,10 @@ def replace_all(texts: Mapping[Path, str]) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """Let one edit at a time read and replace a folder's files, or one of two would be lost."""
     with ExitStack() as stack:
+        if folder in _held.get():  # a second lock would wait for this thread's first
+            yield
+            return
+        stack.callback(_held.reset, _held.set((*_held.get(), folder)))
         with suppress(OSError):  # some network file systems lock no folders
             stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
             fcntl.flock(descriptor, fcntl.LOCK_EX)

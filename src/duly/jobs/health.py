@@ -19,6 +19,7 @@ from duly.config.schedules import Schedule
 from duly.jobs.causes import Cause, Causes
 from duly.jobs.health_records import HealthRecord, HealthRecords, Incident, Kind, State
 from duly.ledger import Ledger, RunRecord
+from duly.operations import status
 from duly.operations.views import error_of, moment
 from duly.secrets import redact
 
@@ -50,6 +51,19 @@ class Lateness:
     kind: Kind
     since: float
     cause: Cause
+
+
+@dataclass
+class Health(status.Status):
+    """What is running, and which jobs are in trouble."""
+
+    troubles: list[Trouble]
+    fault: str | None  # in the files, which keeps an edit out of force
+
+
+def health(ledger: Ledger) -> Health:
+    found, fault = list(troubles(ledger).values()), ledger.jobs.fault() or None
+    return Health(**vars(status.status(ledger)), troubles=found, fault=fault)
 
 
 def troubles(ledger: Ledger, names: Collection[str] | None = None) -> dict[str, Trouble]:

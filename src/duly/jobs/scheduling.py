@@ -20,6 +20,7 @@ from duly.jobs.job import Job
 from duly.jobs.needs import off_error
 from duly.jobs.overview import unreadable, upcoming
 from duly.jobs.schedules import schedules
+from duly.jobs.starting import Start, start_all
 from duly.ledger import Ledger, NewRun
 from duly.operations import audit
 from duly.operations.deployment import Deployment
@@ -69,7 +70,7 @@ def add(
     try:
         job = registry.parse(name, table, source)
     except DefinitionError as error:
-        raise DefinitionError(f"Job {name!r}: {error}") from None
+        raise DefinitionError(f"Job {name!r}: {error}", option=error.field) from None
     if job.policy.after:
         registry.get(job.policy.after)
     if job.policy.at and not upcoming(job, now, 1):
@@ -171,10 +172,9 @@ def resume(deployment: Deployment, jobs: Sequence[Job]) -> None:
 
 def start(deployment: Deployment, name: str, given: object = None, key: str | None = None) -> str:
     """Start a job, or else a flow, and return the run's id."""
-    registry, ledger = job_registry(deployment), deployment.engine.ledger
-    run = ledger.runs.submit(registry.prepare_run(name, given), key)
-    audit.record(ledger, "run.start", name, run)
-    identity.remember(ledger, registry.files, [name])
+    [run] = start_all(deployment, [Start(name, given, key)])
+    if isinstance(run, Exception):
+        raise run
     return run
 
 

@@ -83,6 +83,7 @@ class RunOptions(TypedDict, total=False):
     headers: Value  # for each step that has no message of its own
     sender: Value  # the request of the message that has started it, with its links
     finalizer: Address  # the step that runs last, however the run ends
+    host: str  # the host that its steps are pinned to
     shadow: bool  # it runs in full, but sends nothing and saves no state
     tags: dict[str, str]  # its own, and those of the run that has started it; never empty
     fair: str  # a digest of the key, such as a tenant, by which its flow's runs take turns
@@ -149,7 +150,6 @@ class RunRecord(RunOptions, total=False):
     parent: Entry
     parent_generation: int  # that step's `input_generation`
     after: str  # the run that it is a follower of
-    host: str  # the host that its steps are pinned to
     host_wait: int
     host_lost: bool
     reported: bool  # Celery knows how its task has ended

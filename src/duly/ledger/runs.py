@@ -56,6 +56,7 @@ class NewRun:
     shadow: bool = False
     tags: dict[str, str] | None = None
     fair: str | None = None
+    host: str | None = None  # only for a run whose steps all have host="preferred"
     caller: str | None = None
     rewind: Rewind | None = None
     headers: Value | None = None
@@ -86,6 +87,7 @@ class NewRun:
             "shadow": self.shadow or None,
             "tags": self.tags or None,
             "fair": self.fair,
+            "host": self.host,
             "caller": self.caller,
             "followers": [follower.template() for follower in self.followers] or None,
         }

@@ -75,12 +75,10 @@ def status(as_json: bool) -> None:
 
     Exits 1 if any is, if their files have a fault, or unless a worker and beat are running.
     """
-    from duly.jobs import health
-    from duly.operations.status import status
+    from duly.jobs.health import health
 
-    ledger = deployment().ledger
-    now, troubles = status(ledger), list(health.troubles(ledger).values())
-    fault = ledger.jobs.fault()
+    now = health(deployment().ledger)
+    troubles, fault = now.troubles, now.fault
     workers = [
         ("worker", f"{w.name}, pid {w.pid}, queues {', '.join(w.queues)}, steps running {w.steps}")
         for w in now.workers
@@ -100,8 +98,7 @@ def status(as_json: bool) -> None:
     ]
     if more := len(troubles[_TROUBLES:]):
         rows.append(("", f"and {more:,} more; `duly list` has all"))
-    more_fields = {"troubles": troubles, "fault": fault or None}
-    output.print_json(vars(now) | more_fields) if as_json else output.print_table([], rows)
+    output.print_json(now) if as_json else output.print_table([], rows)
     raise click.exceptions.Exit(0 if now.ready and not (troubles or fault) else 1)
 
 

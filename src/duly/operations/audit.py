@@ -70,9 +70,11 @@ def login_name() -> str:
         return f"user {os.getuid()}"
 
 
-def describe(action: str, name: str, run: str | None = None, detail: str | None = None) -> str:
-    """Return the record of a change that the current actor has made, for `store`."""
-    who, detail = actor(), detail and redact(detail)[:_DETAIL]
+def describe(
+    action: str, name: str, run: str | None = None, detail: str | None = None, by: Actor | None = None
+) -> str:
+    """Return the record of a change, for `store`. By default the current actor has made it."""
+    who, detail = by or actor(), detail and redact(detail)[:_DETAIL]
     texts = (who.name, who.via, action, name[:_DETAIL], run, detail)
     return to_json([x and x.encode(errors="replace").decode() for x in texts]).decode()
 

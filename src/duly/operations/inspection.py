@@ -102,6 +102,6 @@ def whole_value(ledger: Ledger, run: RunRecord, address: str | None, which: str)
     return to_json(ledger.values.shown(run["id"], dict[str, Any](holder)[which]))
 
 
-def log(ledger: Ledger, run: RunRecord, first: int | None) -> LogPage:
-    length, first, lines = ledger.history.log_page(run["id"], first, LINES)
+def log(ledger: Ledger, run: RunRecord, first: int | None, most: int = LINES) -> LogPage:
+    length, first, lines = ledger.history.log_page(run["id"], first, most)
     return LogPage(length, first, list(runs.named_lines(ledger, run, lines)))

@@ -59,6 +59,12 @@ class LogLine:
     text: str
 
 
+@dataclass
+class Emitted:
+    event: str
+    woken: int  # steps that waited for it
+
+
 def find(ledger: Ledger, text: str) -> RunRecord:
     """Return the run with this id, the latest of this name, or the only one with this id prefix."""
     if found := ledger.history.records([text]):

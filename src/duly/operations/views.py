@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, datetime
 from functools import cache
-from typing import Any, TypedDict, cast
+from typing import Any, cast
+
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from duly.errors import format_error
 from duly.graph import Node
@@ -109,6 +111,8 @@ class RunView:
 
 class RunExtension:
     """What a plug-in adds to the way runs are shown and retried. Override only what you need."""
+
+    field_types: Mapping[str, type] = {}  # of what `fields` returns, for the API's schema
 
     def fields(self, ledger: Ledger, run: RunRecord, *, detailed: bool) -> Mapping[str, object]:
         """Return more attributes for a run's view, which are also fields of its JSON.
