@@ -9,8 +9,8 @@ import anyio
 
 from duly.api.starts import Starts
 from duly.api.tokens import Grant
-from duly.errors import NotFound, suggest
 from duly.celery.flows import flow_names
+from duly.errors import NotFound, suggest
 from duly.jobs.current import job_registry
 from duly.jobs.overview import unreadable
 from duly.ledger import Ledger, RunRecord

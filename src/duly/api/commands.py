@@ -1,9 +1,7 @@
 """`duly token` and `duly mcp`."""
 
 import os
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 

@@ -20,7 +20,7 @@ from duly import extras, limits
 from duly.api import tokens
 from duly.api.caller import Caller, Service
 from duly.api.limiter import Limiter
-from duly.api.operation import Operation, validate
+from duly.api.operation import IN_TEXT, Operation, validate
 from duly.api.operations import OPERATIONS
 from duly.api.routes import PREFIX
 from duly.errors import DulyError, Forbidden, InvalidValue, Unavailable
@@ -48,7 +48,6 @@ class _Route:
         self.pattern = re.compile(PREFIX + re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", operation.path))
         places = operation.places
         self._headers = {x.replace("_", "-"): x for x in places if places[x] == "header"}
-        self._texts, self._body = operation.model("path", "query", "header"), operation.model("body")
 
     def arguments(
         self, path: Mapping[str, str], query: bytes, headers: Mapping[str, str], body: bytes
@@ -59,7 +58,10 @@ class _Route:
             if name in texts or self.operation.places.get(name, "query") != "query":
                 raise InvalidValue(f"{name!r:.80} is given twice, or out of place.", field=name)
             texts[name] = text
-        return validate(self._texts, texts) | validate(self._body, body or b"{}")
+        for name in (name for name, text in texts.items() if "\0" in text):  # Postgres takes none
+            raise InvalidValue(f"{name!r:.80} has a NUL character.", field=name)
+        model = self.operation.model
+        return validate(model(*IN_TEXT), texts) | validate(model("body"), body or b"{}")
 
 
 class Api:

@@ -11,7 +11,6 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
-from pydantic import BaseModel
 from pydantic_core import to_json
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -19,7 +18,7 @@ from duly import limits
 from duly.api import proposals
 from duly.api.caller import Caller
 from duly.api.openapi import Schemas
-from duly.api.operation import Operation, validate
+from duly.api.operation import IN_TEXT, Operation, validate
 from duly.api.operations import OPERATIONS
 from duly.api.shortening import shortened
 from duly.errors import DulyError, NotFound, suggest
@@ -83,7 +82,7 @@ def server(caller: Caller, *, needs_approval: bool = True) -> Server[Any]:
     async def call(name: str, given: dict[str, Any]) -> object:
         if not (operation := tools.get(name)):
             raise NotFound(f"You have no tool {name!r:.80}.{suggest(name, tools)}")
-        arguments = validate(_arguments(operation), to_json(given))
+        arguments = validate(operation.model(*IN_TEXT, "body"), to_json(given))
         with acting_as(caller.grant.name, "mcp"):
             if is_proposal(operation):
                 return await caller.in_thread(proposals.propose, caller, operation, arguments)
@@ -115,16 +114,11 @@ def _version() -> str:
 
 
 @cache
-def _arguments(operation: Operation) -> type[BaseModel]:
-    return operation.model("path", "query", "header", "body")
-
-
-@cache
 def _tool(operation: Operation, is_proposal: bool) -> types.Tool:
     return types.Tool(
         name=operation.name,
         description=" ".join([*operation.description.split(), *[_PROPOSED] * is_proposal]),
-        input_schema=_arguments(operation).model_json_schema(schema_generator=Schemas),
+        input_schema=operation.model(*IN_TEXT, "body").model_json_schema(schema_generator=Schemas),
         annotations=types.ToolAnnotations(
             read_only_hint=operation.method == "GET",
             destructive_hint=operation.method != "GET" and not is_proposal,

@@ -1,6 +1,5 @@
 """The OpenAPI document, made from the operations' signatures."""
 
-import inspect
 from collections.abc import AsyncIterator
 from dataclasses import make_dataclass
 from importlib.metadata import version
@@ -10,7 +9,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode, JsonSchemaValue
 from pydantic_core import core_schema
 
-from duly.api.operation import Operation
+from duly.api.operation import IN_TEXT, Operation
 from duly.api.operations import OPERATIONS
 from duly.api.routes import PREFIX
 from duly.ledger.updates import Update
@@ -54,7 +53,7 @@ def document() -> Json:
     ]
     for name, operation in OPERATIONS.items():
         if "body" in operation.places.values():
-            types.append((name, "validation", operation.model("body", suffix="Body")))
+            types.append((name, "validation", operation.model("body")))
         if not _is_stream(operation):
             types.append((name, "serialization", operation.hints["return"]))
     schemas, shared = TypeAdapter.json_schemas(
@@ -96,7 +95,7 @@ def _entry(operation: Operation, schemas: dict[tuple[str, JsonSchemaMode], Json]
     summary, _, more = operation.description.partition("\n\n")
     if _is_stream(operation):
         # OpenAPI 3.1 cannot describe a stream's events, so this is the field that 3.2 has for it.
-        data = {"contentMediaType": "application/json"}
+        data: Json = {"contentMediaType": "application/json"}
         data |= {"contentSchema": schemas["update", "serialization"]}
         event = {"type": "object", "properties": {"data": {"type": "string", **data}}}
         content: Json = {"text/event-stream": {"schema": {"type": "string"}, "x-itemSchema": event}}
@@ -121,7 +120,7 @@ def _entry(operation: Operation, schemas: dict[tuple[str, JsonSchemaMode], Json]
 
 
 def _parameters(operation: Operation) -> list[Json]:
-    whole = operation.model("path", "query", "header").model_json_schema(schema_generator=Schemas)
+    whole = operation.model(*IN_TEXT).model_json_schema(schema_generator=Schemas)
     found = []
     for name, schema in whole["properties"].items():
         place = operation.places[name]

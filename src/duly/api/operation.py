@@ -4,7 +4,7 @@ import inspect
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Annotated, Any, Generic, Literal, TypeVar, get_args, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, create_model
@@ -19,6 +19,7 @@ T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 Method = Literal["GET", "POST", "PUT", "PATCH", "DELETE"]
 Place = Literal["path", "query", "header", "body"]
+IN_TEXT: tuple[Place, ...] = ("path", "query", "header")
 # For MCP: a tool, one whose change waits for a person's approval, or none.
 ForAgents = Literal["tool", "proposal", None]
 
@@ -87,14 +88,15 @@ class Operation:
             found[name] = "path" if f"{{{name}}}" in self.path else next(marks, usual)
         return found
 
-    def model(self, *places: Place, suffix: str = "") -> type[BaseModel]:
+    @cache  # noqa: B019  operations last as long as the process
+    def model(self, *places: Place) -> type[BaseModel]:
         """Return a model of the parameters in some places."""
         fields: dict[str, Any] = {
             name: (self.hints[name], ... if x.default is x.empty else x.default)
             for name, x in inspect.signature(self.function).parameters.items()
             if self.places.get(name) in places
         }
-        title = self.name.title().replace("_", "") + suffix
+        title = self.name.title().replace("_", "") + "Body" * (places == ("body",))
         return create_model(title, __config__=ConfigDict(extra="forbid"), **fields)
 
     def refusal(self, grant: Grant) -> Forbidden | None:

@@ -8,9 +8,11 @@ from difflib import unified_diff
 from itertools import islice, takewhile
 from typing import Any
 
+from duly.api.steps import digest_of
+from duly.celery.flows import check_name
 from duly.config.files import parse_toml
 from duly.config.schedules import Schedule
-from duly.errors import Conflict, DefinitionError, InvalidValue, blaming
+from duly.errors import Conflict, DefinitionError, blaming
 from duly.jobs import changes, scheduling
 from duly.jobs.current import job_registry
 from duly.jobs.job import Job
@@ -31,8 +33,8 @@ _FREE_KEYS = {*Schedule.model_fields, "description", "paused", "deliver"}  # no 
 @dataclass
 class Preview:
     verb: str
-    before: JobRegistry
-    after: JobRegistry
+    before: str  # digests of the job
+    after: str
     text: str
 
 
@@ -42,14 +44,14 @@ def of(deployment: Deployment, operation: str, arguments: Mapping[str, Any]) -> 
     before, ledger = job_registry(deployment).as_written(), deployment.ledger
     with blaming("name"):
         if verb == "add":
-            scheduling.check_new_name(before, name)
+            check_name(name)
         source = "beat/jobs.toml" if verb == "add" else before.source_of(name)
         if verb == "remove":
             scheduling.check_removable(before, name)
     old = new = before.config.beat.get(source, "")
     if verb == "add":
-        with blaming("definition"):
-            scheduling.check_new_job(before, name, arguments["definition"], source)
+        with blaming("definition", DefinitionError):
+            scheduling.check_new(before, name, arguments["definition"], source)
             new = f"{old}\n{table_text(name, arguments['definition'], [])}\n"
             parse_toml(new, source)
     elif verb == "edit":
@@ -73,7 +75,8 @@ def of(deployment: Deployment, operation: str, arguments: Mapping[str, Any]) -> 
     old_lines, new_lines = (_job_lines(text, name, job) for text in (old, new))
     diff = list(unified_diff(old_lines, new_lines, source, source, lineterm=""))
     text = "\n".join([*lines, "", *diff]).strip()
-    return Preview(verb, before, after, redact(_visible(text)))
+    digests = digest_of(before, name), digest_of(None if verb == "remove" else after, name)
+    return Preview(verb, *digests, redact(_visible(text)))
 
 
 def _job_lines(text: str, name: str, job: Job | None) -> list[str]:
@@ -82,7 +85,9 @@ def _job_lines(text: str, name: str, job: Job | None) -> list[str]:
     own = ""
     for statement in (x for x in statements(text) if x.path[:1] == (name,)):
         for secret in hidden if statement.path[1:2] in ((), ("env",)) else ():
-            statement.text = re.sub(f"(?<=[\"']){re.escape(secret)}(?=[\"'])", "[hidden]", statement.text)
+            statement.text = re.sub(
+                f"(?<=[\"']){re.escape(secret)}(?=[\"'])", "[hidden]", statement.text
+            )
         own += statement.text
     return own.removesuffix("\n").split("\n") if own else []
 
@@ -94,13 +99,15 @@ def _visible(text: str) -> str:
 
 def _cost(ledger: Ledger, registry: JobRegistry, job: Job, was: Job | None) -> str:
     """The job's own `estimate` does not count, since the agent could have written that."""
-    same = was and was.policy.model_dump(exclude=_FREE_KEYS) == job.policy.model_dump(exclude=_FREE_KEYS)
+    same = was and was.policy.model_dump(exclude=_FREE_KEYS) == job.policy.model_dump(
+        exclude=_FREE_KEYS
+    )
     runs = list(islice(ledger.history.runs(job.name, "succeeded"), _PAST_RUNS)) if same else []
     past = [Total.of(x.get("spend", {})).cost for x in runs if "sample" not in x]
     nodes = [*job.plan().work, *job.nodes()]
     prices = [x.price() for x in (paid_call(node, registry.config) for node in nodes) if x]
     if not prices and not any(past):
-        return "nothing, as it has no prompt"
+        return "nothing for models" if past or job.policy.command else "unknown until it has run"
     if None in (amounts := past or prices):
         return "unknown, as a model has no price"
     each = sum(filter(None, amounts)) / (len(past) or 1)
@@ -114,4 +121,6 @@ def _cost(ledger: Ledger, registry: JobRegistry, job: Job, was: Job | None) -> s
 def _runs_a_month(job: Job) -> int:
     now = time.time()
     slots = list(islice(takewhile((now + _MONTH).__ge__, job.policy.slots(now)), _MOST_SLOTS))
-    return len(slots) if len(slots) < _MOST_SLOTS else round(len(slots) * _MONTH / (slots[-1] - now))
+    return (
+        len(slots) if len(slots) < _MOST_SLOTS else round(len(slots) * _MONTH / (slots[-1] - now))
+    )

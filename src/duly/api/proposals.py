@@ -14,12 +14,11 @@ from pydantic_core import to_json
 from duly.api import previews
 from duly.api.caller import Caller
 from duly.api.operation import Operation
-from duly.api.steps import Change, apply, digest_of
+from duly.api.steps import Change, apply, with_checksum
 from duly.config.workspace import host_name
 from duly.errors import Conflict, InvalidValue
 from duly.graph import Graph, Node
 from duly.ledger import NewRun, notices
-from duly.ledger.runs import Submission
 from duly.operations import audit
 from duly.secrets import redact_value
 
@@ -36,19 +35,23 @@ class Proposal:
 
 
 def propose(caller: Caller, operation: Operation, arguments: Mapping[str, Any]) -> Proposal:
-    name, engine, ledger = caller.check_name(arguments["name"]), caller.deployment.engine, caller.ledger
+    name, engine, ledger = (
+        caller.check_name(arguments["name"]),
+        caller.deployment.engine,
+        caller.ledger,
+    )
     # A person must be able to read all that they approve, and a secret would be hidden from them.
     if len(to_json(arguments)) > _MOST_CHARACTERS:
         raise InvalidValue(f"It is over {_MOST_CHARACTERS:,} characters. Put long text in a file.")
     if redact_value(arguments) != arguments:
         raise InvalidValue("It has a secret in it. Put that in .env, and use its name.")
     preview = previews.of(caller.deployment, operation.name, arguments)
+    draft = with_checksum(preview.text)
     change = Change(
         operation=operation.name,
         arguments=dict(arguments),
-        before=digest_of(preview.before, name),
-        after=digest_of(preview.after, name),
-        draft=preview.text,
+        before=preview.before,
+        after=preview.after,
         by=caller.grant.name,
     )
     tags = {"job": name, "change": hashlib.sha256(to_json(change)).hexdigest()[:16]}
@@ -58,12 +61,12 @@ def propose(caller: Caller, operation: Operation, arguments: Mapping[str, Any]) 
             raise Conflict(f"{_MOST_OPEN} proposals wait already. Ask a person to answer those.")
         question = f"{change.by} proposes to {preview.verb} the job {name}. Apply it?"
         chain = [
-            Node("approval", question=question, timeout=_WAIT),
+            Node("approval", text=question, timeout=_WAIT),
             Node("step", apply.name, kwargs={"change": vars(change)}, host="preferred"),
         ]
-        new_run = NewRun(NAME, Graph(engine.bind(chain, None)), to_json([[preview.text], {}]))
+        new_run = NewRun(NAME, Graph(engine.bind(chain, None)), to_json([[draft], {}]))
         new_run.tags, new_run.host = tags, host_name(caller.deployment.workspace)
         run = ledger.runs.submit(new_run)
         audit.record(ledger, "job.propose", name, run, preview.verb)
     state = "Nothing has changed yet. It waits for a person's approval."
-    return Proposal(run, notices.item_id(run, "0"), state, preview.text)
+    return Proposal(run, notices.item_id(run, "0"), state, draft)

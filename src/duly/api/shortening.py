@@ -7,7 +7,11 @@ from pydantic_core import from_json, to_json
 MOST_BYTES = 16_000  # about 5,000 tokens
 # The longest text, and the most items, to try in turn.
 _SIZES = ((4000, 200), (1000, 200), (300, 50), (300, 20), (200, 8), (100, 2))
-_VALUES = {"input", "output", "draft"}  # users' own, in which a null or an empty list means something
+_VALUES = {
+    "input",
+    "output",
+    "draft",
+}  # users' own, in which a null or an empty list means something
 _KEPT = {"items", "lines", "slots", "cost_usd", "next"}  # as it does in these fields
 
 

@@ -5,11 +5,10 @@ import uuid
 from collections.abc import Sequence
 
 from duly.errors import Conflict
+from duly.jobs.starting import Start, start_all
 from duly.ledger.batcher import Batcher
 from duly.operations.deployment import Deployment
 from duly.operations.views import RunView, summary
-
-from duly.jobs.starting import Start, start_all
 
 _NAMESPACE = uuid.UUID("b1d0a3c2-5d0e-4a55-9a53-0d6f1c7e8a41")
 _PLAIN = re.compile(r"\w[\w.:-]{0,199}", re.ASCII)

@@ -2,8 +2,9 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
+from pydantic import AfterValidator
 from pydantic_core import to_json
 
 from duly.celery.app import current_engine
@@ -23,26 +24,36 @@ class Change:
     arguments: dict[str, Any]
     before: str  # digests of the job
     after: str
-    draft: str
     by: str
 
 
-def digest_of(registry: "JobRegistry", name: str) -> str:
+def digest_of(registry: "JobRegistry | None", name: str) -> str:
     """Comments and other jobs do not count, so an edit elsewhere in the file spoils no proposal."""
-    job = registry.files.sources.get(name), registry.files.tables.get(name)
+    files = registry and registry.files
+    job = (files.sources.get(name), files.tables.get(name)) if files else (None, None)
     return hashlib.sha256(to_json(job, inf_nan_mode="strings")).hexdigest()
 
 
+def with_checksum(text: str) -> str:
+    """The inbox checks an edit against the type of the next step, which can so refuse any."""
+    checksum = hashlib.sha256(" ".join(text.split()).encode()).hexdigest()[:8]
+    return f"{text}\n\nChecksum {checksum}"
+
+
+def _unedited(draft: str) -> str:
+    if draft.split() != with_checksum(draft.rpartition("Checksum")[0]).split():
+        raise ValueError("a proposal cannot be edited. Reject it, and ask for another")
+    return draft
+
+
 @step(name="duly.apply_proposal")
-def apply(draft: str, change: Change) -> str:
+def apply(draft: Annotated[str, AfterValidator(_unedited)], change: Change) -> str:
     from duly.operations.deployment import Deployment
 
     engine, run, name = current_engine(), current_run().id, change.arguments["name"]
     deployment = Deployment()
     deployment.engine, deployment.ledger = engine, engine.ledger
     try:
-        if draft.split() != change.draft.split():
-            raise Final("Its diff was edited, and it can only be approved as it is.")
         _apply(deployment, change, engine.ledger.history.step(run, "0")["decision"]["by"])
     except (Final, UsageError) as error:
         text = f"the proposal of {change.by} was approved, but not applied. {error}"

@@ -31,7 +31,7 @@ def print_problem(error: DulyError | click.UsageError) -> None:
     if isinstance(error, DulyError):
         return print_json(problem_of(error))
     parameter = error.param if isinstance(error, click.BadParameter) else None
-    field = parameter and max(parameter.opts, key=len).lstrip("-").replace("-", "_")
+    field = max(parameter.opts, key=len).lstrip("-").replace("-", "_") if parameter else None
     return print_json(problem(422, error.format_message(), field))
 
 

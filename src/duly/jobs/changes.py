@@ -2,7 +2,7 @@
 
 import time
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -17,6 +17,7 @@ from duly.jobs.policy import JobPolicy
 from duly.jobs.registry import JobRegistry
 from duly.jobs.scheduling import read_schedule
 from duly.jobs.toml_text import with_value
+from duly.operations import audit
 from duly.operations.deployment import Deployment
 
 _TRIGGERS = {"cron", "every", "at", "after", "on"}
@@ -39,10 +40,23 @@ def edit(
 ) -> Edited:
     """`settings` are as a person types them, KEY=VALUE, and `values` are already typed."""
     registry = job_registry(deployment).as_written()
+    values = dict(values or {}) | dict(map(_read_setting, settings))
+    source, edited = registry.source_of(name), editor(registry, name, values, unset)
+    editing.change(deployment.workspace.root / source, edited)
+    audit.record_edit(deployment, "job.edit", name, ", ".join([*values, *unset]))
+    job = job_registry(deployment).as_written().jobs.get(name)
+    coming = upcoming(job, time.time(), 1) if job and not job.policy.paused else []
+    return Edited(name, source, next(iter(coming), None), job.lacks if job else [])
+
+
+def editor(
+    registry: JobRegistry, name: str, values: Mapping[str, object], unset: Sequence[str]
+) -> Callable[[str], str]:
+    """Return a function that makes the change in the text of the job's file, or refuses it."""
     source = registry.source_of(name)
     if not source.endswith(".toml"):
         raise UsageError(f"Job {name!r} is declared in {source}. Change it there.")
-    changes = dict(values or {}) | dict(map(_read_setting, settings))
+    changes = dict(values)
     if schedule := changes.pop("schedule", None):
         changes |= read_schedule(str(schedule))
     if not changes and not unset:
@@ -61,13 +75,19 @@ def edit(
         config = replace(registry.config, beat=registry.config.beat | {source: text})
         faults = JobRegistry.of(registry.engine, config, registry).faults
         if added := [why for key, why in faults.items() if key not in registry.faults]:
-            raise DefinitionError(f"Nothing was changed. {added[0]}")
+            key_at_fault = _key_at_fault(registry, name, tomllib.loads(text).get(name))
+            raise DefinitionError(f"Nothing was changed. {added[0]}", option=key_at_fault)
         return text
 
-    editing.change(deployment.workspace.root / source, edited)
-    job = job_registry(deployment).as_written().jobs.get(name)
-    coming = upcoming(job, time.time(), 1) if job and not job.policy.paused else []
-    return Edited(name, source, next(iter(coming), None), job.lacks if job else [])
+    return edited
+
+
+def _key_at_fault(registry: JobRegistry, name: str, table: object) -> str | None:
+    try:
+        registry.parse(name, table, "")
+    except UsageError as error:
+        return error.field
+    return None
 
 
 def _path(job: str, key: str) -> tuple[str, ...]:

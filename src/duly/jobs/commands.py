@@ -128,7 +128,7 @@ def remove(name: str, as_json: bool) -> None:
 
     file = scheduling.remove(here := deployment(), name)
     note_refusal(here)
-    output.print_json({"name": name, "file": file}) if as_json else click.echo(
+    output.print_json(scheduling.Removed(name, file)) if as_json else click.echo(
         f"Job '{name}' removed from {file}."
     )
 

@@ -13,12 +13,13 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from duly.config.durations import in_words, seconds
-from duly.errors import DefinitionError, DulyError, Unavailable, UsageError
+from duly.errors import Conflict, DefinitionError, DulyError, Unavailable, UsageError, blaming
 from duly.jobs import dynamic, editing, identity, stagger
 from duly.jobs.current import job_registry
 from duly.jobs.job import Job
 from duly.jobs.needs import off_error
 from duly.jobs.overview import unreadable, upcoming
+from duly.jobs.registry import JobRegistry
 from duly.jobs.schedules import schedules
 from duly.jobs.starting import Start, start_all
 from duly.ledger import Ledger, NewRun
@@ -42,6 +43,12 @@ class Added:
     held: str | None = None  # when quiet hours will hold its messages
 
 
+@dataclass
+class Removed:
+    name: str
+    file: str
+
+
 def read_schedule(text: str) -> dict[str, str]:
     """Tell a cron expression from an interval ("15m", "every 15m") and from a date."""
     bare = text.strip().removeprefix("every ").removeprefix("at ").strip()
@@ -62,19 +69,8 @@ def add(
     path = deployment.workspace.root / "beat" / file
     if path.suffix != ".toml" or path.name != file:
         raise UsageError(f"{file!r} is not the name of a file in beat/, such as jobs.toml.")
-    if other := registry.find(name):
-        raise UsageError(
-            f"{other.source} already has a job {name!r}. Edit it there, or remove it first."
-        )
     source = f"beat/{file}"
-    try:
-        job = registry.parse(name, table, source)
-    except DefinitionError as error:
-        raise DefinitionError(f"Job {name!r}: {error}", option=error.field) from None
-    if job.policy.after:
-        registry.get(job.policy.after)
-    if job.policy.at and not upcoming(job, now, 1):
-        raise UsageError(f"{table['at']} is in the past, so the job would never fire.")
+    job = check_new(registry, name, table, source)
     automatic = registry.settings.stagger and not job.policy.exact
     others = [] if automatic else list(registry.jobs.values())
     sharing, free = [other.name for other in stagger.colliding_jobs(job.policy, others, now)], None
@@ -95,6 +91,25 @@ def add(
     instead, held = _trigger_text(free) if free else None, job.delay(now)
     needs = job.lacks
     return Added(name, source, _trigger_text(table), next_run_at, sharing, instead, needs, held)
+
+
+def check_new(registry: JobRegistry, name: str, table: dict[str, Any], source: str) -> Job:
+    """Return a job that is to be added, or raise what is wrong with it."""
+    if other := registry.files.sources.get(name):
+        raise Conflict(
+            f"{other} already has a job {name!r}. Edit it there, or remove it first.", field="name"
+        )
+    try:
+        job = registry.parse(name, table, source)
+    except DefinitionError as error:
+        raise DefinitionError(f"Job {name!r}: {error}", option=error.field) from None
+    if job.policy.after:
+        with blaming("after"):
+            registry.get(job.policy.after)
+    if job.policy.at and not upcoming(job, time.time(), 1):
+        message = f"{table['at']} is in the past, so the job would never fire."
+        raise DefinitionError(message, option="at")
+    return job
 
 
 def _delayed(table: dict[str, Any], delay: int) -> dict[str, Any]:
@@ -118,22 +133,29 @@ def _trigger_text(table: dict[str, Any]) -> str:
 def remove(deployment: Deployment, name: str) -> str:
     """Take a job out of its file or the ledger, and return which. Its history stays."""
     registry = job_registry(deployment).as_written()
-    source = registry.source_of(name)
+    source = check_removable(registry, name)
     if name in registry.dynamic.rows:
         schedules.remove(name)
+        audit.record(deployment.ledger, "job.remove", name, detail=source)
         return source
-    if not source.endswith(".toml"):
+    editing.remove_job(deployment.workspace.root / source, name)
+    audit.record_edit(deployment, "job.remove", name, source)
+    if deployment.has_history:
+        with suppress(Unavailable):  # the files can be edited without the ledger
+            identity.forget(deployment.ledger, name)
+    return source
+
+
+def check_removable(registry: JobRegistry, name: str) -> str:
+    """Return where a job is defined, or raise why it cannot be removed."""
+    source = registry.source_of(name)
+    if not source.endswith(".toml") and name not in registry.dynamic.rows:
         raise UsageError(f"Job {name!r} is declared in {source}. Take its schedule out there.")
     job = registry.jobs.get(name)
     if job and job.followers:
         raise UsageError(
             f"Job {job.followers[0].name!r} runs after {name!r}. Change or remove it first."
         )
-    editing.remove_job(deployment.workspace.root / source, name)
-    audit.record_edit(deployment, "job.remove", name, source)
-    if deployment.has_history:
-        with suppress(Unavailable):  # the files can be edited without the ledger
-            identity.forget(deployment.ledger, name)
     return source
 
 

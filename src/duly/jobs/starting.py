@@ -68,5 +68,7 @@ def _prepare(registry: JobRegistry, start: Start) -> Submission | Exception:
                 registry.engine.set_tags(new_run, start.tags)
         with blaming("idempotency_key" if start.key else "input", InvalidValue):
             return Submission(new_run, start.key)
-    except Exception as error:  # a validator of the user's may raise anything, and for one start only
+    except (
+        Exception
+    ) as error:  # a validator of the user's may raise anything, and for one start only
         return error

@@ -71,7 +71,11 @@ def login_name() -> str:
 
 
 def describe(
-    action: str, name: str, run: str | None = None, detail: str | None = None, by: Actor | None = None
+    action: str,
+    name: str,
+    run: str | None = None,
+    detail: str | None = None,
+    by: Actor | None = None,
 ) -> str:
     """Return the record of a change, for `store`. By default the current actor has made it."""
     who, detail = by or actor(), detail and redact(detail)[:_DETAIL]

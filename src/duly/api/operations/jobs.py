@@ -7,12 +7,14 @@ from pydantic import Field, TypeAdapter
 
 from duly.api.caller import Caller
 from duly.api.operation import Cursor, Limit, Name, Page, operation, read_cursor, write_cursor
-from duly.errors import Conflict, DefinitionError, blaming
+from duly.celery.flows import check_name
+from duly.errors import Conflict, DefinitionError, NotFound, blaming
 from duly.importers.originals import originals
 from duly.jobs import changes, overview, scheduling
 from duly.jobs.current import job_registry
 from duly.jobs.definitions import definition as definition_of
-from duly.operations import runs
+from duly.jobs.schedules import schedules
+from duly.operations import audit
 
 _KEYS = (
     "A job's keys, as in its table under beat/. A trigger: cron (with tz), every, at or after. One "
@@ -59,9 +61,21 @@ def _view(caller: Caller, name: str) -> overview.JobView:
 def add_job(caller: Caller, name: Name, definition: Definition) -> scheduling.Added:
     """Write a new job to beat/jobs.toml."""
     with blaming("name"):
-        scheduling.check_new_name(job_registry(caller.deployment).as_written(), name)
-    with blaming("definition"):
+        check_name(name)
+    with blaming("definition", DefinitionError):
         return scheduling.add(caller.deployment, name, definition, "jobs.toml", move=False)
+
+
+@operation("PUT", "/jobs/{name}", "manage", whole=True, agents=None)
+def put_job(caller: Caller, name: Name, definition: Definition) -> overview.JobView:
+    """Make or replace a job that is kept in the ledger and in no file, as `schedules.put` does."""
+    caller.deployment.engine  # noqa: B018  it makes the app, which `schedules` finds by itself
+    with blaming("name"):
+        check_name(name)
+    with blaming("definition", DefinitionError):
+        schedules.put(name, **definition)
+    audit.record(caller.ledger, "job.put", name)
+    return _view(caller, name)
 
 
 @operation("PATCH", "/jobs/{name}", "manage", whole=True, agents="proposal")
@@ -69,12 +83,13 @@ def edit_job(
     caller: Caller,
     name: Name,
     set: Annotated[
-        dict[str, Any], Field(description=f"The keys to set. budget.day names an inner one. {_KEYS}")
+        dict[str, Any],
+        Field(description=f"The keys to set. budget.day names an inner one. {_KEYS}"),
     ] = {},  # noqa: B006
     unset: Annotated[list[str], Field(max_length=100, description="The keys to remove.")] = [],  # noqa: B006
 ) -> changes.Edited:
     """Change some of a job's keys in its file. A new trigger replaces the old one."""
-    with blaming("set", DefinitionError):
+    with blaming("name", NotFound), blaming("set", DefinitionError):
         return changes.edit(caller.deployment, name, (), set, unset)
 
 
@@ -98,7 +113,9 @@ def resume_job(caller: Caller, name: Name) -> overview.JobView:
     job = job_registry(caller.deployment).get(_job_name(caller, name))
     for original in originals([job] * job.policy.paused).values():
         if original.still_on:
-            raise Conflict(f"Its original is on, so it would fire twice. {original.how_to_turn_off}")
+            raise Conflict(
+                f"Its original is on, so it would fire twice. {original.how_to_turn_off}"
+            )
     scheduling.resume(caller.deployment, [job])
     return _view(caller, name)
 

@@ -2,22 +2,22 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from heapq import merge
 from itertools import islice
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
+from duly import history
 from duly.api import starts
 from duly.api.caller import Caller
 from duly.api.operation import Cursor, In, Limit, Name, Page, operation, read_cursor, write_cursor
-from duly.celery import inputs, registry
 from duly.config.durations import seconds
 from duly.errors import Forbidden, InvalidValue, NotFound, UsageError, blaming
 from duly.jobs import samples
 from duly.jobs.current import job_registry
 from duly.jobs.starting import Start, refuse_overrides
-from duly.ledger import browse
 from duly.ledger.updates import Update
 from duly.operations import bulk, inspection, runs
 from duly.operations.views import RunView, summary
@@ -32,9 +32,10 @@ Wait = Annotated[
     Field(ge=0, le=300, description="Wait up to so many seconds for the run to end."),
 ]
 Input = Annotated[Any, Field(description="An object of arguments by name, or one value.")]
+Ago = Annotated[str | None, Field(max_length=50, description="So long ago, as 2h or 7d.")]
 _UNFOLDED = 100  # items of an each or a group
 _KEEP_ALIVE = 15  # seconds
-_PLACES = TypeAdapter(dict[str, browse.Cursor])
+_PLACES = TypeAdapter(dict[str, tuple[Annotated[int, Field(ge=0, le=10**17)], str]])
 
 
 @operation("POST", "/runs", "run", status=201)
@@ -148,22 +149,24 @@ def list_runs(
     caller: Caller,
     name: Name | None = None,
     state: State | None = None,
-    since: Annotated[str | None, Field(max_length=50, description="Such as 2h or 7d.")] = None,
+    since: Ago = None,
+    until: Ago = None,
+    tag: Annotated[str | None, Field(max_length=300, description="As NAME=VALUE.")] = None,
+    error: Annotated[str | None, Field(max_length=300, description="Part of its error.")] = None,
     limit: Limit = 20,
     cursor: Cursor = None,
 ) -> Page[RunView]:
     """List runs, newest first, without their input, output and steps."""
     ledger = caller.ledger
-    try:
-        age = None if since is None else seconds(since)
-    except ValueError as error:
-        raise InvalidValue(f"since = {since!r}: {error}.", field="since") from None
+    with blaming("tag"):
+        tags = [runs.tag(tag)] if tag else []
+    wanted = runs.Filter(None, state, _ago("since", since), _ago("until", until), tags, error)
     # A token that is held to some flows reads each one's own list, so that no cursor is another's.
     names = [caller.check_name(name)] if name else caller.grant.flows or [""]
-    places = read_cursor(_PLACES, cursor) if cursor else dict.fromkeys(names, browse.Cursor())
+    places = read_cursor(_PLACES, cursor) if cursor else dict.fromkeys(names, history.Cursor())
 
-    def page(name: str, size: int) -> tuple[list[str], browse.Cursor | None]:
-        return runs.page(ledger, runs.Filter(name or None, state, age), places[name], size)
+    def page(name: str, size: int) -> tuple[list[str], tuple[int, str] | None]:
+        return runs.page(ledger, replace(wanted, name=name), history.Cursor(*places[name]), size)
 
     pages = {x: page(x, limit) for x in names if x in places}
     lists = [[(run, x) for run in ledger.history.records(ids)] for x, (ids, _) in pages.items()]
@@ -176,6 +179,13 @@ def list_runs(
             following[each] = place
     views = [summary(ledger, run, values=False) for run, _ in newest]
     return Page(views, write_cursor(following) if following else None)
+
+
+def _ago(field: str, text: str | None) -> float | None:
+    try:
+        return None if text is None else seconds(text)
+    except ValueError as error:
+        raise InvalidValue(f"{field} = {text!r}: {error}.", field=field) from None
 
 
 @operation("POST", "/runs/{run}/cancel", "run")

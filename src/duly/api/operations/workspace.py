@@ -1,6 +1,5 @@
 """What is about the whole workspace: its health, its costs, and who has changed it."""
 
-from itertools import dropwhile, islice
 from typing import Annotated
 
 from pydantic import Field
