@@ -1,9 +1,12 @@
+import os
 import re
+import shutil
 import textwrap
 from datetime import UTC, datetime
 from html import unescape
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 from starlette.testclient import TestClient
 
 from duly.config.workspace import Workspace
@@ -12,6 +15,16 @@ from duly.jobs.current import job_registry
 from duly.operations.deployment import Deployment
 from duly.web.dashboard.app import dashboard as dashboard_app
 from duly.web.sessions import Sessions
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
 
 
 class Dashboard:
@@ -75,3 +88,12 @@ def dashboard(tmp_path, kit, monkeypatch):
     monkeypatch.delenv("DULY_WEB_URL", raising=False)
     (root / ".duly" / "data").mkdir(parents=True)
     return Dashboard(root, kit)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not CHROMIUM:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+    expect.set_options(timeout=40_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)

@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from duly.budgets import costs
+from duly.budgets import caps, costs
 from duly.jobs.current import job_registry
 from duly.web.dashboard import Page, PageRequest, Panel, charts
 
@@ -19,6 +19,7 @@ def show(request: PageRequest) -> Response:
     return request.page(
         "costs",
         report=report,
+        capped=list(caps.reached(deployment)),
         chart=charts.of_costs(bars),
         spenders=spenders,
         paging=(first, _PAGE, len(report.spenders)),

@@ -28,7 +28,7 @@ _MOST_BRANCHES = 100  # of a `first`, which one script starts and ends
 class _Options(ConfigModel):
     limit: Count | None = None
     batch: Count | None = None
-    errors: Literal["fail", "keep"] = "fail"
+    errors: Literal["fail", "stop", "keep"] = "fail"
     seconds: Duration = 0
     timeout: Duration | None = None
     question: str | None = Field(None, max_length=100_000)
@@ -44,17 +44,20 @@ def each(
     *,
     limit: int | None = None,
     batch: int | None = None,
-    errors: Literal["fail", "keep"] = "fail",
+    errors: Literal["fail", "stop", "keep"] = "fail",
 ) -> Chainable:
     """Run `canvas` for every item of the list that comes in, and give the outputs in order.
 
     `limit` items are under way at a time. With `batch`, it gets lists of that many items, and the
-    lists that it returns are joined. With `errors="keep"` a failed item gives an ItemError.
+    lists that it returns are joined.
+
+    If an item fails, the others go on, and then the run fails. With `errors="stop"` or `limit=1` it
+    fails at once. With `errors="keep"` it does not, and the item gives an ItemError.
     """
     given = _Options.parse({"limit": limit, "batch": batch, "errors": errors}, "each()")
-    return _control(
-        "each", canvas, limit=given.limit, batch=given.batch, keeps_errors=errors == "keep"
-    )
+    # Items that go one at a time may depend on those before them, as in a rollout.
+    on_error = {"keeps_errors": errors == "keep", "waits_for_all": errors == "fail" and limit != 1}
+    return _control("each", canvas, limit=given.limit, batch=given.batch, **on_error)
 
 
 def branch(

@@ -16,7 +16,7 @@ from duly.cli.output import (
     time_text,
     value_text,
 )
-from duly.operations.formatting import cost_text
+from duly.operations.formatting import cost_text, length_text
 from duly.operations.views import RUN_EXTENSIONS, RunView, StepView
 
 _MARKS = {"succeeded": "✓", "failed": "✗", "running": "▶", "waiting": "…", "queued": "·"}
@@ -34,7 +34,7 @@ def draw(run: RunView, rows: list[StepView]) -> None:
         "parent": run.parent,
         "tags": ", ".join(f"{name}={value}" for name, value in run.tags.items()),
         "created": time_text(run.created_at),
-        "took": span_text(run.started_at, run.ended_at),
+        "took": run.seconds is not None and length_text(run.seconds),
         "cost": (run.cost_usd != 0 or run.tokens > 0) and cost_text(run.cost_usd, run.known_usd),
         "input": run.input is not None and one_line(value_text(run.input), 200),
     }
@@ -96,6 +96,7 @@ def _remarks(row: StepView) -> str:
         decision and f"{answer}{' with an edit' * decision['edited']} by {decision['by']}",
         row.undone and "undone",
         row.note,
+        row.item_input and f"input {row.item_input}",
         (not row.checks and row.error)
         or (None if decision and row.state == "cancelled" else row.reason),
     ]

@@ -10,6 +10,7 @@ import click
 from duly.cli import completion, output
 from duly.cli.options import Json, Seconds, deployment, json_option, without_gc
 from duly.errors import UsageError
+from duly.operations.formatting import length_text
 
 if TYPE_CHECKING:
     from duly.ledger import Ledger, RunRecord
@@ -86,7 +87,7 @@ def list_runs(limit: int, as_json: bool, **filters: Unpack[Filters]) -> None:
             view.name,
             output.state_text(view.state),
             output.time_text(view.created_at),
-            output.span_text(view.started_at, view.ended_at),
+            "" if view.seconds is None else length_text(view.seconds),
             output.one_line(view.error or view.reason, 70),
         )
         for view in views
@@ -201,7 +202,9 @@ def select_runs(
         )
     if ids:
         return [runs.find(ledger, text) for text in ids]
-    return list(filter(fits, runs.matching(ledger, runs.Filter(**wanted))))
+    chosen = list(filter(fits, runs.matching(ledger, runs.Filter(**wanted))))
+    output.note(f"Runs that match the filter: {len(chosen):,}.")
+    return chosen
 
 
 def apply_to_runs(

@@ -38,6 +38,9 @@ class _Delivery(RunExtension):
         delivery = progress.of_view(run)
         return delivery.state if delivery.channels else None
 
+    def approval_choices(self, branch: Node) -> tuple[str, str] | None:
+        return ("send it", "send nothing") if branch.step == "duly.draft" else None
+
     def flatten_group(
         self, node: Node, rows: Callable[[], list[StepView]]
     ) -> list[StepView] | None:

@@ -1,9 +1,10 @@
 """The event log as people and senders see it: admission, execution and delivery."""
 
+import hashlib
 import heapq
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import islice
 from typing import Any
@@ -51,6 +52,7 @@ class EventView:
     repeats: int
     runs: list[EventRun]
     reason: str | None = None  # why it was filtered
+    earlier_runs: list[EventRun] = field(default_factory=list)  # from before its last replay
     payload: Any = None
 
 
@@ -64,20 +66,34 @@ def recent(ledger: Ledger, hook: str | None = None, limit: int = 50) -> list[Eve
 
 def show(ledger: Ledger, hook: str, id: str) -> EventView:
     view = _view(ledger, record := _record(ledger, hook, id))
+    for job, run in record.get("earlier") or ():
+        view.earlier_runs += run_states(ledger, {job: run})
     with suppress(NotFound):
         event = EventLog(ledger.connection).event(record, ledger.values)
         view.payload = shown(event.payload or "null")
     return view
 
 
-def replay(deployment: Deployment, hook: str, id: str) -> list[str]:
-    """Start new runs for a stored event, of the hook's jobs as they are now. Return their ids."""
+def replay(deployment: Deployment, hook: str, id: str, key: str | None = None) -> list[str]:
+    """Start new runs for a stored event, of the hook's jobs as they are now. Return their ids.
+
+    A second call with the same `key` starts nothing more.
+    """
     router, log = router_of(deployment, hook), EventLog(deployment.ledger.connection)
     event = log.event(_record(deployment.ledger, hook, id), deployment.ledger.values)
     if not event.payload:
         raise DulyError(f"The filter of {hook} turned event {id!r} away, so no payload was kept.")
     router.check()
-    (result,) = log.admit([IncomingEvent(router.route(event.variant), event, "replay")])
+    incoming = IncomingEvent(router.route(event.variant), event, "replay")
+    paused, targets = deployment.ledger.jobs.paused(), incoming.route.targets
+    if targets and all(x.paused or x.new_run.name in paused for x in targets):
+        names = " ".join(x.new_run.name for x in targets)
+        raise DulyError(
+            f"Nothing was started, as its job is paused. First run `duly resume {names}`."
+        )
+    if key:
+        incoming.token = hashlib.sha256(f"{hook} {id} {key}".encode()).hexdigest()[:20]
+    (result,) = log.admit([incoming])
     if result.outcome == "full":
         raise DulyError(f"Event {id!r} was not replayed: a job's backlog is full. Try again later.")
     return sorted(result.runs.values())

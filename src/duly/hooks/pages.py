@@ -24,12 +24,12 @@ def show(request: PageRequest) -> Response:
 
 
 def act(request: PageRequest) -> Response:
-    started = events.replay(
-        request.deployment, request.query.get("hook", ""), request.query.get("id", "")
-    )
-    return request.redirect(
-        request.here(), f"Started {len(started)} run{'s' * (len(started) != 1)}."
-    )
+    hook, id = request.query.get("hook", ""), request.query.get("id", "")
+    runs = request.ledger.history.records(events.replay(request.deployment, hook, id, request.key))
+    paused = [x["name"] for x in runs if x["state"] == "skipped" and "started" not in x]
+    started = len(runs) - len(paused)
+    flash = f"Started {started} run{'s' * (started != 1)}."
+    return request.redirect(request.here(), flash + "".join(f" {x} is paused." for x in paused))
 
 
 PAGES = [Page("/events", show, act, nav="Events", order=50)]

@@ -17,6 +17,7 @@ class EventRecord(TypedDict, total=False):
     polled: int  # when a poll first listed it
     poll: str  # the run that took it, if a poll did
     runs: dict[str, str]  # by job
+    earlier: list[tuple[str, str]]  # the jobs and runs from before its replays
     repeats: int
     replays: int
     held: tuple[str, str]  # the run that holds its large payload, and that as a value

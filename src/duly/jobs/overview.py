@@ -182,8 +182,8 @@ def explain(ledger: Ledger, run: RunRecord) -> SlotView:
         parts.append(
             f"started {in_words(round(lateness))} late" if lateness >= 5 else "started on time"
         )
-    if view.started_at and view.ended_at and view.state != "skipped":
-        parts.append(f"took {in_words((view.ended_at - view.started_at).total_seconds())}")
+    if view.seconds is not None and view.ended_at and view.state != "skipped":
+        parts.append(f"took {in_words(view.seconds)}")
     parts += filter(None, [view.error, (view.reason or "").removeprefix("missed: ")])
     last = _at(run["last_slot"]) if "last_slot" in run else None
     why = "; ".join(parts) or "waiting for a free worker"

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 from starlette.responses import Response
 
@@ -70,11 +70,22 @@ def act(request: PageRequest) -> Response:
         case "run":
             given = read_form(parameters(job_registry(deployment), name), request.form)
             return request.redirect(
-                run_url(scheduling.start(deployment, name, given)), f"Started {name}."
+                run_url(scheduling.start(deployment, name, given, request.key)), f"Started {name}."
             )
+        case "backfill":
+            first, last = (_slot(request.form.get(x, "")) for x in ("first", "last"))
+            count = len(scheduling.backfill(deployment, name, first, last))
+            flash = (
+                f"Started {count:,} slot{'s' * (count != 1)}."
+                if count
+                else "Those slots have run already."
+            )
+            return request.redirect(job_url(name), flash)
         case "pause":
             scheduling.pause(deployment, [name])
-            return request.redirect(job_url(name), f"Paused {name}. Its slots are skipped.")
+            return request.redirect(
+                job_url(name), f"Paused {name}. Its slots are skipped, the queued ones too."
+            )
         case "resume":
             job = job_registry(deployment).get(name)
             if job.policy.imported and job.policy.paused:
@@ -86,6 +97,16 @@ def act(request: PageRequest) -> Response:
             job_registry(deployment, fresh=True)
             return request.redirect(job_url(name), f"Resumed {name}.")
     raise UsageError("A job can be run, paused or resumed.")
+
+
+def _slot(text: str) -> datetime:
+    if not (text.isdecimal() and len(text) < 12):
+        raise UsageError(f"{text[:40]!r} is not a slot.")
+    return datetime.fromtimestamp(int(text), UTC)
+
+
+def _range_panel(request: PageRequest) -> str | None:
+    return request.render("slots", run=request.run) if request.run.get("slots", 1) > 1 else None
 
 
 def _jobs_panel(request: PageRequest) -> str | None:
@@ -170,4 +191,8 @@ def _report(ledger: Ledger, run: RunRecord) -> reports.Report | None:
 
 
 PAGES = [Page("/jobs/{name}", show, act)]
-PANELS = [Panel("home", "", _jobs_panel, 10), Panel("run", "", _report_panel, 30)]
+PANELS = [
+    Panel("home", "", _jobs_panel, 10),
+    Panel("run", "", _range_panel, 10),
+    Panel("run", "", _report_panel, 30),
+]

@@ -101,8 +101,7 @@ def read_form(parameters: Sequence[Parameter], form: Mapping[str, str]) -> Any:
     values = {}
     for parameter in parameters:
         if text := forms.lines(form.get(f"input.{parameter.name}", "")):
-            typed = parameter.kind not in ("string", "date")
-            values[parameter.name] = (
-                forms.as_json(text, parameter.name or "The input") if typed else text
-            )
+            read = forms.as_number if parameter.kind in ("integer", "number") else forms.as_json
+            is_text = parameter.kind in ("string", "date")
+            values[parameter.name] = text if is_text else read(text, parameter.name or "The input")
     return values.get(WHOLE, values or None)

@@ -21,6 +21,7 @@ from duly.jobs.dynamic import DynamicJobs
 from duly.jobs.health_records import HealthRecords
 from duly.jobs.job import Job
 from duly.jobs.needs import off_error
+from duly.jobs.pausing import skip_queued_slots
 from duly.jobs.registry import JobRegistry
 from duly.schedule.entries import Entries, Entry
 from duly.schedule.services import SchedulerService
@@ -120,6 +121,8 @@ class Publisher(SchedulerService):
         for off in (x for x in map(registry.jobs.get, gone) if x and x.lacks):
             logger.warning("%s", off_error(off.name, off.lacks))
         self.entries.publish(entries, gone)
+        edited = (x for x, fingerprint in published.items() if self._published.get(x, fingerprint) != fingerprint)
+        skip_queued_slots(ledger, {name for name in edited if jobs[name].policy.paused})
         watchdog.watch(registry, only)
         for name in list(self._published) if only is None else only:
             self._published.pop(name, None)

@@ -22,6 +22,7 @@ from duly.jobs.overview import unreadable, upcoming
 from duly.jobs.registry import JobRegistry
 from duly.jobs.schedules import schedules
 from duly.jobs.starting import Start, start_all
+from duly.jobs.pausing import skip_queued_slots
 from duly.ledger import Ledger, NewRun
 from duly.operations import audit
 from duly.operations.deployment import Deployment
@@ -165,6 +166,7 @@ def pause(deployment: Deployment, names: Sequence[str]) -> None:
     for name in set(names) - set(unreadable(deployment)):
         registry.source_of(name)
     deployment.ledger.jobs.set_paused(names, True)
+    skip_queued_slots(deployment.ledger, set(names))
     audit.store(deployment.ledger, "job.pause", [audit.describe("job.pause", x) for x in names])
     identity.remember(deployment.ledger, registry.files, names)
 

@@ -6,7 +6,7 @@ from statistics import fmean, median
 
 from duly.ledger import Ledger, RunRecord
 from duly.ledger.spend import Total
-from duly.operations.views import outcome_of
+from duly.operations.views import outcome_of, seconds_taken
 
 
 @dataclass(slots=True)
@@ -46,6 +46,6 @@ def point(run: RunRecord) -> Point:
         run["id"],
         run.get("slot") or run["created"] / 1000,
         outcome_of(run),
-        (run.get("worked", run["ended"]) - run["started"]) / 1000 if worked else None,
+        seconds_taken(run, run.get("worked", run["ended"])) if worked else None,
         Total.of(run["spend"]).cost if run.get("spend") else 0,
     )

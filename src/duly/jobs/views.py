@@ -1,7 +1,8 @@
-"""How the `verify` and `report` stages appear in `duly show`."""
+"""How the `verify` and `report` stages appear in `duly show`, and how a job's run is retried."""
 
 from collections.abc import Iterable
 
+from duly.graph import Graph
 from duly.jobs.current import job_registry
 from duly.jobs.stage_names import CHECK_RESULTS, REPORT, VERIFY
 from duly.ledger import Ledger, RunRecord, StepRecord
@@ -27,6 +28,13 @@ class _Stages(RunExtension):
                 view.checks = ledger.values.checkpoint(
                     run["id"], view.address, generation, CHECK_RESULTS
                 )
+
+    def mended_graph(self, deployment: Deployment, run: RunRecord) -> Graph | None:
+        if "job" not in run or run.keys() & {"sample", "shadow"}:  # those have other stages
+            return None
+        from duly.jobs.mending import mended_graph
+
+        return mended_graph(job_registry(deployment, fresh=True), run)
 
     def run_names(self, deployment: Deployment) -> Iterable[str]:
         from duly.celery.flows import flow_names

@@ -224,14 +224,17 @@ class History(Activity):
         return length, first, list(map(from_json, lines))
 
     def ended_items(
-        self, run: str, address: str, items: range, most: int
+        self, run: str, address: str, items: range, most: int, how: str = "!~"
     ) -> tuple[list[int], int | None]:
-        """Return the items of an each that failed or were skipped, and where to look on."""
+        """Return the items of an each that failed (!) or were skipped (~), and where to look on."""
         found: list[int] = []
         for first in items[:_MOST_ITEMS:_CHUNK]:
             chunk = range(first, min(first + _CHUNK, items.stop))
             marks = self._fields(run, [f"ended:{address}:{n}" for n in chunk])
-            found += [n for n, mark in zip(chunk, marks, strict=True) if mark]
+            # A mark stays when a retry has mended its item, so the item's outcome decides.
+            marked = [n for n, mark in zip(chunk, marks, strict=True) if mark]
+            parts = self._fields(run, [f"part:{address}:{n}" for n in marked]) if marked else []
+            found += [n for n, part in zip(marked, parts, strict=True) if part and part[0] in how]
             if len(found) > most:
                 return found[:most], found[most]
         return found, items[_MOST_ITEMS] if len(items) > _MOST_ITEMS else None

@@ -4,7 +4,7 @@ import hashlib
 
 from pydantic_core import from_json
 
-from duly.ledger import keys, replies
+from duly.ledger import keys, replies, scans
 from duly.ledger.connection import Connection
 from duly.ledger.records import Notice
 
@@ -43,6 +43,11 @@ class Notices:
         """Return the rest of each key that starts so."""
         found = (key.decode() for key in self._connection.call("HKEYS", keys.NOTICES))
         return {key.removeprefix(prefix) for key in found if key.startswith(prefix)}
+
+    def kinds(self) -> dict[str, str]:
+        """Return the kind of every notice, by its key."""
+        stored = scans.fields(self._connection, keys.NOTICES)
+        return {key: from_json(text)["kind"] for key, text in stored.items()}
 
     def failures(self, key: str) -> dict[str, int]:
         """Return the runs that a notice stands for, oldest first, each with when it failed.

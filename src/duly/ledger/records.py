@@ -23,6 +23,7 @@ State = Literal["queued", "running", "waiting", "succeeded", "failed", "skipped"
 # A user's priorities go from 0, which is first, to 9. These come before them all, and a worker whose
 # executors are all busy starts a spare one for them. lua/lib/spares.lua gives the last to one step at a time.
 ALERT_PRIORITY, URGENT_PRIORITY, STARVED_PRIORITY = -3, -2, -1
+FAILED_ITEMS = "!"
 
 
 class RetrySpec(TypedDict):
@@ -130,7 +131,11 @@ class RunRecord(RunOptions, total=False):
     generation: int  # how often it has been retried or rewound
     input_generation: int  # the last in which its input changed
     reopened: int  # when it was last retried
-    redo: dict[str, bool]  # the names or addresses of the steps that this generation does anew
+    # The names or addresses of the steps that this generation does anew; FAILED_ITEMS for those.
+    redo: dict[str, bool]
+    idle: int  # how long it has waited between its tries,
+    idle_since: int  # apart from the wait that began now and has not ended
+    failed_items: int  # how many its `each(errors="keep")` have gone on without
     tries: int
     rewinding: bool
     graceful: bool  # it is cancelled, but its running steps may finish
@@ -255,6 +260,7 @@ class StepRecord(AttemptRecord, total=False):
     done: int  # and ended
     failed: int
     skipped: int
+    failing: int  # how many items in a row have failed
     arriving: int  # how many more have announced their outputs
     stopped_by: Address  # the step inside it that will keep it from having an output
     handlers: list[Address]  # those of its failure, which has ended only its branch of a group

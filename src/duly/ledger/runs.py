@@ -263,11 +263,30 @@ class Runs:
             self._connection.run(replies.CANCEL, request | {"graceful": graceful})["cancelled"]
         )
 
-    def retry(self, run: str, redo: Iterable[str] = ()) -> bool:
-        """Start an ended run again. Return False if some of its steps have yet to stop."""
+    def skip_unstarted(self, run: str, reason: str) -> bool:
+        """Return False if the run has started or ended."""
+        request = {"run": run, "reason": reason, "token": uuid.uuid4().hex, "skip": True}
+        return bool(self._connection.run(replies.CANCEL, request)["cancelled"])
+
+    def retry(
+        self,
+        run: str,
+        redo: Iterable[str] = (),
+        *,
+        generation: int | None = None,
+        graph: Graph | None = None,
+    ) -> bool:
+        """Start an ended run again. Return False if some of its steps have yet to stop.
+
+        Nothing is done if it has been retried since its `generation`.
+        """
         if "forgotten" in (record := self.get(run)):
             raise DulyError(f"Run {run} has been forgotten, so it has no input to be retried with.")
-        request: Request = {"run": run, "generation": record.get("generation", 0)}
+        generation = record.get("generation", 0) if generation is None else generation
+        request: Request = {"run": run, "generation": generation}
+        if graph:
+            self._graphs.store(graph)
+            request["graph"] = graph.hash
         self._recall.family(run)
         if names := dict.fromkeys(redo, True):
             request["redo"] = names

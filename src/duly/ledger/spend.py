@@ -240,6 +240,12 @@ class Spend:
             x: Total.of(from_json(text or b"{}")) for x, text in zip(periods, texts, strict=True)
         }
 
+    def has_reached(self, owner: str, today: date, period: str, unit: Unit, limit: float) -> bool:
+        """Whether a cap is spent, or has refused a call for which too little of it was left."""
+        text = self._connection.call("HGET", keys.SPEND + periods_of(today)[period], owner)
+        account, most = from_json(text or b"{}"), _whole(limit, unit)
+        return bool(account.get(f"told_{unit}") == most or account.get(unit, 0) >= max(1, most))
+
     def charges(self, run: str) -> list[Charge]:
         """Return a run's own charges, oldest first."""
         return _charges(self._scan(run, "charge:*"))

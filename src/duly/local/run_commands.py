@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
 import click
@@ -72,12 +73,20 @@ def run(
 @click.command()
 @click.argument("ids", metavar="[RUN]...", nargs=-1)
 @click.option("--from", "step", help="Run this step anew, and all that follows it.")
+@click.option(
+    "--failed-items", is_flag=True, help='Retry what each(errors="keep") went on without.'
+)
 @name_option
 @filter_options
 @_follow
 @json_option
 def retry(
-    ids: tuple[str, ...], step: str | None, follow: bool, as_json: bool, **wanted: Unpack[Filters]
+    ids: tuple[str, ...],
+    step: str | None,
+    failed_items: bool,
+    follow: bool,
+    as_json: bool,
+    **wanted: Unpack[Filters],
 ) -> None:
     """Resume runs at their failed steps.
 
@@ -91,12 +100,13 @@ def retry(
     )
     if follow and len(chosen) != 1:
         raise UsageError(f"--follow is for one run, and {len(chosen)} were chosen.")
-    if follow:
-        runs.retry(here.ledger, chosen[0], step)
-        return _print_run(here, chosen[0]["id"], follow, as_json)
-    return apply_to_runs(
-        here.ledger, chosen, lambda run: runs.retry(here.ledger, run, step), "Retrying", as_json
+    again = partial(
+        runs.retry, here.ledger, from_step=step, failed_items=failed_items, deployment=here
     )
+    if follow:
+        again(chosen[0])
+        return _print_run(here, chosen[0]["id"], follow, as_json)
+    return apply_to_runs(here.ledger, chosen, again, "Retrying", as_json)
 
 
 def _print_run(

@@ -3,29 +3,33 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from typing import Any, Literal
 
 from duly.errors import InvalidValue, NotFound, Stale, UsageError
 from duly.graph.contracts import dump
-from duly.ledger import Ledger, notices
+from duly.graph.nodes import Position
+from duly.ledger import Ledger, RunRecord, notices
 from duly.ledger.previews import Previews
 from duly.ledger.records import split_address
 from duly.operations import audit, runs
 from duly.operations.deployment import HasEngine
 from duly.operations.formatting import adds_to
-from duly.operations.views import error_of, moment
+from duly.operations.views import RUN_EXTENSIONS, error_of, moment
 from duly.secrets import redact
 
 UNEDITED = object()
 Entry = tuple[str, str]  # a run and a step's address, or a notice's key and notices.ADDRESS
 _MOST_COMPARED = 2000  # of the oldest entries, in looking for repeats
+_MOST_LISTED = 20_000
+Section = Literal["questions", "failures", "alerts"]
+_SECTIONS: dict[str, Section] = {"review": "failures", "alert": "alerts"}
 
 # For each kind of item: what approving it does, and what rejecting it does.
 _CHOICES = {
     "approval": ("go on", "cancel the run"),
     "rerun": ("run it again", "fail the run"),
-    "effect": ("send it now", "go on without sending"),
+    "effect": ("send it now", "treat it as sent"),
     "mismatch": ("replay it, with the code as it is now", "fail the run"),
     "review": ("retry the run", "leave it failed"),
     "restore": ("let it all go on", "go on holding"),
@@ -59,13 +63,27 @@ def items(ledger: Ledger) -> list[Item]:
     return _items(ledger, list(ledger.history.inbox())[::-1])
 
 
-def page(ledger: Ledger, first: int, count: int) -> list[Item]:
-    """Return part of the inbox, oldest first, with large drafts cut short."""
+def sections(ledger: Ledger) -> dict[Section, list[Entry]]:
+    """Return the inbox's entries, oldest first. Alerts and failures are apart, and hide no question."""
     later = {entry for rest in repeats(ledger).values() for entry in rest}
-    entries = (
-        x for x in ledger.history.inbox_page(0, first + count + len(later)) if x not in later
-    )
-    return _items(ledger, list(islice(entries, first, first + count)), previews=True)
+    kinds = ledger.notices.kinds()
+    found: dict[Section, list[Entry]] = {"questions": [], "failures": [], "alerts": []}
+    for entry in ledger.history.inbox_page(0, _MOST_LISTED):
+        kind = kinds.get(entry[0], "") if entry[1] == notices.ADDRESS else ""
+        if entry not in later:
+            found[_SECTIONS.get(kind, "questions")].append(entry)
+    return found
+
+
+def previews_of(ledger: Ledger, entries: list[Entry]) -> list[Item]:
+    """Return some items, with large drafts cut short."""
+    return _items(ledger, entries, previews=True)
+
+
+def page(ledger: Ledger, first: int, count: int) -> list[Item]:
+    """Return part of the inbox, questions first, with large drafts cut short."""
+    entries = chain.from_iterable(sections(ledger).values())
+    return previews_of(ledger, list(islice(entries, first, first + count)))
 
 
 def repeats(ledger: Ledger) -> dict[Entry, list[Entry]]:
@@ -153,15 +171,11 @@ def check_edit(deployment: HasEngine, item: Item, edit: Any) -> None:
     """Refuse an edit that the next step could not take, before it is approved and fails the run."""
     from duly.celery.registry import contract_of
 
-    ledger, (prefix, number, _) = deployment.engine.ledger, split_address(item.address)
-    run = item.run or ""
+    ledger, run = deployment.engine.ledger, item.run or ""
     if "draft" in ledger.history.step(run, item.address):  # it goes back to the step that has asked
         return
-    owner = (
-        ledger.history.fields(run, "frame", [prefix])[prefix] if prefix else ledger.runs.get(run)
-    )
-    positions = ledger.graphs.load(owner["graph"]).positions
-    node = None if (following := positions[number].next) is None else positions[following].node
+    positions, own = _positions(ledger, ledger.runs.get(run), item.address)
+    node = None if own.next is None else positions[own.next].node
     if node and not node.immutable and (contract := contract_of(node.step)):
         try:
             contract.load_one(contract.match(1, [], whole=False)[0], dump(edit, "The edit"))
@@ -179,16 +193,24 @@ def decide(
     by: str | None = None,
     note: str | None = None,
     edit: Any = UNEDITED,
+    deployment: Deployment | None = None,
 ) -> None:
     """Answer an item, as the current actor unless `by` names another."""
     with audit.acting_as(by):
-        _decide(ledger, item, approved, note, edit)
+        _decide(ledger, item, approved, note, edit, deployment)
         action = "inbox.approve" if approved else "inbox.reject"
         detail = item.question + " (edited)" * (edit is not UNEDITED)
         audit.record(ledger, action, item.name, item.run, detail)
 
 
-def _decide(ledger: Ledger, item: Item, approved: bool, note: str | None, edit: Any) -> None:
+def _decide(
+    ledger: Ledger,
+    item: Item,
+    approved: bool,
+    note: str | None,
+    edit: Any,
+    deployment: Deployment | None,
+) -> None:
     if edit is not UNEDITED and item.kind != "approval":
         raise UsageError(f"Item {item.id} has no draft to edit.")
     if item.kind == "restore" and not approved:
@@ -201,7 +223,7 @@ def _decide(ledger: Ledger, item: Item, approved: bool, note: str | None, edit: 
             if not (seen := [run for run, at in failures.items() if at <= int(extent)]):
                 raise Stale("Those runs have been retried already. Others have failed since.")
             for run in seen:
-                runs.retry(ledger, runs.find(ledger, run))
+                runs.retry(ledger, runs.find(ledger, run), deployment=deployment)
         else:
             ledger.notices.clear(item.address)
         return
@@ -259,21 +281,36 @@ def _item(ledger: Ledger, run: str, address: str, previews: Previews | None = No
     draft, whole = (
         previews.read(run, value) if previews else (ledger.values.shown(run, value), True)
     )
+    record, choices = ledger.runs.get(run), _CHOICES[kind]
+    if kind == "approval" and "draft" in step:
+        choices = "do it", "go on without it"
+    elif kind == "approval":
+        choices = _approval_choices(ledger, record, address)
     return Item(
         notices.item_id(run, address),
         kind,
         run,
-        ledger.runs.get(run)["name"],
+        record["name"],
         address,
         redact(step["reason"]),
         draft,
-        *(
-            ("do it", "go on without it")
-            if kind == "approval" and "draft" in step
-            else _CHOICES[kind]
-        ),
+        *choices,
         moment(step.get("started")),
         moment(step.get("due")),
         f"{step.get('generation', 0)}.{step.get('attempt', 0)}-0",  # as in lua/decide.lua
         whole,
     )
+
+
+def _positions(ledger: Ledger, run: RunRecord, address: str) -> tuple[list[Position], Position]:
+    """Return all the positions in a step's graph, and its own."""
+    prefix, number, _ = split_address(address)
+    positions = ledger.graphs.load(ledger.history.graph_of(run, prefix)).positions
+    return positions, positions[number]
+
+
+def _approval_choices(ledger: Ledger, run: RunRecord, address: str) -> tuple[str, str]:
+    positions, own = _positions(ledger, run, address)
+    holders = [] if own.up is None else [positions[own.up].node]
+    found = (x.approval_choices(node) for x in RUN_EXTENSIONS.items for node in holders)
+    return next(filter(None, found), _CHOICES["approval"])

@@ -7,9 +7,13 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice, pairwise
 
+from pydantic_core import to_json
+
 from duly.graph import Graph
 from duly.ledger import Ledger, RunRecord
+from duly.ledger.previews import Previews
 from duly.ledger.records import AttemptRecord, StepRecord, split_address
+from duly.operations.formatting import one_line
 from duly.operations.views import (
     ENDED,
     RUN_EXTENSIONS,
@@ -215,6 +219,11 @@ class _Outline:
             shown = [index for index in chosen if index < count]
         elif most is not None and count > most and not is_named:
             shown = self._failed_branch(place, node.kind, heads)
+            if record.get("failed") and most:
+                failed, _ = self._ledger.history.ended_items(
+                    self._id, place.address(number), range(count), most, "!"
+                )
+                shown = sorted({*shown, *failed})
         labels = [*map(repr, node.cases), "otherwise"]
 
         def branch(index: int) -> _ChainStart:
@@ -275,6 +284,8 @@ class _Outline:
             child=record.get("child"),
             undone="undone" in record,
         )
+        if error and place.depth and "input" in record:
+            row.item_input = self._line_of(record["input"])
         if "count" in record:
             counts = {"done": record.get("done", 0), "failed": record.get("failed", 0)}
             counts["skipped"] = record.get("skipped", 0)
@@ -297,6 +308,10 @@ class _Outline:
         if self._details and "count" not in record:
             self._add_details(row, record)
         return row
+
+    def _line_of(self, value: str) -> str:
+        preview = Previews(self._ledger.connection, self._ledger.archive).read(self._id, value)
+        return one_line(to_json(preview.value, fallback=str).decode(), 200)
 
     def _add_details(self, row: StepView, record: StepRecord) -> None:
         ledger = self._ledger

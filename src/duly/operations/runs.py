@@ -10,10 +10,10 @@ from itertools import islice
 from typing import Any
 
 from duly import limits
-from duly.errors import DulyError, InvalidValue, NotFound, UsageError, suggest
+from duly.errors import DulyError, InvalidValue, NotFound, Stale, UsageError, suggest
 from duly.history import Cursor, Search
 from duly.ledger import Ledger, RunRecord
-from duly.ledger.records import split_address
+from duly.ledger.records import FAILED_ITEMS, split_address
 from duly.operations import audit, status
 from duly.operations.deployment import Deployment
 from duly.operations.outline import outline, steps_of
@@ -193,19 +193,43 @@ def cancel(ledger: Ledger, run: RunRecord, reason: str | None = None) -> bool:
     return cancelled
 
 
-def retry(ledger: Ledger, run: RunRecord, from_step: str | None = None) -> None:
-    """Resume an ended run where it stopped, or run it anew from a step."""
+def retry(
+    ledger: Ledger,
+    run: RunRecord,
+    from_step: str | None = None,
+    *,
+    failed_items: bool = False,
+    generation: int | None = None,
+    deployment: Deployment | None = None,
+) -> None:
+    """Resume an ended run where it stopped, or run it anew from a step or from its failed items.
+
+    A job's run goes on with the job as it is now. `generation` is the one that a person was shown.
+    """
+    if generation not in (None, run.get("generation", 0)):
+        raise Stale(f"Run {run['id']} has been retried since it was shown. Nothing was done.")
     if "ended" not in run:
         raise DulyError(
             f"Run {run['id']} is {run['state']}. Wait for it to end, or cancel it first."
         )
-    if run["state"] == "succeeded" and not from_step:
-        raise DulyError(f"Run {run['id']} succeeded. Name a step to run it again --from.")
+    if run.get("slots", 1) > 1:
+        first, last = (f"{moment(x * 1000):%FT%TZ}" for x in (run["slot"], run["last_slot"]))
+        raise DulyError(
+            f"{run['id']} is the record of {run['slots']:,} slots that did not run. To run them: "
+            f"`duly backfill {run['name']} --from {first} --to {last}`"
+        )
     redo = [_step_named(ledger, run, from_step)] if from_step else []
+    if failed_items or (run["state"] == "succeeded" and not from_step):
+        if not run.get("failed_items"):
+            why = "has no failed items that it went on without" if failed_items else "succeeded"
+            raise DulyError(f"Run {run['id']} {why}. Name a step to run it again --from.")
+        redo.append(FAILED_ITEMS)
     if redo:
         redo += [x for each in RUN_EXTENSIONS.items for x in each.also_redo(ledger, run, redo[0])]
+    mended = (x.mended_graph(deployment, run) for x in RUN_EXTENSIONS.items if deployment)
+    graph = next(filter(None, mended), None)
     deadline = time.monotonic() + 2
-    while not ledger.runs.retry(run["id"], redo):
+    while not ledger.runs.retry(run["id"], redo, generation=run.get("generation", 0), graph=graph):
         if time.monotonic() > deadline:
             raise DulyError(
                 f"Steps of run {run['id']} are still running. Wait for them, or stop them with "

@@ -11,7 +11,7 @@ from typing import Any, cast
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from duly.errors import format_error
-from duly.graph import Node
+from duly.graph import Graph, Node
 from duly.ledger import Ledger, RunRecord, StepRecord
 from duly.ledger.spend import Total
 from duly.operations.deployment import Deployment
@@ -74,6 +74,7 @@ class StepView:
     items: dict[str, int] | None = None  # of an each or a group: total, done, failed, skipped
     progress: Progress | None = None
     note: str | None = None  # set by a `RunExtension`, for a step of its own
+    item_input: str | None = None  # of a failed item or branch, as a line of JSON
     checks: list[Check] = field(default_factory=list)  # set by a `RunExtension`
     child: str | None = None
     decision: Decision | None = None
@@ -102,6 +103,9 @@ class RunView:
     created_at: datetime | None
     started_at: datetime | None
     ended_at: datetime | None
+    seconds: float | None = None  # how long it has taken, without the waits between its tries
+    generation: int = 0  # how often it has been retried
+    failed_items: int = 0  # that an `each(errors="keep")` has gone on without
     parent: str | None
     tags: dict[str, str] = field(default_factory=dict)
     shadow: bool = False
@@ -152,6 +156,17 @@ class RunExtension:
         """Return the names or addresses of steps that `duly retry --from STEP` must repeat too."""
         return ()
 
+    def mended_graph(self, deployment: Deployment, run: RunRecord) -> Graph | None:
+        """If you started this run and its definition has changed, return the graph for a retry.
+
+        It must have the shape of the run's own, since steps' records go by their places in it.
+        """
+        return None
+
+    def approval_choices(self, branch: Node) -> tuple[str, str] | None:
+        """If you built this node, say what approving and rejecting its approval do."""
+        return None
+
     def run_names(self, deployment: Deployment) -> Iterable[str]:
         """Return the names under which you start runs, to suggest one for a mistyped name.
 
@@ -178,6 +193,16 @@ def moment(milliseconds: float | None) -> datetime | None:
     return None if milliseconds is None else datetime.fromtimestamp(milliseconds / 1000, UTC)
 
 
+def seconds_taken(run: RunRecord, until: float) -> float | None:
+    """Return the time from a run's start, less its waits for a retry. `until` is in milliseconds."""
+    if "started" not in run:
+        return None
+    return (
+        max(0, min(until, run.get("idle_since", until)) - run["started"] - run.get("idle", 0))
+        / 1000
+    )
+
+
 def summary(
     ledger: Ledger, run: RunRecord, *, values: bool = True, detailed: bool = False
 ) -> RunView:
@@ -202,6 +227,9 @@ def summary(
         created_at=moment(run["created"]),
         started_at=moment(run.get("started")),
         ended_at=moment(run.get("ended")),
+        seconds=seconds_taken(run, run.get("ended") or ledger.history.now() * 1000),
+        generation=run.get("generation", 0),
+        failed_items=run.get("failed_items", 0),
         parent=run.get("parent", "").partition(" ")[2] or None,
         tags=dict(sorted(run.get("tags", {}).items())),
         shadow="shadow" in run,

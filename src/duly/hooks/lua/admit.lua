@@ -89,8 +89,15 @@ function from.notice(record, event, route)
 end
 
 function from.replay(record, event, route)
+  local before = record.runs or {}
+  local outcome = start_runs(record, event, route, 'admitted', route.targets)
   record.replays = (record.replays or 0) + 1
-  return start_runs(record, event, route, 'admitted', route.targets)
+  for job, run in pairs(before) do
+    record.earlier = record.earlier or {}
+    if run ~= record.runs[job] then table.insert(record.earlier, { job, run }) end
+    if #record.earlier > 100 then table.remove(record.earlier, 1) end
+  end
+  return outcome
 end
 
 local KEPT = { 'type', 'key', 'time', 'emits', 'variant', 'reason', 'held' }

@@ -4,11 +4,13 @@
 -- request: run, reason
 --          token  made by the caller, so that a resent request gets the first answer
 --          graceful  its running steps may finish
+--          skip   to end it as skipped, and only if it has not started
 -- reply:   CancelReply
 
 local run = load_run(request.run)
 if not run then return cjson.encode({ cancelled = false }) end -- it is only in history
 if run.ended and not run.running then return cjson.encode({ cancelled = run.cancel == request.token }) end
+if request.skip and (run.started or run.ending) then return cjson.encode({ cancelled = false }) end
 run.cancel, run.rewinding = request.token, nil
 put(run, 'run', run)
 if not request.graceful then
@@ -22,5 +24,5 @@ if not request.graceful then
 elseif not run.ending then
   run.graceful = true
 end
-stop_run(run, 'cancelled', request.reason)
+stop_run(run, request.skip and 'skipped' or 'cancelled', request.reason)
 return write_and_reply({ cancelled = true })

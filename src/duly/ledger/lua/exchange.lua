@@ -46,6 +46,7 @@ local function claim(step)
     call_back('run_started', run)
   end
   run.started = run.started or now
+  if run.idle_since then run.idle, run.idle_since = (run.idle or 0) + now - run.idle_since, nil end
   add_to(run, 'running', 1)
   if step.token then start_rates(step) end
   entries[#entries + 1] = step.entry

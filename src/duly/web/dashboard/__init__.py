@@ -6,6 +6,7 @@ that no other plug-in uses. A page's template extends `base.html`, and `parts.ht
 
 import hashlib
 import logging
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -109,6 +110,11 @@ class PageRequest:
         return self.deployment.ledger
 
     @cached_property
+    def key(self) -> str:
+        """In a page, a new id that its forms send. In a POST, the id that came: an idempotency key."""
+        return self.form.get("key") or str(uuid.uuid4())
+
+    @cached_property
     def clock(self) -> Clock:
         try:
             zone = ZoneInfo(unquote(self.http.cookies.get("duly-zone", "UTC")))
@@ -153,6 +159,10 @@ class PageRequest:
         response = HTMLResponse(_render(template, context), status)
         if flash:
             self.set_cookie(response, "flash", "", 0)
+        if (
+            status == 503 and self.http.method == "GET"
+        ):  # so that it recovers, without JavaScript too
+            response.headers["Refresh"] = "3"
         return response
 
     def panels(self, place: Place) -> list[tuple[str, str]]:

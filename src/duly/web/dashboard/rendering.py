@@ -34,7 +34,8 @@ def compact_text(value: object) -> str:
 
 def message(text: str) -> Markup:
     """Escape one of duly's own messages, and show what is in backquotes as code."""
-    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(formatting.plain(text))))
+    parts = re.split(r"`([^`\n]+)`", formatting.plain(text))
+    return Markup().join(Markup("<code>%s</code>") % x if n % 2 else x for n, x in enumerate(parts))
 
 
 def run_url(run: str) -> str:

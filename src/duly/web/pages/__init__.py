@@ -1,11 +1,11 @@
 """The dashboard's own pages. In each module, `show` answers a GET and `act` a POST."""
 
 from duly.web.dashboard import Page, Panel
-from duly.web.pages import inbox, run, runs, status
+from duly.web.pages import bulk, inbox, run, runs, status
 
 PAGES = [
     Page("/", status.show_home, nav="Home", order=10),
-    Page("/runs", runs.show, runs.act, nav="Runs", order=20),
+    Page("/runs", runs.show, bulk.act, nav="Runs", order=20),
     Page("/runs/{id:path}", run.show, run.act),
     Page("/inbox", inbox.show, inbox.act, nav="Inbox", order=30),
     Page("/workers", status.show_workers, nav="Workers", order=60),

@@ -12,13 +12,13 @@ _PAGE = 20
 
 
 def show(request: PageRequest) -> Response:
-    first = request.number("from")
-    items = inbox.page(request.ledger, first, _PAGE)
-    if first and not items:
-        return request.redirect("/inbox")
-    return request.page(
-        "inbox", items=[(x, f"{x.id}-{x.version}") for x in items], first=first, size=_PAGE
-    )
+    sections = {}
+    for name, entries in inbox.sections(request.ledger).items():
+        # The last page may just have been answered.
+        first = min(request.number(name), max(0, len(entries) - 1) // _PAGE * _PAGE)
+        items = inbox.previews_of(request.ledger, entries[first : first + _PAGE])
+        sections[name] = {"listed": items, "paging": (first, _PAGE, len(entries), name)}
+    return request.page("inbox", sections=sections)
 
 
 def act(request: PageRequest) -> Response:
@@ -28,11 +28,20 @@ def act(request: PageRequest) -> Response:
     item_id, _, version = form.get("item", "").partition("-")
     item = inbox.find(request.ledger, item_id, version or "?")
     approved = form["do"] == "approve"
-    edit = typed_edit(item, form["draft"]) if approved and "draft" in form else inbox.UNEDITED
+    # After Back, a browser puts what was typed into whichever field has the same name.
+    draft, note = (form.get(f"{name}.{form['item']}") for name in ("draft", "note"))
+    edit = typed_edit(item, draft) if approved and draft is not None else inbox.UNEDITED
     if edit is not inbox.UNEDITED:
         inbox.check_edit(request.deployment, item, edit)
-    note = form.get("note") or None
-    inbox.decide(request.ledger, item, approved=approved, by=request.person, note=note, edit=edit)
+    inbox.decide(
+        request.ledger,
+        item,
+        approved=approved,
+        by=request.person,
+        note=note or None,
+        edit=edit,
+        deployment=request.deployment,
+    )
     flash = f"Approved{' with your edit' * (edit is not inbox.UNEDITED)}: {item.if_approved}."
     flash = flash if approved else f"Rejected: {item.if_rejected}."
     return request.redirect(request.here(), "Dismissed." if item.kind == "alert" else flash)

@@ -9,7 +9,7 @@ from duly.errors import NotFound, UsageError
 from duly.ledger import RunRecord
 from duly.operations import bulk, inspection, runs, waterfall
 from duly.operations.views import StepView, outcome_of
-from duly.web.dashboard import PageRequest, charts
+from duly.web.dashboard import PageRequest, charts, forms
 from duly.web.dashboard.diagram import Diagram
 
 _ITEMS = re.compile(
@@ -43,6 +43,7 @@ def show(request: PageRequest) -> Response:
         "run",
         run=inspected.run,
         outcome=outcome_of(record),
+        slots=record.get("slots", 1),
         inspected=inspected,
         diagram=Diagram(inspected.rows) if not first_row else None,
         waterfall=list(zip(inspected.rows, spans, strict=True)),
@@ -96,7 +97,14 @@ def act(request: PageRequest) -> Response:
         case "cancel":
             bulk.cancel(request.ledger, record, f"cancelled by {request.person}")
             return request.redirect(back, "Cancelled.")
-        case "retry":
-            runs.retry(request.ledger, record, request.form.get("from"))
+        case "retry" | "retry items" as action:
+            runs.retry(
+                request.ledger,
+                record,
+                request.form.get("from"),
+                failed_items=action == "retry items",
+                generation=forms.generation(request.form.get("generation")),
+                deployment=request.deployment,
+            )
             return request.redirect(back, "Running again.")
     raise UsageError("A run can be cancelled or retried.")

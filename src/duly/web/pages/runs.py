@@ -1,23 +1,22 @@
-"""The list of runs, and what can be done to many at once."""
-
-from collections.abc import Callable
-from itertools import islice
+"""The list of runs."""
 
 from starlette.responses import Response
 
 from duly.config.durations import seconds
 from duly.errors import UsageError
-from duly.ledger import RunRecord
-from duly.operations import bulk, runs
+from duly.operations import runs
 from duly.operations.views import RUN_EXTENSIONS, STATES, RunView, outcome_of, summary
 from duly.web.dashboard import PageRequest
 from duly.web.dashboard.rendering import run_url
+from duly.web.pages import bulk
 
-_PAGE, _MOST_RUNS, _SECONDS = 50, 10_000, 10
+_PAGE = 50
 
 
 def show(request: PageRequest) -> Response:
     ledger, wanted = request.ledger, _filter(request)
+    if "all" in request.query:
+        return bulk.confirm(request, wanted)
     ids, following = runs.page(ledger, wanted, request.cursor(), _PAGE)
     if wanted.name and not ids and ledger.history.records([wanted.name]):
         return request.redirect(run_url(wanted.name))
@@ -54,28 +53,3 @@ def _ago(text: str | None) -> float | None:
         return seconds(text) if text else None
     except ValueError as error:
         raise UsageError(f"{text!r}: {error}.") from None
-
-
-def act(request: PageRequest) -> Response:
-    ledger, wanted = request.ledger, _filter(request)
-    verb, _, scope = request.form.get("do", "").partition(" ")
-
-    actions: dict[str, Callable[[RunRecord], None]] = {
-        "cancel": lambda run: bulk.cancel(ledger, run, f"cancelled by {request.person}"),
-        "retry": lambda run: runs.retry(ledger, run),
-    }
-    if verb not in actions or (scope and not wanted.state):
-        raise UsageError("Runs can be cancelled or retried: those selected, or all in one state.")
-    # List them all first: changing a run's state moves it out of the list that is being read.
-    chosen = (
-        list(islice(runs.matching(ledger, wanted), _MOST_RUNS))
-        if scope
-        else ledger.history.records(request.form.getlist("run")[:_MOST_RUNS])
-    )
-    outcome = bulk.apply(reversed(chosen), actions[verb], _SECONDS)
-    count = len(outcome.done)
-    flash = f"{'Cancelled' if verb == 'cancel' else 'Retrying'} {count:,} run{'s' * (count != 1)}."
-    flash += " More are left: do it again." * (not outcome.finished or len(chosen) == _MOST_RUNS)
-    if outcome.refusals:
-        flash += f" {len(outcome.refusals):,} refused. {outcome.refusals[0]}"
-    return request.redirect(request.here(), flash)

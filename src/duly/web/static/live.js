@@ -1,7 +1,7 @@
 // Keeps the page up to date, and sends forms without leaving it. Every page also works without this.
 "use strict";
 {
-  const REFRESH_MS = 2000;
+  const [REFRESH_MS, LATE_MS, SETTLE_MS] = [2000, 3000, 800];
   const byId = (id) => document.getElementById(id);
   const remember = (name, value) => {
     document.cookie = `duly-${name}=${encodeURIComponent(value)}; path=/; max-age=31536000; samesite=lax`;
@@ -9,7 +9,8 @@
   let paused = false;
   let latest = 0; // the number of the newest request: an older one's answer is out of date
   let pending = 0;
-  let fading;
+  let shownAt = new Date();
+  let fading, settling;
 
   // Change `old` to look like `fresh`, keeping focus, scrolling, open details and what was typed.
   function morph(old, fresh) {
@@ -50,8 +51,11 @@
     fading = setTimeout(() => (byId("flash").textContent = ""), failed ? 20000 : 6000);
   }
 
-  function indicate(state) {
+  function indicate(state, why) {
     if (byId("live")) byId("live").textContent = byId("live").dataset.state = state;
+    const since = `This page shows how things were at ${shownAt.toLocaleTimeString()}, and updates itself when it can.`;
+    const text = why ? `${why} ${since}` : "";
+    if (text !== byId("offline").textContent) Object.assign(byId("offline"), { textContent: text, hidden: !why });
   }
 
   async function load(url, options) {
@@ -61,21 +65,36 @@
     return { response, page, current: number === latest };
   }
 
-  function show(page) {
+  function show(page, answered = false) {
+    const forms = () => [...document.querySelectorAll("main :is(form, li)[id]")].map((x) => x.id).join();
+    const before = forms();
+    const focused = document.activeElement;
     document.title = page.title;
     for (const id of ["nav", "main"]) morph(byId(id), page.getElementById(id));
+    if (!focused.isConnected) byId("main").focus({ preventScroll: true });
+    shownAt = new Date();
+    if (answered || !forms().startsWith(before)) {
+      document.body.className = "moved"; // see base.css
+      clearTimeout(settling);
+      settling = setTimeout(() => (document.body.className = ""), SETTLE_MS);
+    }
     const flash = page.getElementById("flash").textContent;
     if (flash) showFlash(flash);
   }
 
   async function refresh() {
+    // The server waits some seconds for its ledger before it gives up.
+    const late = setTimeout(indicate, LATE_MS, "Offline", "duly is slow to answer.");
     try {
       const { response, page, current } = await load(location.href);
       if (response.status === 401) return location.reload();
-      if (response.ok && current) show(page);
-      indicate(paused ? "Paused" : response.ok ? "Live" : "Offline");
+      if (!response.ok) return indicate("Offline", `${page.querySelector("h1")?.textContent ?? "duly does not answer"}.`);
+      if (current) show(page);
+      indicate(paused ? "Paused" : "Live");
     } catch {
-      indicate("Offline");
+      indicate("Offline", "duly does not answer.");
+    } finally {
+      clearTimeout(late);
     }
   }
 
@@ -89,7 +108,7 @@
       const target = new URL(response.url);
       if (target.pathname !== location.pathname) scrollTo(0, 0);
       if (target.href !== location.href) history.pushState(null, "", target);
-      show(page);
+      show(page, options?.method === "POST");
       return true;
     } catch {
       showFlash("duly did not answer. Look whether it took effect before you try again.", true);
@@ -100,7 +119,7 @@
   }
 
   async function tick() {
-    const choosing = !getSelection().isCollapsed || document.querySelector("[name=run]:checked");
+    const choosing = !getSelection().isCollapsed || document.querySelector("[name=run]:checked, [data-still]");
     if (!(paused || pending || choosing || document.hidden)) await refresh();
     setTimeout(tick, REFRESH_MS);
   }
@@ -117,8 +136,6 @@
   });
 
   document.addEventListener("click", async (event) => {
-    // By the second click of a double click, the next item's button may lie under the pointer.
-    if (event.detail > 1 && event.target.closest("form button")) return event.preventDefault();
     const link = event.target.closest("a[data-stay]");
     if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();

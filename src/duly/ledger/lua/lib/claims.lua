@@ -129,7 +129,9 @@ local function take_ready(step, ready_queue, capacity)
   local node, run, message = step.node, step.run, step.message
   local expires = not run.started and run.expires or not step.attempt
     and (message and message.expires or node.expires or node.expires_in and step.queued and step.queued + node.expires_in)
-  if not is_live(step) then
+  if step.failing and has_halted(step) then
+    return
+  elseif not is_live(step) then
     abandon(step)
   elseif run.restored and held_since_restore() then
     park(step, 'timer', 'held since a restore, until that is approved in the inbox', now + 5000)

@@ -40,7 +40,8 @@ local function reuse_or_reset(run, address, since)
   local old, step = load_step(run, address), { input_generation = run.generation }
   if not old then return cache_step(run, address, step) end
   release_semaphores(old)
-  local redo = run.redo and (run.redo[old.node.name] or run.redo[address])
+  local is_failed_item = old.item_outcome and old.item_outcome ~= '~'
+  local redo = run.redo and (run.redo[old.node.name] or run.redo[address] or is_failed_item and run.redo['!'])
   if (old.input_generation or 0) >= (since or 0) and not old.undone and not redo then
     old.previous_state = old.previous_state or old.state
     old.retries, old.tries, old.crashes, old.enqueued = nil, nil, nil, nil
@@ -90,7 +91,13 @@ local function page_item(fan_out, index)
   return frames[field][index % fan_out.page + 1]
 end
 
+-- So many failures in a row are not the items' own fault, so an each that is bound to fail starts no more.
+local function has_halted(fan_out)
+  return (fan_out.failing or 0) >= 10
+end
+
 local function has_room(fan_out)
+  if has_halted(fan_out) then return false end
   local limit = fan_out.node.limit
   return fan_out.entered < fan_out.count and not (limit and fan_out.entered - fan_out.done >= limit)
 end
@@ -131,7 +138,7 @@ end
 local function start_fan_out(fan_out, count)
   fan_out.state, fan_out.count, fan_out.entered, fan_out.done = 'running', count, 0, 0
   fan_out.started, fan_out.output_generation, fan_out.failed, fan_out.skipped = fan_out.started or now, fan_out.input_generation, nil, nil
-  fan_out.stopped_by, fan_out.arriving = nil, nil
+  fan_out.stopped_by, fan_out.arriving, fan_out.failing = nil, nil, nil
   if count == 0 then return join(fan_out) end
   start_branches(fan_out, fan_out.node.kind == 'group' and START_AT_ONCE or 0)
 end
@@ -190,8 +197,11 @@ local function finish_branch(owner, branch, value, generation)
   if owner.arriving and has_arrived(owner, branch) then add_to(owner, 'arriving', -1) end
   owner.done = owner.done + 1
   if generation and generation > (owner.output_generation or 0) then owner.output_generation = generation end
+  if owner.stopped_by and owner.node.kind == 'each' and not has_halted(owner) then
+    owner.failing = string.find(value, '^!') and (owner.failing or 0) + 1 or nil
+  end
   save(owner)
-  if owner.done == owner.count then
+  if owner.done == (has_halted(owner) and owner.entered or owner.count) then
     join(owner)
   elseif has_room(owner) then
     enqueue(owner)
@@ -245,6 +255,7 @@ local function end_branch(owner, branch, item_outcome, generation)
   put(owner.run, mark, tostring(owner.generation or 0))
   local counter = item_outcome == '~' and 'skipped' or 'failed'
   owner[counter] = (owner[counter] or 0) + 1
+  if counter == 'failed' and owner.node.keeps_errors and owner.node.kind == 'each' then add_to(owner.run, 'failed_items', 1) end
   finish_branch(owner, branch, item_outcome, generation)
 end
 

@@ -22,6 +22,7 @@ local function await_try(step, wait, tries)
   step.tries = tries + 1
   -- A run that can rewind has one count of tries, whichever step fails in each.
   if step.run.rewind then step.run.tries = step.tries end
+  if not (step.run.running or step.run.enqueued) then step.run.idle_since = step.run.idle_since or now end
   local reason = 'waiting for try ' .. step.tries .. ' of ' .. policy.tries
   park(step, wait, reason, now + policy.delays[math.min(tries, #policy.delays)])
 end

@@ -46,7 +46,7 @@ end
 local OF_ONE_GENERATION = {
   'ending', 'ended', 'output', 'error', 'failed', 'reason', 'failures', 'cleanups', 'cleaning', 'handling', 'unclean',
   'enqueued', 'due', 'expires', 'missed', 'slots', 'last_slot', 'following', 'worked', 'capped', 'reported', 'finalized',
-  'graceful', 'alerted',
+  'graceful', 'alerted', 'failed_items',
 }
 
 -- Start the next generation of an ended run. Steps whose names are in `redo` run anew.
@@ -55,6 +55,7 @@ local function reopen(run, redo, new_input)
   if call('ZREM', 'duly:saved', run.id) == 1 then
     call('ZADD', RUNS, call('ZSCORE', 'duly:runs:' .. run.name, run.id) or run.created * 1000, run.id)
   end
+  run.idle_since = run.idle_since or run.started and run.ended
   run.generation, run.redo, run.reopened = (run.generation or 0) + 1, redo, now
   for _, field in ipairs(OF_ONE_GENERATION) do run[field] = nil end
   for _, semaphore in ipairs(run.semaphores or {}) do
