@@ -49,7 +49,7 @@ def test_an_interrupted_task_runs_again_only_if_it_may_and_else_asks_a_person(si
 
     (item,) = until(lambda: site.json("inbox"))
     assert (item["run"], len(site.marks("default"))) == (runs["default"], 1)
-    inbox.decide(site.ledger, inbox.find(site.ledger, runs["default"]), approved=True, by="test")
+    inbox.decide(site, inbox.find(site.ledger, runs["default"]), approved=True, by="test")
     assert site.wait(runs["default"]).output == "default"
 
 

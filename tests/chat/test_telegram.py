@@ -81,10 +81,10 @@ def test_a_message_follows_an_answer_given_elsewhere_and_never_answers_a_later_d
     old = telegram.wait_for("Hello")
     telegram.floods["editMessageText"] = 1
     with office.scheduler():
-        inbox.decide(office.ledger, office.inbox[0], approved=False, by="Cy")
+        inbox.decide(office, office.inbox[0], approved=False, by="Cy")
         telegram.wait_for("Rejected by Cy.", buttons=False)
         office.after(1, run.id)
-        runs.retry(office.ledger, runs.find(office.ledger, run.id))
+        runs.retry(office, runs.find(office.ledger, run.id))
         office.after(0, run.id)
         office.alert()
         assert "Nothing was done" in telegram.told(telegram.tap(old, "Approve"))

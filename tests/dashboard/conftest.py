@@ -94,6 +94,6 @@ def dashboard(tmp_path, kit, monkeypatch):
 def browser():
     if not CHROMIUM:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    expect.set_options(timeout=40_000)
+    expect.set_options(timeout=9_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)

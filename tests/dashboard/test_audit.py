@@ -21,7 +21,7 @@ def test_an_operation_records_the_actor_of_its_context_and_only_if_it_changed_so
     with audit.acting_as("bo", "telegram"):
         assert runs.cancel(dashboard.ledger, run)
         assert not runs.cancel(dashboard.ledger, run)
-        runs.retry(dashboard.ledger, runs.find(dashboard.ledger, run["id"]))
+        runs.retry(dashboard, runs.find(dashboard.ledger, run["id"]))
     dashboard.kit.settle()
     dashboard.kit.approve(run["id"])
     assert trail(dashboard.deployment) == [

@@ -17,7 +17,7 @@ def fail(post, times):
 def test_23_failures_give_one_alert_and_the_recovery_one_more(post, owner, more):
     post.publish(FLAKY + more)
     fail(post, 3)
-    inbox.decide(post.ledger, post.inbox[0], approved=False)
+    inbox.decide(post, post.inbox[0], approved=False)
     fail(post, 20)
     (post.root / "mended").touch()
     post.start(), post.start(), post.alert()

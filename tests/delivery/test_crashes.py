@@ -86,7 +86,7 @@ def test_killed_at_each_boundary_in_turn_a_job_makes_one_branch_and_one_pr(site,
             until(lambda: site.show(run).delivery.state == "awaiting approval")
             kill_family(worker)
             assert (github.branches(), github.requests) == (["main"], [])
-            inbox.decide(site.ledger, inbox.find(site.ledger, run), approved=True)
+            inbox.decide(site, inbox.find(site.ledger, run), approved=True)
             continue
         until(lambda name=name: not (github.traps / name).exists())
         kill_family(worker)

@@ -176,7 +176,7 @@ def test_a_removed_job_is_forgotten_and_a_dismissal_settles_one_that_will_not_ru
     post.start("once")
     assert look(post, "13:00").keys() == {"job", "once"}
     for item in post.inbox:
-        inbox.decide(post.ledger, item, approved=True)
+        inbox.decide(post, item, approved=True)
     assert look(post, "14:00").keys() == {"job"}
     post.publish("")
     assert (look(post, "15:00"), post.ledger.connection.call("KEYS", "duly:health*")) == ({}, [])
@@ -200,7 +200,7 @@ def test_messages_of_unknown_outcome_are_one_question_and_one_answer_settles_the
     started = [(post.after(1, post.start()), post.alert())[0] for _ in range(3)]
     [item] = post.inbox
     assert (item.count, len(owner.texts), inbox.page(post.ledger, 0, 1)) == (3, 1, [item])
-    inbox.decide(post.ledger, inbox.find(post.ledger, item.id), approved=True)
+    inbox.decide(post, inbox.find(post.ledger, item.id), approved=True)
     assert ([post.after(0, run).state for run in started], post.inbox) == (["succeeded"] * 3, [])
 
 

@@ -75,7 +75,7 @@ def test_a_message_that_may_have_arrived_waits_for_a_person(post, chat, answer, 
     (item,) = post.inbox
     assert (run.delivery.state, item.kind, len(chat.requests)) == ("unknown", "effect", 1)
     assert "the message to team may or may not have arrived" in item.question
-    inbox.decide(post.ledger, item, approved=resend)
+    inbox.decide(post, item, approved=resend)
     assert (post.after(0, run).state, len(chat.requests)) == ("succeeded", 1 + resend)
 
 

@@ -74,7 +74,7 @@ def test_a_cancelled_batch_takes_no_more_events_and_a_retry_runs_what_it_had(des
     desk.open(jobs=JOB + "batch = 9")
     first = send(desk, 1)
     runs.cancel(desk.ledger, {"id": first})
-    runs.retry(desk.ledger, runs.find(desk.ledger, first))
+    runs.retry(desk, runs.find(desk.ledger, first))
     send(desk, 2)
     desk.kit.advance(60)
     assert [[x["id"] for x in batch] for batch in outputs(desk)] == [[1], [2]]

@@ -54,7 +54,7 @@ def test_a_review_starts_an_event_if_it_is_approved_and_has_not_come_meanwhile(d
     desk.kit.advance(1)
     items = inbox.items(desk.ledger)
     for item in items:
-        inbox.decide(desk.ledger, item, approved=item.draft["id"] != 2)
+        inbox.decide(desk, item, approved=item.draft["id"] != 2)
     assert (len(items), desk.inputs()) == (3, [{"id": 3}, {"id": 1}])
 
 

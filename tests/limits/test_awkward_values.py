@@ -81,7 +81,7 @@ def started(canvas, value=1, **options):
 def answered(kit, **answer):
     run = started(approval())
     kit.settle()
-    inbox.decide(kit.ledger, inbox.find(kit.ledger, run.id), **{"approved": True} | answer)
+    inbox.decide(kit, inbox.find(kit.ledger, run.id), **{"approved": True} | answer)
     return run
 
 

@@ -252,7 +252,7 @@ def test_an_outage_is_waited_out_for_as_long_as_the_timeout_and_no_longer(home, 
         assert home.kit.show(run, settle=False).state == "waiting"
         home.kit.advance("2s")
         assert "Oops" in home.kit.show(run, settle=False).error
-        runs.retry(home.ledger, runs.find(home.ledger, run.id), None)
+        runs.retry(home, runs.find(home.ledger, run.id), None)
     home.kit.advance("5m")
     provider.answer = lambda request: Reply()
     assert home.kit.show(run).state == "succeeded"

@@ -79,10 +79,10 @@ def test_an_agent_waits_for_approval_and_repeats_nothing(home, provider, make, s
     assert (item.question, item.draft) == ("May support call refund?", {"amount": 30})
     assert (run.state, refunds, item.if_rejected) == ("waiting", [], "go on without it")
     if edit is None:
-        inbox.decide(home.ledger, item, approved=False, note="Too late.")
+        inbox.decide(home, item, approved=False, note="Too late.")
     else:
         inbox.check_edit(home.deployment, item, edit)
-        inbox.decide(home.ledger, item, approved=True, edit=edit)
+        inbox.decide(home, item, approved=True, edit=edit)
     run = home.kit.show(run)
     assert refunds == ([] if edit is None else [30] if edit is inbox.UNEDITED else [5])
     assert run.output == {"refunded": sum(refunds)} and looks == [7]

@@ -100,7 +100,7 @@ def test_a_follower_under_review_keeps_the_run_whose_output_it_reads(office, ret
 
     assert retain() == 2
 
-    inbox.decide(office.ledger, inbox.items(office.ledger)[0], approved=True)
+    inbox.decide(office, inbox.items(office.ledger)[0], approved=True)
     assert office.kit.show("b").output == 5000
     assert retain() == 0
 

@@ -44,7 +44,7 @@ def test_an_effect_that_was_sent_since_the_backup_is_not_sent_again(office, rest
     pay = step(lambda: current_run().once("rent", lambda: paid.append(1) or 7), name="pay")
     run, back = pay.delay().id, restore()
     kit.advance(0)
-    inbox.decide(kit.ledger, inbox.find(kit.ledger, back().item), approved=True)
+    inbox.decide(kit, inbox.find(kit.ledger, back().item), approved=True)
     assert (kit.show(run).output, paid) == (7, [1])
 
 
@@ -96,12 +96,12 @@ def test_a_restore_holds_runs_schedules_and_effects_until_a_person_approves(offi
     assert all("held since a restore" in kit.show(x, settle=False).reason for x in (old, paying))
     item = inbox.find(kit.ledger, restored.item)
     assert "tick (from 2027-03-01 01:00)" in item.question
-    inbox.decide(kit.ledger, item, approved=False)
+    inbox.decide(kit, item, approved=False)
     kit.ledger.runs.cancel(unwanted, "it ran")
     kit.advance("20s")
     assert done == ["new"]
 
-    inbox.decide(kit.ledger, item, approved=True)
+    inbox.decide(kit, item, approved=True)
 
     office.tick("2027-03-01T01:10Z")
     assert sorted(done) == ["new", "new payment", "old", "tick"]
@@ -173,7 +173,7 @@ def test_a_job_that_follows_a_restored_run_is_held_with_it(office, restore):
 
     office.kit.advance("20s")
     assert done == [1]
-    inbox.decide(office.ledger, inbox.find(office.ledger, item), approved=True)
+    inbox.decide(office, inbox.find(office.ledger, item), approved=True)
     office.kit.advance("20s")
     assert done == [1, 1]
 

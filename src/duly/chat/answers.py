@@ -26,7 +26,7 @@ class Answers:
     approvers: Mapping[str, list[str]]  # of each channel that has this bot
 
     def __post_init__(self) -> None:
-        self._ledger, self._cards = self.engine.ledger, Cards(self.engine.ledger.connection)
+        self.ledger, self._cards = self.engine.ledger, Cards(self.engine.ledger.connection)
 
     def handle(self, update: Update) -> str | None:
         """Return what to tell its sender. If the ledger cannot be written, raise."""
@@ -55,17 +55,17 @@ class Answers:
 
     def _current(self, card: Card) -> choices.Choices:
         if not (
-            now := choices.current(self._ledger, card.about, card.tap.run if card.tap else None)
+            now := choices.current(self.ledger, card.about, card.tap.run if card.tap else None)
         ):
-            raise Stale(f"{display.outcome(self._ledger, card)} {_NOTHING}")
+            raise Stale(f"{display.outcome(self.ledger, card)} {_NOTHING}")
         return now
 
     def _tap(self, card: Card, update: str, stamp: str, action: str, by: str) -> str:
         last, is_again = card.tap, bool(card.tap and card.tap.update == update)
         if last and is_again and card.kind == "review" and action == choices.RETRY:
             with suppress(Stale):  # a crash may have left some of its runs to retry
-                item = inbox.find(self._ledger, self._current(card).item.id, last.version)
-                choices.act(self._ledger, item, action)
+                item = inbox.find(self.ledger, self._current(card).item.id, last.version)
+                choices.act(self, item, action)
             return f"Retried by {by}."
         now = self._current(card)
         if stamp != display.stamp(card, now) or action not in (*now.actions, display.UNDO):
@@ -81,7 +81,7 @@ class Answers:
         card.tap = Tap(update, action, by, now.item.version, now.item.run, now.stamp)
         self._cards.save_tap(card)
         try:
-            choices.act(self._ledger, now.item, action, edit)
+            choices.act(self, now.item, action, edit)
         except (Unavailable, Full):
             raise
         except DulyError:

@@ -7,6 +7,7 @@ from duly.chat.bots import digest
 from duly.delivery.extensions import ItemRef
 from duly.ledger import Ledger, notices
 from duly.operations import inbox, runs
+from duly.operations.deployment import HasEngine
 
 APPROVE, REJECT, RETRY, DISMISS = "Approve", "Reject", "Retry", "Dismiss"
 DONE = {APPROVE: "Approved", REJECT: "Rejected", RETRY: "Retried", DISMISS: "Dismissed"}
@@ -49,11 +50,11 @@ def current(
     )
 
 
-def act(ledger: Ledger, item: inbox.Item, action: str, edit: Any = inbox.UNEDITED) -> None:
+def act(deployment: HasEngine, item: inbox.Item, action: str, edit: Any = inbox.UNEDITED) -> None:
     if action == RETRY and item.kind == "alert":  # which stays in the inbox until the job works
-        runs.retry(ledger, runs.find(ledger, item.run or ""))
+        runs.retry(deployment, runs.find(deployment.ledger, item.run or ""))
     else:
-        inbox.decide(ledger, item, approved=action in (APPROVE, RETRY), edit=edit)
+        inbox.decide(deployment, item, approved=action in (APPROVE, RETRY), edit=edit)
 
 
 def outcome(ledger: Ledger, about: ItemRef) -> str:

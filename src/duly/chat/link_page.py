@@ -92,7 +92,7 @@ def _act(deployment: Deployment, refs: list[ItemRef], form: Mapping[str, str]) -
         edit = typed_edit(now.item, form["draft"])
     if edit is not inbox.UNEDITED:
         inbox.check_edit(deployment, now.item, edit)
-    choices.act(deployment.ledger, now.item, action, edit)
+    choices.act(deployment, now.item, action, edit)
     edited = " with your edit" * (edit is not inbox.UNEDITED)
     return f"{choices.DONE[action]}{edited}: {now.actions[action]}."
 

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from duly.config.watcher import JOBS, POLICIES, Watched, Watcher
 from duly.errors import DulyError
 from duly.jobs.dynamic import DynamicJobs
-from duly.operations.deployment import Deployment
+from duly.operations.deployment import Deployment, HasEngine
 
 if TYPE_CHECKING:
     from duly.celery.engine import Engine
@@ -33,22 +33,24 @@ _of_engine = lru_cache(maxsize=1)(_Current)
 
 
 def job_registry(
-    deployment: Deployment, *, fresh: bool = False, dynamic: bool = True
+    deployment: HasEngine, *, fresh: bool = False, dynamic: bool = True
 ) -> "JobRegistry":
     """Read the jobs again if they have changed. Pass `fresh` after changing the environment.
 
     Without `dynamic`, leave out those that `schedules.put` has made.
     """
-    if deployment not in _current:
-        _current[deployment] = _Current(deployment.engine)
-    current = _current[deployment]
+    current: _Current | None
+    if not isinstance(deployment, Deployment):
+        current = _of_engine(deployment.engine)
+    elif not (current := _current.get(deployment)):
+        current = _current[deployment] = _Current(deployment.engine)
     files = current.files.get(fresh=fresh)
     if not dynamic:
         return files
     jobs = current.all.dynamic if current.all else DynamicJobs()
     # The files can be read and edited without the ledger. Whatever needs it says what is wrong.
     with suppress(DulyError):
-        if deployment.has_history:
+        if not isinstance(deployment, Deployment) or deployment.has_history:
             jobs = jobs.refreshed(deployment.ledger.connection)
     with current.lock:
         current.all = files.with_dynamic(jobs, current.all)

@@ -121,7 +121,11 @@ class Publisher(SchedulerService):
         for off in (x for x in map(registry.jobs.get, gone) if x and x.lacks):
             logger.warning("%s", off_error(off.name, off.lacks))
         self.entries.publish(entries, gone)
-        edited = (x for x, fingerprint in published.items() if self._published.get(x, fingerprint) != fingerprint)
+        edited = (
+            x
+            for x, fingerprint in published.items()
+            if self._published.get(x, fingerprint) != fingerprint
+        )
         skip_queued_slots(ledger, {name for name in edited if jobs[name].policy.paused})
         watchdog.watch(registry, only)
         for name in list(self._published) if only is None else only:

@@ -23,6 +23,7 @@ from duly.jobs.registry import JobRegistry
 from duly.jobs.schedules import schedules
 from duly.jobs.starting import Start, start_all
 from duly.jobs.pausing import skip_queued_slots
+from duly.jobs.schedules import schedules
 from duly.ledger import Ledger, NewRun
 from duly.operations import audit
 from duly.operations.deployment import Deployment

@@ -6,7 +6,7 @@ from duly.graph import Graph
 from duly.jobs.current import job_registry
 from duly.jobs.stage_names import CHECK_RESULTS, REPORT, VERIFY
 from duly.ledger import Ledger, RunRecord, StepRecord
-from duly.operations.deployment import Deployment
+from duly.operations.deployment import Deployment, HasEngine
 from duly.operations.views import RunExtension, StepView
 
 
@@ -29,12 +29,12 @@ class _Stages(RunExtension):
                     run["id"], view.address, generation, CHECK_RESULTS
                 )
 
-    def mended_graph(self, deployment: Deployment, run: RunRecord) -> Graph | None:
+    def mended_graph(self, deployment: HasEngine, run: RunRecord) -> Graph | None:
         if "job" not in run or run.keys() & {"sample", "shadow"}:  # those have other stages
             return None
         from duly.jobs.mending import mended_graph
 
-        return mended_graph(job_registry(deployment, fresh=True), run)
+        return mended_graph(job_registry(deployment), run)
 
     def run_names(self, deployment: Deployment) -> Iterable[str]:
         from duly.celery.flows import flow_names

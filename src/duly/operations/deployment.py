@@ -21,6 +21,9 @@ class HasEngine(Protocol):
     @property
     def engine(self) -> Engine: ...
 
+    @property
+    def ledger(self) -> Ledger: ...
+
 
 class Deployment:
     def __init__(self, app: str | None = None) -> None:

@@ -171,7 +171,7 @@ def check_edit(deployment: HasEngine, item: Item, edit: Any) -> None:
     """Refuse an edit that the next step could not take, before it is approved and fails the run."""
     from duly.celery.registry import contract_of
 
-    ledger, run = deployment.engine.ledger, item.run or ""
+    ledger, run = deployment.ledger, item.run or ""
     if "draft" in ledger.history.step(run, item.address):  # it goes back to the step that has asked
         return
     positions, own = _positions(ledger, ledger.runs.get(run), item.address)
@@ -186,31 +186,24 @@ def check_edit(deployment: HasEngine, item: Item, edit: Any) -> None:
 
 
 def decide(
-    ledger: Ledger,
+    deployment: HasEngine,
     item: Item,
     *,
     approved: bool,
     by: str | None = None,
     note: str | None = None,
     edit: Any = UNEDITED,
-    deployment: Deployment | None = None,
 ) -> None:
     """Answer an item, as the current actor unless `by` names another."""
     with audit.acting_as(by):
-        _decide(ledger, item, approved, note, edit, deployment)
+        _decide(deployment, item, approved, note, edit)
         action = "inbox.approve" if approved else "inbox.reject"
         detail = item.question + " (edited)" * (edit is not UNEDITED)
-        audit.record(ledger, action, item.name, item.run, detail)
+        audit.record(deployment.ledger, action, item.name, item.run, detail)
 
 
-def _decide(
-    ledger: Ledger,
-    item: Item,
-    approved: bool,
-    note: str | None,
-    edit: Any,
-    deployment: Deployment | None,
-) -> None:
+def _decide(deployment: HasEngine, item: Item, approved: bool, note: str | None, edit: Any) -> None:
+    ledger = deployment.ledger
     if edit is not UNEDITED and item.kind != "approval":
         raise UsageError(f"Item {item.id} has no draft to edit.")
     if item.kind == "restore" and not approved:
@@ -223,7 +216,7 @@ def _decide(
             if not (seen := [run for run, at in failures.items() if at <= int(extent)]):
                 raise Stale("Those runs have been retried already. Others have failed since.")
             for run in seen:
-                runs.retry(ledger, runs.find(ledger, run), deployment=deployment)
+                runs.retry(deployment, runs.find(ledger, run))
         else:
             ledger.notices.clear(item.address)
         return

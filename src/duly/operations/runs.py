@@ -15,7 +15,7 @@ from duly.history import Cursor, Search
 from duly.ledger import Ledger, RunRecord
 from duly.ledger.records import FAILED_ITEMS, split_address
 from duly.operations import audit, status
-from duly.operations.deployment import Deployment
+from duly.operations.deployment import Deployment, HasEngine
 from duly.operations.outline import outline, steps_of
 from duly.operations.views import ENDED, RUN_EXTENSIONS, RunView, StepView, moment, summary
 
@@ -194,18 +194,18 @@ def cancel(ledger: Ledger, run: RunRecord, reason: str | None = None) -> bool:
 
 
 def retry(
-    ledger: Ledger,
+    deployment: HasEngine,
     run: RunRecord,
     from_step: str | None = None,
     *,
     failed_items: bool = False,
     generation: int | None = None,
-    deployment: Deployment | None = None,
 ) -> None:
     """Resume an ended run where it stopped, or run it anew from a step or from its failed items.
 
     A job's run goes on with the job as it is now. `generation` is the one that a person was shown.
     """
+    ledger = deployment.ledger
     if generation not in (None, run.get("generation", 0)):
         raise Stale(f"Run {run['id']} has been retried since it was shown. Nothing was done.")
     if "ended" not in run:
@@ -226,7 +226,7 @@ def retry(
         redo.append(FAILED_ITEMS)
     if redo:
         redo += [x for each in RUN_EXTENSIONS.items for x in each.also_redo(ledger, run, redo[0])]
-    mended = (x.mended_graph(deployment, run) for x in RUN_EXTENSIONS.items if deployment)
+    mended = (x.mended_graph(deployment, run) for x in RUN_EXTENSIONS.items)
     graph = next(filter(None, mended), None)
     deadline = time.monotonic() + 2
     while not ledger.runs.retry(run["id"], redo, generation=run.get("generation", 0), graph=graph):

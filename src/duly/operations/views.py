@@ -14,7 +14,7 @@ from duly.errors import format_error
 from duly.graph import Graph, Node
 from duly.ledger import Ledger, RunRecord, StepRecord
 from duly.ledger.spend import Total
-from duly.operations.deployment import Deployment
+from duly.operations.deployment import Deployment, HasEngine
 from duly.plugins import ExtensionPoint
 from duly.secrets import redact
 
@@ -156,7 +156,7 @@ class RunExtension:
         """Return the names or addresses of steps that `duly retry --from STEP` must repeat too."""
         return ()
 
-    def mended_graph(self, deployment: Deployment, run: RunRecord) -> Graph | None:
+    def mended_graph(self, deployment: HasEngine, run: RunRecord) -> Graph | None:
         """If you started this run and its definition has changed, return the graph for a retry.
 
         It must have the shape of the run's own, since steps' records go by their places in it.

@@ -127,11 +127,11 @@ class Kit:
 
     def approve(self, run: Run, *, edit: Any = inbox.UNEDITED) -> KitRun:
         item = inbox.find(self.ledger, _id(run))
-        inbox.decide(self.ledger, item, approved=True, by="test", edit=edit)
+        inbox.decide(self, item, approved=True, by="test", edit=edit)
         return self.show(run)
 
     def reject(self, run: Run) -> KitRun:
-        inbox.decide(self.ledger, inbox.find(self.ledger, _id(run)), approved=False, by="test")
+        inbox.decide(self, inbox.find(self.ledger, _id(run)), approved=False, by="test")
         return self.show(run)
 
     def cancel(self, run: Run) -> KitRun:
@@ -140,7 +140,7 @@ class Kit:
 
     def retry(self, run: Run, *, from_step: AnyTask | str | None = None) -> KitRun:
         name = getattr(from_step, "name", from_step)
-        runs.retry(self.ledger, runs.find(self.ledger, _id(run)), str(name) if name else None)
+        runs.retry(self, runs.find(self.ledger, _id(run)), str(name) if name else None)
         return self.show(run)
 
     def restart(self) -> None:

@@ -45,7 +45,7 @@ def approve(
         if edit is not None and found.kind == "approval":
             inbox.check_edit(caller.deployment, found, edit)
         draft = inbox.UNEDITED if edit is None else edit
-        inbox.decide(caller.ledger, found, approved=True, note=note, edit=draft)
+        inbox.decide(caller.deployment, found, approved=True, note=note, edit=draft)
     return found
 
 
@@ -53,7 +53,7 @@ def approve(
 def reject(caller: Caller, item: Id, note: Note = None, version: Version = None) -> inbox.Item:
     """Say no to an item. Its `if_rejected` says what that does."""
     found = _find(caller, item, version)
-    inbox.decide(caller.ledger, found, approved=False, note=note)
+    inbox.decide(caller.deployment, found, approved=False, note=note)
     return found
 
 

@@ -211,7 +211,7 @@ def retry_run(
 ) -> RunView:
     """Resume a failed or cancelled run at the step where it stopped.
 
-    It keeps its input, and the job as that was. To use an edit of a job, start a new run.
+    It keeps its input, and goes on with the job as that is now.
     """
     found = caller.find_run(run)
     if from_step and not _manages(caller):  # it could repeat a step that was approved only once
@@ -219,7 +219,7 @@ def retry_run(
     if not _manages(caller) and found["name"] not in runs.defined_names(caller.deployment):
         raise Forbidden(f"{found['name']} is not a job or a flow now. Leave its runs to a person.")
     with blaming("from_step" if from_step else "run", UsageError):
-        runs.retry(caller.ledger, found, from_step)
+        runs.retry(caller.deployment, found, from_step)
     return _show(caller, found["id"])
 
 

@@ -39,7 +39,7 @@ def act(request: PageRequest) -> Response:
         if verb == "cancel":
             bulk.cancel(ledger, run, f"cancelled by {request.person}")
         else:
-            runs.retry(ledger, run, generation=shown[run["id"]], deployment=request.deployment)
+            runs.retry(request.deployment, run, generation=shown[run["id"]])
 
     outcome = bulk.apply(reversed(ledger.history.records(list(shown))), act_on, _SECONDS)
     count = len(outcome.done)

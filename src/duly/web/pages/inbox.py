@@ -34,13 +34,12 @@ def act(request: PageRequest) -> Response:
     if edit is not inbox.UNEDITED:
         inbox.check_edit(request.deployment, item, edit)
     inbox.decide(
-        request.ledger,
+        request.deployment,
         item,
         approved=approved,
         by=request.person,
         note=note or None,
         edit=edit,
-        deployment=request.deployment,
     )
     flash = f"Approved{' with your edit' * (edit is not inbox.UNEDITED)}: {item.if_approved}."
     flash = flash if approved else f"Rejected: {item.if_rejected}."

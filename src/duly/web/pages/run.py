@@ -99,12 +99,11 @@ def act(request: PageRequest) -> Response:
             return request.redirect(back, "Cancelled.")
         case "retry" | "retry items" as action:
             runs.retry(
-                request.ledger,
+                request.deployment,
                 record,
                 request.form.get("from"),
                 failed_items=action == "retry items",
                 generation=forms.generation(request.form.get("generation")),
-                deployment=request.deployment,
             )
             return request.redirect(back, "Running again.")
     raise UsageError("A run can be cancelled or retried.")
