@@ -1,4 +1,4 @@
-"""The deployment under test: a Redis, a Postgres, workers, schedulers and a web process, restarted as they die."""
+"""The deployment under test: Redis, Postgres, workers, schedulers and web, restarted as they die."""
 
 import os
 import secrets

@@ -17,6 +17,7 @@ from redis import RedisError
 
 from duly.errors import DulyError, Unavailable
 from duly.operations import inbox
+from duly.operations.deployment import Deployment
 from flows.load import FLOWS, ROOT, record
 from workers import app
 
@@ -74,7 +75,7 @@ def answer():
                 if item.kind in ("approval", "effect"):
                     boxes = [ROOT / x / item.run for x in ("mailboxes", "deliveries")]
                     sent = any(box.exists() and box.read_text() for box in boxes)
-                    inbox.decide(ledger, item, approved=not sent, by="chaos")
+                    inbox.decide(Deployment(), item, approved=not sent, by="chaos")
         time.sleep(0.3)
 
 

@@ -55,7 +55,7 @@ def approve(
     from duly.operations import inbox
 
     here = deployment()
-    ledger, found = here.ledger, inbox.find(here.ledger, item, version)
+    found = inbox.find(here.ledger, item, version)
     draft: object = inbox.UNEDITED
     if edit is not None:
         draft = _text(edit) if isinstance(found.draft, str) else Json().convert(edit, None, None)
@@ -75,9 +75,9 @@ def reject(item: str, by: str | None, note: str | None, version: str | None, as_
     """Say no to an item in the inbox. ID may also be its run's."""
     from duly.operations import inbox
 
-    ledger = deployment().ledger
-    found = inbox.find(ledger, item, version)
-    inbox.decide(ledger, found, approved=False, by=by, note=note)
+    here = deployment()
+    found = inbox.find(here.ledger, item, version)
+    inbox.decide(here, found, approved=False, by=by, note=note)
     output.print_json(found) if as_json else click.echo(f"Rejected: {found.if_rejected}.")
 
 

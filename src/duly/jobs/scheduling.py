@@ -19,11 +19,10 @@ from duly.jobs.current import job_registry
 from duly.jobs.job import Job
 from duly.jobs.needs import off_error
 from duly.jobs.overview import unreadable, upcoming
+from duly.jobs.pausing import skip_queued_slots
 from duly.jobs.registry import JobRegistry
 from duly.jobs.schedules import schedules
 from duly.jobs.starting import Start, start_all
-from duly.jobs.pausing import skip_queued_slots
-from duly.jobs.schedules import schedules
 from duly.ledger import Ledger, NewRun
 from duly.operations import audit
 from duly.operations.deployment import Deployment

@@ -34,7 +34,7 @@ class _Stages(RunExtension):
             return None
         from duly.jobs.mending import mended_graph
 
-        return mended_graph(job_registry(deployment), run)
+        return mended_graph(job_registry(deployment, fresh=True), run)
 
     def run_names(self, deployment: Deployment) -> Iterable[str]:
         from duly.celery.flows import flow_names

@@ -100,9 +100,7 @@ def retry(
     )
     if follow and len(chosen) != 1:
         raise UsageError(f"--follow is for one run, and {len(chosen)} were chosen.")
-    again = partial(
-        runs.retry, here.ledger, from_step=step, failed_items=failed_items, deployment=here
-    )
+    again = partial(runs.retry, here, from_step=step, failed_items=failed_items)
     if follow:
         again(chosen[0])
         return _print_run(here, chosen[0]["id"], follow, as_json)

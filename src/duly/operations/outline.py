@@ -310,7 +310,7 @@ class _Outline:
         return row
 
     def _line_of(self, value: str) -> str:
-        preview = Previews(self._ledger.connection, self._ledger.archive).read(self._id, value)
+        preview = Previews(self._ledger.connection, self._ledger.store).read(self._id, value)
         return one_line(to_json(preview.value, fallback=str).decode(), 200)
 
     def _add_details(self, row: StepView, record: StepRecord) -> None:

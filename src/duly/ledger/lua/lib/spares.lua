@@ -6,7 +6,7 @@ end
 
 local running -- the flows and tenants whose steps this worker's executors have
 
-local function is_served(run)
+local function has_an_executor(run)
   if not (run.fair and request.busy_with[run.name]) then return request.busy_with[run.name] end
   if not running then
     running = {}
@@ -34,7 +34,7 @@ local function promote_starved_step()
       for _, entry in ipairs(seen[name] and {} or call('ZRANGE', key, 0, last, 'BYSCORE', 'LIMIT', 0, 10)) do
         work_left = work_left - 5
         local read, step = pcall(load_entry, entry)
-        if read and step and has_waited(step) and not is_served(step.run) then
+        if read and step and has_waited(step) and not has_an_executor(step.run) then
           call('ZADD', key, priorities.starved * PRIORITY + 1, entry)
           touched_queues[name] = true
           return flush_ready_queues()
