@@ -156,6 +156,9 @@ class Runs:
 
     def _submit_chunk(self, chunk: Sequence[Submission]) -> list[str | Exception]:
         before = [command for x in chunk for command in values.store(x.id, x.fields)]
+        # The script asks for a run's own graph if it lacks that, but not for its followers'.
+        if graphs := [y for x in chunk if x.new_run.followers for y in x.new_run.graphs()]:
+            self._graphs.store(*graphs)
         try:
             request = {"runs": [x.spec for x in chunk]}
             outcomes = self._connection.run(replies.SUBMIT_MANY, request, before)["outcomes"]
