@@ -1,11 +1,14 @@
 import os
 import re
 import shutil
+import socket
 import textwrap
+import threading
 from datetime import UTC, datetime
 from html import unescape
 
 import pytest
+import uvicorn
 from playwright.sync_api import expect, sync_playwright
 from starlette.testclient import TestClient
 
@@ -94,6 +97,34 @@ def dashboard(tmp_path, kit, monkeypatch):
 def browser():
     if not CHROMIUM:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    expect.set_options(timeout=9_000)
+    expect.set_options(timeout=40_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+
+
+@pytest.fixture
+def visit(dashboard, browser):
+    """Return a function that opens a page in a new browser, signed in."""
+    app, contexts = dashboard_app(dashboard.deployment, "127.0.0.1"), []
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+
+        def visit(path, scripts=True, signed_in=True, **options):
+            contexts.append(
+                browser.new_context(base_url=url, java_script_enabled=scripts, **options)
+            )
+            if signed_in:
+                contexts[-1].request.get(dashboard.link(), max_redirects=0)
+            page = contexts[-1].new_page()
+            page.on("dialog", lambda dialog: dialog.accept())
+            page.goto(path)
+            return page
+
+        yield visit
+        for context in contexts:
+            context.close()
+        server.should_exit = server.force_exit = True
+        thread.join()

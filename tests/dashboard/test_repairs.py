@@ -1,16 +1,13 @@
 """Repairing a bad night in Chromium. Each action does what the person saw, and does it once."""
 
-import socket
-import threading
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import uvicorn
 from playwright.sync_api import expect
 
-from duly import ItemError, approval, each, flow, record_spend, step
+from duly import ItemError, approval, current_run, each, flow, group, record_spend, step
 from duly.hooks.event_log import EventLog, IncomingEvent
 from duly.hooks.overview import router_of
 from duly.jobs import scheduling
@@ -24,32 +21,6 @@ PHONE = {"viewport": {"width": 375, "height": 667}, "has_touch": True}
 both_ways = pytest.mark.parametrize("scripts", [True, False], ids=["JavaScript", "none"])
 
 
-@pytest.fixture
-def visit(dashboard, browser):
-    """Return a function that opens a page in a new browser, signed in."""
-    app, contexts = dashboard_app(dashboard.deployment, "127.0.0.1"), []
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-
-        def visit(path, scripts=True, signed_in=True, **options):
-            contexts.append(
-                browser.new_context(base_url=url, java_script_enabled=scripts, **options)
-            )
-            if signed_in:
-                contexts[-1].request.get(dashboard.link(), max_redirects=0)
-            page = contexts[-1].new_page()
-            page.on("dialog", lambda dialog: dialog.accept())
-            page.goto(path)
-            return page
-
-        yield visit
-        for context in contexts:
-            context.close()
-        server.should_exit = server.force_exit = True
-        thread.join()
 
 
 def press(page, name):
@@ -250,6 +221,35 @@ def test_events_keep_their_runs_and_say_why_nothing_started(dashboard, visit, mo
     scheduling.pause(dashboard.deployment, ["job"])
     press(page, "Replay")
     told(page, "Nothing was started, as its job is paused")
+
+
+def test_a_cancelled_run_is_not_counted_as_waiting(dashboard, visit):
+    @step
+    def idle() -> None: ...
+
+    wide = flow("wide", group(idle.s() for _ in range(3)))
+    first, second = wide.delay(), wide.delay()  # and no worker takes them
+    page = visit("/workers")
+    expect(page.locator("#queues [data-label=ready]")).to_have_text("6")
+    press(visit(f"/runs/{first.id}"), "Cancel")
+    expect(page.locator("#queues [data-label=ready]")).to_have_text("3")
+    second.revoke()
+    expect(page.locator("#queues")).to_contain_text("No work is queued")
+    assert dashboard.kit.retry(first.id).state == "succeeded"
+
+
+def test_the_question_about_an_effect_says_what_each_answer_does(dashboard, visit):
+    def send():
+        raise TimeoutError
+
+    @step(autoretry_for=(TimeoutError,))
+    def mail() -> None:
+        current_run().once("mail", send)
+
+    flow("mail", mail.s())
+    dashboard.run("mail")
+    buttons = visit("/inbox").locator(".item .actions button")
+    expect(buttons).to_have_text(["Approvesend it now", "Rejecttreat it as sent"])
 
 
 def test_a_page_says_that_the_ledger_is_down_and_recovers(dashboard, visit, server):

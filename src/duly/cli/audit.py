@@ -29,17 +29,9 @@ def audit(
 
     NAME is a job, a flow, an event, a token, or a run's id.
     """
-    from duly.operations.audit import changes
+    from duly.operations.audit import search
 
-    start = 0 if since is None else time.time() - since
-    wanted = (
-        x
-        for x in takewhile(lambda x: x.at.timestamp() >= start, changes(deployment()))
-        if name in (None, x.name, x.run)
-        and by in (None, x.by)
-        and action in (None, x.action, x.action.partition(".")[0])
-    )
-    found = list(islice(wanted, limit))
+    found = list(islice(search(deployment(), name, by, action, since), limit))
     if as_json:
         return output.print_json(found)
     if not found:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from duly.config.durations import in_words
 from duly.jobs import health
 from duly.jobs.current import job_registry
+from duly.jobs.dynamic import SOURCE
 from duly.jobs.health_records import HealthRecords
 from duly.ledger import Ledger, RunRecord
 from duly.operations import runs, status
@@ -43,6 +44,7 @@ class JobView:
     timeout: float | None = None
     description: str | None = None
     source: str | None = None
+    dynamic: bool = False  # made by `schedules.put`, and in no file
     paused: bool = False
     needs: list[str] = field(default_factory=list)  # unset settings, which keep it off
     next_run_at: datetime | None = None
@@ -104,7 +106,7 @@ def _view(job: Job, now: float) -> JobView:
     policy = job.policy
     view = JobView(job.name, "job", policy.in_words(), **policy.model_dump(include=_OPTIONS))
     view.source, view.next_run_at = job.source, next(iter(upcoming(job, now, 1)), None)
-    view.needs = job.lacks
+    view.needs, view.dynamic = job.lacks, job.source == SOURCE
     view.notes += filter(None, [job.delay(now)])
     view.notes += [f"needs {', '.join(job.lacks)}"] * bool(job.lacks)
     return view

@@ -151,6 +151,7 @@ class RunRecord(RunOptions, total=False):
     awaits_steps: bool  # it closes only once its running steps have stopped
     clearing_waits: bool  # its parked steps have yet to be cancelled,
     cursor: str  # from this point of a scan
+    ready_cursor: str  # and the same for its steps in ready queues
 
     parent: Entry
     parent_generation: int  # that step's `input_generation`

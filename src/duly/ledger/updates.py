@@ -129,6 +129,20 @@ class Updates:
                 if not cursor.has_ended and (left := cursor.wait(found)):
                     await woken(left)
 
+    def latest(self, run: RunRecord, count: int) -> list[Update]:
+        """Return about the last `count` updates that a run has had, without waiting for more."""
+        if "ended" not in run:
+            with suppress(Full):
+                self._connection.call(*mark_streamed(run))
+        first = max(run.get("trimmed", 0), run.get("updates", 0) - count)
+        cursor, found = _Cursor(run["id"], f"{first}.0", None), list[Update]()
+        for _ in range(0, count, _PAGE):
+            fields = self._connection.call(*cursor.command())
+            found += (page := cursor.take(fields if fields[0] else self._archived(cursor)))
+            if not page or cursor.has_ended:
+                break
+        return found
+
     def is_streamed(self, run: str) -> bool:
         """Whether any run of the same flow or job, or of a parent's, has lately been streamed.
 

@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from heapq import merge
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +113,24 @@ def changes(deployment: Deployment) -> Iterator[Change]:
     sources = [_stream(deployment.ledger, key) for key in streams]
     sources.append(_filed(_file(deployment.workspace.root / ".duly")))
     return merge(*sources, key=lambda change: change.at, reverse=True)
+
+
+def search(
+    deployment: Deployment,
+    name: str | None = None,
+    by: str | None = None,
+    action: str | None = None,
+    since: float | None = None,
+) -> Iterator[Change]:
+    """Yield the records that match. `name` may be a run's id, and `action` its first word alone."""
+    start = 0 if since is None else time.time() - since
+    return (
+        x
+        for x in takewhile(lambda x: x.at.timestamp() >= start, changes(deployment))
+        if name in (None, x.name, x.run)
+        and by in (None, x.by)
+        and action in (None, x.action, x.action.partition(".")[0])
+    )
 
 
 def _file(folder: Path) -> Path:

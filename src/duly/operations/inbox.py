@@ -57,6 +57,11 @@ class Item:
     # The run and address of each later step that asks the same, and gets the same answer.
     repeats: list[Entry] = field(default_factory=list)
 
+    @property
+    def takes_edit(self) -> bool:
+        """A run of duly's own, such as an agent's proposal, can only be approved as it stands."""
+        return self.draft is not None and not self.name.startswith("duly.")
+
 
 def items(ledger: Ledger) -> list[Item]:
     """Return the inbox, oldest first."""

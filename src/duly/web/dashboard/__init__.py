@@ -52,7 +52,7 @@ class Page:
     nav: str | None = None
     """Its title in the navigation bar. Its template marks that with `{% set section = TITLE %}`."""
     order: int = 100
-    """Lower comes first in the bar. duly's own are from 10 to 60."""
+    """Lower comes first in the bar. duly's own are from 10 to 70."""
 
 
 @dataclass(frozen=True)

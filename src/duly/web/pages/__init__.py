@@ -1,7 +1,7 @@
 """The dashboard's own pages. In each module, `show` answers a GET and `act` a POST."""
 
 from duly.web.dashboard import Page, Panel
-from duly.web.pages import bulk, inbox, run, runs, status
+from duly.web.pages import audit, bulk, inbox, run, runs, status
 
 PAGES = [
     Page("/", status.show_home, nav="Home", order=10),
@@ -9,5 +9,6 @@ PAGES = [
     Page("/runs/{id:path}", run.show, run.act),
     Page("/inbox", inbox.show, inbox.act, nav="Inbox", order=30),
     Page("/workers", status.show_workers, nav="Workers", order=60),
+    Page("/audit", audit.show, nav="Audit", order=70),
 ]
-PANELS = [Panel("run", "", run.values_panel, 40), Panel("run", "", run.log_panel, 90)]
+PANELS = [Panel("run", "", run.live_panel, 20), Panel("run", "", run.values_panel, 40), Panel("run", "", run.log_panel, 90)]

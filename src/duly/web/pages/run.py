@@ -12,9 +12,9 @@ from duly.operations.views import StepView, outcome_of
 from duly.web.dashboard import PageRequest, charts, forms
 from duly.web.dashboard.diagram import Diagram
 
-_ITEMS = re.compile(
-    r"(items|troubled):(.+)"
-)  # a query parameter: which items to list, of which step
+# A query parameter: which items to list, of which step.
+_ITEMS = re.compile(r"(items|troubled):(.+)")
+_UPDATES = 300
 
 
 def show(request: PageRequest) -> Response:
@@ -57,6 +57,24 @@ def show(request: PageRequest) -> Response:
         times=step and _times(spans[inspected.rows.index(step)]),
         repeatable=step and _can_run_from(record, step),
     )
+
+
+def live_panel(request: PageRequest) -> str | None:
+    """Show what a run has published, and while it is open, the replies that its models are writing."""
+    run, rows = request.run, list[tuple[str, object]]()
+    replies: dict[tuple[str, str], int] = {}  # the row of each step's latest reply
+    if "ended" in run and "updates" not in run:
+        return None
+    for update in request.ledger.updates.latest(run, _UPDATES):
+        if update.kind == "value":
+            rows.append((update.step, update.value))
+        elif update.kind == "text" and "ended" not in run:
+            if update.offset == 0 or (update.run, update.address) not in replies:
+                replies[update.run, update.address] = len(rows)
+                rows.append((update.step, "\N{HORIZONTAL ELLIPSIS}" * bool(update.offset)))
+            row = replies[update.run, update.address]
+            rows[row] = update.step, f"{rows[row][1]}{update.text}"
+    return request.render("run_live", rows=rows) if rows else None
 
 
 def values_panel(request: PageRequest) -> str | None:

@@ -46,7 +46,7 @@ end
 local OF_ONE_GENERATION = {
   'ending', 'ended', 'output', 'error', 'failed', 'reason', 'failures', 'cleanups', 'cleaning', 'handling', 'unclean',
   'enqueued', 'due', 'expires', 'missed', 'slots', 'last_slot', 'following', 'worked', 'capped', 'reported', 'finalized',
-  'graceful', 'alerted', 'failed_items',
+  'graceful', 'alerted', 'failed_items', 'ready_cursor',
 }
 
 -- Start the next generation of an ended run. Steps whose names are in `redo` run anew.
@@ -196,13 +196,38 @@ local function clear_waits(run)
   return not run.cursor
 end
 
+-- Take a cancelled run's steps out of their ready queues. A worker would drop them, but there may be none, and
+-- until then they count as work that waits. Return false if there are more than this script has time for.
+local function clear_ready(run)
+  local cursor = run.ready_cursor or '0'
+  while run.enqueued and (run.ending == 'cancelled' or run.ending == 'skipped') do
+    if work_left <= 0 then return false end
+    local page = call('HSCAN', run.key, cursor, 'MATCH', 'step:*', 'COUNT', 100)
+    for index = 1, #page[2], 2 do
+      work_left = work_left - 1
+      local step = load_step(run, string.sub(page[2][index], #'step:' + 1))
+      if step and step.enqueued and step.generation == run.generation and not is_live(step) then
+        local ready_queue = ready_queue_of(step)
+        if call('ZREM', 'duly:ready:' .. ready_queue, step.entry) == 1 then touched_queues[ready_queue] = true end
+        dequeue(step)
+        mark_granted(step, nil)
+        abandon(step)
+      end
+    end
+    cursor, run.ready_cursor = page[1], page[1]
+    if cursor == '0' then break end
+  end
+  run.ready_cursor = nil
+  return true
+end
+
 -- Take an ending run as far towards its end as it can go now.
 function advance_ending(run)
   if run.cleaning or not (run.ending or run.clearing_waits) then return end
   put(run, 'run', run)
   if run.clearing_waits then
     run.clearing_waits = nil
-    if (run.parked or run.granted) and not clear_waits(run) then
+    if (run.parked or run.granted) and not clear_waits(run) or not clear_ready(run) then
       run.clearing_waits = true
       set_timer('run ' .. run.id, now)
     end
