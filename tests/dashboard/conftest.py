@@ -79,6 +79,8 @@ class Dashboard:
         return found and unescape(found[1])
 
     def post(self, url, status=200, **form):
+        for name in form.keys() & {"draft", "note"}:  # the inbox names those after their item
+            form[f"{name}.{form['item']}"] = form.pop(name)
         response = self.client.post(url, data={"csrf": self.field("/workers", "csrf"), **form})
         assert response.status_code == status, response.text
         return unescape(response.text)

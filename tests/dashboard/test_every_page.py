@@ -82,7 +82,6 @@ def test_every_page_fits_passes_axe_and_works_by_keyboard(pages, visit, width, t
     faults = []
     for path in pages:
         page.goto(path)
-        page.screenshot(path=f"/tmp/shots/{width}-{pages.index(path)}.png", full_page=True)  # TEMP
         if page.evaluate("document.documentElement.scrollWidth") > width:
             faults.append((path, "is too wide"))
         page.evaluate(f"""() => {{

@@ -161,15 +161,19 @@ def test_bulk_actions_take_the_selected_runs_or_all_that_match(dashboard):
     flow("ours", broken.s())
     flow("theirs", broken.s())
     ours, theirs = [dashboard.run("ours").id for _ in range(60)], dashboard.run("theirs").id
-    assert "Retrying 2 runs." in dashboard.post("/runs", do="retry", run=ours[:2])
-    said = dashboard.post("/runs", do="cancel", run=[ours[0], theirs])
+    assert "Retrying 2 runs." in dashboard.post(
+        "/runs", do="retry", run=[f"0 {x}" for x in ours[:2]]
+    )
+    said = dashboard.post("/runs", do="cancel", run=[f"1 {ours[0]}", f"0 {theirs}"])
     assert "Cancelled 1 run. 1 refused." in said
     assert dashboard.ledger.runs.get(ours[0])["reason"] == "cancelled by ada"
-    assert "Retrying 58 runs." in dashboard.post("/runs?name=ours&state=failed", do="retry all")
+    asked = dashboard.html("/runs?name=ours&state=failed&all=retry")
+    shown = re.findall(r'name="run" value="([^"]*)"', asked)
+    assert "Retrying 58 runs." in dashboard.post("/runs", do="retry", run=shown)
     assert [x["id"] for x in runs.matching(dashboard.ledger, runs.Filter(state="failed"))] == [
         theirs
     ]
-    dashboard.post("/runs", 400, do="cancel all")  # never everything
+    dashboard.html("/runs?all=cancel", 400)  # never everything
 
 
 @pytest.fixture

@@ -5,22 +5,20 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from celery import group
 from playwright.sync_api import expect
 
-from duly import ItemError, approval, current_run, each, flow, group, record_spend, step
+from duly import ItemError, approval, current_run, each, flow, record_spend, step
 from duly.hooks.event_log import EventLog, IncomingEvent
 from duly.hooks.overview import router_of
 from duly.jobs import scheduling
 from duly.jobs.current import job_registry
 from duly.jobs.publisher import Publisher
 from duly.schedule.entries import Entries
-from duly.web.dashboard.app import dashboard as dashboard_app
 from duly.web.sessions import Sessions
 
 PHONE = {"viewport": {"width": 375, "height": 667}, "has_touch": True}
 both_ways = pytest.mark.parametrize("scripts", [True, False], ids=["JavaScript", "none"])
-
-
 
 
 def press(page, name):
@@ -84,7 +82,7 @@ def test_all_that_match_goes_by_the_typed_name_and_says_so_first(dashboard, visi
     page.locator("#search [name=name]").fill("announce")
     press(page, "Cancel all that match")
     expect(page.locator("h1")).to_have_text("Cancel 2 runs?")
-    expect(page.locator("#filter")).to_have_text("name announce, state waiting")
+    expect(page.locator("#filter")).to_have_text("state waiting, name announce")
     unseen = dashboard.run("announce", "four")
     press(page, "Cancel 2 runs")
     told(page, "Cancelled 2 runs.")
@@ -180,7 +178,8 @@ def test_a_pause_skips_the_slots_that_are_queued(dashboard, visit):
     assert not Path("marks").exists()
 
 
-def test_a_range_of_missed_slots_keeps_its_record_when_one_is_run(dashboard, visit):
+def test_a_range_of_missed_slots_keeps_its_record_when_one_is_run(dashboard, visit, monkeypatch):
+    monkeypatch.setattr("duly.schedule.slots._MAX_RECORDS", 1)
     dashboard.jobs(HOURLY + '\ncatch_up = "none"')
     redbeat = SimpleNamespace(key_prefix="redbeat:", schedule_key="redbeat::schedule")
     entries = Entries(dashboard.ledger, redbeat)

@@ -112,7 +112,7 @@ def test_a_large_each_is_folded_and_its_items_are_paged(dashboard):
     def items(url):
         return [int(x) for x in re.findall(r'id="row-1\.(\d+)"', dashboard.html(url))]
 
-    assert items(url) == [] and "300 of 300, 3 failed" in dashboard.text(url)
+    assert items(url) == [7, 107, 207] and "300 of 300, 3 failed" in dashboard.text(url)
     assert items(dashboard.follow(dashboard.follow(url, "List items"), "Next")) == list(
         range(25, 50)
     )

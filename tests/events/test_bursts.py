@@ -73,7 +73,7 @@ def test_a_batch_starts_when_it_is_full_or_its_time_is_up(desk):
 def test_a_cancelled_batch_takes_no_more_events_and_a_retry_runs_what_it_had(desk):
     desk.open(jobs=JOB + "batch = 9")
     first = send(desk, 1)
-    runs.cancel(desk.ledger, {"id": first})
+    runs.cancel(desk.ledger, runs.find(desk.ledger, first))
     runs.retry(desk, runs.find(desk.ledger, first))
     send(desk, 2)
     desk.kit.advance(60)

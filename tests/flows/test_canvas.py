@@ -80,10 +80,13 @@ def test_batches_go_as_lists_and_come_back_joined(kit):
     assert run.output == [f"script {n}" for n in range(12)]
 
 
-def test_an_item_that_fails_stops_the_items_not_yet_started(kit):
-    run = kit.run(flow("fast", count_to.s() | each(invert.s())), 50)
+@pytest.mark.parametrize(
+    ("options", "tried"), [({}, 50), ({"errors": "stop"}, 1), ({"limit": 1}, 1)]
+)
+def test_after_an_item_fails_the_others_go_on_unless_told_to_stop(kit, options, tried):
+    run = kit.run(flow("fast", count_to.s() | each(invert.s(), **options)), 50)
     assert (run.state, run.error) == ("failed", "ZeroDivisionError: division by zero")
-    assert sum(each.attempts for each in run.steps if each.name == invert.name) == 1
+    assert sum(each.attempts for each in run.steps if each.name == invert.name) == tried
 
 
 def test_kept_errors_stand_in_their_items_places(kit):

@@ -104,6 +104,8 @@ def test_a_large_payload_leaves_redis_with_its_run_and_can_still_be_replayed(des
         < 100_000
     )
     assert [desk.event(id).payload for id in "01"] == payloads
+    if "paused" in burst:
+        desk.open(jobs=f"[work]\n{job}[too]\n{job}".replace(burst, ""))
     events.replay(desk, "builds", "0")
     desk.kit.advance(60)
     for job in ("work", "too"):

@@ -47,7 +47,7 @@ def test_stages_stay_with_their_capsule_and_a_retry_rebuilds_it_once_its_host_is
     assert "must run on first" in error and "for 1s" in error
     assert not site.ledger.history.ready_queues()
 
-    runs.retry(site, runs.find(site.ledger, run))
+    site.duly("retry", run)
     runs.emit(site.ledger, "look")
     until(lambda: "approval" in (site.show(run).reason or ""))
     site.duly("approve", run)

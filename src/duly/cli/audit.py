@@ -1,7 +1,6 @@
 """`duly audit`."""
 
-import time
-from itertools import islice, takewhile
+from itertools import islice
 
 import click
 

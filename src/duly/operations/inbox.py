@@ -176,7 +176,7 @@ def check_edit(deployment: HasEngine, item: Item, edit: Any) -> None:
     """Refuse an edit that the next step could not take, before it is approved and fails the run."""
     from duly.celery.registry import contract_of
 
-    ledger, run = deployment.ledger, item.run or ""
+    ledger, run = deployment.engine.ledger, item.run or ""  # which also imports the steps
     if "draft" in ledger.history.step(run, item.address):  # it goes back to the step that has asked
         return
     positions, own = _positions(ledger, ledger.runs.get(run), item.address)

@@ -11,4 +11,8 @@ PAGES = [
     Page("/workers", status.show_workers, nav="Workers", order=60),
     Page("/audit", audit.show, nav="Audit", order=70),
 ]
-PANELS = [Panel("run", "", run.live_panel, 20), Panel("run", "", run.values_panel, 40), Panel("run", "", run.log_panel, 90)]
+PANELS = [
+    Panel("run", "", run.live_panel, 20),
+    Panel("run", "", run.values_panel, 40),
+    Panel("run", "", run.log_panel, 90),
+]

@@ -13,7 +13,9 @@ _PAGE = 50
 def show(request: PageRequest) -> Response:
     name, by, action = (request.query.get(x, "").strip() or None for x in ("name", "by", "action"))
     first = request.number("from")
-    found = list(islice(audit.search(request.deployment, name, by, action), first, first + _PAGE + 1))
+    found = list(
+        islice(audit.search(request.deployment, name, by, action), first, first + _PAGE + 1)
+    )
     return request.page(
         "audit",
         changes=found[:_PAGE],
