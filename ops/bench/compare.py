@@ -25,7 +25,7 @@ def takes_part(name: str, workload: str, fsync: str, repeat: int) -> bool:
     peer, work = PEERS[name], WORKLOADS[workload]
     fits = peer.has_fsync or (fsync == "always" and not work.celery_only)
     wanted = fsync in work.fsyncs and repeat < (peer.repeats or math.inf)
-    return fits and wanted and workload not in peer.skips
+    return fits and wanted and workload not in peer.skips and name in (work.only or PEERS)
 
 
 def measure(name: str, workload: str, fsync: str, scale: float) -> Result:

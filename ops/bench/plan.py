@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 BOTH, ALWAYS = ("everysec", "always"), ("always",)
+FUNCTIONS = ("duly", "dbos")  # whose peer files have workflows that are functions
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Workload:
     settings: str = ""
     fsyncs: tuple[str, ...] = BOTH
     celery_only: bool = False  # its target is set against stock Celery
+    only: tuple[str, ...] = ()  # the systems that take part, if not all do
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,11 @@ WORKLOADS = {
     "100kb": Workload("chain", share=0.08, settings="kb=100", celery_only=True),
     "5mb": Workload("chain", 16, settings="kb=5000", celery_only=True),
     "crash": Workload("crash", 1, fsyncs=ALWAYS),
+    "function": Workload("chain", fsyncs=ALWAYS, only=FUNCTIONS),
+    "loop-1000": Workload("loop", 1000, fsyncs=ALWAYS, only=FUNCTIONS),
+    "loop-10000": Workload("loop", 10_000, fsyncs=ALWAYS, only=FUNCTIONS),
+    "waits-1000": Workload("loop", 1000, settings="wait=0.001", fsyncs=ALWAYS, only=FUNCTIONS),
+    "waits-10000": Workload("loop", 10_000, settings="wait=0.001", fsyncs=ALWAYS, only=FUNCTIONS),
 }
 ROWS = (
     Row("chain", "Three-step chains a second", "runs_per_s", 3),
@@ -67,9 +74,14 @@ ROWS = (
     Row("100kb", "Chains a second with 100 kB values", "runs_per_s", 2),
     Row("5mb", "Chains a second with 5 MB values", "runs_per_s", 2),
     Row("crash", "`kill -9` to result, s", "seconds", None),
+    Row("function", "Three-step function flows a second", "runs_per_s", 5),
+    Row("loop-1000", "A loop of 1,000 calls, s", "seconds", None),
+    Row("loop-10000", "A loop of 10,000 calls, s", "seconds", None),
+    Row("waits-1000", "A loop of 1,000 calls and sleeps of 1 ms, s", "seconds", None),
+    Row("waits-10000", "A loop of 10,000 calls and sleeps of 1 ms, s", "seconds", None),
 )
 PEERS = {
-    "duly": Peer("duly", 10_000, "workers=1", has_fsync=True),
+    "duly": Peer("duly", 10_000, "workers=1", {"function": "form=function"}, has_fsync=True),
     "celery": Peer(
         "Celery",
         2000,

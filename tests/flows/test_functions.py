@@ -9,6 +9,8 @@ from fnmatch import fnmatch
 
 import pytest
 from celery import group
+from kombu import Connection as KombuConnection
+from kombu import Producer
 from pydantic import BaseModel
 
 import duly
@@ -18,12 +20,14 @@ from duly import (
     Skip,
     aperform,
     approval,
+    branch,
     current_run,
     each,
     first,
     flow,
     limits,
     perform,
+    schedules,
     sleep,
     step,
     wait_for,
@@ -63,6 +67,11 @@ def price(order: int) -> Price:
     if order < 0:
         raise Declined(order)
     return Price(cents=order, at=datetime(2030, 1, 1, tzinfo=UTC))
+
+
+@step
+def count(numbers: set[int]) -> int:
+    return len(numbers)
 
 
 @step
@@ -214,7 +223,7 @@ def test_races_time_randomness_and_ids_are_the_same_in_every_replay(kit):
     [
         (lambda: price(1), r"calls *price(1)"),
         (lambda: note("b"), "calls *note('b')"),
-        (lambda: perform(note.si("a") | sleep(1)), "calls *note | sleep('a')"),
+        (lambda: perform(note.si("a") | sleep(1)), "calls *note | sleep('a', seconds=1.0)"),
         (lambda: {}["key"], "raises KeyError('key')"),
     ],
 )
@@ -241,6 +250,91 @@ def test_a_mismatch_waits_in_the_inbox_and_names_both_calls(kit, changed, words)
     assert kit.retry(run).state == "waiting"
     define(lambda: note(word="a"))
     assert (kit.approve(run).output, ran, given) == ("end", ["a"], ["a", "a"])
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_same"),
+    [
+        (lambda: note(1), lambda: note(True), False),
+        (lambda: note({"a": 1, "b": 2}), lambda: note({"b": 2, "a": 1}), False),
+        (lambda: perform(note.si(1)), lambda: perform(note.si(1.0)), False),
+        (lambda: perform(sleep(1)), lambda: perform(sleep(2)), False),
+        (lambda: asyncio.sleep(1), lambda: asyncio.sleep(2), False),
+        (lambda: count({0, 8}), lambda: count({8, 0}), True),  # which Python orders differently
+        (lambda: note(1), lambda: perform(note.s().set(priority=1), 1), True),
+    ],
+)
+def test_calls_are_the_same_only_if_no_step_could_tell_them_apart(kit, before, after, is_same):
+    def define(call):
+        @flow("changing")
+        async def changing():
+            if asyncio.iscoroutine(made := call()):
+                await made
+            await aperform(wait_for("go"))
+
+        return changing
+
+    run = kit.run(define(before))
+    define(after)
+    kit.emit("go")
+    assert kit.show(run).state == ("succeeded" if is_same else "waiting")
+    assert [item.kind for item in inbox.items(kit.ledger)] == ["mismatch"] * (not is_same)
+
+
+def test_an_output_that_no_longer_fits_its_type_is_not_taken_for_a_failure(kit):
+    def define(kind):
+        @step(name="quote")
+        def quote() -> kind:
+            return 5
+
+        @flow("changing")
+        def changing(order):
+            try:
+                found = quote()
+            except Exception:
+                found = None
+            perform(wait_for("go"))
+            return found, current_run().value
+
+        return changing
+
+    run = kit.run(define(int), 7)
+    define(Price)
+    kit.emit("go")
+    assert kit.show(run).state == "waiting"
+    assert "quote, whose recorded output does not fit" in inbox.items(kit.ledger)[0].question
+    define(int | Price)
+    assert kit.approve(run).output == [5, 7]
+
+
+def test_after_a_retry_each_call_finds_its_own_effects_wherever_it_now_comes(kit):
+    customers = ["ada", "bob", "bob"]
+
+    @step
+    def listed() -> list[str]:
+        return customers
+
+    @step
+    def charge(who: str) -> str:
+        return current_run().once(current_run().key, lambda: note(who))
+
+    run = kit.run(flow("billing")(lambda: [charge(who) for who in listed()]))
+    customers[:] = ["bob", "eve", "bob"]
+    assert kit.retry(run, from_step=listed).output == customers
+    assert ran == ["ada", "bob", "bob", "eve"]
+
+
+def test_a_value_that_is_passed_on_or_edited_keeps_its_type(kit):
+    one = price(1)
+
+    @flow("passing")
+    def passing():
+        assert perform(price.s() | first(paid=wait_for("paid"), late=sleep(1)), 1) == ["late", one]
+        assert perform(each(sleep(1)), [one, one]) == [one, one]
+        return perform(approval(), [one])[0].at.year
+
+    edit = [{"cents": 2, "at": "2031-01-01T00:00:00Z"}]
+    assert kit.approve(kit.run(passing), edit=edit).output == 2031
 
 
 def test_patched_changes_a_flow_for_all_runs_but_those_that_were_past_the_change(kit):
@@ -369,6 +463,15 @@ def test_what_no_replay_could_repeat_is_refused(kit):
     def late():
         step(lambda: 1, name="late")()
 
+    @step
+    def moment() -> datetime:
+        return datetime.now(UTC)
+
+    agree, untyped = step(lambda: True, name="agree"), step(lambda: datetime.now(UTC), name="raw")
+    step_with_a_canvas = step(lambda: moment.s(), name="indirect")
+    child = flow("child")(lambda value: None)
+    producer = Producer(KombuConnection("memory://"))
+
     for body, words in {
         lambda: note.delay(1): "cannot start a run",
         lambda: current_run().state: "must leave current_run().state to a step",
@@ -376,6 +479,15 @@ def test_what_no_replay_could_repeat_is_refused(kit):
         lambda: perform(note): "is not a signature",
         lambda: price("seven", 2): "takes 1 positional",
         lambda: note(datetime.now(UTC)): "but would arrive as",
+        lambda: schedules.remove("job"): "must leave schedules to a step",
+        lambda: kit.engine.app.send_task(
+            "plain", producer=producer, ignore_result=True
+        ): "leave sending the task plain",
+        lambda: child(datetime.now(UTC)): "but would arrive as",
+        lambda: perform(child.si({1: 2})): "but would arrive as",
+        lambda: perform(branch(agree.s(), moment.s())): "but would arrive as",
+        lambda: step_with_a_canvas(): "but would arrive as",
+        lambda: perform(untyped.s() | sleep(1)): "but would arrive as",
         forever: "none of its calls can end",
         threaded: "Do that in a step",
         late: "no worker knows it",

@@ -24,8 +24,8 @@ unawaited: float = score("title")  # type: ignore[assignment]
 
 step(time_limt=5)  # type: ignore[call-overload]
 step(autoretry_for=OSError)  # type: ignore[call-overload]
-flow("f", fetch.s(), overlap="never")  # type: ignore[arg-type]
-flow("f", fetch.s(), corn="0 6 * * *")  # type: ignore[call-arg]
+flow("f", fetch.s(), overlap="never")  # type: ignore[call-overload]
+flow("f", fetch.s(), corn="0 6 * * *")  # type: ignore[call-overload]
 each(fetch.s(), errors="ignore")  # type: ignore[arg-type]
 sleep([5])  # type: ignore[arg-type]
 

@@ -208,8 +208,8 @@ def _task(signature: Signature[Any], depth: int) -> Chain:
         _refuse_pickle(getattr(signature, "_type", None))  # `.type` would need the app now
     node.args, node.kwargs = _as_json(list(signature.args), node), _as_json(signature.kwargs, node)
     changed = node.args != list(signature.args) or node.kwargs != signature.kwargs
-    if changed and isinstance(task, RegisteredStep) and not task.is_built_in:
-        _check_arguments(task.contract, signature)
+    if changed and task and not task.is_built_in and (contract := contract_of(task.name)):
+        _check_arguments(contract, signature)
     return [node]
 
 

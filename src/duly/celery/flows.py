@@ -14,7 +14,7 @@ from duly.celery import registry
 from duly.celery.canvas import compile_canvas
 from duly.celery.engine import Engine
 from duly.celery.extensions import app_extensions
-from duly.celery.functions.api import aperform, perform
+from duly.celery.functions.api import call_flow
 from duly.celery.registry import Origin, RegisteredFunction
 from duly.celery.results import RunResult
 from duly.celery.steps import AdmissionOptions, P, R, Seconds
@@ -50,7 +50,7 @@ class Flow(DurableTask):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Start a run, as calling a Celery chain does. A function flow waits for it, as its child."""
         if current_function():
-            return perform(self.si(*args, **kwargs))
+            return call_flow(self.s(), args, kwargs, is_async=False)
         return self.run(*args, **kwargs) if self._is_a_message() else self.apply_async(args, kwargs)
 
     def delay(self, /, *args: Any, **kwargs: Any) -> RunResult:
@@ -68,7 +68,7 @@ class FunctionFlow(Flow, RegisteredFunction, Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Elsewhere it starts a run as any flow does, and for that `delay` has the right type."""
         if current_function() and inspect.iscoroutinefunction(inspect.unwrap(self.function)):
-            return cast("R", aperform(self.si(*args, **kwargs)))
+            return cast("R", call_flow(self.s(), args, kwargs, is_async=True))
         return cast("R", super().__call__(*args, **kwargs))
 
     if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from celery import Celery
 from kombu import Producer
 
 from duly.celery import patches
+from duly.worker.context import refuse_in_function
 
 
 @dataclass
@@ -28,14 +29,18 @@ _current: ContextVar[Intercepted | None] = ContextVar("duly_intercepted", defaul
 
 def intercept(app: Celery, name: str, send: Callable[[], object]) -> Intercepted:
     """Call `send`, and keep back the first message that it publishes for the task of that name."""
-    if not isinstance(app.amqp, InterceptingMixin):  # a workspace's app gets it only now
-        patches.extend_amqp(app, InterceptingMixin)
+    watch_messages(app)
     token = _current.set(call := Intercepted(name))
     try:
         call.answer = send()
     finally:
         _current.reset(token)
     return call
+
+
+def watch_messages(app: Celery) -> None:
+    if not isinstance(app.amqp, InterceptingMixin):  # a workspace's app gets it only now
+        patches.extend_amqp(app, InterceptingMixin)
 
 
 def queue_of(app: Celery, exchange: Any, routing_key: str) -> str | None:
@@ -60,6 +65,7 @@ class InterceptingMixin:
         send = super()._create_task_sender()  # type: ignore[misc]
 
         def send_task_message(producer: Producer, name: str, *args: Any, **options: Any) -> Any:
+            refuse_in_function(f"sending the task {name}")
             if (call := _current.get()) and call.name == name and call.body is None:
                 return send(_Interceptor(producer, self.app, call), name, *args, **options)
             return send(self.producer_for(name, producer), name, *args, **options)

@@ -10,6 +10,7 @@ from pydantic_core import from_json
 from duly import limits
 from duly.celery import registry
 from duly.celery.app import current_engine
+from duly.celery.engine import Engine
 from duly.celery.flows import check_name
 from duly.errors import Conflict, DefinitionError, InvalidValue
 from duly.graph.contracts import dump
@@ -19,6 +20,7 @@ from duly.jobs.dynamic import DynamicJobs, Row
 from duly.jobs.job import Job
 from duly.ledger import Ledger
 from duly.schedule.slots import ONE_SHOT_LATE
+from duly.worker.context import refuse_in_function
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class DynamicJob:
 class Schedules:
     def put(self, name: str, /, **options: Any) -> None:
         """Make a job, or replace the one of that name. The options are the keys of a job in a file."""
-        engine, row = current_engine(), _row(check_name(name), options)
+        engine, row = _engine(), _row(check_name(name), options)
         files, connection = file_jobs(engine), engine.ledger.connection
         if source := files.files.sources.get(name):
             raise _clash(name, source)
@@ -49,7 +51,7 @@ class Schedules:
 
     def remove(self, name: str, /) -> bool:
         """Remove a job, and return whether there was one. Its open runs and its history stay."""
-        engine = current_engine()
+        engine = _engine()
         reply = dynamic.store(engine.ledger.connection, check_name(name), None)
         if reply["outcome"] == "followed":
             raise Conflict(
@@ -62,16 +64,21 @@ class Schedules:
         return reply["outcome"] == "changed"
 
     def get(self, name: str, /) -> DynamicJob | None:
-        ledger = current_engine().ledger
+        ledger = _engine().ledger
         return next(iter(_views(ledger, dynamic.rows_of(ledger.connection, [name]))), None)
 
     def list(self, prefix: str = "") -> builtins.list[DynamicJob]:
         """Return the jobs that `put` has made, by name. `duly list` has those of the files too."""
-        ledger = current_engine().ledger
+        ledger = _engine().ledger
         return _views(ledger, dynamic.starting_with(ledger.connection, prefix))
 
 
 schedules = Schedules()
+
+
+def _engine() -> Engine:
+    refuse_in_function("schedules")
+    return current_engine()
 
 
 def _row(name: str, options: dict[str, Any]) -> Row:

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json, to_json
 
 from duly.graph import Graph
-from duly.graph.differences import Difference
+from duly.graph.differences import Difference, differences
 from duly.ledger import Ledger
 from duly.ledger.records import split_address
 from duly.worker.attempt import Attempt, WorkerApp
 
 Pair = tuple[Any, Any]  # a value, and the same as plain JSON
 _FUNCTION = ""  # a function flow, which reads an output by the annotation of the step that made it
+_UNTYPED = " "  # the same, where it cannot tell which step that was, and so reads plain JSON
 Consumers = Iterator[tuple[str, Pair]]  # steps, each with the form in which it gets the value
 
 
@@ -26,6 +27,7 @@ class _Location(NamedTuple):
     frame: str
     graph: Graph
     number: int
+    reader: str = _FUNCTION  # if the value ends up in a function flow
 
 
 def changes(attempt: Attempt, value: Any, text: bytes, is_plain: bool) -> Iterator[Difference]:
@@ -45,7 +47,9 @@ def changes(attempt: Attempt, value: Any, text: bytes, is_plain: bool) -> Iterat
         if is_plain and name not in takes_bytes:
             continue
         # For a step that only other workers know, this one's annotation is the best guess.
-        if (consumer := definitions.get(name)) is None:
+        if name == _UNTYPED:
+            yield from differences(value, from_json(text))
+        elif (consumer := definitions.get(name)) is None:
             if given is value or name == _FUNCTION:
                 yield from attempt.definition.contract.changes("return", value, text)
         elif not consumer.takes_json and (parameter := consumer.contract.first_parameter):
@@ -60,22 +64,25 @@ def _steps_that_take_bytes(app: WorkerApp) -> set[str]:
 def _consumers_after(attempt: Attempt, location: _Location, pair: Pair) -> Consumers:
     position = location.graph.positions[location.number]
     if position.undo is not None:
-        yield from _consumers_in(attempt, location.graph, position.undo, pair)
+        yield from _consumers_in(attempt, location._replace(number=position.undo), pair)
     if position.node.through or (position.role != "work" and position.next is None):
         return
     if position.next is not None:
-        yield from _consumers_in(attempt, location.graph, position.next, pair)
+        yield from _consumers_in(attempt, location._replace(number=position.next), pair)
     elif position.up is not None:
         parent_node = location.graph.positions[position.up].node
         before = [parent_node.cases[position.branch]] if parent_node.kind == "first" else []
         is_whole = parent_node.kind == "branch" or parent_node.batch
         joined = pair if is_whole else ([*before, pair[0]], [*before, pair[1]])
-        yield from _consumers_after(attempt, location._replace(number=position.up), joined)
+        reader = _UNTYPED if parent_node.kind == "branch" else location.reader
+        parent = location._replace(number=position.up, reader=reader)
+        yield from _consumers_after(attempt, parent, joined)
     elif caller := _caller(attempt.context.ledger, location):
         if caller.graph.positions[caller.number].node.kind == "function":
-            yield _FUNCTION, pair
+            yield location.reader, pair
         else:
-            yield from _consumers_after(attempt, caller, pair)
+            reader = _UNTYPED if location.frame else location.reader
+            yield from _consumers_after(attempt, caller._replace(reader=reader), pair)
 
 
 def _caller(ledger: Ledger, location: _Location) -> _Location | None:
@@ -91,8 +98,8 @@ def _caller(ledger: Ledger, location: _Location) -> _Location | None:
     return _Location(run, frame, ledger.graph_of(run, frame), number)
 
 
-def _consumers_in(attempt: Attempt, graph: Graph, number: int, pair: Pair) -> Consumers:
-    position = graph.positions[number]
+def _consumers_in(attempt: Attempt, location: _Location, pair: Pair) -> Consumers:
+    position = location.graph.positions[location.number]
     node, inner = position.node, [pair]
     if node.kind in ("step", "branch", "function") and not node.immutable and not node.spread:
         yield node.step, pair
@@ -101,9 +108,11 @@ def _consumers_in(attempt: Attempt, graph: Graph, number: int, pair: Pair) -> Co
     if node.kind == "each" and not node.batch:
         listed = isinstance(pair[0], list | tuple) and not node.immutable
         inner = list(zip(*pair, strict=False)) if listed else []
-    for head in graph.heads(number):
+    for head in location.graph.heads(location.number):
         for each in inner:
-            yield from _consumers_in(attempt, graph, head, each)
+            yield from _consumers_in(attempt, location._replace(number=head), each)
     passes_on = node.through or node.kind in ("sleep", "approval", "milestone")
     if passes_on and position.next is not None:
-        yield from _consumers_in(attempt, graph, position.next, pair)
+        yield from _consumers_in(attempt, location._replace(number=position.next), pair)
+    elif node.kind in ("sleep", "approval"):
+        yield from _consumers_after(attempt, location, pair)

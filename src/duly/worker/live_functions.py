@@ -13,13 +13,13 @@ import hashlib
 import os
 import queue
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from duly import limits
 from duly.errors import UsageError
@@ -39,8 +39,7 @@ class Result(NamedTuple):
 @dataclass(slots=True)
 class Call:
     name: str  # for people
-    shape: str  # its steps, without their arguments
-    digest: str  # of that, and of all the arguments
+    digest: str  # of its steps, and of all their arguments
     graph: Graph
     input: bytes
     load: Callable[[bytes], Any]  # gives the output its type
@@ -70,7 +69,9 @@ class LiveFunction:
         self.last: ResultRecord | None = None
         self.records: dict[int, CallRecord] = {}  # of the calls that it has yet to make again
         self.differing: list[tuple[Call, CallRecord]] = []
+        self.unreadable: tuple[Call, Exception] | None = None  # its output no longer fits its type
         self.open: dict[int, Call] = {}
+        self._frames, self._repeats = set[str](), Counter[str]()  # the second by digest
         # These two are kept until the ledger is known to have them.
         self.unrecorded: dict[int, Call] = {}
         self.cancels: list[str] = []
@@ -98,14 +99,34 @@ class LiveFunction:
         self._refusals = 1
         self._go.put(None)
 
+    def expect(self, records: dict[int, CallRecord]) -> None:
+        self.records = records
+        self._frames.update(record["frame"] for record in records.values())
+
     def check(self, call: Call) -> None:
         """Compare a call with its record, or else note that it needs one."""
         record = self.records.pop(call.number, None)
         call.is_recorded = record is not None
         if record is None:
+            call.frame = call.frame or self._new_frame(call.digest)
             self.unrecorded[call.number] = call
-        elif record["digest"] != call.digest:
+            return
+        call.frame = record["frame"]
+        if record["digest"] != call.digest:
             self.differing.append((call, record))
+
+    def _new_frame(self, digest: str) -> str:
+        """A step's key and its child's id come from its frame, which so goes by what is called.
+
+        If it went by the call's number, a retry that makes other calls would give one of them the
+        effects that were recorded for another.
+        """
+        while True:
+            self._repeats[digest] += 1
+            place = f"{self.claim.address} {digest} {self._repeats[digest]}".encode()
+            frame = hashlib.blake2b(place, digest_size=8).hexdigest() + "/"
+            if frame not in self._frames:
+                return frame
 
     @property
     def is_replaying(self) -> bool:
@@ -138,9 +159,6 @@ class LiveFunction:
         self._refuse_if_discarded()
         limits.FUNCTION_CALLS.check(self.made + 1, f"This run of {self.claim.name}")
         call.number, call.since, self.made = self.made, self._since, self.made + 1
-        # With the shape in it, another step at this place after a retry has an address of its own.
-        place = f"{self.claim.address} {call.number} {call.shape}".encode()
-        call.frame = hashlib.blake2b(place, digest_size=8).hexdigest() + "/"
         self.open[call.number] = call
         self.check(call)
         return call
@@ -154,9 +172,7 @@ class LiveFunction:
     def take_result(self) -> None:
         """Wait for the next result, and give it to its call. None is given after a stray call."""
         while self.differing or not self.results or self.results[0].record["call"] >= self.made:
-            self._refuse_if_discarded()
-            self._paused.put(None)
-            self._go.get()
+            self._pause()
         result = self.results.popleft()
         self.last = record = result.record
         self.position, self.now = self.position + 1, max(self.now, record["at"])
@@ -165,6 +181,17 @@ class LiveFunction:
             call.result = result
             if call.on_end:
                 call.on_end()
+
+    def halt(self, call: Call, error: Exception) -> NoReturn:
+        """Go no further. If the error were raised, the function could take it for the call's own."""
+        self.unreadable = call, error
+        while True:
+            self._pause()
+
+    def _pause(self) -> None:
+        self._refuse_if_discarded()
+        self._paused.put(None)
+        self._go.get()
 
     def _refuse_if_discarded(self) -> None:
         if self._refusals > _MOST_REFUSALS:

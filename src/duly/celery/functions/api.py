@@ -62,6 +62,13 @@ def call_step(step: RegisteredStep, args: Sequence[Any], kwargs: Mapping[str, An
     return _await(call) if step.is_async else _wait_for(call)
 
 
+def call_flow(
+    flow: Signature[Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, is_async: bool
+) -> Any:
+    call = calls.of_canvas(*_caller(), flow, args, kwargs)
+    return _await(call) if is_async else _wait_for(call)
+
+
 def _caller() -> tuple[Engine, Attempt]:
     attempt = current.get()
     if not (attempt and attempt.function and Engine.current):
@@ -72,7 +79,7 @@ def _caller() -> tuple[Engine, Attempt]:
 
 
 def _call_of(canvas: Signature[Any], value: Any) -> Call:
-    return calls.of_canvas(*_caller(), canvas, [] if value is _NO_VALUE else [value])
+    return calls.of_canvas(*_caller(), canvas, [] if value is _NO_VALUE else [value], {})
 
 
 def _wait_for(call: Call) -> Any:

@@ -1,25 +1,26 @@
-"""Turns a call of a step or a canvas into a graph with its input, and its result back into Python."""
+"""Turns a call of a step or a canvas into a graph with its input, and gives its result."""
 
+import asyncio
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from celery.canvas import Signature
-from pydantic import BaseModel
+from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
 from duly.celery import inputs, kombu_json, registry
 from duly.celery.canvas import compile_canvas
 from duly.celery.engine import Engine
 from duly.celery.exceptions import rebuild
+from duly.celery.functions import outputs
 from duly.celery.registry import RegisteredFunction, RegisteredStep
-from duly.errors import Skip, UsageError
+from duly.errors import InvalidValue, Skip, UsageError
 from duly.graph import Chain, Graph, Node
 from duly.graph.contracts import dump
 from duly.graph.nodes import all_nodes
-from duly.worker.attempt import Attempt
-from duly.worker.control_flow import ItemError
+from duly.worker.attempt import Attempt, current_function
 from duly.worker.live_functions import Call
 
 _NOTHING = b"[[],{}]"
@@ -41,10 +42,16 @@ def of_step(
     _require_known(caller, step.name)
     graph = engine.graph(step, caller.node.queue, caller.node.time_limit)
     text, load = step.contract.dump_arguments(args, kwargs), step.contract.load_output
-    return Call(step.name, step.name, _digest(step.name.encode() + text), graph, text, load)
+    return Call(step.name, _digest(step.name.encode() + text), graph, text, load)
 
 
-def of_canvas(engine: Engine, caller: Attempt, canvas: Signature[Any], args: Sequence[Any]) -> Call:
+def of_canvas(
+    engine: Engine,
+    caller: Attempt,
+    canvas: Signature[Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Call:
     flow = registry.tasks[caller.node.step]
     if isinstance(flow, RegisteredFunction) and flow.rerun and isinstance(canvas, Signature):
         canvas = canvas.clone().set(rerun=True)  # type: ignore[call-arg]
@@ -54,16 +61,15 @@ def of_canvas(engine: Engine, caller: Attempt, canvas: Signature[Any], args: Seq
     graph = Graph(engine.bind(chain, caller.node.queue, caller.node.time_limit), caller.claim.run)
     name = " | ".join(node.name for node in chain)
     write = kombu_json.dump_input if graph.adopts else dump
-    text = write([args, {}], f"The input of {name}") if args else _NOTHING
-    inputs.check(engine.app, chain, (args, {}), text, adopts=graph.adopts, by_name=False)
-    shape = to_json(_shape(chain))
-    digest = _digest(shape + to_json(arguments_of(chain)) + text)
-    return Call(name, shape.decode(), digest, graph, text, partial(_load, chain, args))
+    text = write([args, kwargs], f"The input of {name}") if args or kwargs else _NOTHING
+    inputs.check(engine.app, chain, (args, kwargs), text, adopts=graph.adopts, by_name=False)
+    digest = _digest(to_json([shape_of(chain), arguments_of(chain)]) + text)
+    return Call(name, digest, graph, text, partial(outputs.load, chain, args))
 
 
 def of_timer(caller: Attempt, seconds: float) -> Call:
-    graph = Graph([Node("sleep", delay=round(max(0, seconds), 3))], caller.claim.run)
-    return Call("sleep", "sleep", "sleep", graph, _NOTHING, from_json)
+    graph = Graph([Node("sleep", delay=(delay := round(max(0, seconds), 3)))], caller.claim.run)
+    return Call("sleep", f"sleep {delay}", graph, _NOTHING, from_json)
 
 
 def outcome(call: Call) -> Any:
@@ -71,7 +77,13 @@ def outcome(call: Call) -> Any:
     assert call.result
     record, position, text = call.result
     if "output" in record:
-        return call.load(text)
+        try:
+            return call.load(text)
+        except (InvalidValue, ValidationError) as unreadable:
+            function = current_function()
+            assert function
+            asyncio._set_running_loop(None)  # in a green pool, other functions share this thread
+            function.halt(call, unreadable)
     error: Exception = Skip(record.get("skipped"))
     cause = CallFailed(f"{call.name} was skipped")
     if "error" in record:
@@ -92,13 +104,29 @@ def failed_call(error: BaseException | None, depth: int = 0) -> int | None:
     return min(found) if found else failed_call(error.__cause__ or error.__context__, depth + 1)
 
 
-def arguments_of(chain: Chain) -> list[Any]:
-    """Return all that a canvas itself gives to its nodes. Queues, limits and times are left out."""
-    return [[node.args, node.kwargs, node.text, node.cases] for node in all_nodes(chain)]
+def arguments_of(chain: Chain) -> list[tuple[list[Any], dict[str, Any]]]:
+    """Return the args and kwargs that a canvas itself gives to each node. Limits are left out."""
+    return [
+        (
+            [*node.args, *node.cases, *filter(None, [node.text])],
+            dict(sorted(node.kwargs.items())) | _options_of(node),
+        )
+        for node in all_nodes(chain)
+    ]
 
 
-def _shape(chain: Chain) -> list[Any]:
-    return [[node.kind, node.step, *map(_shape, node.branches)] for node in chain]
+def _options_of(node: Node) -> dict[str, Any]:
+    """Only its time tells one sleep from another."""
+    times = {"seconds": node.delay, "until": node.at} if node.kind == "sleep" else {}
+    options = times | {"default": node.default, "keeps_errors": node.keeps_errors or None}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def shape_of(chain: Chain) -> list[Any]:
+    return [
+        [x.kind, x.step, x.immutable, x.spread, x.through, *map(shape_of, x.branches)]
+        for x in chain
+    ]
 
 
 def _digest(text: bytes) -> str:
@@ -112,39 +140,3 @@ def _require_known(caller: Attempt, name: str) -> None:
             f"The step {name} was defined while {caller.node.step} was running, so no worker knows "
             "it. Define or import it at the top of a module, as you would a constant."
         )
-
-
-def _load(chain: Chain, given: Sequence[Any], text: bytes) -> Any:
-    """Give a canvas's output the types that its last steps are annotated with."""
-    makers = [x for x in chain if not x.through and x.kind not in ("sleep", "approval")]
-    if not makers:  # it has passed its input on, which a person may have edited
-        if given and isinstance(given[0], BaseModel):
-            return type(given[0]).model_validate_json(text, by_name=True)
-        is_same = given and from_json(dump(given[0], "The value")) == from_json(text)
-        return given[0] if is_same else from_json(text)
-    node = makers[-1]
-    if node.kind in ("step", "child"):
-        task = registry.tasks.get(node.step)
-        if isinstance(task, RegisteredStep) and task.load_output:
-            return task.load_output(node, text)
-        if contract := registry.contract_of(node.step):
-            return contract.load_output(text)
-        return _load(task.chain, (), text) if task else kombu_json.load(text)
-    value, inner = from_json(text), given if node is chain[0] else ()
-    if node.kind == "first":
-        branch = node.branches[node.cases.index(value[0])]
-        return [value[0], _load(branch, inner, to_json(value[1]))]
-    if node.kind == "group":
-        pairs = zip(node.branches, value, strict=True)
-        return [_load(branch, inner, to_json(part)) for branch, part in pairs]
-    if node.kind == "each":
-        return [_load_item(node, item) for item in value]
-    return value
-
-
-def _load_item(each: Node, item: Any) -> Any:
-    if each.keeps_errors and isinstance(item, dict) and item.keys() == {"error", "message"}:
-        return ItemError(**item)
-    if each.batch:
-        return _load(each.branches[0], (), to_json([item]))[0]
-    return _load(each.branches[0], (), to_json(item))

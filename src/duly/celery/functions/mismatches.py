@@ -1,8 +1,10 @@
 """Stops a replay whose calls are not the recorded ones, and says how they differ."""
 
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from duly.celery import registry
@@ -13,7 +15,7 @@ from duly.ledger import values
 from duly.ledger.records import CallRecord
 from duly.secrets import storable
 from duly.worker.attempt import Attempt, EndAttempt
-from duly.worker.live_functions import Call, LiveFunction
+from duly.worker.live_functions import LiveFunction
 
 
 def settle(function: LiveFunction, attempt: Attempt) -> bool:
@@ -21,12 +23,17 @@ def settle(function: LiveFunction, attempt: Attempt) -> bool:
     differing, function.differing = function.differing, []
     for call, record in differing:
         graph, text = _read(attempt, record)
-        is_alike = record["frame"] == call.frame and (
-            calls.arguments_of(graph.chain) == calls.arguments_of(call.graph.chain)
-        )
-        if not is_alike or _arguments(call, text) != _arguments(call, call.input):
+        made = Graph.from_text(call.graph.text), call.input
+        if _identity(call.name, graph, text) != _identity(call.name, *made):
             now = f"calls {_in_words(call.name, call.graph, call.input)}"
             raise _mismatch(attempt, call.number, record, now)
+    if function.unreadable:
+        call, error = function.unreadable
+        reason = (
+            f"Call {call.number + 1} of {attempt.node.step} was to {call.name}, whose recorded output "
+            f"does not fit its type. Let the type take that output, and approve this. {error}"
+        )
+        raise EndAttempt(outcome="mismatch", reason=storable(reason, 2000))
     return bool(differing)
 
 
@@ -57,19 +64,35 @@ def _read(attempt: Attempt, record: CallRecord) -> tuple[Graph, bytes]:
     return ledger.graph_of(run, frame), ledger.values.load(run, stored[1:])
 
 
-def _arguments(call: Call, text: bytes) -> Any:
-    """Return them as the step gets them, where the order of a set or of names no longer shows."""
-    args, kwargs = from_json(text)
-    if contract := registry.contract_of(call.name):
+def _identity(name: str, graph: Graph, text: bytes) -> Any:
+    """The input is read as the step would, so it may be given by name or by position."""
+    args, kwargs = given = from_json(text)
+    if contract := registry.contract_of(name):
         with suppress(InvalidValue):
             named = {name: to_json(value) for name, value in kwargs.items()}
-            return contract.named(*contract.load(list(map(to_json, args)), named))
-    return args, kwargs
+            args, kwargs = contract.load(list(map(to_json, args)), named)
+            given = contract.signature.bind(*args, **kwargs).arguments
+    return calls.shape_of(graph.chain), _exact([calls.arguments_of(graph.chain), given])
+
+
+def _exact(value: Any) -> Any:
+    """`==` is too lax: a step can tell 1 from True, and sees a dict's order. A set has no order."""
+    if isinstance(value, set | frozenset):
+        return sorted(repr(_exact(member)) for member in value)
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    elif is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, dict):
+        return "dict", _exact(list(value.items()))
+    if isinstance(value, list | tuple):
+        return list(map(_exact, value))
+    return to_json(value, bytes_mode="base64", serialize_unknown=True)
 
 
 def _in_words(name: str, graph: Graph, text: bytes) -> str:
     args, kwargs = values.shown(text)
-    for own, named, words, cases in values.shown(to_json(calls.arguments_of(graph.chain))):
-        args, kwargs = [*args, *own, *cases, *filter(None, [words])], named | kwargs
+    for own, named in values.shown(to_json(calls.arguments_of(graph.chain))):
+        args, kwargs = [*args, *own], named | kwargs
     given = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
     return f"{name}({storable(', '.join(given), 500)})"

@@ -13,6 +13,7 @@ from celery.canvas import Signature
 from duly.celery.engine import Engine
 from duly.celery.functions import calls, mismatches, retries
 from duly.celery.functions.loop import FunctionLoop
+from duly.celery.interception import watch_messages
 from duly.celery.registry import RegisteredFunction
 from duly.errors import UsageError
 from duly.graph.step_policy import StepPolicy
@@ -35,6 +36,7 @@ class FunctionDefinition(StepDefinition):
     def __init__(self, engine: Engine, flow: RegisteredFunction) -> None:
         self._engine, self._flow = engine, flow
         self.name, self.contract = flow.name, flow.contract
+        watch_messages(engine.app)  # so that a function cannot send one
 
     def load(self, attempt: Attempt) -> Arguments:
         """Only the claim of the first turn has the input."""
@@ -84,11 +86,13 @@ class FunctionDefinition(StepDefinition):
 
     def _begin(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> LiveFunction:
         claim, code = attempt.claim, self._flow.function
+        first = attempt
         if _state(attempt)["turn"]:
             stored = attempt.context.ledger.history.step(claim.run, claim.address)["input"]
             first = Attempt(attempt.context, claim._replace(input=stored))
             args, kwargs = execute.read_input(first, self._load)
         own = copy.copy(attempt)
+        own.claim = first.claim
         own.function = function = LiveFunction(code, claim, _state(attempt))
         function.ready_queue = keys.ready_queue(attempt.node.queue, attempt.node.step)
         function.context.run(current.set, own)
@@ -145,7 +149,7 @@ def _catch_up(function: LiveFunction, attempt: Attempt) -> None:
         numbers = range(unsure[0].number if unsure else function.made, state["calls"])
         found = recorded.calls(ledger.connection, claim, numbers)
         wanted = {call.number for call in unsure}
-        function.records = {n: x for n, x in found.items() if n in wanted or n >= function.made}
+        function.expect({n: x for n, x in found.items() if n in wanted or n >= function.made})
     for call in unsure:
         function.check(call)
     mismatches.settle(function, attempt)
