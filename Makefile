@@ -25,7 +25,7 @@ bench: ready
 	$(BIN)/python ops/bench/compare.py $(ARGS)
 
 bench-alone: ready postgres
-	for each in scenarios events models pages history; do $(BIN)/python ops/bench/$$each.py; done
+	for each in scenarios events api models pages history; do $(BIN)/python ops/bench/$$each.py; done
 
 chaos: ready postgres
 	$(BIN)/python ops/chaos/run.py --seed 1

@@ -14,7 +14,8 @@ from duly.operations import inbox
 
 # Stated here again, so that a route cannot be added or opened up by accident.
 SCOPES = {
-    "read": "list_runs get_run stream_run get_log list_jobs explain_job list_inbox get_health get_costs",
+    "read": "list_runs get_run stream_run get_log list_jobs explain_job list_inbox get_item "
+    "get_health get_costs",
     "run": "start_run shadow_run cancel_run retry_run emit_event",
     "manage": "add_job put_job edit_job remove_job pause_job resume_job approve reject",
 }
@@ -94,7 +95,7 @@ def test_a_token_that_is_held_to_some_flows_sees_nothing_of_the_others(api):
         "hidden": "GET /runs/{}|POST /inbox/{}/approve",
         "payroll": "GET /runs/{}|GET /runs?name={}|GET /jobs/{}|POST /jobs/{}/shadow",
         "payday": "GET /jobs/{}|POST /jobs/{}/pause|POST /jobs/{}/resume",
-        item: "POST /inbox/{}/approve|POST /inbox/{}/reject",
+        item: "GET /inbox/{}|POST /inbox/{}/approve|POST /inbox/{}/reject",
     }
     for real, requests in asks.items():
         for request in requests.split("|"):

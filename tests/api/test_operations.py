@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from duly import approval, current_run, flow, step, wait_for
+from duly import approval, current_run, each, flow, step, wait_for
 from duly.operations import audit, runs
 
 
@@ -50,8 +50,9 @@ def test_a_run_is_started_once_for_a_key_and_read_as_the_command_line_has_it(api
     assert trail(api) == [("run.start", "total")]
 
 
-def test_a_key_cannot_take_the_id_of_a_jobs_slot(api):
-    key = "backup@2030-01-01T00:00:00Z"
+@pytest.mark.parametrize("key", ["backup@2030-01-01T00:00:00Z", "backup", "total"])
+def test_a_key_cannot_take_the_id_of_a_slot_or_hide_the_latest_run_of_a_name(api, key):
+    api.jobs('[backup]\ncommand = "true"\n')
     first, again = (api.start("paid", idempotency_key=key)["id"] for _ in range(2))
     assert first == again != key
 
@@ -104,8 +105,10 @@ def test_an_error_is_problem_details_that_name_the_field(api):
 
 
 def test_runs_are_listed_in_pages_cancelled_retried_and_woken(api):
-    ids = [api.start("paid")["id"] for _ in range(5)]
-    api.kit.settle()
+    ids = []
+    for _ in range(5):
+        ids.append(api.start("paid")["id"])
+        api.kit.advance(1)
     assert [x["id"] for x in api.pages("GET /runs?limit=2&state=waiting&since=1h")] == ids[::-1]
     assert api(f"POST /runs/{ids[0]}/cancel")["reason"] == "cancelled by admin"
     assert "had ended" in api(f"POST /runs/{ids[0]}/cancel", status=409)["detail"]
@@ -114,6 +117,41 @@ def test_runs_are_listed_in_pages_cancelled_retried_and_woken(api):
     assert api("POST /events", {"event": "paid", "payload": 7}) == {"event": "paid", "woken": 5}
     assert api(f"GET /runs/{ids[0]}?wait=5")["output"] == 7
     assert {x for x, _ in trail(api)} == {"run.start", "run.cancel", "run.retry", "event.emit"}
+
+
+def test_runs_are_found_by_several_tags(api):
+    both = api("POST /runs", {"name": "paid", "tags": {"a": "1", "b": "2"}})["id"]
+    api("POST /runs", {"name": "paid", "tags": {"a": "1"}})
+    assert [x["id"] for x in api.pages("GET /runs?tag=a=1&tag=b=2")] == [both]
+    assert len(api.pages("GET /runs?tag=a=1")) == 2
+
+
+def test_only_manage_retries_failed_items_and_a_stale_retry_does_nothing(api):
+    broken = {2}
+
+    @step
+    def double(number: int) -> int:
+        assert number not in broken
+        return 2 * number
+
+    flow("doubles", each(double.s(), errors="keep"))
+    run = api("POST /runs?wait=5", {"name": "doubles", "input": [1, 2]})
+    assert (run["state"], run["failed_items"]) == ("succeeded", 1)
+    retry, token = f"POST /runs/{run['id']}/retry", api.token("app", "run")
+    api(retry, token=token, status=403), api(retry, {"failed_items": True}, token, status=403)
+    api(retry, {"failed_items": True, "generation": 0})
+    assert api(f"GET /runs/{run['id']}?wait=5")["failed_items"] == 1
+    broken.clear()
+    api(retry, {"failed_items": True, "generation": 0}, status=409)
+    api(retry, {"failed_items": True, "generation": 1})
+    assert api(f"GET /runs/{run['id']}?wait=5")["output"] == [2, 4]
+
+
+def test_a_large_draft_is_cut_short_in_the_list_and_whole_in_its_item(api):
+    flow("letter", approval("Send?"))
+    api.start("letter", draft := "word " * 200_000)
+    [listed] = api("GET /inbox")["items"]
+    assert not listed["whole"] and api(f"GET /inbox/{listed['id']}")["draft"] == draft
 
 
 def test_the_inbox_is_answered_once_with_an_edit_that_fits(api):

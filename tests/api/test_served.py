@@ -110,6 +110,7 @@ def test_schemathesis_finds_no_5xx_and_no_answer_that_the_document_does_not_desc
     assert ended
     examples = os.environ.get("API_EXAMPLES")
     known = f'"path.run" = "{run}"\n"path.name" = "nightly"\n"query.wait" = 0'
+    known += '\n"body.name" = "nightly"'
     (tmp_path / "schemathesis.toml").write_text(f"[parameters]\n{known}\n")
     checks = "not_a_server_error status_code_conformance content_type_conformance"
     checks += " response_schema_conformance"
@@ -125,4 +126,4 @@ def test_schemathesis_finds_no_5xx_and_no_answer_that_the_document_does_not_desc
     env = site.env | {"no_proxy": "*"}
     result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     print(result.stdout)
-    assert result.returncode == 0 and "Tested: 21" in result.stdout, result.stderr
+    assert result.returncode == 0 and "Tested: 22" in result.stdout, result.stderr

@@ -21,7 +21,7 @@ def test_only_an_approver_counts_and_only_once_and_the_message_says_who(office, 
         assert "Your id is 77" in telegram.told(telegram.tap(card, "Approve", BOB))
         telegram.reply(card, "Bob's words", BOB)
         first, second = telegram.tap(card, "Approve"), telegram.tap(card, "Reject")
-        assert telegram.told(first) == "Approved: go on."
+        assert telegram.told(first) == "Approved: send it."
         assert telegram.told(second) == "Approved by Ada (42). Nothing was done."
         telegram.wait_for("Approved by Ada (42).", buttons=False)
     assert office.after(0, run.id).state == "succeeded"
@@ -116,7 +116,7 @@ def test_a_failure_has_retry_and_its_message_says_if_it_fails_again(office, tele
 def test_an_unknown_outcome_is_asked_about_and_an_outage_is_one_message(office, telegram, readers):
     readers.script.append(500)
     run = office.ask(more="")
-    card = telegram.wait_for("Approve: send it now. Reject: go on without sending.")
+    card = telegram.wait_for("Approve: send it now. Reject: treat it as sent.")
     with office.scheduler():
         telegram.told(telegram.tap(card, "Approve"))
     assert (office.after(0, run.id).state, readers.texts) == ("succeeded", ["Hello"])

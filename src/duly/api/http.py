@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, suppress
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, get_origin
 from urllib.parse import parse_qsl, quote, unquote
 
 from pydantic_core import to_json
@@ -48,18 +48,24 @@ class _Route:
         self.pattern = re.compile(PREFIX + re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", operation.path))
         places = operation.places
         self._headers = {x.replace("_", "-"): x for x in places if places[x] == "header"}
+        in_query = operation.model("query").model_fields
+        self._lists = {name for name, x in in_query.items() if get_origin(x.annotation) is list}
 
     def arguments(
         self, path: Mapping[str, str], query: bytes, headers: Mapping[str, str], body: bytes
     ) -> dict[str, Any]:
-        texts = {name: unquote(text) for name, text in path.items()}
+        texts: dict[str, Any] = {name: unquote(text) for name, text in path.items()}
         texts |= {name: headers[x] for x, name in self._headers.items() if x in headers}
         for name, text in parse_qsl(query.decode("latin-1"), keep_blank_values=True):
-            if name in texts or self.operation.places.get(name, "query") != "query":
+            if name in self._lists:
+                texts.setdefault(name, []).append(text)
+            elif name in texts or self.operation.places.get(name, "query") != "query":
                 raise InvalidValue(f"{name!r:.80} is given twice, or out of place.", field=name)
-            texts[name] = text
-        for name in (name for name, text in texts.items() if "\0" in text):  # Postgres takes none
-            raise InvalidValue(f"{name!r:.80} has a NUL character.", field=name)
+            else:
+                texts[name] = text
+        for name, given in texts.items():
+            if "\0" in ("".join(given) if name in self._lists else given):  # Postgres takes none
+                raise InvalidValue(f"{name!r:.80} has a NUL character.", field=name)
         model = self.operation.model
         return validate(model(*IN_TEXT), texts) | validate(model("body"), body or b"{}")
 

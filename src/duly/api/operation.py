@@ -33,7 +33,7 @@ class In:
 
 Name = Annotated[str, Field(min_length=1, max_length=200, description="A job or a flow.")]
 Limit = Annotated[int, Field(ge=1, le=200, description="The most items to return.")]
-Cursor = Annotated[str | None, Field(max_length=8000, description="`next`, of the page before.")]
+Cursor = Annotated[str | None, Field(description="`next`, of the page before.")]
 
 
 @dataclass

@@ -3,8 +3,11 @@
 import re
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 
+from duly.celery.registry import tasks
 from duly.errors import Conflict
+from duly.jobs.current import job_registry
 from duly.jobs.starting import Start, start_all
 from duly.ledger.batcher import Batcher
 from duly.operations.deployment import Deployment
@@ -20,6 +23,12 @@ class Starts:
         self.start = Batcher[Start, RunView](self._start_all)
 
     def _start_all(self, starts: list[Start]) -> Sequence[RunView | Exception]:
+        # A run whose id is a job's or a flow's name would be found in place of their latest run.
+        jobs = job_registry(self._deployment).jobs
+        starts = [
+            replace(x, key=_digest(f" {x.key}")) if x.key in jobs or x.key in tasks else x
+            for x in starts
+        ]
         results, ledger = start_all(self._deployment, starts), self._deployment.ledger
         records = ledger.history.records([x for x in results if isinstance(x, str)])
         views = {run["id"]: summary(ledger, run) for run in records}
@@ -39,4 +48,8 @@ def run_id(key: str, name: str, *, held: bool) -> str:
     key = key[1:-1] if len(key) > 2 and key[0] == key[-1] == '"' else key  # as the IETF writes it
     if not held and _PLAIN.fullmatch(key):
         return key
-    return str(uuid.uuid5(_NAMESPACE, f"{name * held} {key}"))
+    return _digest(f"{name * held} {key}")
+
+
+def _digest(text: str) -> str:
+    return str(uuid.uuid5(_NAMESPACE, text))

@@ -21,7 +21,10 @@ _OFFSET = TypeAdapter[int](Annotated[int, Field(ge=0, le=10**9)])
 
 @operation("GET", "/inbox", "read")
 def list_inbox(caller: Caller, limit: Limit = 20, cursor: Cursor = None) -> Page[inbox.Item]:
-    """List what waits for a person, oldest first: approvals, failures under review, and alerts."""
+    """List what waits for a person: approvals, failures under review, and alerts.
+
+    If an item's `whole` is false, its draft has been cut short.
+    """
     first = read_cursor(_OFFSET, cursor) if cursor else 0
     if caller.grant.flows:
         own = (x for x in inbox.items(caller.ledger) if caller.grant.sees(x.name))
@@ -29,6 +32,12 @@ def list_inbox(caller: Caller, limit: Limit = 20, cursor: Cursor = None) -> Page
     else:
         items = inbox.page(caller.ledger, first, limit + 1)
     return Page(items[:limit], write_cursor(first + limit) if items[limit:] else None)
+
+
+@operation("GET", "/inbox/{item}", "read", agents=None)
+def get_item(caller: Caller, item: Id) -> inbox.Item:
+    """Read one item, with its whole draft."""
+    return _find(caller, item, None)
 
 
 @operation("POST", "/inbox/{item}/approve", "manage", agents=None)

@@ -151,7 +151,7 @@ def list_runs(
     state: State | None = None,
     since: Ago = None,
     until: Ago = None,
-    tag: Annotated[str | None, Field(max_length=300, description="As NAME=VALUE.")] = None,
+    tag: Annotated[list[str], Field(max_length=50, description="Each as NAME=VALUE.")] = [],  # noqa: B006
     error: Annotated[str | None, Field(max_length=300, description="Part of its error.")] = None,
     limit: Limit = 20,
     cursor: Cursor = None,
@@ -159,7 +159,7 @@ def list_runs(
     """List runs, newest first, without their input, output and steps."""
     ledger = caller.ledger
     with blaming("tag"):
-        tags = [runs.tag(tag)] if tag else []
+        tags = list(map(runs.tag, tag))
     wanted = runs.Filter(None, state, _ago("since", since), _ago("until", until), tags, error)
     # A token that is held to some flows reads each one's own list, so that no cursor is another's.
     names = [caller.check_name(name)] if name else caller.grant.flows or [""]
@@ -208,18 +208,28 @@ def retry_run(
         str | None,
         Field(max_length=300, description="Run anew from this step. It needs the scope manage."),
     ] = None,
+    failed_items: Annotated[
+        bool, Field(description="Run its failed items, and all after them. It needs manage too.")
+    ] = False,
+    generation: Annotated[
+        int | None, Field(description="The run's. If it has been retried since, nothing is done.")
+    ] = None,
 ) -> RunView:
     """Resume a failed or cancelled run at the step where it stopped.
 
     It keeps its input, and goes on with the job as that is now.
     """
     found = caller.find_run(run)
-    if from_step and not _manages(caller):  # it could repeat a step that was approved only once
-        raise Forbidden("Only a person or a manage token can repeat a step.", field="from_step")
+    field = "from_step" if from_step else "failed_items" if failed_items else "run"
+    # Each of these could repeat a step that was approved only once.
+    if (from_step or failed_items or found["state"] == "succeeded") and not _manages(caller):
+        raise Forbidden("Only a person or a manage token can repeat a step.", field=field)
     if not _manages(caller) and found["name"] not in runs.defined_names(caller.deployment):
         raise Forbidden(f"{found['name']} is not a job or a flow now. Leave its runs to a person.")
-    with blaming("from_step" if from_step else "run", UsageError):
-        runs.retry(caller.deployment, found, from_step)
+    with blaming(field, UsageError):
+        runs.retry(
+            caller.deployment, found, from_step, failed_items=failed_items, generation=generation
+        )
     return _show(caller, found["id"])
 
 

@@ -1,4 +1,4 @@
-"""What is about the whole workspace: its health, its costs, and who has changed it."""
+"""What is about the whole workspace: its health and its costs."""
 
 from typing import Annotated
 
