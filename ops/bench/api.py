@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterator
 
 import uvloop
+
 from events import serving
 
 

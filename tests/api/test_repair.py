@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 import pytest
 from mcp import Client, StdioServerParameters
 
-from support import kill_family, until
+from support import kill_family
 from support.receivers import Receiver
 from support.telegram import BOB, Telegram
 

@@ -75,7 +75,8 @@ def test_a_failures_link_has_retry(office, owner, browser):
 def test_a_link_stops_working_if_it_is_altered_turned_off_or_old(office, owner, browser, server):
     office.policies(owner.policy + 'approval_links = "12h"')
     office.ask()
-    assert browser.get(path := link(owner)).status_code == 200
+    path = link(owner)
+    assert browser.get(path).status_code == 200
     assert browser.get(path[:-1]).status_code == 404
     office.policies(owner.policy + "approval_links = false")
     until(lambda: browser.get(path).status_code == 404)

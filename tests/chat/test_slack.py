@@ -38,7 +38,9 @@ def test_a_reply_in_the_thread_replaces_the_draft_as_it_was_typed(office, slack,
         slack.reply(card, "Bob's words", BOB)
         first = slack.reply(card, "first")
         slack.wait_for("first")
-        slack.reply(card, "a &lt; b &amp;amp; <http://example.com|example.com> <https://a.example/>")
+        slack.reply(
+            card, "a &lt; b &amp;amp; <http://example.com|example.com> <https://a.example/>"
+        )
         # As when Slack adds a link's preview to the older reply.
         changed = {"type": "message", "subtype": "message_changed", "channel": CHANNEL}
         assert slack.event(changed | {"message": first}) == ""
