@@ -38,6 +38,22 @@ def test_kill_9_in_a_ten_call_run_repeats_only_the_call_in_flight(model_site, pr
     assert view.cost_usd == round(10 * 0.0002 + lost.uses[0].usd, 9)
 
 
+def test_a_call_is_only_reserved_until_its_run_is_cancelled(model_site, provider):
+    site, over = model_site, threading.Event()
+    provider.answer = lambda request: over.wait(60) and Reply()
+    site.write("beat/jobs.toml", '[job]\nprompt = "Go."\nmodel = "local/tiny"\n')
+    site.worker()
+    run = site.json("run", "job")["id"]
+    until(lambda: provider.requests)
+    [call] = site.ledger.spend.under_way()
+    assert (call.run, call.name, call.model) == (run, "job", "local/tiny")
+    site.ledger.runs.cancel(run, "No.")
+    until(lambda: not site.ledger.spend.under_way())
+    report = site.json("costs")
+    over.set()
+    assert (report["reserved_usd"], report["unconfirmed_usd"]) == (0, call.usd)
+
+
 def test_a_tool_call_that_a_crash_interrupted_waits_for_a_person(model_site, provider):
     site = model_site
     provider.script = [calls("exec", command="echo sent >> acts; kill -9 $PPID")]

@@ -23,7 +23,7 @@ def unexpected_model(job: JobDefinition, days: dict[date, Day]) -> Anomaly | Non
         others = {model for model in used if not any(x in _normalized(model) for x in expected)}
     if not others:
         return None
-    cost = sum(day.models[x].usd for day in spent for x in others & set(day.models))
+    cost = sum(day.models[x].spent for day in spent for x in others & set(day.models))
     own = f"its tier {policy.model or DEFAULT_TIER!r}" if tier.model != policy.model else tier.model
     price = f", for {dollars(cost)}" if cost else ""
     return Anomaly(job.name, "model", f"used {', '.join(sorted(others))} in place of {own}{price}")

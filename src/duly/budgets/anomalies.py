@@ -57,7 +57,7 @@ def _too_often(job: JobDefinition, days: dict[date, Day], zone: ZoneInfo) -> str
         slots = islice(takewhile(end.__gt__, job.policy.slots(start - 1)), spent.runs)
         if extra := min(spent.unscheduled, spent.runs - len(list(slots))):
             extras[day] = extra
-            cost += extra * spent.total.usd / (spent.runs + spent.samples)
+            cost += extra * spent.total.spent / (spent.runs + spent.samples)
     if not extras:
         return None
     when = ", ".join(f"{count} on {day}" for day, count in extras.items())
@@ -69,7 +69,7 @@ def _steady_growth(past: dict[date, Day]) -> str | None:
     costs = [
         cost / spent.runs
         for _, spent in sorted(past.items())
-        if spent.runs and not spent.samples and (cost := spent.total.cost)
+        if spent.runs and not (spent.samples or spent.total.reserved) and (cost := spent.total.cost)
     ][-_MAX_DAYS:]
     if len(costs) < _MIN_DAYS or costs[-1] < _MIN_GROWTH * costs[0]:
         return None

@@ -120,7 +120,7 @@ def _cells(spender: Spender) -> tuple[str, ...]:
 
 
 def _daily(report: Costs) -> list[tuple[str, ...]]:
-    return [(f"{x.day:%a %Y-%m-%d}", cost_text(x.cost_usd, x.known_usd)) for x in report.days]
+    return [(f"{x.day:%a %Y-%m-%d}", cost_text(x.spent_usd, x.known_usd)) for x in report.days]
 
 
 def _anomalies(report: Costs) -> list[str]:

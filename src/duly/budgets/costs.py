@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -10,7 +10,7 @@ from duly.budgets import anomalies, tagged
 from duly.budgets.anomalies import Anomaly
 from duly.budgets.settings import BudgetOptions, BudgetSettings
 from duly.jobs.current import job_registry
-from duly.ledger.spend import WORKSPACE, Day, Total, midnight
+from duly.ledger.spend import WORKSPACE, Day, Total, UnderWay, midnight
 from duly.operations.deployment import Deployment
 
 _MIN_HISTORY_DAYS = 42  # so that a weekly job has a trend too
@@ -50,10 +50,11 @@ class Spender(_Amounts):
 
 
 @dataclass
-class DayCost:
+class DayCost(_Amounts):
     day: date
     cost_usd: float | None
     known_usd: float
+    reserved_usd: float
 
 
 @dataclass
@@ -94,7 +95,11 @@ def costs(deployment: Deployment, days: int = 7, tags: Sequence[tuple[str, str]]
     today = datetime.fromtimestamp(now, zone).date()
     known = [today - timedelta(back) for back in reversed(range(max(2 * days, _MIN_HISTORY_DAYS)))]
     period, before = known[-days:], known[-2 * days : -days]
-    history = tagged.days(ledger, tags, before[0], zone) if tags else ledger.spend.days(known)
+    if tags:
+        history, under_way = tagged.days(ledger, tags, before[0], zone)
+    else:
+        history, under_way = ledger.spend.days(known), ledger.spend.under_way()
+    _mark_reserved(history, under_way)
     totals = {name: _total(past, period) for name, past in history.items()}
     total = sum(totals.values(), Total())
     names = [] if tags else sorted(history)
@@ -120,7 +125,7 @@ def costs(deployment: Deployment, days: int = 7, tags: Sequence[tuple[str, str]]
         round(total.cache_saving, 9),
         round(total.batch_saving, 9),
         sorted(spenders, key=lambda x: (-x.known_usd, -x.unpriced_tokens, x.name)),
-        [DayCost(day, spent.cost, spent.known) for day, spent in daily.items()],
+        [DayCost(day, x.cost, x.known, round(x.reserved, 9)) for day, x in daily.items()],
         [] if tags else budgets(deployment),
         [
             anomaly
@@ -130,6 +135,15 @@ def costs(deployment: Deployment, days: int = 7, tags: Sequence[tuple[str, str]]
             )
         ],
     )
+
+
+def _mark_reserved(history: dict[str, dict[date, Day]], calls: list[UnderWay]) -> None:
+    """Replace the days that have these calls, since the ledger shares them between its readers."""
+    for call in calls:
+        day = history.get(call.name, {}).get(call.day)
+        if day and (line := day.models.get(call.model)):
+            line = replace(line, reserved=min(line.reserved + call.usd, line.unconfirmed))
+            history[call.name][call.day] = replace(day, models=day.models | {call.model: line})
 
 
 def _spender(
@@ -143,16 +157,16 @@ def _spender(
     days, total = [past[day] for day in period if day in past], _total(past, period)
     by_model: dict[str, float] = {}
     for model, spent in (line for day in days for line in day.models.items()):
-        by_model[model] = by_model.get(model, 0) + spent.usd
+        by_model[model] = by_model.get(model, 0) + spent.spent
     runs = sum(day.runs for day in days)
     # A job that found no work at all in these days is judged by its earlier runs.
     basis = days if runs else list(past.values())
-    paid, count = Total.sum(day.total for day in basis).cost, sum(x.runs for x in basis)
+    paid, count = Total.sum(day.total for day in basis), sum(x.runs for x in basis)
     return Spender(
         name,
         total.cost,
         total.known,
-        total.usd / whole.usd if whole.usd and (total.usd or not total.unpriced) else None,
+        total.spent / whole.spent if whole.spent and (total.spent or not total.unpriced) else None,
         sorted(by_model, key=lambda model: -by_model[model]),
         runs + sum(day.samples for day in days),
         total.calls,
@@ -160,7 +174,7 @@ def _spender(
         total.unpriced,
         _trend(total, _total(past, before)),
         skips,
-        round(skips * paid / count, 9) if paid is not None and count else None,
+        round(skips * paid.spent / count, 9) if count and not paid.unpriced else None,
         round(total.cache_saving, 9),
         round(total.batch_saving, 9),
         round(total.reserved, 9),
@@ -172,7 +186,8 @@ def _total(past: dict[date, Day], days: list[date]) -> Total:
 
 
 def _trend(now: Total, before: Total) -> float | None:
-    return now.usd / before.usd - 1 if before.cost and now.cost is not None else None
+    is_priced = not (now.unpriced or before.unpriced)
+    return now.spent / before.spent - 1 if before.spent and is_priced else None
 
 
 def budgets(deployment: Deployment, job: str | None = None) -> list[BudgetView]:

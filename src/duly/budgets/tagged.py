@@ -6,13 +6,16 @@ from datetime import date, datetime
 from zoneinfo import ZoneInfo
 
 from duly.ledger import Ledger, RunRecord
-from duly.ledger.spend import Day, Total, midnight
+from duly.ledger.spend import Day, Total, UnderWay, midnight
 
 
 def days(
     ledger: Ledger, tags: Sequence[tuple[str, str]], first: date, zone: ZoneInfo
-) -> dict[str, dict[date, Day]]:
-    """Return what `Spend.days` does, from the day `first` on. A child counts for its outermost run."""
+) -> tuple[dict[str, dict[date, Day]], list[UnderWay]]:
+    """Return what `Spend.days` does, from the day `first` on, and which calls are under way.
+
+    A child counts for its outermost run.
+    """
     calls = sorted(ledger.history.model_calls(tags, midnight(first, zone)), key=lambda x: x[1])
     outermost, counted = _outermost(ledger, {run for run, _, _ in calls}), set[str]()
     found = defaultdict[str, defaultdict[date, Day]](lambda: defaultdict(Day))
@@ -28,7 +31,8 @@ def days(
             spent.samples, spent.runs = spent.samples + is_sample, spent.runs + (not is_sample)
     for (name, day, model), account in accounts.items():
         found[name][day].models[model] = Total.of(account)
-    return {name: dict(past) for name, past in found.items()}
+    under_way = [call for call in ledger.spend.under_way() if call.run in outermost]
+    return {name: dict(past) for name, past in found.items()}, under_way
 
 
 def _outermost(ledger: Ledger, ids: set[str]) -> dict[str, RunRecord]:

@@ -78,6 +78,11 @@ class SpendReply(Reply, total=False):
     accounts: dict[str, dict[str, dict[str, int]]]  # those that it has changed; see spend_copy.py
 
 
+class UnderWayReply(Reply):
+    cursor: str  # "0" after the last page
+    calls: dict[str, tuple[str, str, str, str, int]]  # by their tokens; see spend.UnderWay
+
+
 class CancelReply(Reply):
     cancelled: bool  # false if there was nothing left to stop
 
@@ -163,6 +168,7 @@ EFFECT = Script("effect", EffectReply)
 RESERVE = Script("reserve", SpendReply)
 SETTLE = Script("settle", SpendReply)
 CHARGE = Script("charge", SpendReply)
+UNDER_WAY = Script("under_way", UnderWayReply)
 CANCEL = Script("cancel", CancelReply)
 WAITING = Script("waiting", WaitingReply)
 RETRY = Script("retry", RetryReply)

@@ -99,16 +99,16 @@ class Total:
     unpriced: int = 0  # tokens whose cost is not known
     calls: int = 0
     unconfirmed: float = 0  # the part of `usd` that is only the worst case of unanswered calls
-    reserved: float = 0  # the part of `unconfirmed` whose calls are still under way
     cache_saving: float = 0
     batch_saving: float = 0
+    reserved: float = 0  # the part of `unconfirmed` that `Spend.under_way` has, if it was asked
 
     @classmethod
     def of(cls, account: Mapping[str, int]) -> "Total":
         tokens, unpriced, calls = (
             int(account.get(name, 0)) for name in ("tokens", "unpriced", "calls")
         )
-        amounts = ("usd", "unconfirmed", "held_usd", "cache_saving", "batch_saving")
+        amounts = ("usd", "unconfirmed", "cache_saving", "batch_saving")
         usd, *others = (account.get(name, 0) / _SCALE["usd"] for name in amounts)
         return cls(usd, tokens, unpriced, calls, *others)
 
@@ -120,6 +120,11 @@ class Total:
     @property
     def cost(self) -> float | None:
         return None if self.unpriced else round(self.usd, 9)
+
+    @property
+    def spent(self) -> float:
+        """The most that has been spent, without what is only reserved."""
+        return round(max(0, self.usd - self.reserved), 9)
 
     @property
     def known(self) -> float:
@@ -150,6 +155,16 @@ class Charge(NamedTuple):
     at: float
     uses: list[Use]
     unsettled: bool  # it stands at its worst case
+
+
+class UnderWay(NamedTuple):
+    """A call that is reserved, and whose answer may yet come."""
+
+    run: str
+    name: str  # of its outermost run
+    day: date
+    model: str
+    usd: float
 
 
 class Spend:
@@ -229,6 +244,17 @@ class Spend:
             for name, spent in _day(tuple(reply)).items():
                 found.setdefault(name, {})[day] = spent
         return found
+
+    def under_way(self) -> list[UnderWay]:
+        """Leave out the calls that a crash, a time limit or a cancellation has left unsettled."""
+        found, cursor = dict[str, UnderWay](), "0"
+        while True:
+            reply = self._connection.run(replies.UNDER_WAY, {"cursor": cursor})
+            for token, (run, name, day, model, usd) in dict(reply["calls"]).items():
+                when = date.fromisoformat(day)
+                found[token] = UnderWay(run, name, when, model, usd / _SCALE["usd"])
+            if (cursor := reply["cursor"]) == "0":
+                return list(found.values())
 
     def so_far(self, owner: str, today: date) -> dict[str, Total]:
         """Return what counts against an owner's caps for this day, week and month."""

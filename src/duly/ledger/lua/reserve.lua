@@ -33,12 +33,6 @@ for _, name in ipairs(request.holds) do
   end
 end
 
-local function is_dead(reservation)
-  local owner = load_entry(reservation.entry)
-  if not reservation.kept_by then return not holds_claim(owner, reservation.executor, reservation.attempt) end
-  return call('EXISTS', reservation.kept_by) == 0 and not (owner and is_live(owner) and not owner.run.ended)
-end
-
 -- Close some of the reservations whose steps have died, and go on for as long as any turn up.
 local function release_dead_reservations()
   local found

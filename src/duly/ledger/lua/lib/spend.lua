@@ -70,7 +70,6 @@ end
 
 local function hold_back(reservation, sign)
   local payer, use = reservation.payer, reservation.use
-  add(cost_line(payer, use), 'held_usd', sign * (use.usd or 0))
   for _, account in ipairs(accounts_of(payer)) do
     for _, unit in ipairs(UNITS) do
       add(account, 'held_' .. unit, sign * (use[unit] or 0))
@@ -87,6 +86,14 @@ local function count_run(payer)
   run.counted = true
   add(line, (run.sample or run.shadow) and 'samples' or 'runs', 1)
   if not (run.slot or run.sample or run.shadow) then add(line, 'unscheduled', 1) end
+end
+
+-- Whether nothing is left that would settle a reservation.
+local function is_dead(reservation)
+  if reservation.kept_by and call('EXISTS', reservation.kept_by) == 1 then return false end
+  local owner = load_entry(reservation.entry)
+  if not reservation.kept_by then return not holds_claim(owner, reservation.executor, reservation.attempt) end
+  return not (owner and is_live(owner) and not owner.run.ended)
 end
 
 -- End a reservation, and book `uses` in its place. Without them, its worst case stands.
