@@ -14,7 +14,7 @@ SKILL = "---\nname: {0}\ndescription: All about {0}.\n---\n\nRun {{baseDir}}/go.
 def test_a_model_is_told_its_slot_in_the_jobs_zone(home, provider):
     home.job('tz = "Pacific/Auckland"')
     home.fire()
-    told = "Go.\n\nThis run is for Thursday 2027-02-04 01:00, in the time zone Pacific/Auckland (UTC+1300)."
+    told = "Go.\n\n(This run is for Thursday 2027-02-04 01:00, in the time zone Pacific/Auckland, UTC+1300.)"
     assert provider.requests[0].messages[0]["content"] == told
 
 

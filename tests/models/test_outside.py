@@ -147,7 +147,7 @@ def test_an_imported_job_runs_through_openclaw_in_a_session_of_its_own(home, age
     assert (runs[0].output, runs[0].cost_usd, runs[0].tokens) == ("One.\n\nTwo.", 0.04, 1000)
     first, second = agent.calls
     given = [first[name] for name in ("--agent", "--model", "--thinking", "message")]
-    assert given.pop().startswith("Go.\n\nThis run is for")
+    assert given.pop().startswith("Go.\n\n(This run is for")
     assert given == ["mira", "acme/any", "adaptive"] and "--deliver" not in first
     assert first["--session-key"] != second["--session-key"]
 

@@ -3,14 +3,17 @@ import pytest
 from duly import ask, each, flow
 from duly.errors import DulyError
 from duly.jobs import trials
+from duly.jobs.overview import overview
 from duly.local.trial_command import print_comparisons
+from duly.operations import attention
 from support.provider import Reply
 
 OTHER = "anthropic/claude-haiku-4-5"
+flow("tried", each(flow("tried-inner", ask("Go.", model="local/tiny")).s()))
 
 
-def try_out(home, model=OTHER, last=5):
-    started = trials.start(home.deployment, "job", model, last)
+def try_out(home, model=OTHER, last=5, name="job"):
+    started = trials.start(home.deployment, name, model, last)
     home.kit.settle()
     return [trials.compare(home.ledger, *pair) for pair in started.items()]
 
@@ -50,18 +53,22 @@ def test_a_trial_replays_recorded_inputs_checks_them_and_sends_nothing(home, pro
         False,
     )
     print_comparisons(compared)
-    printed = " ".join(capsys.readouterr().out.split())
+    lines = capsys.readouterr().out.splitlines()
+    printed = " ".join(" ".join(lines).split())
+    assert max(map(len, lines)) <= 162  # with no terminal to say how wide
     assert "Done. Fine." in printed and "Recorded 2 of 2 $0.00040" in printed
     assert f"Trial 1 of 2 $0.00070 $0.00035 {OTHER}" in printed
     assert [x.recorded for x in try_out(home, last=2)] == [three.recorded, two.recorded]
+    [listed] = overview(home.deployment, ["job"])
+    assert (listed.last_run.id, listed.state) == (three.recorded.run, "succeeded")
+    assert not attention._failures(home.deployment)
 
 
-def test_a_trial_of_a_flow_reaches_the_asks_of_its_child_runs(home, provider):
-    inner = flow("tried-inner", ask("Go.", model="local/tiny"))
-    flow("tried", each(inner.s()))
+@pytest.mark.parametrize("name", ["job", "tried"])
+def test_a_trial_of_a_flow_reaches_the_asks_of_its_child_runs(home, provider, name):
     home.jobs('[job]\nflow = "tried"')
-    home.run(given=["a", "b"])
-    [pair] = try_out(home)
+    home.run(name, ["a", "b"])
+    [pair] = try_out(home, name=name)
     assert (pair.trial.output, pair.trial.models) == (["Done."] * 2, [OTHER])
     assert [x.prompt for x in provider.requests[2:]] == [x.prompt for x in provider.requests[:2]]
 

@@ -75,7 +75,7 @@ class Request:
     def prompt(self):
         """The first message, without the paragraph that tells the model its slot."""
         text = next(x.text for x in provider_formats.parts(self) if x.kind == "text")
-        return re.sub(r"\n\nThis run is for .*", "", text)
+        return re.sub(r"\n\n\(This run is for .*", "", text)
 
     @property
     def declarations(self):

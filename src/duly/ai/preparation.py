@@ -20,7 +20,8 @@ from duly.graph.step_policy import DEFAULT_TIME_LIMIT
 from duly.jobs.extensions import current_folder
 from duly.jobs.policy import JobPolicy
 from duly.jobs.remember import earlier_outputs
-from duly.jobs.run_info import TRIAL_MODEL, policy_of, slot_of, with_slot
+from duly.jobs.run_info import policy_of, slot_of, with_slot
+from duly.jobs.stage_names import TRIAL_MODEL
 from duly.worker.context import current_attempt
 
 
@@ -66,9 +67,9 @@ def prepare(prompt: Prompt, data: Any) -> PreparedPrompt:
 
 
 def _about_run(slot: datetime, job: JobPolicy | None) -> str:
-    about = (
-        f"This run is for {slot:%A %Y-%m-%d %H:%M}, in the time zone {slot.tzinfo} (UTC{slot:%z})."
-    )
+    # In brackets, or a small model takes this last line for the thing to answer.
+    zone = f"{slot.tzinfo}, UTC{slot:%z}"
+    about = f"(This run is for {slot:%A %Y-%m-%d %H:%M}, in the time zone {zone}.)"
     # The runner that an imported prompt was written for said as much.
     if job and job.imported and job.of(DeliveryOptions).deliver:
         about += (

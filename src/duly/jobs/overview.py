@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from itertools import islice, takewhile
+from itertools import filterfalse, islice, takewhile
 from typing import TYPE_CHECKING
 
 from duly.config.durations import in_words
@@ -14,6 +14,7 @@ from duly.jobs import health
 from duly.jobs.current import job_registry
 from duly.jobs.dynamic import SOURCE
 from duly.jobs.health_records import HealthRecords
+from duly.jobs.stage_names import TRIAL_MODEL
 from duly.ledger import Ledger, RunRecord
 from duly.operations import runs, status
 from duly.operations.deployment import Deployment
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 NOT_LOADED = "the running scheduler has not taken it up; if that lasts, restart beat"
 ON_ELSEWHERE = "the running scheduler has that, and fires it"
+_MOST_TRIALS = 1000  # that are passed over to find a job's last run
 _UNRECORDED = 5  # seconds after which `why` lists a slot that no scheduler has recorded
 _OPTIONS = {"cron", "every", "at", "after", "tz", "paused"}  # those that a JobView copies
 _OPTIONS |= {"flow", "command", "timeout", "description"}
@@ -121,7 +123,11 @@ def _add_history(ledger: Ledger, views: list[JobView]) -> None:
     for view in views:
         view.paused, view.trouble = view.paused or view.name in paused, troubles.get(view.name)
         view.last_done_at = moment(records[view.name].get("done"))
-        if run := latest.get(view.name):
+        run = latest.get(view.name)
+        if run and _is_trial(run):  # how another model did says nothing about the job
+            earlier = islice(ledger.history.runs(view.name), _MOST_TRIALS)
+            run = next(filterfalse(_is_trial, earlier), None)
+        if run:
             view.last_run, view.state = summary(ledger, run, values=False), outcome_of(run)
         if hold and view.next_run_at and not (view.paused or view.needs or view.trouble):
             view.notes.append(hold)
@@ -129,6 +135,10 @@ def _add_history(ledger: Ledger, views: list[JobView]) -> None:
             view.notes += [ON_ELSEWHERE] * (beat_runs and view.name in cursors)
         elif beat_runs and view.next_run_at and view.name not in cursors:
             view.notes.append(NOT_LOADED)
+
+
+def _is_trial(run: RunRecord) -> bool:
+    return TRIAL_MODEL in run.get("tags", {})
 
 
 def attention_first(views: list[JobView]) -> list[JobView]:

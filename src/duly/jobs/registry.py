@@ -150,6 +150,14 @@ class JobRegistry:
             raise self._unknown("job", name, set(self.jobs))
         return job
 
+    def job_or_flow(self, name: str) -> Job:
+        """Return a job, or else one that only runs the flow of this name."""
+        if job := self.find(name):
+            return job
+        if name not in flow_names():
+            raise self._unknown("job or flow", name, {*self.jobs, *flow_names()})
+        return Job(name, JobPolicy.parse({"flow": name}), "", self.settings, self.root)
+
     def source_of(self, name: str) -> str:
         """Return the file of a job, faulty or not."""
         return self.files.sources.get(name) or self.get(name).source

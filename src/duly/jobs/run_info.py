@@ -19,7 +19,6 @@ from duly.ledger import Ledger, RunRecord, StepRecord
 from duly.worker.context import current_attempt
 
 STAMP = "%Y-%m-%d-%H%M"
-TRIAL_MODEL = "trial_model"  # the tag of a shadow run that replays another; see trials.py
 
 
 def slot_of(run: RunRecord, tz: str) -> datetime:

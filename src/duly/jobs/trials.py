@@ -17,8 +17,7 @@ from duly.jobs.command import recorded_input
 from duly.jobs.current import job_registry
 from duly.jobs.extensions import job_extensions
 from duly.jobs.job import Job
-from duly.jobs.run_info import TRIAL_MODEL
-from duly.jobs.stage_names import VERIFY
+from duly.jobs.stage_names import TRIAL_MODEL, VERIFY
 from duly.ledger import Ledger, NewRun, RunRecord, values
 from duly.operations import runs
 from duly.operations.deployment import Deployment
@@ -50,13 +49,13 @@ class Comparison:
 
 def start(deployment: Deployment, name: str, model: str, last: int) -> dict[str, str]:
     """Replay the latest runs that paid for their work. Return each one's id, and its replay's."""
-    ledger, job = deployment.engine.ledger, job_registry(deployment).get(name)
+    ledger, job = deployment.engine.ledger, job_registry(deployment).job_or_flow(name)
     samples.refuse_side_effects(job, "the trial")
     for extension in job_extensions.items:
         extension.check_model(job, model)
     first = job.first_of_work(deployment.engine)
     if not (found := list(islice(_recorded(ledger, job.name, first), last))):
-        raise NotFound(f"Job {name!r} has no finished run that called a model, to replay.")
+        raise NotFound(f"{name!r} has no finished run that called a model, to replay.")
     started = {}
     for run, value in found:
         replay = _replay(deployment.engine, job, run, value)

@@ -16,11 +16,11 @@ from duly.operations.formatting import cost_text
 if TYPE_CHECKING:
     from duly.jobs.trials import Comparison, Result
 
-_MOST_LINES = 20  # of one output
+_MOST_LINES, _WIDEST = 20, 80  # of one output
 
 
 @click.command()
-@click.argument("name", metavar="JOB", shell_complete=completion.names)
+@click.argument("name", metavar="NAME", shell_complete=completion.names)
 @click.option("--model", required=True, help="A tier, or provider/model.")
 @click.option(
     "--last",
@@ -32,7 +32,7 @@ _MOST_LINES = 20  # of one output
 )
 @json_option
 def trial(name: str, model: str, last: int, as_json: bool) -> None:
-    """Replay a job's latest inputs on another model, and send nothing."""
+    """Replay a job's or flow's latest inputs on another model, and send nothing."""
     from duly.jobs import trials
     from duly.local.follow import wait_for_all
 
@@ -52,7 +52,7 @@ def trial(name: str, model: str, last: int, as_json: bool) -> None:
 
 
 def print_comparisons(compared: Sequence[Comparison]) -> None:
-    width = max(30, (output.width() - 2) // 2)
+    width = max(30, min((output.width() - 2) // 2, _WIDEST))
     for pair in compared:
         columns = (_column(side, width) for side in (pair.recorded, pair.trial))
         rows = zip_longest(*columns, fillvalue="")

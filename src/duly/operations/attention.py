@@ -79,7 +79,8 @@ def _failures(deployment: Deployment) -> list[Problem]:
         failures += [x for x in ledger.history.latest(names).values() if x["state"] == "failed"]
     latest: dict[str, RunRecord] = {}
     for run in failures:
-        if run.get("ended", 0) >= since * 1000 and not run.keys() & {"parent", "sample", "job"}:
+        is_own = not run.keys() & {"parent", "sample", "shadow", "job"}
+        if is_own and run.get("ended", 0) >= since * 1000:
             latest.setdefault(run["name"], run)
     found = []
     for name, recent in history.newest(list(latest)[:_NAMES], 10).items():
