@@ -65,6 +65,7 @@ def test_calls_of_many_runs_share_a_batch_and_failed_ones_go_singly(home, provid
     report = costs(home.deployment)
     assert report.reserved_usd == report.cost_usd > 0 == report.spent_usd
     assert _summary(report)[0] == "Total: $0.00" and "no answer" not in str(_summary(report))
+    assert (report.days[-1].spent_usd, report.spenders[0].share) == (0, None)
     provider.end(batch)
     views = [home.kit.show(run) for run in runs]
     assert [view.output for view in views] == [list("abc"), ["d\u00e9", "e"]]
@@ -139,6 +140,33 @@ def test_a_batch_that_is_turned_away_waits_or_goes_singly(home, provider, start,
     provider.hook = hook
     assert home.kit.show(start("ab")).output == ["a", "b"]
     assert (len(provider.bill), provider.singles) == (2, singles) and not leftovers(home.ledger)
+
+
+@pytest.mark.parametrize("reply", [Reply(""), Reply("Half of", cut=True)], ids=["empty", "cut"])
+def test_a_retry_asks_again_after_a_batchs_unusable_reply(home, provider, start, reply):
+    provider.script = [reply]
+    run = home.kit.show(start("a"))
+    assert run.state == "failed"
+    run = home.kit.retry(run)
+    assert (run.output, len(provider.bill), provider.singles) == (["a"], 2, 1)
+    assert run.cost_usd == pytest.approx(provider.total) and not leftovers(home.ledger)
+
+
+def test_a_batch_that_openai_takes_and_then_fails_goes_singly(home, provider, start):
+    provider.hook = lambda event, batch: provider.end(batch, "failed")
+    view = home.kit.show(start("ab", "openai/gpt-4o-mini"))
+    assert (view.output, provider.singles) == (["a", "b"], 2)
+    assert view.cost_usd == pytest.approx(provider.total)
+
+
+def test_a_tag_shows_only_what_its_own_runs_have_reserved(home, provider):
+    provider.holds = True
+    work = flow("tagged-batch", ask("Echo.", model=CLAUDE, deferred=True))
+    for customer in "ab":
+        work.apply_async(["x"], tags={"customer": customer})
+    home.kit.advance(0)
+    own, whole = costs(home.deployment, tags=[("customer", "a")]), costs(home.deployment)
+    assert own.reserved_usd == whole.reserved_usd / 2 > 0 == own.spent_usd
 
 
 def test_a_cap_holds_calls_back_for_later_batches_and_then_stops_them(home, provider, start):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, RunContext
+from pydantic_ai import Agent, BinaryContent, RunContext
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
@@ -104,6 +104,17 @@ def test_a_budget_stops_an_agent_and_outside_a_step_it_is_left_alone(provider, m
 
     assert "BudgetExceeded" in start(handle, budget={"run": 0.001}).error and not provider.requests
     assert asyncio.run(handle()) == "Done."
+
+
+@pytest.mark.parametrize(("kind", "fits"), [("image/png", True), ("text/plain", False)])
+def test_only_a_file_of_text_is_reserved_by_the_byte(provider, make, start, kind, fits):
+    agent = make()
+
+    async def handle() -> str:
+        return (await agent.run(["See.", BinaryContent(b"x" * 500_000, media_type=kind)])).output
+
+    run = start(handle, budget={"run": 0.1})
+    assert (run.output, "BudgetExceeded" in str(run.error)) == ("Done." if fits else None, not fits)
 
 
 def test_a_rate_limit_goes_to_a_fallback_or_is_waited_out_with_no_worker(

@@ -37,7 +37,7 @@ class Batch:
     about: dict = field(default_factory=dict)  # what the API echoes
     created: float = field(default_factory=time.time)
     results: dict = field(default_factory=dict)  # a Reply or a Failure, for those that have run
-    state: str = "running"  # or cancelling, and then completed, cancelled or expired
+    state: str = "running"  # or cancelling, and then completed, cancelled, expired or failed
 
     @property
     def has_ended(self):
@@ -208,6 +208,8 @@ class BillingProvider(Provider):
             files = {f"{kind}_file_id": f"{kind}-{batch.id}" for kind in kinds if batch.has_ended}
             status = batch.state.replace("running", "in_progress")
             usual = {"id": batch.id, "object": "batch", "created_at": int(batch.created)}
+            if batch.state == "failed":  # so it says, after it has taken one, that it has no room
+                usual["errors"] = {"data": [{"code": "token_limit_exceeded", "message": "Full."}]}
             return usual | batch.about | files | {"status": status}
 
         def line(name, reply, request):

@@ -60,7 +60,9 @@ def _google_parts(message):
         if call := part.get("functionCall"):
             yield Part("call", True, call["name"], call.get("id"), part.get("thoughtSignature"))
         elif result := part.get("functionResponse"):
-            yield Part("result", False, *result["response"].values(), result.get("id"))
+            first, *more = result["response"].values()  # a result that is a table is not wrapped
+            text = json.dumps(result["response"]) if more else first
+            yield Part("result", False, text, result.get("id"))
         else:
             kind = "thought" if part.get("thought") else "text"
             yield Part(kind, message["role"] == "model", part.get("text", ""))

@@ -95,9 +95,14 @@ class TierModel(WrapperModel):
             return None
         name = store.call_id(route.model, self.conversation.turn + 1)
         call = await self._call(route, request, store.DEFERRED + name)
-        response = await deferral.reply(call, name)
-        outcome = response and usable(route.model, response, call.cap)
-        # The batch would give the same error at each retry.
+        if not (response := await deferral.reply(call, name)):
+            return None
+        outcome = None
+        try:
+            outcome = usable(route.model, response, call.cap)
+        finally:
+            if outcome is not response:  # each retry would get this same reply
+                await asyncio.to_thread(store.discard_result, name)
         return None if isinstance(outcome, ModelUnavailable) else outcome
 
     async def _call(

@@ -1,12 +1,14 @@
 """The most that a request to a model can cost: its tokens, its thinking, its cache and its fees."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from pydantic_ai.messages import (
+    BinaryContent,
     FileUrl,
+    ImageUrl,
     ModelMessage,
     ModelMessagesTypeAdapter,
     ModelResponse,
@@ -25,7 +27,7 @@ from duly.ledger.spend import Need, Unit
 _MIN_REPLY, _MIN_REPLY_THINKING = 256, 4096
 _OVERHEAD, _TOOL_OVERHEAD = 100, 1000  # tokens that a provider may add to what it is sent
 # What is allowed for, where the provider sets no bound of its own.
-_SEARCHES, _SEARCH_TOKENS, _LINKED_FILE_TOKENS = 5, 10_000, 100_000
+_SEARCHES, _SEARCH_TOKENS, _IMAGE_TOKENS, _FILE_TOKENS = 5, 10_000, 10_000, 100_000
 _SEARCHES_UNASKED = re.compile(r":online$|-search|deep-research|(^|/)(perplexity/|sonar)")
 # These makers count thinking towards the output cap. Some others bill it on top.
 _CAPS_THINKING = re.compile(r"(^|/)(anthropic|openai|google)/")
@@ -111,10 +113,19 @@ class WorstCase:
         else:
             tokens += _TOOL_OVERHEAD * bool(tools or parameters.native_tools)
         size = len(ModelMessagesTypeAdapter.dump_json(messages))
-        return tokens + size + _linked_files(messages) * _LINKED_FILE_TOKENS
+        return tokens + size + sum(map(_file_tokens, _items(messages)))
 
 
-def _linked_files(messages: list[ModelMessage]) -> int:
+def _items(messages: list[ModelMessage]) -> Iterator[object]:
     contents = (getattr(part, "content", None) for x in messages for part in x.parts)
-    items = (item for x in contents for item in (x if isinstance(x, list | tuple) else [x]))
-    return sum(isinstance(item, FileUrl | UploadedFile) for item in items)
+    return (item for x in contents for item in (x if isinstance(x, list | tuple) else [x]))
+
+
+def _file_tokens(item: object) -> int:
+    """Return what to add to a message's size for one of its items, if that is a file."""
+    if isinstance(item, FileUrl | UploadedFile):
+        return _IMAGE_TOKENS if isinstance(item, ImageUrl) else _FILE_TOKENS
+    if isinstance(item, BinaryContent) and not item.media_type.startswith("text/"):
+        # It is not billed by the byte, and a photograph's bytes would be dollars' worth of tokens.
+        return (_IMAGE_TOKENS if item.is_image else _FILE_TOKENS) - len(item.data) * 4 // 3
+    return 0

@@ -53,6 +53,9 @@ class Deferral:
         Until one of those is so, it ends the attempt.
         """
         found = await asyncio.to_thread(store.find, name)
+        if found.get("result") == "":
+            _warn(call, "its batch gave a reply that was of no use")
+            return None
         if "result" in found:
             call.cap = found["cap"]
             return _decode(call, RESULT.validate_json(references.reveal(found["result"].encode())))

@@ -55,7 +55,7 @@ class BatchRecord(TypedDict):
 class DeferReply(FencedReply, total=False):
     """It is empty for a call that has not been deferred."""
 
-    result: str
+    result: str  # empty if it has been discarded
     cap: int
     batch: str  # the one that it waits in
     run: str  # which sees to that batch
@@ -109,6 +109,11 @@ def defer(
 
 def forget(calls: Sequence[str]) -> None:
     _call("DEL", *(DEFERRED + call for call in calls))
+
+
+def discard_result(call: str) -> None:
+    """Keep the call itself, since its charge has its name, and it cannot be reserved again."""
+    _call("HSET", DEFERRED + call, "result", "")
 
 
 def update(batch: str, **fields: float) -> BatchReply:
