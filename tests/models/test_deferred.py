@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import pytest
+from retention.traces import PRIVATE, forget, traces
 
 from duly import ask, each, flow
 from duly.ai.batches import store, submission
@@ -197,6 +198,27 @@ def test_a_cancelled_run_is_not_sent_or_is_called_back(home, provider, start):
     provider.holds = False
     assert [home.kit.retry(run).output for run in (early, late)] == [["a", "b"], ["c", "d"]]
     assert (len(provider.bill), provider.singles) == (4, 1)
+
+
+@pytest.mark.parametrize("is_answered", [False, True])
+def test_a_forgotten_run_leaves_no_request_or_reply_and_its_cost_is_settled(
+    home, provider, start, is_answered
+):
+    provider.holds, home.ledger.location.root, home.ledger.location.url = True, home.root, ""
+    run, other = start([PRIVATE]), start("b")
+    home.kit.advance("1m")
+    home.ledger.runs.cancel(run, "No.")
+    if is_answered:
+        provider.end(provider.batches[0])
+        home.kit.advance("10m")
+    assert [x for x in traces(home.ledger, home.root) if b"deferred" in x]
+    forget(home.kit, [home.ledger.runs.get(run)])
+    assert traces(home.ledger, home.root) == []
+    if not is_answered:
+        provider.end(provider.batches[0])
+    assert home.kit.show(other).output == ["b"]
+    assert sum(home.kit.show(x).cost_usd for x in (run, other)) == pytest.approx(provider.total)
+    assert traces(home.ledger, home.root) == leftovers(home.ledger) == []
 
 
 def test_to_cancel_a_batchs_own_run_is_to_stop_waiting_for_it(home, provider, start):

@@ -5,7 +5,8 @@ from urllib.parse import quote
 
 import pytest
 
-from duly import approval, current_run, each, flow, sleep, step
+from duly import approval, current_run, each, flow, schedules, sleep, step
+from duly.api import tokens
 from duly.backups import backup, snapshots
 from duly.backups import restore as restoring
 from duly.backups.checks import check_restore
@@ -13,7 +14,7 @@ from duly.config.workspace import Workspace
 from duly.errors import DulyError, UsageError
 from duly.jobs import overview, scheduling
 from duly.ledger import Connection, Ledger, repairs
-from duly.operations import inbox, status
+from duly.operations import audit, inbox, status
 from duly.server.private import PrivateServer
 from hosts.servers import PASSWORD, SENTINEL_PASSWORD, Farm, certify
 from support import Site, until
@@ -46,6 +47,20 @@ def test_an_effect_that_was_sent_since_the_backup_is_not_sent_again(office, rest
     kit.advance(0)
     inbox.decide(kit, inbox.find(kit.ledger, back().item), approved=True)
     assert (kit.show(run).output, paid) == (7, [1])
+
+
+def test_dynamic_jobs_go_back_and_the_audit_trail_and_revocations_do_not(office, restore):
+    schedules.put("export", command="true")
+    tokens.create(office.ledger, tokens.Grant(name="billing", scope="run"))
+    back = restore()
+    office.kit.advance(1)
+    schedules.remove("export")
+    tokens.revoke(office.ledger, "billing")
+    back()
+    assert schedules.list()[0].name == "export"
+    assert tokens.listed(office.ledger)[0].revoked_at
+    actions = [x.action for x in audit.changes(office)]
+    assert actions == ["ledger.restore", "token.revoke", "token.create"]
 
 
 @pytest.mark.parametrize("ledger_is_lost", [False, True])

@@ -1,41 +1,19 @@
 """`duly forget`, and retention by age."""
 
-from types import SimpleNamespace
-
 import pytest
+from retention.traces import PRIVATE, forget, traces
 from stages.conftest import clone
 
-from duly import approval, current_run, each, flow, record_spend, step
+from duly import approval, current_run, each, flow, record_spend, schedules, step
 from duly.celery.backend import result_of
 from duly.config.snapshot import current_snapshot
 from duly.errors import DulyError, NotFound, UsageError
 from duly.history.store import DETAILS
 from duly.ledger import erasing
-from duly.operations import inbox, runs
-from duly.operations.forgetting import forget
+from duly.operations import audit, inbox, runs
 from duly.schedule import journal
 
 __all__ = ["clone"]
-PRIVATE = "private-matter"
-
-
-def traces(ledger, root):
-    """Return every key, table and file that has the private text."""
-    connection, found = ledger.connection, []
-    reads = {b"hash": ["HGETALL"], b"string": ["GET"], b"list": ["LRANGE", 0, -1]}
-    reads |= {b"set": ["SMEMBERS"], b"zset": ["ZRANGE", 0, -1], b"stream": ["XRANGE", "-", "+"]}
-    for key in connection.call("KEYS", "*"):
-        verb, *more = reads[connection.call("TYPE", key)]
-        is_leaving = key.startswith(b"duly:graph:") and 0 < connection.call("TTL", key) <= 60
-        found += [key] * (PRIVATE in str(connection.call(verb, key, *more)) and not is_leaving)
-    for table in ("runs", *DETAILS):
-        found += [table] * (PRIVATE in str(ledger.store.database().query(f"SELECT * FROM {table}")))
-    files = (x for x in root.rglob("*") if x.is_file() and "redis" not in x.parts)
-    return found + [x for x in files if PRIVATE.encode() in x.read_bytes()]
-
-
-def deployment(office):
-    return SimpleNamespace(ledger=office.ledger, workspace=office.workspace, has_loaded_code=False)
 
 
 @pytest.mark.parametrize("age", ["0s", "8d"])
@@ -69,11 +47,11 @@ def test_a_forgotten_run_leaves_no_trace_but_its_row_and_its_cost(
     office.run("a", PRIVATE)
     retain(age)
     assert {"runs", "graphs", office.root / ".duly/logs/events.log"} < set(traces(ledger, tmp_path))
-    [refusal] = forget(deployment(office), ledger.history.latest(["child"]).values()).refusals
+    [refusal] = forget(office.kit, ledger.history.latest(["child"]).values()).refusals
     assert "Forget that one" in str(refusal)
 
     done = forget(
-        deployment(office), runs.matching(ledger, runs.Filter(tags=[("customer", "c-1")]))
+        kit, runs.matching(ledger, runs.Filter(tags=[("customer", "c-1")]))
     )
 
     assert (len(done.done), done.refusals, traces(ledger, tmp_path)) == (6, [], [])
@@ -89,13 +67,58 @@ def test_a_forgotten_run_leaves_no_trace_but_its_row_and_its_cost(
     assert "event=failed" in (office.root / ".duly/logs/failures.log").read_text()
 
 
+@pytest.mark.parametrize("age", ["0s", "8d"])
+def test_signatures_calls_updates_and_the_audit_trail_keep_nothing_of_a_forgotten_run(
+    office, either_database, retain, tmp_path, age
+):
+    kit, ledger = office.kit, office.ledger
+    echo = step(lambda text: current_run().publish(text) or text, name="echo")
+    inner = flow("inner", echo.s())
+
+    @flow("function")
+    def function(text):
+        return [echo(text), inner(text)]
+
+    chains = [(echo.s("a") | echo.si(PRIVATE)).delay().id for _ in range(2)]
+    asked = [(echo.s("a") | approval(f"Send {PRIVATE}?")).delay().id for _ in range(2)]
+    called = kit.run(function, PRIVATE)
+    inbox.decide(kit, inbox.at(ledger, (asked[0], "1")), approved=True, by="Ada", note=PRIVATE)
+    kit.advance(1)
+    runs.cancel(ledger, ledger.runs.get(asked[1]), PRIVATE)
+    retain(age)
+    before = [(x.at, x.by, x.action, x.run) for x in audit.changes(office)]
+    assert called.output == [PRIVATE] * 2 and b"duly:audit" in traces(ledger, tmp_path)
+
+    for run in (asked[1], asked[0], called.id, chains[0]):
+        forget(kit, [ledger.runs.get(run)])
+    assert [x.name for x in kit.show(chains[1]).steps] == ["echo"] * 2  # it has the same graph
+    forget(kit, [ledger.runs.get(chains[1])])
+
+    assert traces(ledger, tmp_path) == []
+    after = [(x.at, x.by, x.action, x.run) for x in audit.changes(office)]
+    assert [x for x in after if x[2] != "run.forget"] == before and len(before) == 2
+
+
+def test_a_dynamic_job_has_its_own_retention_and_a_graph_goes_with_its_last_run(
+    office, either_database, retain, tmp_path
+):
+    echo = step(lambda text: text, name="echo")
+    office.write("policies/retention.toml", 'retention.keep = "1d"')
+    schedules.put("kept", command="echo news", keep="forever")
+    office.run("kept")
+    (echo.s("a") | echo.si(PRIVATE)).delay().get()
+    retain("2d", current_snapshot(office.workspace))
+    assert [x["name"] for x in office.ledger.history.runs()] == ["kept"]
+    assert traces(office.ledger, tmp_path) == []
+
+
 def test_an_open_run_is_refused_and_a_forgotten_id_stays_taken(office, retain):
     calls = []
     echo = step(lambda text: calls.append(text), name="echo")
     waiting = office.kit.run(flow("asks", approval("Go?")), PRIVATE)
     echo.apply_async([PRIVATE], task_id="order-1").get()
 
-    outcome = forget(deployment(office), office.ledger.history.records([waiting.id, "order-1"]))
+    outcome = forget(office.kit, office.ledger.history.records([waiting.id, "order-1"]))
 
     assert (outcome.done, len(outcome.refusals)) == (["order-1"], 1)
     assert office.kit.approve(waiting).output == PRIVATE
@@ -111,7 +134,7 @@ def test_events_lose_their_payloads_with_their_run_and_stay_known(desk, retain, 
     for number in range(2):
         desk.post({"id": number, "text": PRIVATE})
     desk.kit.settle()
-    count = len(forget(deployment(desk), desk.ledger.history.runs("work")).done)
+    count = len(forget(desk.kit, desk.ledger.history.runs("work")).done)
     desk.post({"id": 1, "text": PRIVATE})
     assert (traces(desk.ledger, tmp_path), len(desk.runs())) == ([], count)
 

@@ -24,15 +24,12 @@ from duly.history import format_1_archive, store
 from duly.history.database import Database, SQLite
 from duly.ledger import Connection, Ledger, keys, migration, spend_copy
 from duly.ledger.work import lease
-from duly.operations import inbox
+from duly.operations import audit, inbox
 from duly.operations.deployment import Deployment
 from duly.server import scratch
 
 _MOST_LISTED = 10
-_RDB, _ARCHIVE = (
-    "ledger.rdb",
-    "archive/",
-)  # what format 1 has in place of the ledger and the history
+_RDB, _ARCHIVE = "ledger.rdb", "archive/"  # format 1's ledger and history
 
 
 class _Manifest(BaseModel):
@@ -69,6 +66,8 @@ def restore(deployment: Deployment, file: Path, *, replace: bool = False) -> Res
             age = now - manifest.taken_at.timestamp()
             snapshots.prepare(source.connection, ledger.connection, age)
             spend_copy.carry(source.connection, ledger.connection, private / "spend")
+            audit.carry(ledger, source, manifest.taken_at.timestamp())
+            audit.record(source, "ledger.restore", file.name)
             restored = _hold(source, manifest.taken_at, now)
             history = _add_history(ledger, Path(folder))
             source.location.adopt(

@@ -5,12 +5,12 @@ duly:chat:card:ID              hash    card, edit and tap, as JSON; and for each
 duly:chat:open:CHANNEL         zset    the cards that may yet change, by when they were last checked
 duly:chat:message:BOT:MESSAGE  string  the card that a reply to this message is about
 
-Each field of a card has one writer, so none needs a lock.
+Until a card is erased, each of its fields has one writer, so none needs a lock.
 """
 
 import json
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from duly.chat.bots import digest
 from duly.delivery.extensions import ItemRef
@@ -58,6 +58,10 @@ class Card:
     def id(self) -> str:
         return card_id(self.channel, self.about)
 
+    def fixed(self) -> str:
+        texts = (self.name, self.kind, self.text, self.heading, self.alert)
+        return json.dumps([self.channel, self.about, *texts])
+
 
 def card_id(channel: str, about: ItemRef) -> str:
     return digest(channel, about.run, about.address, about.version.partition("-")[0])
@@ -84,16 +88,14 @@ class Cards:
         return found.decode() if found else None
 
     def add(self, card: Card) -> None:
-        fixed = [
-            card.channel,
-            card.about,
-            card.name,
-            card.kind,
-            card.text,
-            card.heading,
-            card.alert,
-        ]
-        self._set(card, "card", json.dumps(fixed))
+        self._set(card, "card", card.fixed())
+
+    def erase(self, card: Card) -> None:
+        """Drop its texts. The rest stays, so that a late tap is still told what was decided."""
+        blank = replace(card, text=card.name, heading=card.name)
+        fields = ("card", blank.fixed(), "edit", json.dumps({"updates": card.edit.updates}))
+        key = _CARD + card.id
+        self._connection.store([("HSET", key, *fields), ("EXPIRE", key, _KEEP_SECONDS, "NX")])
 
     def save_edit(self, card: Card) -> None:
         self._set(card, "edit", json.dumps(asdict(card.edit)))

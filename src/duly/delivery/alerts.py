@@ -62,6 +62,9 @@ def ask(engine: Engine, channel: str, item: inbox.Item, key: str) -> None:
 
 
 def _start(engine: Engine, channel: str, message: object, key: str, *, urgent: bool) -> list[str]:
+    """A message is text, or has `text`, the `runs` that it quotes, and any `items` to answer."""
+    if isinstance(message, dict):
+        message = message | {"channel": channel}
     chain = compile_canvas(deliver(channel, urgent=urgent), ALERT)
     new_run = NewRun(ALERT, Graph(engine.bind(chain, None)), to_json([[message], {}]))
     new_run.priority = ALERT_PRIORITY
@@ -104,15 +107,20 @@ def _messages(
     items = dict(islice(((index, x) for index, x in found if x), _PARAGRAPHS))
     if channel.has_buttons:
         for index, item in items.items() if len(items) <= _ALONE else ():
-            text = str(_paragraphs(ledger, [others.pop(index)])[0])
-            yield f"-i{index}", {"text": text, "items": [item]}
+            alone = [others.pop(index)]
+            text = str(_paragraphs(ledger, alone)[0])
+            yield f"-i{index}", {"text": text, "items": [item], "runs": _runs(alone)}
         items = {}
     if paragraphs := _paragraphs(ledger, list(others.values())):
         texts = list(map(str, paragraphs[:_PARAGRAPHS]))
         if rest := dict.fromkeys(name for x in paragraphs[_PARAGRAPHS:] for name in x.names):
             texts.append(f"There is news of {summary.listed(rest, _NAMES)} too.\nduly inbox")
-        text = "\n\n".join(texts)
-        yield "", {"text": text, "items": list(dict.fromkeys(items.values()))} if items else text
+        about = {"items": list(dict.fromkeys(items.values())), "runs": _runs(others.values())}
+        yield "", {"text": "\n\n".join(texts), **about}
+
+
+def _runs(alerts: Iterable[Notice]) -> list[str]:
+    return list(dict.fromkeys(alert["run"] for alert in alerts if "run" in alert))
 
 
 def _answerable(ledger: Ledger, alert: Notice) -> ItemRef | None:
@@ -161,4 +169,4 @@ def _question(ledger: Ledger, alert: Notice, *, own: bool) -> dict[str, object] 
         lines.append(storable(item.draft.strip(), 1000))
     text = "\n".join([*lines, f"duly approve {item.id}, or duly reject {item.id}"])
     about = ItemRef(run, address, item.version)
-    return {"text": text, "question": [run, address], "items": [about]}
+    return {"text": text, "question": [run, address], "items": [about], "runs": [run]}

@@ -47,9 +47,7 @@ class Postgres(Database):
         self.place = f"postgresql://{host.rpartition('@')[2]}/{given.get('dbname', '')}"
         defaults = {"connect_timeout": _ANSWER_SECONDS, "application_name": "duly"}
         self._options: dict[str, Any] = defaults | given | {"client_encoding": "utf8"}
-        self._idle: dict[
-            int, _Connection
-        ] = {}  # by process, since a fork must not use its parent's
+        self._idle = dict[int, _Connection]()  # by process, since a fork must not use its parent's
 
     @contextmanager
     def _connect(self) -> Iterator[_Connection]:

@@ -83,14 +83,8 @@ class Rows:
                 record.get("parent", "").partition(" ")[2] or None,
                 self._error_text(run, record),
                 _text(record["reason"]) if "reason" in record else None,
-                *(
-                    _cost(spend),
-                    int(spend.get("tokens", 0)),
-                    digest,
-                    run.fields["run"],
-                    given,
-                    data,
-                ),
+                *(_cost(spend), int(spend.get("tokens", 0)), record.get("graph"), digest),
+                *(run.fields["run"], given, data),
             ),
         )
         for number, part in enumerate(parts, 1):

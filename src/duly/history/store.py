@@ -17,6 +17,9 @@ from duly.history.rows import Rows, StoredRun, microseconds, timestamp
 
 T = TypeVar("T")
 DETAILS = ("steps", "model_calls", "tags", "run_parts", "graphs")  # the tables that have a run_id
+_DELETE_UNUSED_GRAPHS = (
+    "DELETE FROM graphs WHERE run_id = '' AND NOT EXISTS (SELECT 1 FROM runs WHERE graph = hash)"
+)
 _BACKOFF_SECONDS = 30
 _COPY_ROWS, _COPY_BYTES = 1000, 2**24
 
@@ -217,7 +220,9 @@ def write(database: Database, rows: Rows) -> None:
 
 
 def delete(database: Database, ids: Sequence[str]) -> None:
+    graphs = database.query_among("SELECT DISTINCT graph FROM runs WHERE id IN (?)", ids)
     database.query_among("DELETE FROM runs WHERE id IN (?)", ids)
+    database.query_among(f"{_DELETE_UNUSED_GRAPHS} AND hash IN (?)", [x for (x,) in graphs])
     for table in DETAILS:
         database.query_among(f"DELETE FROM {table} WHERE run_id IN (?)", ids)
 
@@ -241,6 +246,7 @@ def copy(source: Database, target: Database) -> None:
                 had = present(target, {row[0] for row in rows})
                 if new := [x for x in rows if x[0] not in had and (x[0] or x[1] not in flows)]:
                     target.insert(table, new)
+        target.query(_DELETE_UNUSED_GRAPHS)  # such as that of a run which the target has forgotten
         for name in source.meta().keys() - target.meta().keys() - {"workspace"}:
             target.note(name)
 

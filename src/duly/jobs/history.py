@@ -7,7 +7,7 @@ from typing import Any
 from duly.config.snapshot import Snapshot
 from duly.config.workspace import Workspace
 from duly.errors import UsageError
-from duly.jobs import reports
+from duly.jobs import dynamic, reports
 from duly.jobs.loader import JobFiles
 from duly.jobs.run_info import short_id, stage_of
 from duly.jobs.stage_names import REPORT
@@ -16,9 +16,12 @@ from duly.ledger.erasing import HistoryExtension
 
 
 class JobHistory(HistoryExtension):
-    def keep(self, config: Snapshot) -> Mapping[str, float | None]:
-        files = JobFiles.of(config)
-        if files.faulty_files or files.faulty_jobs:
+    def keep(self, ledger: Ledger, config: Snapshot) -> Mapping[str, float | None]:
+        files, rows = JobFiles.of(config), dynamic.starting_with(ledger.connection, "")
+        files = files.with_dynamic([k for k, x in rows.items() if "keep" in x.table()], rows, files)
+        # Such as a scheduled flow whose module this process could not import.
+        unknown = ledger.jobs.published().keys() - files.policies.keys() - rows.keys()
+        if files.faulty_files or files.faulty_jobs or unknown:
             raise UsageError("Nothing is deleted while a job's own `keep` cannot be read.")
         return {name: x.keep for name, x in files.policies.items() if "keep" in x.model_fields_set}
 

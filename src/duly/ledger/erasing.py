@@ -11,6 +11,7 @@ from pydantic_core import from_json, to_json
 from duly.config.snapshot import Snapshot
 from duly.config.workspace import Workspace, host_name
 from duly.errors import DulyError
+from duly.graph import Graph, Node
 from duly.history import StoredRun, store
 from duly.history.rows import timestamp
 from duly.ledger import Ledger, RunRecord, feeds, keys, replies, saving, scans
@@ -20,18 +21,26 @@ logger = logging.getLogger("duly")
 
 _PAGE, _KEPT_SECONDS = 200, 400 * 86_400
 # What a forgotten run keeps. A field that is not named here, such as a plug-in's, is erased.
-_KEPT = {"name", "graph", "state", "ending", "created", "started", "worked", "ended", "generation"}
+_KEPT = {"name", "state", "ending", "created", "started", "worked", "ended", "generation"}
 _KEPT |= {"slot", "slots", "last_slot", "following", "missed", "parent", "after", "job", "named"}
 _KEPT |= {"tags", "spend", "shadow", "sample", "delivery_tag"}
 _ERROR = to_json({"module": "duly.errors", "type": "Final", "message": "Forgotten"}).decode()
+_GRAPH = Graph([Node("milestone")])  # in place of its own, which holds its signatures' arguments
 
 
 class HistoryExtension:
     """What a plug-in keeps of runs outside their records. Override only what you need."""
 
-    def keep(self, config: Snapshot) -> Mapping[str, float | None]:
+    def keep(self, ledger: Ledger, config: Snapshot) -> Mapping[str, float | None]:
         """Return for how many seconds the runs of some names are kept. None is for ever."""
         return {}
+
+    def quoting(self, ledger: Ledger, since: float) -> Iterable[tuple[str, RunRecord]]:
+        """Yield your runs since then that hold another's values, each after that other's id.
+
+        They are forgotten with it.
+        """
+        return ()
 
     def erase(self, ledger: Ledger, run: RunRecord) -> Iterable[tuple[str, Any]]:
         """Delete what you keep in Redis of a run that is about to be erased, and yield its files.
@@ -52,7 +61,7 @@ HISTORY_EXTENSIONS = ExtensionPoint[HistoryExtension](
 def prune(ledger: Ledger, config: Snapshot) -> Iterator[None]:
     """Delete the runs that are past their retention, each with its children. Yield after each batch."""
     policy, now = config.settings.retention, ledger.history.now()
-    own = {k: x for each in HISTORY_EXTENSIONS.items for k, x in each.keep(config).items()}
+    own = {k: x for each in HISTORY_EXTENSIONS.items for k, x in each.keep(ledger, config).items()}
     for name, keep in (*own.items(), (None, policy.keep)):
         before, after = timestamp((now - (keep or 0)) * 1e6), [timestamp(0), ""]
         sql = (
@@ -93,6 +102,7 @@ def _delete(ledger: Ledger, roots: list[str], keep_ids: float) -> None:
 def forget(ledger: Ledger, runs: Sequence[RunRecord]) -> None:
     """Erase all of some ended runs but their names, times, states, tags and costs."""
     database, rows = ledger.store.database(), saving.rows_from(ledger)
+    rows.graphs[_GRAPH.hash] = _GRAPH.text
     _erase_in_plugins(ledger, runs)
     with database.writing():
         for run in runs:
@@ -105,7 +115,7 @@ def _forget(ledger: Ledger, run: RunRecord) -> StoredRun:
         found = scans.of_run(ledger.connection, ledger.store, run["id"], pattern)
         return {name: to_json(value).decode() for name, value in found}
 
-    record = {name: value for name, value in run.items() if name in _KEPT}
+    record = {name: value for name, value in run.items() if name in _KEPT} | {"graph": _GRAPH.hash}
     record["forgotten"] = run.get("forgotten") or round(ledger.history.now() * 1000)
     record |= {k: x for k, x in (("output", "null"), ("error", _ERROR)) if k in run}
     fields = {"run": to_json(record).decode(), "input": "([[],{}]", **read("charge:*")}
@@ -113,7 +123,8 @@ def _forget(ledger: Ledger, run: RunRecord) -> StoredRun:
         return StoredRun(run["id"], fields, [], archived.created)
     graphs = StoredRun(run["id"], read("frame:*") | read("followers"), []).graphs()
     request = {"run": run["id"], "generation": run.get("generation", 0), "fields": fields}
-    if not ledger.connection.run(replies.FORGET, request)["forgotten"]:
+    ledger.graphs.store(_GRAPH)
+    if not ledger.connection.run(replies.FORGET, request | {"graph": _GRAPH.hash})["forgotten"]:
         raise DulyError(f"Run {run['id']} has just been retried. Forget it once it has ended.")
     saving.release(ledger, graphs)
     return StoredRun(run["id"], fields, [], saving.created(ledger, run["id"], record))
@@ -160,9 +171,10 @@ def delete_files(ledger: Ledger, workspace: Workspace | None) -> None:
         assert workspace
         package, file = from_json(entry)
         try:
-            owners[package].delete(workspace, file) if package else _blank_logs(
-                workspace, set(file)
-            )
+            if package:
+                owners[package].delete(workspace, file)
+            else:
+                _blank_logs(workspace, set(file))
         except (OSError, DulyError, KeyError) as error:
             logger.error(
                 "A file of an erased run stays, so delete it yourself: %s: %r", file, error

@@ -103,7 +103,8 @@ Spend
 The rest
     duly:feed:NAME         stream FeedEvents that their reader has yet to deal with
     duly:feed:NAME:turn    string the one process that is reading it (expires)
-    duly:audit             stream who changed what; duly:audit:starts has the starts and events
+    duly:audit             stream who changed what; duly:audit:starts has the starts and events, and
+                                  duly:audit:erased the changes to forgotten runs, in no order
     duly:receipt:TOKEN     string the reply to a request that may be sent again (expires)
     duly:meta              hash   format; migrating, restoring (while those last); sequence (a counter);
                                   heartbeat (the last of any worker); workspace (whose ledger it is);
@@ -152,7 +153,7 @@ RESUMED = "duly:resumed"
 STAGGER = "duly:stagger"
 RENAMES, RENAMED, FORMERLY = "duly:renames", "duly:renamed", "duly:formerly"
 FEED = "duly:feed:"
-AUDIT, AUDIT_STARTS = "duly:audit", "duly:audit:starts"
+AUDIT, AUDIT_STARTS, AUDIT_ERASED = "duly:audit", "duly:audit:starts", "duly:audit:erased"
 NOTICES = "duly:notices"
 NOTICE_RUNS = "duly:notice:"
 SPEND = "duly:spend:"

@@ -106,11 +106,8 @@ class RetentionService:
         return self.tend(config.settings.retention if config else Retention(), config)
 
     def serve(self, *, is_scheduler: bool) -> None:
-        patience, saved_at, tend_at = (
-            _SCHEDULER_SECONDS if is_scheduler else _WORKER_SECONDS,
-            0.0,
-            0.0,
-        )
+        patience = _SCHEDULER_SECONDS if is_scheduler else _WORKER_SECONDS
+        saved_at = tend_at = 0.0
         with suppress(DulyError):  # so that an archive of format 1 is imported at the first start
             self._ledger.store.existing()
         while True:
@@ -160,7 +157,6 @@ def start(
             worker_ready.wait(_START_SECONDS)
         RetentionService(ledger, workspace).serve(is_scheduler=not worker_ready)
 
-    _ = (
-        erasing.HISTORY_EXTENSIONS.items
-    )  # imported here, since a fork must not meet an import's lock
+    # They are imported before the thread starts, since a fork must not meet an import's lock.
+    _ = erasing.HISTORY_EXTENSIONS.items
     threading.Thread(target=serve, name="retention", daemon=True).start()

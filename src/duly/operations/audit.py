@@ -7,7 +7,7 @@ import getpass
 import os
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -107,10 +107,35 @@ def record_edit(deployment: Deployment, action: str, name: str, detail: str | No
     return None
 
 
+def erase_details(ledger: Ledger, runs: Container[str]) -> None:
+    """Drop the questions and reasons from the changes to forgotten runs. Who made each stays."""
+    records = []
+    for entry, (_, at, _, text) in _entries(ledger, keys.AUDIT):
+        *kept, run, detail = from_json(text)
+        if detail and run in runs:
+            record = to_json([*kept, run, None]).decode()
+            records.append({"id": entry.decode(), "at": at.decode(), "record": record})
+    for first in range(0, len(records), _PAGE):
+        request = {"records": records[first : first + _PAGE], "most": _KEPT}
+        ledger.connection.run(replies.ERASE_AUDIT, request)
+
+
+def carry(source: Ledger, target: Ledger, since: float) -> None:
+    """Give a restored ledger the records that were made after its backup."""
+    for key in (keys.AUDIT, keys.AUDIT_STARTS, keys.AUDIT_ERASED):
+        had = {entry for entry, _ in _entries(target, key)}
+        new = [x for entry, x in _entries(source, key) if entry not in had]
+        target.connection.pipeline(
+            [("XADD", key, "*", *x) for x in new[::-1] if int(x[1]) >= round(since * 1000)]
+        )
+
+
 def changes(deployment: Deployment) -> Iterator[Change]:
     """Yield every record that is kept, newest first."""
     streams = (keys.AUDIT, keys.AUDIT_STARTS) if deployment.has_history else ()
     sources = [_stream(deployment.ledger, key) for key in streams]
+    erased = _stream(deployment.ledger, keys.AUDIT_ERASED) if streams else ()
+    sources.append(iter(sorted(erased, key=lambda change: change.at, reverse=True)))
     sources.append(_filed(_file(deployment.workspace.root / ".duly")))
     return merge(*sources, key=lambda change: change.at, reverse=True)
 
@@ -144,9 +169,13 @@ def _filed(path: Path) -> Iterator[Change]:
 
 
 def _stream(ledger: Ledger, key: str) -> Iterator[Change]:
+    return (_change(fields[1], fields[3]) for _, fields in _entries(ledger, key))
+
+
+def _entries(ledger: Ledger, key: str) -> Iterator[tuple[bytes, list[bytes]]]:
     end = b"+"
     while entries := ledger.connection.call("XREVRANGE", key, end, "-", "COUNT", _PAGE):
-        yield from (_change(fields[1], fields[3]) for _, fields in entries)
+        yield from entries
         end = b"(" + entries[-1][0]
 
 

@@ -1,6 +1,7 @@
 """`duly forget`: which runs go together, and the stores that only the app knows of."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -18,11 +19,15 @@ def forget(
 ) -> Outcome:
     """Forget runs with their children and followers. A refusal of one does not stop the others."""
     ledger, runs, refused = deployment.ledger, dict[str, RunRecord](), dict[str, DulyError]()
-    for run in sorted(chosen, key=lambda run: "parent" in run):
+    chosen, quoting = sorted(chosen, key=lambda run: "parent" in run), defaultdict(list)
+    for extension in erasing.HISTORY_EXTENSIONS.items if chosen else ():
+        for quoted, run in extension.quoting(ledger, min(x["created"] for x in chosen) / 1000):
+            quoting[quoted].append(run)
+    for run in chosen:
         try:
             if run["id"] not in runs:
                 _refuse_child(ledger, run)
-                runs |= {x["id"]: x for x in _family(ledger, run)}
+                runs |= {x["id"]: x for x in _family(ledger, run, quoting)}
         except DulyError as error:
             refused[run["id"]] = error
     outcome, listed = Outcome(list(runs), list(refused.values())), list(runs.values())
@@ -36,6 +41,7 @@ def forget(
         erasing.forget(ledger, listed[max(0, last - _BATCH) : last][::-1])
     for run in listed:
         audit.record(ledger, "run.forget", run["name"], run["id"])
+    audit.erase_details(ledger, runs.keys())
     erasing.forget_mentions(ledger, deployment.workspace, set(runs))
     erasing.delete_files(ledger, deployment.workspace)
     with suppress(RuntimeError):  # hosted servers refuse it, and one may be under way
@@ -54,7 +60,9 @@ def _refuse_child(ledger: Ledger, run: RunRecord) -> None:
             )
 
 
-def _family(ledger: Ledger, first: RunRecord) -> Iterator[RunRecord]:
+def _family(
+    ledger: Ledger, first: RunRecord, quoting: Mapping[str, list[RunRecord]]
+) -> Iterator[RunRecord]:
     """Yield a run and those that have got its values."""
     waiting = [first]
     while waiting:
@@ -70,6 +78,7 @@ def _family(ledger: Ledger, first: RunRecord) -> Iterator[RunRecord]:
         )
         waiting += [x for x in others if x.get("after") == run["id"]]
         waiting += ledger.history.records(list(ledger.spend.children(run["id"]).values()))
+        waiting += quoting.get(run["id"], [])
 
 
 def _forget_result(deployment: Deployment, run: RunRecord) -> None:

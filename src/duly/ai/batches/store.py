@@ -18,7 +18,7 @@ from pydantic_core import to_json
 
 from duly.celery.app import current_engine
 from duly.graph import Graph, Node
-from duly.ledger import NewRun, keys
+from duly.ledger import Ledger, NewRun, keys, replies, scans
 from duly.ledger.connection import Request
 from duly.ledger.replies import FencedReply, SpendReply
 from duly.ledger.scripts import Script
@@ -76,7 +76,7 @@ class Finished(NamedTuple):
 
 Reply = TypeVar("Reply", bound=FencedReply)
 _DEFER, _UPDATE = Script("defer_call", DeferReply), Script("update_batch", BatchReply)
-_FINISH = Script("finish_calls", SpendReply)
+_FINISH, _ERASE = Script("finish_calls", SpendReply), Script("erase_calls", replies.Reply)
 
 
 def call_id(model: str, turn: int) -> str:
@@ -114,6 +114,14 @@ def forget(calls: Sequence[str]) -> None:
 def discard_result(call: str) -> None:
     """Keep the call itself, since its charge has its name, and it cannot be reserved again."""
     _call("HSET", DEFERRED + call, "result", "")
+
+
+def erase(ledger: Ledger, run: str) -> None:
+    """Erase the requests and replies of an ended run's calls."""
+    charges = scans.of_run(ledger.connection, ledger.store, run, f"charge:{DEFERRED}*")
+    calls = [name.removeprefix("charge:") for name, _ in charges]
+    for first in range(0, len(calls), 1000):
+        ledger.connection.run(_ERASE, {"keys": calls[first : first + 1000]})
 
 
 def update(batch: str, **fields: float) -> BatchReply:

@@ -14,7 +14,7 @@ for _, finished in ipairs(request.calls) do
     local key = DEFERRED .. finished.id
     local entry, reservation = call('HGET', key, 'entry'), call('HGET', RESERVED, key)
     if reservation then release(key, cjson.decode(reservation), finished.uses) end
-    if finished.result then
+    if finished.result and call('HSTRLEN', key, 'body') > 0 then -- else its run has been erased
       call('HSET', key, 'result', finished.result)
       call('HDEL', key, 'body')
       call('PEXPIRE', key, request.keep)

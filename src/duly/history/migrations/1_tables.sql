@@ -16,6 +16,7 @@ CREATE TABLE runs (
     reason text,
     cost_usd double precision,
     tokens bigint NOT NULL,
+    graph text, -- its hash
     digest text, -- of its name and input, if its caller chose its id
     record text NOT NULL, -- its RunRecord, as Redis held it
     input text NOT NULL,
@@ -28,6 +29,7 @@ CREATE INDEX runs_by_state ON runs (state, created_at, id);
 CREATE INDEX runs_by_end ON runs (state, ended_at) WHERE state != 'succeeded';
 CREATE INDEX runs_with_errors ON runs (created_at, id, error) WHERE error IS NOT NULL;
 CREATE INDEX runs_by_parent ON runs (parent_id) WHERE parent_id IS NOT NULL;
+CREATE INDEX runs_by_graph ON runs (graph);
 CREATE INDEX runs_of_ranges ON runs (name, slot) WHERE last_slot IS NOT NULL;
 
 CREATE TABLE steps (
@@ -75,8 +77,8 @@ CREATE TABLE run_parts (
     PRIMARY KEY (run_id, number)
 );
 
--- A flow's graph is stored once, with an empty run_id. A canvas that a step returned holds that step's
--- values, so it is stored for its run, and is deleted with it.
+-- A graph holds its signatures' arguments, so it must not outlast its runs. A run's own is stored once,
+-- with an empty run_id, until no run has it. A canvas that a step returned is stored for its run.
 CREATE TABLE graphs (
     run_id text COLLATE $bytewise NOT NULL,
     hash text NOT NULL,
