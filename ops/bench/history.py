@@ -2,8 +2,9 @@
 
 fill   writes copies of real runs, over 30 days: 25 names, 1,000 customers, one run in 20 failed,
        and one in 10 with a model call
-load   has one client start one-step runs as fast as it can, on a real worker and scheduler. It does so
-       first while nothing is saved, and then while runs are saved and leave Redis
+save   has a real worker do the quickest workloads of `make bench` while nothing is saved, and then
+       times the saving of each
+load   has one client start one-step runs as fast as it can, while they are saved and leave Redis
 read   searches, looks up and adds up
 backup times the pause that a backup causes
 
@@ -51,6 +52,8 @@ FLOWS = """
         return how
 
     single = flow("single", work.s())
+    chain = flow("chain", work.s() | work.s() | work.s())
+    wide = flow("wide", each(work.s()))
     sleeper = flow("sleeper", sleep("1d") | work.s())
 """
 CLIENT = """
@@ -63,7 +66,7 @@ while True:
 """
 HERE = Path(__file__).absolute()
 DAYS, NAMES, CUSTOMERS = 30, 25, 1000
-PARTS = ("fill", "load", "read", "backup")
+PARTS = ("fill", "save", "load", "read", "backup")
 missed = []
 
 
@@ -84,7 +87,7 @@ def fill(site, deployment, options):
             found = scans.fields(ledger.connection, keys.RUN + kit.run("single", how).id)
             models[how] = {name: text.decode() for name, text in found.items()}
     database, start = ledger.store.database(), (time.time() - DAYS * 86_400) * 1000
-    have = database.query("SELECT count(*) FROM runs WHERE name != 'single'")[0][0]
+    have = database.query("SELECT count(*) FROM runs WHERE name >= 'job' AND name < 'joc'")[0][0]
     for first in range(have, options.runs, 10_000):
         rows = saving.rows_from(ledger)
         for n in range(first, min(first + 10_000, options.runs)):
@@ -113,33 +116,37 @@ def cpu(processes):
     return sum(sum(x.cpu_times()[:4]) for x in processes)
 
 
+def save(site, deployment, options):
+    ledger = deployment.ledger
+    for what, name, given, runs_of_it, count in [
+        ("One-step runs", "single", "plain", 5000, 5000),
+        ("Three-step runs", "chain", "plain", 5000, 5000),
+        ("Items of an `each` of 10,000", "wide", ["plain"] * 10_000, 3, 30_000),
+    ]:
+        flow, worker = find_flow(deployment.engine, name), site.worker()
+        with ledger.store.database().writing(idle_seconds=600):
+            flow.delay(given).get()
+            began = time.monotonic()
+            [flow.delay(given) for _ in range(runs_of_it)][-1].get()
+            until(lambda: not ledger.connection.call("EXISTS", keys.OPEN))
+            done = count / (time.monotonic() - began)
+            kill_family(worker)
+        began, used = time.monotonic(), time.process_time()
+        while saving.save(ledger):
+            pass
+        saved = count / (time.monotonic() - began)
+        missed.extend([what] * (saved < done))
+        print(f"| {what} saved a second | {saved:,.0f} | {done:,.0f}, as they are done |")
+        report(
+            "The saving process's CPU for each", (time.process_time() - used) / count * 1e6, "µs"
+        )
+
+
 def load(site, deployment, options):
     ledger, history = deployment.ledger, deployment.ledger.history
-    database = ledger.store.database()
     site.write("client.py", CLIENT)
-    site.write("policies/retention.toml", '[retention]\nmemory = "32MiB"\nat_least = "1s"')
-    rows = partial(database.query, "SELECT count(*) FROM runs WHERE name = 'single'")
-    worker = site.worker()
-    with database.writing():
-        client = site.spawn("client")
-        until(lambda: history.counts()["runs"] > 1000)
-        before, began = history.counts()["runs"], time.monotonic()
-        time.sleep(6)
-        report(
-            "Runs a second, while none is saved",
-            (history.counts()["runs"] - before) / (time.monotonic() - began),
-            "",
-        )
-        kill_family(client), kill_family(worker)
-    waiting, began, used = (
-        ledger.connection.call("ZCARD", keys.UNSAVED),
-        time.monotonic(),
-        time.process_time(),
-    )
-    while saving.save(ledger):
-        pass
-    report("Runs saved a second, from a backlog", waiting / (time.monotonic() - began), "")
-    report("The saving process's CPU for each", (time.process_time() - used) / waiting * 1e6, "µs")
+    site.write("policies/retention.toml", '[retention]\nmemory = "16MiB"\nat_least = "1s"')
+    rows = partial(ledger.store.database().query, "SELECT count(*) FROM runs WHERE name = 'single'")
 
     def ended():
         return rows()[0][0] + ledger.connection.call("ZCARD", keys.UNSAVED)
@@ -169,11 +176,16 @@ def read(site, deployment, options):
 
     def timed(what, work, most):
         seconds = []
-        for _ in range(9):
+        for _ in range(21):
             began = time.perf_counter()
             work()
             seconds.append(time.perf_counter() - began)
-        report(what, statistics.median(seconds) * 1000, "ms", most)
+        report(
+            f"{what} (slowest {max(seconds) * 1000:,.0f} ms)",
+            statistics.median(seconds) * 1000,
+            "ms",
+            most,
+        )
 
     def page(wanted, found):
         assert len(ledger.history.records(ledger.history.page(wanted(), Cursor(), 50)[0])) in found

@@ -34,6 +34,7 @@ class Network:
     def __init__(self, folder, site):
         self.disks, self._site, self._hub = folder / "disks", site, f"duly-{uuid.uuid4().hex[:8]}"
         self._spaces, self._processes, self._folder = [self._hub], [], folder
+        self.history_url = ""  # as the hosts reach it
         self.disks.mkdir()
         (folder / "sitecustomize.py").write_text(_SLEEP)
         ip(f"netns add {self._hub}")
@@ -88,6 +89,7 @@ class Network:
     def _start(self, name, command):
         given = {
             "DULY_REDIS_URL": f"redis://:for-this-test@{SERVER}",
+            "DULY_HISTORY_URL": self.history_url,
             "FAKETIME_FORCE_MONOTONIC_FIX": "0",
             "PYTHONPATH": str(self._folder),
         }

@@ -3,6 +3,7 @@
 import signal
 import tempfile
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
@@ -10,8 +11,9 @@ from duly.jobs import reports
 from duly.ledger import Connection, Ledger
 from duly.ledger.work import long_lease
 from duly.operations import status
-from hosts.network import Network, what_is_lacking
+from hosts.network import SERVER, Network, what_is_lacking
 from support import alive, family, kill_family, until
+from support.postgres import Postgres
 
 pytestmark = pytest.mark.skipif(bool(what_is_lacking()), reason=str(what_is_lacking()))
 
@@ -61,7 +63,11 @@ def network(tmp_path, private_site):
         with tempfile.TemporaryDirectory() as short:
             private_site.env["DULY_REDIS_URL"] = url = network.serve(f"{short}/redis")
             private_site.ledger = Ledger(Connection(url))
-            yield network
+            with closing(Postgres(host=SERVER, within=network.at_hub)) as postgres:
+                network.history_url = url = postgres.new_database()
+                local = postgres.url(url.rpartition("/")[2], local=True)
+                private_site.env["DULY_HISTORY_URL"] = private_site.ledger.location.url = local
+                yield network
     finally:
         network.close()
 

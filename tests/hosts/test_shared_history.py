@@ -49,7 +49,7 @@ def test_each_of_three_hosts_reads_every_run(tmp_path, private_site):
     with closing(Network(tmp_path, site)) as network, tempfile.TemporaryDirectory() as short:
         ledger = Ledger(Connection(network.serve(f"{short}/redis")))
         with closing(Postgres(host=SERVER, within=network.at_hub)) as postgres:
-            site.env["DULY_HISTORY_URL"] = postgres.new_database()
+            network.history_url = postgres.new_database()
             for host in HOSTS:
                 network.join(host, "host")
             read = [json.loads(until(lambda x=x: network.marks(x, "read"), 150)[0]) for x in HOSTS]

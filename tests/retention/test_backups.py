@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
+from retention.traces import PRIVATE, forget, traces
 
 from duly import approval, current_run, each, flow, schedules, sleep, step
 from duly.api import tokens
@@ -61,6 +62,20 @@ def test_dynamic_jobs_go_back_and_the_audit_trail_and_revocations_do_not(office,
     assert tokens.listed(office.ledger)[0].revoked_at
     actions = [x.action for x in audit.changes(office)]
     assert actions == ["ledger.restore", "token.revoke", "token.create"]
+
+
+@pytest.mark.parametrize("age", ["0s", "8d"])
+def test_a_restore_does_not_bring_back_what_was_forgotten(
+    office, either_database, retain, restore, age
+):
+    echo = step(lambda text: text, name="echo")
+    run, kept = office.kit.run(flow("bound", echo.si(PRIVATE))), office.kit.run(echo, "kept")
+    retain(age)
+    back = restore()
+    forget(office.kit, office.ledger.history.records([run.id]))
+    back()
+    assert (traces(office.ledger, office.root), office.kit.show(kept).output) == ([], "kept")
+    assert office.kit.show(run).state == "succeeded"
 
 
 @pytest.mark.parametrize("ledger_is_lost", [False, True])

@@ -50,9 +50,7 @@ def test_a_forgotten_run_leaves_no_trace_but_its_row_and_its_cost(
     [refusal] = forget(office.kit, ledger.history.latest(["child"]).values()).refusals
     assert "Forget that one" in str(refusal)
 
-    done = forget(
-        kit, runs.matching(ledger, runs.Filter(tags=[("customer", "c-1")]))
-    )
+    done = forget(kit, runs.matching(ledger, runs.Filter(tags=[("customer", "c-1")])))
 
     assert (len(done.done), done.refusals, traces(ledger, tmp_path)) == (6, [], [])
     for _ in range(2):
@@ -79,9 +77,10 @@ def test_signatures_calls_updates_and_the_audit_trail_keep_nothing_of_a_forgotte
     def function(text):
         return [echo(text), inner(text)]
 
-    chains = [(echo.s("a") | echo.si(PRIVATE)).delay().id for _ in range(2)]
-    asked = [(echo.s("a") | approval(f"Send {PRIVATE}?")).delay().id for _ in range(2)]
+    chains = [flow("bound", echo.s("a") | echo.si(PRIVATE)).delay().id for _ in range(2)]
+    asked = [flow("asks", echo.s("a") | approval(f"Send {PRIVATE}?")).delay().id for _ in range(2)]
     called = kit.run(function, PRIVATE)
+    kit.advance(0)
     inbox.decide(kit, inbox.at(ledger, (asked[0], "1")), approved=True, by="Ada", note=PRIVATE)
     kit.advance(1)
     runs.cancel(ledger, ledger.runs.get(asked[1]), PRIVATE)
@@ -106,7 +105,7 @@ def test_a_dynamic_job_has_its_own_retention_and_a_graph_goes_with_its_last_run(
     office.write("policies/retention.toml", 'retention.keep = "1d"')
     schedules.put("kept", command="echo news", keep="forever")
     office.run("kept")
-    (echo.s("a") | echo.si(PRIVATE)).delay().get()
+    flow("bound", echo.s("a") | echo.si(PRIVATE)).delay().get()
     retain("2d", current_snapshot(office.workspace))
     assert [x["name"] for x in office.ledger.history.runs()] == ["kept"]
     assert traces(office.ledger, tmp_path) == []

@@ -103,7 +103,7 @@ def test_a_search_finds_each_run_once_and_in_order_wherever_it_is(
             chance.choice([0, chance.choice(times) or 0]),
             chance.choice([None, chance.choice(times)]),
             chance.choice([(), (), [("t", "x")], [("t", "y"), ("u", "x")]]),
-            chance.choice([None, None, None, "DISK", "0% f", "k_", "\0"]),
+            chance.choice([None, None, None, "DISK", "0% f", "k_", "\0", "\udcff"]),
         )
         expected = [
             x["id"]

@@ -22,9 +22,9 @@ from duly.backups.backup import HISTORY, LEDGER, MANIFEST, REPORTS
 from duly.errors import DulyError, HistoryUnavailable, UsageError
 from duly.history import format_1_archive, store
 from duly.history.database import Database, SQLite
-from duly.ledger import Connection, Ledger, keys, migration, spend_copy
+from duly.ledger import Connection, Ledger, erasing, keys, migration, spend_copy
 from duly.ledger.work import lease
-from duly.operations import audit, inbox
+from duly.operations import audit, forgetting, inbox
 from duly.operations.deployment import Deployment
 from duly.server import scratch
 
@@ -73,6 +73,8 @@ def restore(deployment: Deployment, file: Path, *, replace: bool = False) -> Res
             source.location.adopt(
                 history, replaces=source.connection.call("HGET", keys.META, "history")
             )
+            source.location.url = ledger.location.url
+            forgetting.erase(source, deployment.workspace, erasing.forgotten_since(source))
             _add_missing(Path(folder, REPORTS), deployment.workspace.root / REPORTS)
             snapshots.replace(source.connection, ledger.connection)
     return restored

@@ -1,9 +1,9 @@
 """An alert is sent by a run of its own, whose input quotes other runs' errors and drafts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from duly.delivery.outbox import ALERT
+from duly.delivery.outbox import ALERT, Outbox
 from duly.history import Search
 from duly.ledger import Ledger, RunRecord
 from duly.ledger.erasing import HistoryExtension
@@ -19,6 +19,10 @@ class AlertHistory(HistoryExtension):
     def quoting(self, ledger: Ledger, since: float) -> Iterator[tuple[str, RunRecord]]:
         for alert in ledger.history.search(Search(ALERT, since=since)):
             yield from ((run, alert) for run in message_of(ledger, alert).get("runs", ()))
+
+    def erase(self, ledger: Ledger, run: RunRecord) -> Iterable[tuple[str, Any]]:
+        Outbox(ledger.connection).drop_alerts(run["id"])
+        return ()
 
 
 HISTORY_EXTENSIONS = [AlertHistory()]

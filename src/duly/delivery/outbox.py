@@ -69,6 +69,12 @@ class Outbox:
         reply = self._connection.run(_AWAKE, {"length": round(seconds * 1000)})
         return reply["ends"] / 1000, reply["waiting"]
 
+    def drop_alerts(self, run: str) -> None:
+        """Drop the alerts about a run that no scheduler has taken yet."""
+        for text in self._connection.call("LRANGE", "duly:alerts", 0, -1):
+            if from_json(text).get("run") == run:
+                self._connection.call("LREM", "duly:alerts", 0, text)
+
     def alerts(self) -> Iterator[tuple[str, list[Notice]]]:
         """Yield batches of alerts with their ids. Each is forgotten once the next is asked for."""
         pending = self._connection.call("EXISTS", "duly:alerts", "duly:alerts:batch")

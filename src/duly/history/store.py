@@ -1,5 +1,6 @@
 """Reading and writing the tables."""
 
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ DETAILS = ("steps", "model_calls", "tags", "run_parts", "graphs")  # the tables 
 _DELETE_UNUSED_GRAPHS = (
     "DELETE FROM graphs WHERE run_id = '' AND NOT EXISTS (SELECT 1 FROM runs WHERE graph = hash)"
 )
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")  # a database refuses these, so no column has any
 _BACKOFF_SECONDS = 30
 _COPY_ROWS, _COPY_BYTES = 1000, 2**24
 
@@ -85,8 +87,8 @@ class Store:
             raise
 
     def _query(self, sql: str, *parameters: object) -> list[Row]:
-        if any(isinstance(x, str) and "\0" in x for x in parameters):
-            return []  # Postgres refuses that character, and no column has it
+        if any(isinstance(x, str) and _UNSTORABLE.search(x) for x in parameters):
+            return []
         return self._ask(lambda database: database.query(sql, *parameters))
 
     def get(self, run: str) -> StoredRun | None:
@@ -111,7 +113,8 @@ class Store:
 
     def summaries(self, ids: Sequence[str]) -> dict[str, tuple[str, str]]:
         """Return the record and the input of those of the runs that are here."""
-        ids, sql = [x for x in ids if "\0" not in x], "SELECT id, name, record, input FROM runs"
+        ids = [x for x in ids if not _UNSTORABLE.search(x)]
+        sql = "SELECT id, name, record, input FROM runs"
         rows = self._ask(lambda x: x.query_among(f"{sql} WHERE id IN (?)", ids)) if ids else []
         return {run: (_named(record, name), given) for run, name, record, given in rows}
 
@@ -119,14 +122,15 @@ class Store:
         found = self._query("SELECT data FROM graphs WHERE hash = ? LIMIT 1", digest)
         return found[0][0] if found else None
 
+    def with_graph(self, digest: str) -> list[str]:
+        return [run for (run,) in self._query("SELECT id FROM runs WHERE graph = ?", digest)]
+
     def search(self, wanted: Search, after: Cursor, most: int) -> list[Cursor]:
-        if "\0" in f"{wanted.name}{wanted.error}{after.id}" + "".join(map("".join, wanted.tags)):
-            return []
         return self._ask(lambda database: _search(database, wanted, after, most))
 
     def newest(self, names: Sequence[str], most: int) -> list[str]:
         def ask(database: Database) -> list[str]:
-            searches = (Search(name) for name in names if "\0" not in name)
+            searches = map(Search, names)
             return [x.id for each in searches for x in _search(database, each, Cursor(), most)]
 
         return self._ask(ask) if names else []
@@ -172,6 +176,8 @@ def _search(database: Database, wanted: Search, after: Cursor, most: int) -> lis
     if wanted.error:
         conditions.append(f"error IS NOT NULL AND error {database.like} ? ESCAPE '!'")
         values.append(f"%{wanted.error.replace('!', '!!').replace('%', '!%').replace('_', '!_')}%")
+    if _UNSTORABLE.search("".join(map(str, values))):
+        return []
     sql = f"SELECT {created}, {run} FROM {source} WHERE {' AND '.join(conditions)}"
     rows = database.query(f"{sql} ORDER BY 1 DESC, 2 DESC LIMIT ?", *values, most)
     return [Cursor(microseconds(at), found) for at, found in rows]

@@ -37,7 +37,8 @@ _REPLICA_MS = 1000  # under the shortest timeout of any link
 # Commands that write nothing, and so need not wait for a replica.
 _READS = re.compile(
     r"[HM]?GET|HMGET|HGETALL|[HSZ]?SCAN|[SZ]CARD|[HL]LEN|H?EXISTS|HKEYS|LRANGE|S(IS)?MEMBERS?"
-    r"|Z(REV)?RANGE(BYSCORE)?|ZM?SCORE|ZCOUNT|INFO|CONFIG|TIME|PING"
+    r"|Z(REV)?RANGE(BYSCORE)?|ZM?SCORE|ZCOUNT|ZINTER|X(REV)?RANGE|XLEN|P?TTL|PEXPIRETIME|DUMP"
+    r"|INFO|CONFIG|TIME|PING"
 )
 
 

@@ -110,6 +110,15 @@ def forget(ledger: Ledger, runs: Sequence[RunRecord]) -> None:
         store.write(database, rows)
 
 
+def forgotten_since(restored: Ledger) -> list[RunRecord]:
+    """Return the ended runs that a restored ledger has whole, and that history has as forgotten."""
+    runs = restored.history.in_redis(restored.store.with_graph(_GRAPH.hash))
+    whole = [run for run in runs if "ended" in run and "forgotten" not in run]
+    saved = restored.store.summaries([run["id"] for run in whole])
+    # An id can be used again, once it is no longer taken.
+    return [run for run in whole if from_json(saved[run["id"]][0])["created"] == run["created"]]
+
+
 def _forget(ledger: Ledger, run: RunRecord) -> StoredRun:
     def read(pattern: str) -> dict[str, str]:
         found = scans.of_run(ledger.connection, ledger.store, run["id"], pattern)

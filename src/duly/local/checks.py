@@ -25,8 +25,8 @@ def _ledger(deployment: Deployment) -> Findings:
             f"The ledger is at {where}, and an earlier, private one lies unused in .duly/data."
         )
         fix = (
-            "To bring its runs along, run `DULY_REDIS_URL=private duly move --redis URL`. "
-            "Then delete .duly/data."
+            "Unless you have moved its runs already, bring them along with "
+            "`DULY_REDIS_URL=private duly move --redis URL`. Then delete .duly/data."
         )
         yield Finding("ledger", "warning", message, fix)
     else:

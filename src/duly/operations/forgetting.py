@@ -1,10 +1,11 @@
 """`duly forget`: which runs go together, and the stores that only the app knows of."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from duly.config.workspace import Workspace
 from duly.errors import DulyError
 from duly.ledger import Ledger, RunRecord, erasing
 from duly.operations import audit
@@ -36,17 +37,23 @@ def forget(
     for run in listed:
         if run.keys() & {"delivery_tag", "sender"} or deployment.has_loaded_code:
             _forget_result(deployment, run)
-    # Children first: after an interruption, the rest of a family is still found through its parent.
-    for last in range(len(listed), 0, -_BATCH):
-        erasing.forget(ledger, listed[max(0, last - _BATCH) : last][::-1])
+    erase(ledger, deployment.workspace, listed)
     for run in listed:
         audit.record(ledger, "run.forget", run["name"], run["id"])
-    audit.erase_details(ledger, runs.keys())
-    erasing.forget_mentions(ledger, deployment.workspace, set(runs))
     erasing.delete_files(ledger, deployment.workspace)
     with suppress(RuntimeError):  # hosted servers refuse it, and one may be under way
         ledger.connection.call("BGREWRITEAOF")  # that file still has every value that was written
     return outcome
+
+
+def erase(ledger: Ledger, workspace: Workspace, runs: Sequence[RunRecord]) -> None:
+    """Erase runs from the ledger and its history. Give each parent before its children."""
+    # Children first: after an interruption, the rest of a family is still found through its parent.
+    for last in range(len(runs), 0, -_BATCH):
+        erasing.forget(ledger, runs[max(0, last - _BATCH) : last][::-1])
+    if ids := {run["id"] for run in runs}:
+        audit.erase_details(ledger, ids)
+        erasing.forget_mentions(ledger, workspace, ids)
 
 
 def _refuse_child(ledger: Ledger, run: RunRecord) -> None:
