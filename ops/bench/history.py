@@ -7,6 +7,7 @@ save   has a real worker do the quickest workloads of `make bench` while nothing
 load   has one client start one-step runs as fast as it can, while they are saved and leave Redis
 read   searches, looks up and adds up
 backup times the pause that a backup causes
+prune  deletes 20,000 of the oldest runs, as `keep` does
 
 With --folder, and --url for Postgres, the data stays, so that the parts can be run one by one.
 """
@@ -25,6 +26,7 @@ import uuid
 from contextlib import ExitStack, closing, redirect_stdout
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -34,8 +36,9 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 from duly.backups import snapshots
 from duly.budgets import costs
 from duly.celery.flows import find_flow
+from duly.config.snapshot import current_snapshot
 from duly.history import Cursor, Search, StoredRun, store
-from duly.ledger import keys, saving, scans
+from duly.ledger import erasing, keys, saving, scans
 from duly.operations import runs
 from duly.operations.deployment import Deployment
 from duly.testing.kit import Kit
@@ -66,7 +69,7 @@ while True:
 """
 HERE = Path(__file__).absolute()
 DAYS, NAMES, CUSTOMERS = 30, 25, 1000
-PARTS = ("fill", "save", "load", "read", "backup")
+PARTS = ("fill", "save", "load", "read", "backup", "prune")
 missed = []
 
 
@@ -203,6 +206,10 @@ def read(site, deployment, options):
         ("a state, a week ago", lambda: Search(state="failed", until=now - 7 * 86_400), [50]),
         ("a tag", lambda: Search(tags=tag()), [50]),
         ("a tag, a name and a state", lambda: Search(name(), "failed", tags=tag()), range(50)),
+        ("a tag and a state", lambda: Search(state="failed", tags=tag()), range(51)),
+        ("a tag and an error", lambda: Search(tags=tag(), error="no such words"), [0]),
+        ("a name and an error", lambda: Search(name(), error="no such words"), [0]),
+        ("a state and an error", lambda: Search(state="failed", error="no such words"), [0]),
         ("a common error", lambda: Search(error="did not ANSWER"), [50]),
         ("an error that no run has", lambda: Search(error="no such words"), [0]),
     ]:
@@ -238,6 +245,15 @@ def backup(site, deployment, options):
     snapshots.take(connection, site.root / "snapshot")
     longest = max(entry[2] for entry in connection.call("SLOWLOG", "GET", -1))
     report("A backup's pause, with 20,000 open runs", longest / 1000, "ms")
+
+
+def prune(site, deployment, options):
+    site.write("policies/retention.toml", 'retention.keep = "1d"')
+    count = partial(deployment.ledger.store.database().query, "SELECT count(*) FROM runs")
+    config, before, began = current_snapshot(deployment.workspace), count()[0][0], time.monotonic()
+    list(islice(erasing.prune(deployment.ledger, config), 100))
+    seconds = time.monotonic() - began
+    report("Runs deleted a second", (before - count()[0][0]) / seconds, "")
 
 
 def close(site):

@@ -77,7 +77,7 @@ def test_a_search_finds_each_run_once_and_in_order_wherever_it_is(
     made, history = [], kit.ledger.history
     for stage in ("8d", 0, None):
         for _ in range(25):
-            how = chance.choice(["ok", "skip", "wait", "Disk 100% full", "disk_gone"])
+            how = chance.choice(["ok", "skip", "wait", "Disk 100% full", "disk_gÖne"])
             tags = {"t": chance.choice("xy"), "u": chance.choice("xy")}
             run = chance.choice(flows).apply_async(
                 [how], task_id=f"{chance.choice('aB-é')}{len(made)}", tags=tags
@@ -103,7 +103,7 @@ def test_a_search_finds_each_run_once_and_in_order_wherever_it_is(
             chance.choice([0, chance.choice(times) or 0]),
             chance.choice([None, chance.choice(times)]),
             chance.choice([(), (), [("t", "x")], [("t", "y"), ("u", "x")]]),
-            chance.choice([None, None, None, "DISK", "0% f", "k_", "\0", "\udcff"]),
+            chance.choice([None, None, None, "DISK", "0% f", "k_", "öN", "\0", "\udcff"]),
         )
         expected = [
             x["id"]

@@ -24,7 +24,6 @@ class Database(ABC):
     """Any thread may use one. Every failure is raised as HistoryUnavailable."""
 
     bytewise: ClassVar[str]  # the collation that compares bytes
-    like: ClassVar[str]  # the operator that ignores case
     place: str  # where it is, without secrets
 
     def __init__(self) -> None:
@@ -124,7 +123,7 @@ os.register_at_fork(
 
 
 class SQLite(Database):
-    bytewise, like = "BINARY", "LIKE"
+    bytewise = "BINARY"
 
     def __init__(self, path: Path) -> None:
         super().__init__()

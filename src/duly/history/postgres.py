@@ -30,7 +30,7 @@ class _Connection(psycopg.Connection[Any]):
 
 
 class Postgres(Database):
-    bytewise, like = '"C"', "ILIKE"
+    bytewise = '"C"'
 
     def __init__(self, url: str) -> None:
         super().__init__()

@@ -74,6 +74,7 @@ class Rows:
         spend, (data, *parts) = record.get("spend") or {}, _parts(run)
         is_named = "named" in record and "forgotten" not in record
         digest = digest_of(record["name"], self._value(run, given[1:])) if is_named else None
+        error = self._error_text(run, record)
         slots = (record[x] * 1000 if x in record else None for x in ("slot", "last_slot"))
         yield (
             "runs",
@@ -81,10 +82,10 @@ class Rows:
                 *(run.id, record["name"], record["state"], created),
                 *map(_time, (record.get("started"), record["ended"], *slots)),
                 record.get("parent", "").partition(" ")[2] or None,
-                self._error_text(run, record),
+                error,
                 _text(record["reason"]) if "reason" in record else None,
-                *(_cost(spend), int(spend.get("tokens", 0)), record.get("graph"), digest),
-                *(run.fields["run"], given, data),
+                *(_cost(spend), int(spend.get("tokens", 0)), error and _text(error.lower())),
+                *(record.get("graph"), digest, run.fields["run"], given, data),
             ),
         )
         for number, part in enumerate(parts, 1):

@@ -169,13 +169,15 @@ def _search(database: Database, wanted: Search, after: Cursor, most: int) -> lis
     created, run = ("t.created_at", "t.run_id") if wanted.tags else ("created_at", "id")
     conditions += [f"({created}, {run}) < (?, ?)", f"{created} >= ?"]
     values += [timestamp(after.created), after.id, timestamp(wanted.since * 1e6)]
+    if wanted.tags:  # so that an index answers for the name and the state, and no row is read
+        conditions.append("runs.created_at = t.created_at")
     for column, value in (("name", wanted.name), ("state", wanted.state)):
         if value:
             conditions.append(f"runs.{column} = ?")
             values.append(value)
     if wanted.error:
-        conditions.append(f"error IS NOT NULL AND error {database.like} ? ESCAPE '!'")
-        values.append(f"%{wanted.error.replace('!', '!!').replace('%', '!%').replace('_', '!_')}%")
+        conditions.append("error_lower IS NOT NULL AND error_lower LIKE ? ESCAPE '!'")
+        values.append("%" + re.sub("[!%_]", r"!\g<0>", wanted.error.lower()) + "%")
     if _UNSTORABLE.search("".join(map(str, values))):
         return []
     sql = f"SELECT {created}, {run} FROM {source} WHERE {' AND '.join(conditions)}"
