@@ -63,8 +63,14 @@ def send_again(runs):
     for run in accepted:
         record("accepted", run, "chain")
     for run in runs - accepted:
-        insist(stock.send_task, "chain", [0], task_id=run)
+        insist(send, run)
     return runs - accepted
+
+
+def send(run):
+    """On a new connection, since a long outage can leave one in kombu's pool that raises for good."""
+    with stock.connection_for_write() as connection:
+        stock.send_task("chain", [0], task_id=run, connection=connection)
 
 
 def answer():
