@@ -93,10 +93,14 @@ def test_a_proposal_is_not_applied_to_a_job_that_has_changed_and_the_owner_is_to
 
 
 def test_a_worker_that_dies_just_after_it_wrote_the_file_applies_it_once(api, monkeypatch):
+    api.jobs('[old]\ncommand = "true"\nevery = "1h"\npaused = true\n')
     once = steps._apply
     monkeypatch.setattr(steps, "_apply", lambda *given: [once(*given), once(*given)])
     proposal = api.tool("add_job", name="new", definition={"command": "date"})
     assert approved(api, proposal).state == "succeeded" and api.file.count("[new]") == 1
+    proposal = api.tool("resume_job", name="old")
+    assert "Every 1h" in proposal["draft"] and "\n-paused = true" in proposal["draft"]
+    assert approved(api, proposal).state == "succeeded" and "paused" not in api.file
 
 
 def test_every_kind_of_change_waits_unless_approval_is_turned_off(api):

@@ -114,10 +114,11 @@ def mcp(
     from duly.api.caller import Caller, Service
     from duly.api.tokens import Grant
 
+    cwd, env = os.getcwd(), dict(os.environ)
     os.chdir(folder or ".")
     grant = Grant(name=name, scope=scope, flows=flows)
     caller = Caller(Service(deployment()), grant, is_agent=True)
-    mcp_server.over_stdio(caller, needs_approval=not no_approval)
+    mcp_server.over_stdio(caller, cwd, env, needs_approval=not no_approval)
 
 
 COMMANDS = [HelpSection("People", [token, mcp], 65)]

@@ -1,12 +1,15 @@
 """The operations as MCP tools, on stdio and over HTTP. No tool answers the inbox."""
 
 import logging
+import sys
+from collections.abc import Awaitable, Callable
 from functools import cache
 from importlib.metadata import version
 from typing import Any
 
 import anyio
 import mcp_types as types
+from mcp import Client, StdioServerParameters
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
@@ -21,6 +24,7 @@ from duly.api.openapi import Schemas
 from duly.api.operation import IN_TEXT, Operation, validate
 from duly.api.operations import OPERATIONS
 from duly.api.shortening import shortened
+from duly.config.watcher import CODE, Watcher
 from duly.errors import DulyError, NotFound, suggest
 from duly.operations.audit import acting_as
 from duly.operations.problem_details import problem, problem_of
@@ -41,11 +45,25 @@ _PROPOSED = (
     "This only proposes the change: it waits in the inbox, with its diff and projected cost, until "
     "a person approves it. get_run on the `run` that is returned says whether it has been applied."
 )
+# It may answer a call in the server's place.
+Forward = Callable[[types.CallToolRequestParams], Awaitable[types.CallToolResult | None]]
 
 
-def over_stdio(caller: Caller, *, needs_approval: bool) -> None:
+def over_stdio(caller: Caller, cwd: str, env: dict[str, str], *, needs_approval: bool) -> None:
+    """`cwd` and `env` are those that this process was started with."""
+    code = Watcher(caller.deployment.workspace, *CODE)
+    code.accept()
+    again = StdioServerParameters(command=sys.executable, args=sys.orig_argv[1:], cwd=cwd, env=env)
+
+    async def forward(params: types.CallToolRequestParams) -> types.CallToolResult | None:
+        """Python cannot load a flow twice. So once the code has changed, each call gets a new process."""
+        if not code.is_stale():
+            return None
+        async with Client(again) as client:
+            return await client.call_tool(params.name, params.arguments)
+
     async def serve() -> None:
-        made = server(caller, needs_approval=needs_approval)
+        made = server(caller, needs_approval=needs_approval, forward=forward)
         async with stdio_server() as (read, write):
             await made.run(read, write, made.create_initialization_options())
 
@@ -68,7 +86,9 @@ def over_http(caller: Caller) -> ASGIApp:
     return serve
 
 
-def server(caller: Caller, *, needs_approval: bool = True) -> Server[Any]:
+def server(
+    caller: Caller, *, needs_approval: bool = True, forward: Forward | None = None
+) -> Server[Any]:
     tools = {k: x for k, x in OPERATIONS.items() if x.agents and not x.refusal(caller.grant)}
 
     def is_proposal(operation: Operation) -> bool:
@@ -92,6 +112,8 @@ def server(caller: Caller, *, needs_approval: bool = True) -> Server[Any]:
         context: ServerRequestContext[Any], params: types.CallToolRequestParams
     ) -> types.CallToolResult:
         try:
+            if forward and (result := await forward(params)):
+                return result
             return _reply("data", await call(params.name, params.arguments or {}))
         except DulyError as error:
             return _reply("problem", problem_of(error))

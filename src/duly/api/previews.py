@@ -48,6 +48,7 @@ def of(deployment: Deployment, operation: str, arguments: Mapping[str, Any]) -> 
         source = "beat/jobs.toml" if verb == "add" else before.source_of(name)
         if verb == "remove":
             scheduling.check_removable(before, name)
+    job = before.jobs.get(name)
     old = new = before.config.beat.get(source, "")
     if verb == "add":
         with blaming("definition", DefinitionError):
@@ -59,16 +60,20 @@ def of(deployment: Deployment, operation: str, arguments: Mapping[str, Any]) -> 
             new = changes.editor(before, name, arguments["set"], arguments["unset"])(old)
         if new == old:
             raise Conflict(f"Job {name!r} has those values already.", field="set")
+    elif verb == "resume" and old and job and job.policy.paused:
+        new = changes.editor(before, name, {}, ["paused"])(old)
     elif verb == "remove":
         new = "".join(x.text for x in statements(old) if x.path[:1] != (name,))
     config = replace(before.config, beat=before.config.beat | {source: new})
     after = before if new == old else JobRegistry.of(before.engine, config, before)
 
-    job, changed = before.jobs.get(name), after.jobs.get(name)
+    changed = after.jobs.get(name)
     is_paused = name in ledger.jobs.paused() and verb not in ("add", "resume")
     lines = [f"Projected cost: {_cost(ledger, after, changed, job)}."] if changed else []
     if verb in ("pause", "remove") and job:
         lines = [f"It would no longer run. Its schedule is: {job.policy.in_words()}."]
+    elif job and verb == "resume":
+        lines.insert(0, f"It would run again. Its schedule is: {job.policy.in_words()}.")
     elif job and verb == "edit":
         lines.append(f"Before: {_cost(ledger, before, job, job)}.")
     lines += ["It stays paused."] * (is_paused and verb == "edit")

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from duly.config.workspace import FileStamp, Workspace
 
 POLICIES, JOBS, DOTENV = "policies/**/*.toml", "beat/**/*.toml", ".env"
+CODE = ("flows/**/*.py", "workers/**/*.py", DOTENV)  # only a new process takes up an edit to these
 _SETTLE_SECONDS, _RETRY_SECONDS = 0.1, 5
 T = TypeVar("T")
 

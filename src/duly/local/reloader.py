@@ -1,13 +1,12 @@
 """Tells `duly up` when its workers are out of date: new code, new secrets, or a new queue."""
 
-from duly.config.watcher import DOTENV, JOBS, Watcher
+from duly.config.watcher import CODE, JOBS, Watcher
 from duly.config.workspace import LAST_GOOD
 from duly.errors import DefinitionError
 from duly.local.preflight import Preflight, preflight
 from duly.local.processes import Say
 from duly.operations.deployment import Deployment
 
-_CODE = ("flows/**/*.py", "workers/**/*.py", DOTENV)
 _POLL_SECONDS = 0.5
 
 
@@ -15,7 +14,7 @@ class Reloader:
     def __init__(self, deployment: Deployment, say: Say, running: Preflight) -> None:
         """`running` describes the code that the workers have now."""
         self._deployment, self._say, self._running = deployment, say, running
-        self._code = Watcher(deployment.workspace, *_CODE, interval=_POLL_SECONDS)
+        self._code = Watcher(deployment.workspace, *CODE, interval=_POLL_SECONDS)
         self._jobs = Watcher(deployment.workspace, JOBS, LAST_GOOD, interval=_POLL_SECONDS)
         self._code.accept()
         self._jobs.accept()
