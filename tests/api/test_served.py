@@ -110,7 +110,10 @@ def test_schemathesis_finds_no_5xx_and_no_answer_that_the_document_does_not_desc
     assert ended
     examples = os.environ.get("API_EXAMPLES")
     known = f'"path.run" = "{run}"\n"path.name" = "nightly"\n"query.wait" = 0'
-    known += '\n"body.name" = "nightly"'
+    # So that the job is still there for the other operations.
+    known += '\n[[operations]]\ninclude-operation-id = "remove_job"'
+    known += '\nparameters = { "path.name" = "other" }\n[[operations]]'
+    known += '\ninclude-operation-id = "start_run"\nparameters = { "body.name" = "example" }'
     (tmp_path / "schemathesis.toml").write_text(f"[parameters]\n{known}\n")
     checks = "not_a_server_error status_code_conformance content_type_conformance"
     checks += " response_schema_conformance"

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 import pytest
 from mcp import Client, StdioServerParameters
 
-from support import kill_family
+from support import kill_family, until
 from support.receivers import HANG_UP, Receiver
 from support.telegram import BOB, Telegram
 
