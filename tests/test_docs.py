@@ -20,7 +20,14 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["docs/flows.md", "docs/inside-steps.md", "docs/testing.md", "docs/patterns.md"]
+    "page",
+    [
+        "docs/flows.md",
+        "docs/functions.md",
+        "docs/inside-steps.md",
+        "docs/testing.md",
+        "docs/patterns.md",
+    ],
 )
 def test_python_examples_load_and_their_tests_pass(page, duly_kit):
     for number, block in enumerate(blocks(page, "python")):

@@ -84,7 +84,12 @@ PLANTS = {
     ),
     "forgetful-replay": (
         "repeated a recorded call",
-        ("celery/functions/turns.py", r"if n in wanted or n >= function.made", "if n"),
+        (
+            "celery/functions/api.py",
+            r"call = calls\.of_step\(",
+            "current_function().is_replaying and not step.is_async and step.function(*args); "
+            "call = calls.of_step(",
+        ),
     ),
     "kept-keys": (
         "duly:serves:",

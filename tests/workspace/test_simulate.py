@@ -182,6 +182,29 @@ def test_an_estimate_is_shared_with_the_steps_of_child_flows(stage):
     ] * 2
 
 
+def test_a_function_flow_makes_the_calls_that_it_names_and_then_those_of_a_past_run(stage, kit):
+    @step
+    def buy(item: int) -> None:
+        record_spend(0.25, "an item")
+
+    @step
+    def unused() -> None: ...
+
+    @flow("shopping")
+    def shopping(count: int) -> None:
+        for item in range(count):
+            buy(item)
+        if count > 9:
+            unused()
+
+    job = '[shopping]\ncron = "0 9 * * *"\nflow = "shopping"\ninput = 3\n'
+    (guessed,) = stage.play(job).timeline
+    assert (guessed.cost_usd, (guessed.ended_at - guessed.started_at).seconds) == (0, 4)
+    assert kit.run(shopping, 3).state == "succeeded"
+    found = stage.play()
+    assert (outcomes(found), found.cost_usd) == ({"shopping": {"succeeded": 1}}, 0.75)
+
+
 def test_quiet_hours_hold_messages_and_mail_waits_for_approval(stage):
     with Receiver() as chat:
         mail = f"mailto://127.0.0.1:{chat.port}?from=a@example.com&to=b@example.com"
