@@ -87,7 +87,7 @@ PLANTS = {
         (
             "celery/functions/api.py",
             r"call = calls\.of_step\(",
-            "current_function().is_replaying and not step.is_async and step.function(*args); "
+            "current_function().is_replaying and 'follow' in step.name and step.function(*args); "
             "call = calls.of_step(",
         ),
     ),

@@ -1,8 +1,9 @@
 from datetime import UTC, datetime
 
 import pytest
+from pydantic import BaseModel
 
-from duly import ask, each, flow, record_spend, schedules, step
+from duly import ask, each, flow, perform, record_spend, schedules, step, wait_for
 from duly.ai.settings import Price
 from duly.errors import DefinitionError
 from duly.graph.retries import RetryPolicy
@@ -232,3 +233,30 @@ def test_a_dynamic_job_has_a_budget_of_its_own(home, provider):
         schedules.put(name, prompt="Go.", model="local/tiny", budget={"day": day})
     assert "poor has reached its budget" in home.run("poor").error
     assert (home.run("rich").state, len(provider.requests)) == ("succeeded", 1)
+
+
+class Rating(BaseModel):
+    stars: int
+
+
+def test_a_function_flows_calls_share_its_budget_and_a_replay_pays_for_none(home, provider, dear):
+    provider.answer = lambda request: Reply(
+        '{"stars": 4}', output=min(1000, cap := request.body["max_tokens"]), cut=cap < 1000
+    )
+    seen = []
+
+    @flow("rating", budget={"run": 1})
+    def rating():
+        while True:
+            seen.append(
+                perform(ask("Rate it.", model="local/dear", max_tokens=1000, returns=Rating))
+            )
+            perform(wait_for("next"))
+
+    run = home.kit.run(rating)
+    for _ in range(2):
+        home.kit.restart()
+        home.kit.emit("next")
+        run = home.kit.show(run)
+    assert run.error.startswith("BudgetExceeded") and 0.8 <= run.cost_usd <= 1
+    assert (seen, len(provider.requests)) == ([Rating(stars=4)] * 5, 3)

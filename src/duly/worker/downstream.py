@@ -49,6 +49,8 @@ def changes(attempt: Attempt, value: Any, text: bytes, is_plain: bool) -> Iterat
         # For a step that only other workers know, this one's annotation is the best guess.
         if name == _UNTYPED:
             yield from differences(value, from_json(text))
+        elif name == _FUNCTION and attempt.definition.is_built_in:
+            continue  # such as a prompt, whose node names the type of its output
         elif (consumer := definitions.get(name)) is None:
             if given is value or name == _FUNCTION:
                 yield from attempt.definition.contract.changes("return", value, text)
