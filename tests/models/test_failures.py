@@ -5,6 +5,7 @@ import pytest
 from duly import ask, flow
 from duly.budgets.costs import costs
 from duly.ledger.work import ExecutorClient
+from duly.operations import runs
 from duly.operations.checks import doctor
 from duly.operations.formatting import cost_text
 from support import free_port
@@ -251,7 +252,7 @@ def test_an_outage_is_waited_out_for_as_long_as_the_timeout_and_no_longer(home, 
         assert home.kit.show(run, settle=False).state == "waiting"
         home.kit.advance("2s")
         assert "Oops" in home.kit.show(run, settle=False).error
-        home.kit.retry(run)
+        runs.retry(home.deployment, runs.find(home.ledger, run.id), None)
     home.kit.advance("5m")
     provider.answer = lambda request: Reply()
     assert home.kit.show(run).state == "succeeded"
