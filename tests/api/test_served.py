@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from duly.api import tokens
 from duly.local.init import init
+from duly.web import address
 from support import until
 
 ROOT = Path(__file__).parents[2]
@@ -28,6 +30,15 @@ def serve(site):
 
 def token(site, name, scope, **options):
     return tokens.create(site.ledger, tokens.Grant(name=name, scope=scope, **options))[0]
+
+
+def test_an_answers_body_does_not_wait_for_its_head_to_be_acknowledged():
+    with (
+        address.listen("127.0.0.1", 0, fixed=True) as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as accepted,
+    ):
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def follow_the_manual_with_curl(site, url):

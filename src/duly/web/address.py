@@ -19,7 +19,7 @@ def listen(host: str, port: int | None, *, fixed: bool) -> socket.socket:
     number = DEFAULT_PORT if port is None else port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, number), family=family, backlog=2048)
+        listener = socket.create_server((host, number), family=family, backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE and port is None and not fixed:
             return listen(host, 0, fixed=True)
@@ -27,6 +27,9 @@ def listen(host: str, port: int | None, *, fixed: bool) -> socket.socket:
         raise UsageError(
             f"Port {number} on {host} cannot be used: {why}. Choose another with --port or --host."
         ) from None
+    # asyncio does not set this for such a socket, and each answer's body would wait 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def needs_fixed_port(workspace: Workspace) -> bool:
