@@ -120,7 +120,7 @@ def cpu(processes):
 
 
 def save(site, deployment, options):
-    ledger = deployment.ledger
+    ledger, redis = deployment.ledger, [psutil.Process(site.server.process.pid)]
     for what, name, given, runs_of_it, count in [
         ("One-step runs", "single", "plain", 5000, 5000),
         ("Three-step runs", "chain", "plain", 5000, 5000),
@@ -129,7 +129,7 @@ def save(site, deployment, options):
         flow, worker = find_flow(deployment.engine, name), site.worker()
         with ledger.store.database().writing(idle_seconds=600):
             flow.delay(given).get()
-            began = time.monotonic()
+            began, before = time.monotonic(), cpu(redis)
             [flow.delay(given) for _ in range(runs_of_it)][-1].get()
             until(lambda: not ledger.connection.call("EXISTS", keys.OPEN))
             done = count / (time.monotonic() - began)
@@ -140,6 +140,7 @@ def save(site, deployment, options):
         saved = count / (time.monotonic() - began)
         missed.extend([what] * (saved < done))
         print(f"| {what} saved a second | {saved:,.0f} | {done:,.0f}, as they are done |")
+        report("Redis's CPU for each, until it is saved", (cpu(redis) - before) / count * 1e6, "µs")
         report(
             "The saving process's CPU for each", (time.process_time() - used) / count * 1e6, "µs"
         )
@@ -216,7 +217,7 @@ def read(site, deployment, options):
         timed(f"A page of {what}", partial(page, wanted, found), 50)
     timed(
         "A run with its steps",
-        lambda: runs.show(ledger, run_id(chance.randrange(options.runs))),
+        lambda: runs.show(ledger, run_id(chance.randrange(options.runs // 10, options.runs))),
         50,
     )
     line = json.dumps({"usd": 10**9, "calls": 100})

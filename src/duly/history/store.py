@@ -171,9 +171,11 @@ def _search(database: Database, wanted: Search, after: Cursor, most: int) -> lis
     values += [timestamp(after.created), after.id, timestamp(wanted.since * 1e6)]
     if wanted.tags:  # so that an index answers for the name and the state, and no row is read
         conditions.append("runs.created_at = t.created_at")
+    # An expression has no index. So an error is sought in runs_with_errors, and not row by row.
+    unindexed = " || ''" if wanted.error else ""
     for column, value in (("name", wanted.name), ("state", wanted.state)):
         if value:
-            conditions.append(f"runs.{column} = ?")
+            conditions.append(f"runs.{column}{unindexed} = ?")
             values.append(value)
     if wanted.error:
         conditions.append("error_lower IS NOT NULL AND error_lower LIKE ? ESCAPE '!'")

@@ -28,7 +28,8 @@ CREATE INDEX runs_by_name ON runs (name, created_at, id);
 CREATE INDEX runs_by_name_and_state ON runs (name, state, created_at, id);
 CREATE INDEX runs_by_state ON runs (state, created_at, id);
 CREATE INDEX runs_by_end ON runs (state, ended_at) WHERE state != 'succeeded';
-CREATE INDEX runs_with_errors ON runs (created_at, id, error_lower) WHERE error_lower IS NOT NULL;
+CREATE INDEX runs_with_errors ON runs (created_at, id, name, state, error_lower)
+    WHERE error_lower IS NOT NULL;
 CREATE INDEX runs_by_parent ON runs (parent_id) WHERE parent_id IS NOT NULL;
 CREATE INDEX runs_by_graph ON runs (graph);
 CREATE INDEX runs_of_ranges ON runs (name, slot) WHERE last_slot IS NOT NULL;
