@@ -72,3 +72,17 @@ def test_every_job_of_hermess_reaches_its_chat(home, provider, chats):
     assert [home.run("weekly").state for _ in range(2)] == ["succeeded", "skipped"]
     home.run("morning-papers")
     assert "Three titles." in provider.requests[-1].prompt
+
+
+def test_every_job_of_openclaws_reaches_its_chat(home, provider, chats):
+    names = take(home, provider, chats, "openclaw/cron/jobs.json")
+    os.environ["HOME"] = str(home.root.parent / "old")
+    reading = calls("read", path="~/openclaw/workspace/style.md")
+    provider.script = [calls("skill", name="digest"), reading, Reply("The digest.")]
+    assert [home.run(name).state for name in names] == ["succeeded"] * 2
+    skill, style = provider.requests[2].results
+    assert "Read style.md first." in skill and style == "Three lines, no more.\n"
+    assert provider.requests[0].tools == ["read", "search", "skill"]
+    digest, water = (request.json for request in chats.requests)
+    assert (digest["chat_id"], digest["message_thread_id"]) == (-1002000000002, 8)
+    assert "The digest." in digest["text"] and water["message"] == "Done."

@@ -174,3 +174,16 @@ def test_a_second_import_says_when_only_a_secret_has_changed(home):
     assert home.take(crontab("aaa111222")).jobs[0].notes == []
     [note] = home.take(crontab("bbb333444")).jobs[0].notes
     assert "another DB_PASSWORD than .env" in note
+
+
+@pytest.mark.parametrize(
+    ("command", "missing"),
+    [
+        ("MODE=cron bash $APP/daily.sh", ["/gone/daily.sh"]),
+        ("cd / && /gone/a.sh; python3 /gone/b.py > /gone/log", ["/gone/a.sh", "/gone/b.py"]),
+        ("$HOME/a.sh; ssh host 'cd /; /gone/a.sh now' # ; /gone/b.sh", []),
+    ],
+)
+def test_a_missing_script_is_needed_wherever_the_line_runs_it(home, command, missing):
+    (job,) = home.take(f"APP=/gone\n0 1 * * * {command}\n").jobs
+    assert [x for x in job.needs if "file" in x] == [f"the file {file}" for file in missing]

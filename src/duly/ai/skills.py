@@ -45,7 +45,7 @@ def find(
                 if (first := found.setdefault(skill.name, skill)) != skill:
                     raise DefinitionError(f"{file} has the name of {first.file}. Rename one.")
             except DefinitionError as error:
-                if len(files) == 1:
+                if file.parent == folder:
                     raise DefinitionError(str(error), option="skills") from None
                 warn(f"A skill is left out: {error}")
     return found

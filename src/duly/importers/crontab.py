@@ -3,8 +3,10 @@
 import calendar
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from string import Template
 
 from duly.importers.entry import LONG_TIMEOUT, Entry, Unsupported, fingerprint, slug
 
@@ -17,7 +19,11 @@ _BOUNDS = ((0, 59), (0, 23), (1, 28), (1, 12), (0, 6))
 _LONG_NAMES = re.compile("|".join([*calendar.day_name, *calendar.month_name[1:]]), re.I)
 _WRAPPERS = {"bash", "sh", "env", "exec", "nice", "nohup", "sudo", "python", "python3", "node"}
 # A full path that starts the line or follows an interpreter, and that no shell would rewrite.
-_PROGRAM = re.compile(r"^\s*(?:(?:\S*/)?(?:bash|sh|python3?|node|php) +)?(/[\w./-]+)(?=\s|$)")
+# A program or script that is named by its path, at the start of a line or after && and its kin.
+_PROGRAM = re.compile(
+    r"(?:^|&&|;)\s*(?:\w+=\S*\s+)*(?:(?:\S*/)?(?:bash|sh|python3?|node|php) +)?"
+    r"((?:\$\w+|\$\{\w+\})?/[\w./-]+)(?=[\s;]|$)"
+)
 USER_NAME = re.compile(r"[A-Za-z_][\w.@-]*\$?")
 
 
@@ -84,7 +90,7 @@ def _translate(line: Line, entry: Entry, system: bool, user: str | None, tz: str
     if not command.strip():
         raise Unsupported("it has no command")
     entry.name = _name(command)
-    entry.files = _PROGRAM.findall(command)
+    entry.files = list(_programs(command, settings))
     entry.options = {
         "description": line.comment or None,
         "cron": _times(line, entry),
@@ -102,6 +108,13 @@ def _translate(line: Line, entry: Entry, system: bool, user: str | None, tz: str
         "catch_up": "none",
     }
     entry.notes += _differences(settings, command, user, tz)
+
+
+def _programs(command: str, settings: dict[str, str]) -> Iterator[str]:
+    """The shell does not expand a variable's value again, so `APP = $HOME/app` stays as it is."""
+    for path in _PROGRAM.findall(re.sub(r"""'[^']*'|"[^"]*"|\s#.*""", "''", command)):
+        with suppress(KeyError, ValueError):  # the variable is not the crontab's
+            yield Template(path).substitute(settings)
 
 
 def _split_at_percent(text: str) -> tuple[str, str | None]:

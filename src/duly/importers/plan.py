@@ -103,14 +103,8 @@ class ImportPlan:
         name = str(report.name)
         if table := self.tables.get(name):
             _read_other_jobs(entry, table, names, report.notes)
+            self._drop_what_it_can_do_without(entry, name, table, report.notes)
             job = self._job(name, table)
-            if entry.may_lack_search and getattr(job.fault(), "option", None) == "tools":
-                table["tools"] = [tool for tool in table["tools"] if tool != "search"]
-                job = self._job(name, table)
-                report.notes.append(
-                    "It has no `search` tool, as its provider has none. To give it one, add "
-                    'an engine to policies/, and "search" to its `tools`.'
-                )
             if "prompt" in table and not table.keys() & {"model", "runner"}:
                 report.notes.append(
                     f"It now uses the default model, {job.defaults().get('model')}."
@@ -129,6 +123,27 @@ class ImportPlan:
         ready = readiness.of(job, entry.files, self._config)
         report.needs = [x for x in ready.needs if x not in self.secret_store.added]
         report.runs_a_month, report.month_usd = ready.runs_a_month, ready.month_usd
+
+    def _drop_what_it_can_do_without(
+        self, entry: Entry, name: str, table: dict[str, Any], notes: list[str]
+    ) -> None:
+        """A job should not be stopped by what it only had because all of its runner's jobs did."""
+
+        def faulty(**changes: object) -> str | None:
+            return getattr(self._job(name, table | changes).fault(), "option", None)
+
+        if not (fault := "prompt" in table and faulty()):
+            return
+        if entry.may_lack_search and fault == "tools":
+            table["tools"] = [tool for tool in table["tools"] if tool != "search"]
+            notes.append(
+                "It has no `search` tool, as its provider has none. To give it one, add "
+                'an engine to policies/, and "search" to its `tools`.'
+            )
+        if table.get("fallbacks") and faulty() == "model" and not faulty(fallbacks=[]):
+            denied = [x for x in table["fallbacks"] if faulty(fallbacks=[x])]
+            table["fallbacks"] = [x for x in table["fallbacks"] if x not in denied]
+            notes.append(f"It no longer falls back to {', '.join(denied)}: see `deny_models`.")
 
     def _parse(self, table: dict[str, Any]) -> JobPolicy:
         return JobPolicy.parse({"tz": self._config.settings.tz} | table)

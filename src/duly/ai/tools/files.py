@@ -1,5 +1,6 @@
 """The tools `read`, `write` and `edit`, which reach only into the job's folder."""
 
+import os
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -53,7 +54,7 @@ class FileTools:
         return self.write(path, text.replace(old, new))
 
     def _inside(self, path: str) -> Path:
-        target = (self.folder / path).resolve()  # through any links
+        target = (self.folder / os.path.expanduser(path)).resolve()  # through any links
         if not target.is_relative_to(self.folder):
             raise PermissionError(f"{path} is outside the job's folder")
         parts = [part.lower() for part in target.relative_to(self.folder).parts]

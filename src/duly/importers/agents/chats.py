@@ -5,12 +5,13 @@ import shlex
 
 from duly.importers.entry import Channel, fingerprint, slug
 
-_LOCAL = ("", "last", "origin", "all", "cli", "websocket", "webchat", "bot-chat")
+_LOCAL = ("", "last", "origin", "all", "cli", "websocket", "webchat", "bot-chat", "api_server")
 _TELEGRAM = re.compile(r"(?:telegram:|tg:|group:|user:)*(-?\d+|@\w+)(?::(?:topic:)?(\d+))?")
 _SLACK = re.compile(r"(?:slack:|channel:|user:)*(?:([CDGU][A-Z0-9]{6,})|#([\w-]{1,32}))")
 _OPENCLAW_THREADS = {"slack", "telegram"}
 _OPENCLAW = _OPENCLAW_THREADS | {"discord", "googlechat", "imessage", "matrix", "mattermost"}
 _OPENCLAW |= {"msteams", "signal", "whatsapp", "feishu"}
+_PREFIXED = re.compile(f"({'|'.join(sorted(_OPENCLAW))}):(.+)", re.I)
 
 
 def channel(
@@ -18,12 +19,19 @@ def channel(
 ) -> Channel:
     """`bot` names one of several accounts on the platform."""
     platform, to, thread = str(platform or "").strip().lower(), str(to or "").strip(), thread or ""
+    # Either may have both, as in "discord:123".
+    if found := _PREFIXED.fullmatch(to if platform in ("", "last") else platform):
+        platform, to = found[1].lower(), found[2] if platform in ("", "last") else to or found[2]
+    to = to.removeprefix(f"{platform}:")
+    to = to.removeprefix("channel:") if platform == "discord" else to
     if platform in _LOCAL and not (to and platform == ""):
         about = "the chat that it reported to, which the job does not name"
         return Channel("chat", _table("${CHAT_URL}"), about, is_private=True, is_unknown=True)
-    kind = slug(platform) if re.fullmatch(r"[a-z][a-z_-]*", platform) else "chat"
+    is_named = re.fullmatch(r"[a-z][a-z_-]*", platform)
+    kind = slug(platform) if is_named else "chat"
     bot = "" if bot in (None, "default") else slug(str(bot))
-    name = f"{kind}-{fingerprint(platform, to, str(thread), bot)[:6]}" if to or bot else kind
+    name = f"{kind}-{fingerprint(platform, to, str(thread), bot)[:6]}"
+    name = name if to or bot or not is_named else kind
     token = _variable(kind, bot, "bot-token")
     about = " ".join(filter(None, [platform, to, f"(thread {thread})" * bool(thread)]))
     about += f", as the account {bot}" * bool(bot)
@@ -39,7 +47,9 @@ def channel(
         url = f"tgram://{token}/${{TELEGRAM_HOME_CHANNEL}}"
         return Channel(name, _table(url), "your home chat on telegram", is_private=True)
     about += ". Its variable takes that chat's Apprise URL"
-    return Channel(name, _table(_variable(name, "url")), about, is_private=not to)
+    return Channel(
+        name, _table(_variable(name, "url")), about, is_private=bool(is_named and not to)
+    )
 
 
 def _variable(*parts: str) -> str:

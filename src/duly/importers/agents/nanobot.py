@@ -6,13 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import Field
+from pydantic.alias_generators import to_camel, to_snake
 
 from duly.importers.agents import chats, prompts, records, timing
-from duly.importers.agents.installation import Installation, home_of, in_workspace
+from duly.importers.agents.installation import Installation, home_of, in_workspace, within
 from duly.importers.agents.records import Instant, Lowercase, NonNegative, Record, aliases
 from duly.importers.entry import Entry, Unsupported
 
-_BOOKKEEPING = re.compile(r"id|name|enabled|(created|updated)(AtMs|_at_ms)")
+_BOOKKEEPING = re.compile(
+    r"id|name|enabled|(created|updated)(AtMs|_at_ms)|payload.binding_?[vV]ersion"
+)
+_MAX_TURNS = 200  # nanobot's default
+_TOOLS = {"file": "read write edit", "exec": "exec", "web": "fetch search"}
+# The providers that nanobot picks for a word in a model's name, beside their own names.
+_MAKERS = {"claude": "anthropic", "gpt": "openai", "glm": "zhipu", "qwen": "dashscope"}
+_MAKERS |= {"kimi": "moonshot", "gemma": "gemini"}
+_KEYLESS = ("openai_codex", "github_copilot", "xai_grok", "ollama", "vllm", "lm_studio", "custom")
 
 
 class Timing(Record):
@@ -74,15 +83,17 @@ def _translate(
         raise Unsupported(
             "it runs a `command`, which nanobot's jobs cannot. Use `duly add --command`"
         )
+    off = (x for x in _TOOLS if nanobot.setting("tools", x, "enable") is False)
     entry.options = {
         **_schedule(job, nanobot, entry),
         "prompt": prompts.prompt(payload.message, entry),
-        "model": _model(nanobot, entry),
-        "tools": prompts.tools(None, {}, entry),
+        **_models(nanobot, entry),
+        "max_turns": nanobot.count("agents", "defaults", "maxToolIterations") or _MAX_TURNS,
+        "tools": prompts.tools(None, _TOOLS, prompts.matching(off, _TOOLS), entry),
         **place,
         "timeout": "1h",
     }
-    entry.incidental |= {"model", *place}
+    entry.incidental |= {"model", "fallbacks", "max_turns", *place}
     if payload.session_key:
         entry.notes.append(
             f"It spoke in the session {payload.session_key!r}. It is now a turn of its own, which "
@@ -114,23 +125,39 @@ def _schedule(job: Job, nanobot: Installation, entry: Entry) -> dict[str, object
     )
 
 
-def _model(nanobot: Installation, entry: Entry) -> str | None:
-    """No job names a model. Unless it is told a provider, nanobot takes one that has a key."""
+def _models(nanobot: Installation, entry: Entry) -> dict[str, object]:
+    """No job names a model. The settings do, by themselves or by the name of a preset."""
 
-    def has(provider: str, *spellings: str) -> str | None:
-        return next(filter(None, (nanobot.text("providers", provider, x) for x in spellings)), None)
+    def model(given: object) -> str | None:
+        preset = nanobot.setting("modelPresets", given) if isinstance(given, str) else given
+        if not isinstance(name := within(preset, "model"), str):
+            return None
+        prefix, _, rest = name.partition("/") if "/" in name else ("", "", name)
+        provider = str(within(preset, "provider") or "auto")
+        provider = _provider(nanobot, name.lower()) or prefix if provider == "auto" else provider
+        name = rest if to_snake(provider) == to_snake(prefix) else name
+        url = nanobot.text("providers", to_camel(to_snake(provider)), "apiBase")
+        return prompts.model(provider, name, entry, lambda _: {"base_url": url})
 
-    if not (name := nanobot.text("agents", "defaults", "model")):
-        return None
-    prefix, _, rest = name.partition("/") if "/" in name else ("", "", name)
-    provider = nanobot.text("agents", "defaults", "provider") or "auto"
-    if provider == "auto":
-        keyed = (x for x in (prefix, "openrouter") if has(x, "apiKey", "api_key"))
-        provider = next(keyed, prefix)
-    name = rest if provider == prefix else name
-    return prompts.model(
-        provider, name, entry, lambda x: {"base_url": has(x, "apiBase", "api_base")}
-    )
+    defaults = nanobot.setting("agents", "defaults")
+    others = within(defaults, "fallbackModels")
+    first = model(within(defaults, "modelPreset")) or model(defaults)
+    fallbacks = list(filter(None, map(model, others))) if first and isinstance(others, list) else []
+    return {"model": first, "fallbacks": fallbacks or None}
+
+
+def _provider(nanobot: Installation, model: str) -> str | None:
+    """As nanobot chooses: the model's prefix, else its maker, else any provider that is set up."""
+    known = nanobot.setting("providers")
+    ready = [
+        to_snake(name)
+        for name in (known if isinstance(known, dict) else ())
+        if any(nanobot.text("providers", name, key) for key in ("apiKey", "apiBase"))
+    ]
+    if (prefix := to_snake(model.partition("/")[0])) in (*ready, *_KEYLESS):
+        return prefix
+    makers = [x for word, x in _MAKERS.items() if word in model] + [x for x in ready if x in model]
+    return next((x for x in (*makers, "openrouter", *ready) if x in ready), None)
 
 
 def _deliver(payload: Payload, entry: Entry) -> list[str]:

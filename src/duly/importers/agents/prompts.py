@@ -1,8 +1,10 @@
 """A runner's prompt, models and tools, as those of duly's own runner."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatch
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from duly.importers.entry import Entry, fingerprint, slug
@@ -12,14 +14,19 @@ ALL_TOOLS = ("read", "write", "edit", "exec", "fetch", "search")
 _BUILT_IN = {"openai": "api.openai.com", "anthropic": "api.anthropic.com"}
 _BUILT_IN |= {"google": "generativelanguage.googleapis.com", "openrouter": "openrouter.ai"}
 _SAME_PROVIDER = {"gemini": "google", "claude": "anthropic", "x-ai": "xai", "grok": "xai"}
+_SAME_PROVIDER |= {"openai-api": "openai", "lm-studio": "lmstudio"}
 # A subscription's login works only in the program that made it.
 _LOGINS = {"openai-codex": "openai", "codex": "openai", "claude-cli": "anthropic"}
 _LOGINS |= {"claude-code": "anthropic", "google-gemini-cli": "google"}
+_LOGINS |= {"xai-oauth": "xai", "xai-grok": "xai"}
 _MAKERS = {"claude-": "anthropic", "gpt-": "openai", "gemini-": "google", "deepseek-": "deepseek"}
 # Only providers with one address. Others have one for each region or plan, which the user gives.
 _ADDRESSES = {
     "deepseek": "https://api.deepseek.com",
     "groq": "https://api.groq.com/openai/v1",
+    "huggingface": "https://router.huggingface.co/v1",
+    "lmstudio": "http://localhost:1234/v1",
+    "nvidia": "https://integrate.api.nvidia.com/v1",
     "mistral": "https://api.mistral.ai/v1",
     "ollama": "http://localhost:11434/v1",
     "poe": "https://api.poe.com/v1",
@@ -27,6 +34,10 @@ _ADDRESSES = {
 }
 _THINKING = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
 _SENDS = re.compile(r"(?i)send|notify|message|telegram|discord|slack|whatsapp|feishu|发送|推送")
+_CALLS_RUNNER = re.compile(
+    r"(?<![\w./-])(openclaw|hermes|nanobot) (agent|config|cron|doctor|gateway|message|status)\b"
+)
+_FULL_PATH = re.compile(r"""(?:^|(?<=[\s`"'(]))~?/[\w.-]+/[\w./-]*\w""")
 
 # Gives the options that a runner's settings have for a provider: `base_url`, and perhaps `api`.
 ProviderSettings = Callable[[str], Mapping[str, str | None]]
@@ -47,14 +58,25 @@ def prompt(text: str, entry: Entry) -> str:
     return text
 
 
-def note_own_sending(entry: Entry) -> None:
-    """Many prompts that deliver nowhere had the runner's tools send their report."""
+def note_what_it_counts_on(entry: Entry) -> None:
+    """Point out what a prompt seems to ask for, and only its old runner could do."""
     options = entry.options
-    if not entry.channels and "runner" not in options and _SENDS.search(options.get("prompt", "")):
+    if "runner" in options or not (text := options.get("prompt")):
+        return
+    if not entry.channels and _SENDS.search(text):
         entry.notes.append(
             "It delivers nowhere, and duly has no tool that sends messages. If its prompt counts "
             "on one, give it a channel in `deliver`, which sends its last reply."
         )
+    if called := _CALLS_RUNNER.search(text):
+        entry.notes.append(f"Its prompt calls `{called[0]}`, so reword it before {called[1]} goes.")
+    if "exec" not in options["tools"] and {"read", "write", "edit"} & set(options["tools"]):
+        inside = os.path.expanduser(options.get("cwd") or "\0")
+        paths = (Path(os.path.expanduser(x)) for x in _FULL_PATH.findall(text))
+        if outside := next((x for x in paths if not x.is_relative_to(inside)), None):
+            entry.notes.append(
+                f"Its file tools reach {outside} only if `cwd` is a folder above it."
+            )
 
 
 def model(provider: str | None, name: str, entry: Entry, settings: ProviderSettings) -> str | None:
@@ -64,6 +86,7 @@ def model(provider: str | None, name: str, entry: Entry, settings: ProviderSetti
     if not (given or own):
         entry.notes.append(f"The provider of its model {name!r} is not known, so it is left out.")
         return None
+    given = given.replace("_", "-")
     if given in _LOGINS:
         entry.notes.append(f"It used a subscription, {given}, and now pays by an API key.")
         given, own = _LOGINS[given], {}
@@ -117,22 +140,27 @@ def thinking(level: str | None, entry: Entry) -> str | None:
     return word if word in _THINKING else None
 
 
-def tools(allowed: Iterable[str] | None, known: Mapping[str, str], entry: Entry) -> list[str]:
-    """Never widen a list. `known` has, by a pattern for a runner's tools, duly's that do the same."""
-    if allowed is None:
-        entry.may_lack_search = True
-        return list(ALL_TOOLS)
-    found: set[str] = set()
-    missing = []
-    for tool in filter(None, (x.strip() for x in allowed)):
-        name = tool.lower()
-        same = [x for key, x in known.items() if fnmatch(name, key) or fnmatch(key, name)]
-        found.update(*(x.split() for x in same))
-        missing += [] if same else [tool]
-    if missing:
+def matching(names: Iterable[str], known: Mapping[str, str]) -> set[str]:
+    """`known` has, by a pattern for a runner's tools, those of duly's that do the same."""
+    return {tool for name in names for x in _same(name, known) for tool in x.split()}
+
+
+def _same(name: str, known: Mapping[str, str]) -> list[str]:
+    name = name.strip().lower()
+    return [x for key, x in known.items() if fnmatch(name, key) or fnmatch(key, name)]
+
+
+def tools(
+    allowed: list[str] | None, known: Mapping[str, str], withheld: set[str], entry: Entry
+) -> list[str]:
+    """Never widen a list. `withheld` are duly's tools for what the runner's settings forbid."""
+    found = set(ALL_TOOLS) if allowed is None else matching(allowed, known)
+    if missing := [x.strip() for x in allowed or () if x.strip() and not _same(x, known)]:
         entry.notes.append(
             f"duly has no tool for {', '.join(missing)}, so it runs without. `tools` can also name "
             'a function, or "mcp:SERVER".'
         )
+    if lost := [tool for tool in ALL_TOOLS if tool in found & withheld]:
+        entry.notes.append(f"It has no {', '.join(lost)}, as its runner's settings forbid that.")
     entry.may_lack_search = found >= set(ALL_TOOLS)
-    return [tool for tool in ALL_TOOLS if tool in found]
+    return [tool for tool in ALL_TOOLS if tool in found - withheld]

@@ -19,7 +19,7 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 
 from duly.config.base import explain
-from duly.importers.agents.prompts import note_own_sending
+from duly.importers.agents.prompts import note_what_it_counts_on
 from duly.importers.entry import Entry, Unsupported, fingerprint, slug
 from duly.secrets import looks_secret
 
@@ -98,7 +98,7 @@ def entries(
             if not isinstance(raw, dict):
                 raise Unsupported(f"it is {json.dumps(raw)[:40]}, and not an object")
             translate(raw, entry)
-            note_own_sending(entry)
+            note_what_it_counts_on(entry)
         except ValidationError as error:
             entry.reason = explain(error)
         except Unsupported as reason:

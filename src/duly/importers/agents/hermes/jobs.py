@@ -9,11 +9,11 @@ from typing import Any
 
 from duly.config.schedules import Schedule
 from duly.errors import DefinitionError
-from duly.importers.agents import chats, prompts, records, timing
-from duly.importers.agents.hermes import scripts, zones
+from duly.importers.agents import prompts, records, timing
+from duly.importers.agents.hermes import delivery, scripts, zones
 from duly.importers.agents.hermes.models import Job
-from duly.importers.agents.installation import Installation, home_of
-from duly.importers.entry import Channel, Entry, Unsupported, slug
+from duly.importers.agents.installation import Installation, home_of, skills_in, within, words
+from duly.importers.entry import Entry, Unsupported, slug
 
 # Hermes's own records, which say nothing of what a job does.
 _BOOKKEEPING = re.compile(
@@ -35,7 +35,7 @@ _TOOLSETS = {
 _FOR_THE_AGENT = ["prompt", "skills", "model", "provider", "base_url", "reasoning_effort"]
 _FOR_THE_AGENT += ["enabled_toolsets", "context_from", "monitor_script", "monitor_url"]
 _FOR_THE_AGENT += ["model_snapshot", "provider_snapshot"]
-_NOWHERE = ("local", "none", "[silent]", "silent")
+_MAX_TURNS = 90  # Hermes's default
 
 
 def read(
@@ -63,11 +63,12 @@ class _Translator:
         entry.options |= {"when": scripts.countdown(job, entry)}
         entry.options |= self._command(job, entry) if job.no_agent else self._prompt(job, entry)
         # Scripts and skills find their files by this variable.
-        own = {"HERMES_HOME": str(self.hermes.home)} if entry.files or job.skills else None
+        needs_home = entry.files or entry.options.get("skills") or "HERMES_HOME" in job.prompt
+        own = {"HERMES_HOME": str(self.hermes.home)} if needs_home else None
         entry.options |= {"cwd": job.workdir, "env": own, "timeout": "1h"}
-        entry.channels = _channels(job.deliver or ["origin" if job.origin else "local"], job)
+        entry.channels = delivery.channels(job.deliver or [], job, self.hermes)
         if job.failure_deliver:
-            entry.alert_channels = _channels(job.failure_deliver, job)
+            entry.alert_channels = delivery.channels(job.failure_deliver, job, self.hermes)
             entry.options["alerts"] = None if entry.alert_channels else False
         records.note_unused(_unused(job, entry), _BOOKKEEPING, entry)
 
@@ -111,31 +112,52 @@ class _Translator:
         reads = {x.strip() for x in job.context_from}
         entry.reads = sorted(reads - {"self", entry.key})
         alone = len(sources) == 1 and not entry.reads
-        entry.incidental |= {"skills"} | (set() if job.model else {"model"})
+        entry.incidental |= {"skills", "max_turns", "fallbacks", *([] if job.model else ["model"])}
         return {
             "hydrate": next(iter(sources.values())) if alone else sources or None,
             "remember": 1 if reads & {"self", entry.key} or "monitor" in sources else None,
             "prompt": prompts.prompt(job.prompt, entry) if job.prompt.strip() else implied,
             "model": self._model(job, entry),
+            "fallbacks": None if job.model else self._fallbacks(entry) or None,
             "thinking": prompts.thinking(job.reasoning_effort, entry),
-            "tools": prompts.tools(job.enabled_toolsets or None, _TOOLSETS, entry),
-            "skills": [self._skill(name) for name in skills] or None,
+            "max_turns": self.hermes.count("agent", "max_turns") or _MAX_TURNS,
+            "tools": self._tools(job, entry),
+            "skills": [self._skill(name) for name in skills or self._mentioned(job)] or None,
         }
 
+    def _tools(self, job: Job, entry: Entry) -> list[str]:
+        usual = self.hermes.setting("platform_toolsets", "cron")
+        allowed = job.enabled_toolsets or (words(usual) if isinstance(usual, list) else None)
+        # With only `code_execution` off, the terminal is left.
+        off = set(words(self.hermes.setting("agent", "disabled_toolsets"))) - {"code_execution"}
+        return prompts.tools(allowed, _TOOLSETS, prompts.matching(off, _TOOLSETS), entry)
+
     def _model(self, job: Job, entry: Entry) -> str | None:
-        hermes = self.hermes
-        usual = hermes.text("model") or hermes.text("model", "default")
-        if not (name := job.model or job.model_snapshot or usual):
+        text = self.hermes.text
+        usual = text("model") or text("model", "default") or text("model", "model")
+        usual = usual or self.hermes.variables.get("HERMES_MODEL")
+        if not (name := job.model or text("cron", "model") or job.model_snapshot or usual):
             unused = job.others("provider", "provider_snapshot", "base_url", camel=False)
             if route := {k: x for k, x in unused.items() if k in Job.model_fields}:
                 entry.notes.append(f"It names no model to go with {records.quoted(route, entry)}.")
             return None
-        configured = hermes.text("model", "provider")
-        named = (
-            x for x in (job.provider, job.provider_snapshot, configured) if x not in (None, "auto")
-        )
+        providers = job.provider, text("cron", "model_provider"), job.provider_snapshot
+        named = (x for x in (*providers, text("model", "provider")) if x not in (None, "auto"))
         provider = next(named, "openrouter" if "/" in name and not job.base_url else None)
-        url = job.base_url or self._address(provider or "", is_usual=provider == configured)
+        return self._at(provider, name, job.base_url, entry)
+
+    def _fallbacks(self, entry: Entry) -> list[str]:
+        given = (self.hermes.setting(key) for key in ("fallback_providers", "fallback_model"))
+        found = []
+        for route in (x for each in given for x in (each if isinstance(each, list) else [each])):
+            provider, name, url = (within(route, key) for key in ("provider", "model", "base_url"))
+            if provider and name:
+                found.append(self._at(str(provider), str(name), url and str(url), entry))
+        return list(dict.fromkeys(filter(None, found)))
+
+    def _at(self, provider: str | None, name: str, url: str | None, entry: Entry) -> str | None:
+        is_usual = provider == self.hermes.text("model", "provider")
+        url = url or self._address(provider or "", is_usual=is_usual)
         return prompts.model(provider, name, entry, lambda _: {"base_url": url})
 
     def _address(self, provider: str, *, is_usual: bool) -> str | None:
@@ -150,6 +172,12 @@ class _Translator:
             None if "openrouter.ai" in (usual or "") else usual
         )
 
+    def _mentioned(self, job: Job) -> list[str]:
+        """Hermes lets a job load any skill, so many only name theirs in the prompt."""
+        if job.enabled_toolsets and "skills" not in job.enabled_toolsets:
+            return []
+        return sorted(self._skills.keys() & set(re.findall(r"[a-z0-9_-]+", job.prompt.lower())))
+
     def _skill(self, name: str) -> str:
         """A skill that is not found keeps its name, which is then looked for in `skills/`."""
         if os.path.isfile(path := self.hermes.home / "skills" / name / "SKILL.md"):
@@ -158,11 +186,7 @@ class _Translator:
 
     @cached_property
     def _skills(self) -> dict[str, str]:
-        """Hermes keeps its skills in folders by category."""
-        patterns = ("*/*/*/SKILL.md", "*/*/SKILL.md")
-        files = (x for each in patterns for x in sorted((self.hermes.home / "skills").glob(each)))
-        shown = (x for x in files if "/skills/." not in str(x))  # not its archive
-        return {file.parent.name: str(file.parent) for file in shown}
+        return skills_in(self.hermes.home / "skills")
 
 
 def _unused(job: Job, entry: Entry) -> dict[str, object]:
@@ -172,17 +196,3 @@ def _unused(job: Job, entry: Entry) -> dict[str, object]:
     idle += ["model_snapshot"] * bool(job.model) + ["provider_snapshot"] * bool(job.provider)
     unused = job.schedule.others(*times, prefix="schedule.", camel=False)
     return unused | job.others(*idle, camel=False)
-
-
-def _channels(targets: list[str], job: Job) -> list[Channel]:
-    """A target is `origin`, `PLATFORM` for the home chat there, or `PLATFORM:CHAT[:THREAD]`."""
-    found = []
-    for target in (x.strip() for x in targets if x.strip().lower() not in ("", *_NOWHERE)):
-        platform, _, chat = target.partition(":")
-        if target.lower() == "origin" and (origin := job.origin):
-            found.append(chats.channel(origin.platform, origin.chat_id, origin.thread_id))
-        elif thread := re.fullmatch(r"([\w-]+):([\d.]+)", chat):
-            found.append(chats.channel(platform, thread[1], thread[2]))
-        else:
-            found.append(chats.channel(platform, chat))
-    return found

@@ -1,22 +1,15 @@
 """Finds the zone of Hermes Agent's jobs, which name none of their own."""
 
-import os
 from contextlib import suppress
 from datetime import datetime
 from zoneinfo import ZoneInfo, available_timezones
-
-from dotenv import dotenv_values
 
 from duly.importers.agents.installation import Installation
 
 
 def zone(hermes: Installation, jobs: list[object]) -> tuple[str, str | None]:
     """Return the zone, and a note for each job if it is only assumed."""
-    variables = {}
-    with suppress(OSError, ValueError):
-        if os.path.isfile(path := hermes.home / ".env"):
-            variables = dotenv_values(path, encoding="utf-8-sig")
-    if stated := variables.get("HERMES_TIMEZONE") or hermes.text("timezone"):
+    if stated := hermes.variables.get("HERMES_TIMEZONE") or hermes.text("timezone"):
         return stated, None
     stamp = max(_stamps(jobs), default=None)
     if hermes.tz_is_given or not stamp or _is_in(stamp, hermes.tz):

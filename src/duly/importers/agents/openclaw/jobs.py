@@ -8,8 +8,8 @@ from typing import Any
 
 from duly.config.durations import in_words
 from duly.importers.agents import chats, prompts, records
-from duly.importers.agents.installation import Installation, home_of, in_workspace
-from duly.importers.agents.openclaw import schedules
+from duly.importers.agents.installation import Installation, home_of
+from duly.importers.agents.openclaw import agents, schedules
 from duly.importers.agents.openclaw.models import Automation, Payload
 from duly.importers.entry import LONG_TIMEOUT, Channel, Entry, Unsupported, fingerprint
 
@@ -22,20 +22,8 @@ _UNSUPPORTED_KINDS = {
     "heartbeat": "it is OpenClaw's own heartbeat",
     "script": "it is JavaScript that calls OpenClaw's tools, which only OpenClaw can run",
 }
-_TOOLS = {
-    **{name: name for name in ("read", "write", "edit", "exec")},
-    "apply_patch": "write edit",
-    "bash": "exec",
-    "process": "",  # it only manages what `exec` has started
-    "web_fetch": "fetch",
-    "web_search": "search",
-    "?*_web_fetch": "fetch",  # a plug-in's
-    "?*_web_search": "search",
-    "group:fs": "read write edit",
-    "group:runtime": "exec",
-    "group:web": "fetch search",
-    "group:openclaw": " ".join(prompts.ALL_TOOLS),
-}
+# A session that belongs to one chat, as in agent:main:telegram:group:-100:topic:5.
+_CHAT_SESSION = re.compile(r"agent:[^:]+:(telegram|discord|slack):(?:direct|dm|group|channel):(.+)")
 _OF_COMMANDS = ("argv", "cwd", "env", "input")
 _OF_PROMPTS = ("message", "model", "fallbacks", "thinking", "tools_allow")
 _OF_SCHEDULES = {"cron": {"expr", "stagger_ms"}, "every": {"every_ms", "anchor_ms"}, "at": {"at"}}
@@ -71,7 +59,7 @@ def _translate(claw: Installation, keeps_runner: bool, raw: dict[str, Any], entr
         entry.notes.append(f"With wakeMode {job.wake_mode!r} it could wait. It now runs on time.")
     if job.delete_after_run and "at" in entry.options:
         entry.notes.append("It is not deleted after its run. `duly remove` does that.")
-    idle = ["declaration_key", *(["display_name"] if job.description else [])]
+    idle = ["declaration_key", "session_key", *(["display_name"] if job.description else [])]
     idle += ["agent_id", "session_target"] if is_command else []
     idle += [] if "at" in entry.options else ["delete_after_run"]
     others = (x for kind, keys in _OF_SCHEDULES.items() if kind not in entry.options for x in keys)
@@ -137,49 +125,7 @@ def _prompt(
         options |= {"runner": "openclaw", "agent": job.agent_id}
         options |= payload.model_dump(include={"model", "fallbacks", "thinking"})
         return options | {"tools": "all" if tools is None else tools}
-    agent = _agent(claw, job.agent_id or "main")
-    folder = "workspace" if job.agent_id in (None, "main") else f"workspace-{job.agent_id}"
-    place = in_workspace(agent.get("workspace"), claw.home / folder)
-    if job.agent_id not in (None, "main"):
-        entry.notes.append(f"It ran as the agent {job.agent_id!r}, whose own limits do not apply.")
-    entry.incidental |= {*place} | (set() if payload.model else {"model", "fallbacks"})
-    options |= _models(payload, agent.get("model"), claw, entry)
-    options["thinking"] = prompts.thinking(payload.thinking, entry)
-    return options | {"tools": prompts.tools(tools, _TOOLS, entry), **place}
-
-
-def _agent(claw: Installation, id: str) -> dict[str, Any]:
-    """Return an agent's model and workspace, from OpenClaw's settings."""
-    listed = claw.setting("agents", "list")
-    agents = [x for x in listed if isinstance(x, dict)] if isinstance(listed, list) else []
-    own = next((x for x in agents if str(x.get("id")).lower() == id), {})
-    usual = claw.text("agents", "defaults", "workspace") if id == "main" else None
-    workspace = own["workspace"] if isinstance(own.get("workspace"), str) else usual
-    model = own.get("model") or claw.setting("agents", "defaults", "model")
-    return {"workspace": workspace, "model": model}
-
-
-def _models(payload: Payload, usual: object, claw: Installation, entry: Entry) -> dict[str, object]:
-    def provider(name: str) -> dict[str, str | None]:
-        is_anthropic = claw.text("models", "providers", name, "api") == "anthropic-messages"
-        url = claw.text("models", "providers", name, "baseUrl")
-        return {"base_url": url, "api": "anthropic" if is_anthropic else None}
-
-    def model(given: object) -> str | None:
-        prefix, _, name = nicknames.get(str(given).lower(), str(given)).partition("/")
-        return prompts.model(prefix if name else None, name or prefix, entry, provider)
-
-    known = claw.setting("agents", "defaults", "models")
-    nicknames = {
-        str(claw.text("agents", "defaults", "models", name, "alias")).lower(): name
-        for name in (known if isinstance(known, dict) else ())
-    }
-    defaults = usual if isinstance(usual, dict) else {"primary": usual}
-    first = payload.model or defaults.get("primary")
-    # A job with a model of its own has not agreed to the agent's fallbacks.
-    others = payload.fallbacks or (None if payload.model else defaults.get("fallbacks"))
-    fallbacks = list(filter(None, map(model, others))) if isinstance(others, list) else None
-    return {"model": model(first) if first else None, "fallbacks": fallbacks or None}
+    return options | agents.options(job, tools, claw, entry)
 
 
 def _deliver(job: Automation, entry: Entry) -> None:
@@ -188,6 +134,11 @@ def _deliver(job: Automation, entry: Entry) -> None:
     if not delivery and job.payload.kind == "command":
         delivery["mode"] = "none"
         entry.notes.append("It names no chat, so its output is only kept. `deliver` would send it.")
+    session = _CHAT_SESSION.fullmatch(job.session_key or "")
+    is_open = not delivery.get("to") and delivery.get("mode") != "webhook"
+    if session and is_open and delivery.get("channel") in (None, "last", session[1]):
+        chat = session[2].upper() if session[1] == "slack" else session[2]
+        delivery |= {"channel": session[1], "to": chat.partition(":THREAD:")[0]}
     failures = delivery.pop("failureDestination", None)
     if str(delivery.get("mode") or "announce").lower() != "none":
         entry.channels = [_channel(delivery, entry)]

@@ -53,6 +53,7 @@ class Automation(Record):
     agent_id: Lowercase | None = aliases("agentId", "effectiveAgentId")
     created_at_ms: Instant | None = aliases("createdAtMs", "updatedAtMs")
     declaration_key: str = ""
+    session_key: str | None = None
     session_target: Lowercase | None = None
     delivery: dict[str, Any] | None = None
     failure_alert: dict[str, Any] | bool | None = None
