@@ -16,7 +16,7 @@ ROWS = {  # the workload, its size, its settings, and how many times faster it i
     "Three-task chains": ("chain", 2000, "", 2),
     "Chords of ten": ("chords", 400, "", 2),
     "A chord of 1,000": ("fanout", 1000, "", 2),
-    "Calls that block for 0.1 s, `-P threads -c 200`": ("blocking", 6000, THREADS, 1),
+    "Calls that block for 0.2 s, `-P threads -c 200`": ("blocking", 4000, THREADS, 1),
 }
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import celery
 from celery.signals import worker_ready
 
+import orders
 import rig
 import steps
 
@@ -39,7 +40,8 @@ app.conf.update(
 fetch, analyze, recommend, item, join = (
     app.task(body) for body in (steps.fetch, steps.analyze, steps.recommend, steps.item, steps.join)
 )
-add_one, block = app.task(steps.add_one), app.task(steps.block)
+add_one, block, burn = app.task(steps.add_one), app.task(steps.block), app.task(steps.burn)
+handle = app.task(orders.handle, pydantic=True)
 
 
 def serve() -> str:
@@ -68,8 +70,17 @@ def single(doc: steps.Doc) -> rig.Result:
     return partial(outcome, fetch.delay(doc))
 
 
-def blocking() -> rig.Result:
-    return partial(outcome, block.delay())
+def blocking(seconds: float) -> rig.Result:
+    return partial(outcome, block.delay(seconds))
+
+
+def burning(seconds: float) -> rig.Result:
+    return partial(outcome, burn.delay(seconds))
+
+
+def order(given: orders.Order) -> rig.Result:
+    first = handle.s(given.model_dump(mode="json"))
+    return partial(outcome, celery.chain(first, handle.s(), handle.s()).delay())
 
 
 def long() -> rig.Result:

@@ -1,5 +1,5 @@
 """DBOS Transact on Postgres or SQLite. Runs reach the workers through a DBOS queue."""
-# requires: dbos==3.9.0
+# requires: dbos==3.9.0 pydantic
 # Its types are not in the project's environment.
 # mypy: disable-error-code="import-not-found, untyped-decorator, no-any-return"
 
@@ -12,6 +12,7 @@ from typing import Any
 
 from dbos import DBOS, DBOSClient
 
+import orders
 import rig
 import steps
 
@@ -27,12 +28,19 @@ client: DBOSClient
 
 fetch, analyze, recommend = (DBOS.step()(f) for f in (steps.fetch, steps.analyze, steps.recommend))
 join, add_one = DBOS.step()(steps.join), DBOS.step()(steps.add_one)
+handle = DBOS.step()(orders.handle)
+block, burn = DBOS.workflow(name="block")(steps.block), DBOS.workflow(name="burn")(steps.burn)
 item = DBOS.workflow()(steps.item)  # its output is checkpointed; an inner step would double that
 
 
 @DBOS.workflow(name="chain")
 def chain_workflow(doc: steps.Doc) -> steps.Doc:
     return recommend(analyze(fetch(doc)))
+
+
+@DBOS.workflow(name="order")
+def order_workflow(given: orders.Order) -> orders.Order:
+    return handle(handle(handle(given)))
 
 
 @DBOS.workflow(name="loop")
@@ -98,3 +106,15 @@ def loop(calls: int, wait: float) -> rig.Result:
 
 def fanout(n: int) -> rig.Result:
     return enqueue(FANOUT, n)
+
+
+def order(given: orders.Order) -> rig.Result:
+    return enqueue("order", given)
+
+
+def blocking(seconds: float) -> rig.Result:
+    return enqueue("block", seconds)
+
+
+def burning(seconds: float) -> rig.Result:
+    return enqueue("burn", seconds)

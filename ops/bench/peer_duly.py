@@ -7,6 +7,7 @@ from importlib.metadata import version
 import celery
 from celery.signals import worker_ready
 
+import orders
 import rig
 import steps
 from duly import App, each, flow, perform, sleep, step
@@ -15,6 +16,7 @@ VERSION = version("duly")
 FSYNC = rig.option("fsync", "everysec", "always")
 CONCURRENCY = rig.option("concurrency", 0)  # 0 leaves it to the worker
 FORM = rig.option("form", "canvas", "function")  # of the three-step flow
+FANOUT = rig.option("fanout", "chord", "each")
 PORT = rig.port("redis")
 WORKSPACE = {
     "workers/__init__.py": "from duly import App\n\napp = App(__file__)\n",
@@ -27,7 +29,15 @@ item, join, add_one = step(steps.item), step(steps.join), step(steps.add_one)
 chain_flow = flow("chain", fetch.s() | analyze.s() | recommend.s())
 long_flow = flow("long", celery.chain([add_one.s() for _ in range(steps.LONG)]))
 fanout_flow = flow("fanout", each(item.s()) | join.s())
+handle, burn = step(orders.handle), step(steps.burn)
+block = step(steps.block, threads=True, concurrency=rig.option("at_once", 200))
+order_flow = flow("order", handle.s() | handle.s() | handle.s())
 worker_ready.connect(rig.worker_ready)
+
+
+@step
+def spread(n: int) -> celery.canvas.Signature:
+    return celery.chord([item.s(index) for index in range(n)], join.s())
 
 
 @flow("function")
@@ -79,4 +89,20 @@ def loop(calls: int, wait: float) -> rig.Result:
 
 
 def fanout(n: int) -> rig.Result:
-    return fanout_flow.delay(list(range(n))).get
+    return (spread.delay(n) if FANOUT == "chord" else fanout_flow.delay(list(range(n)))).get
+
+
+def chains(docs: list[steps.Doc]) -> list[rig.Result]:
+    return [result.get for result in chain_flow.delay_many({"doc": doc} for doc in docs)]
+
+
+def order(given: orders.Order) -> rig.Result:
+    return order_flow.delay(given).get
+
+
+def blocking(seconds: float) -> rig.Result:
+    return block.delay(seconds).get
+
+
+def burning(seconds: float) -> rig.Result:
+    return burn.delay(seconds).get

@@ -13,6 +13,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter as now
 from typing import Any
 
@@ -23,7 +24,9 @@ from steps import LONG, Doc
 
 WORKERS = rig.option("workers", 2)
 KILOBYTES = rig.option("kb", 0)  # of records, which each run of `chain` carries through its steps
-WAIT_S = rig.option("wait", 0.0)  # in each turn of `loop`
+WAIT_S = rig.option("wait", 0.0)  # in each turn of `loop`, or each step of `orders`
+CLIENTS = rig.option("clients", 1)  # threads that share the runs of a throughput workload
+BULK = rig.option("bulk", "no", "yes") == "yes"
 RESTART = rig.option("restart", "no", "yes") == "yes"
 CAP_S, CRASH_CAP_S = rig.option("cap", 120), 90
 
@@ -87,8 +90,34 @@ def cpu_seconds() -> dict[str, float]:
 
 
 def chain(peer: Any, n: int) -> Doc:
+    if BULK:
+        return in_bulk(peer, n)
     extra = {"records": records(KILOBYTES)} if KILOBYTES else {}
     return throughput(peer, n, lambda index: submit(peer, index, **extra))
+
+
+def in_bulk(peer: Any, n: int) -> Doc:
+    def submit_all(_: int) -> rig.Result:
+        docs = [{"id": index, "topic": "weekly report", "done": []} for index in range(n)]
+        results, done = peer.chains(docs), {"done": ["fetch", "analyze", "recommend"]}
+        return lambda: check([result() for result in results], [doc | done for doc in docs])
+
+    return {"runs_per_s": n * throughput(peer, 1, submit_all)["runs_per_s"]}
+
+
+def orders(peer: Any, n: int) -> Doc:
+    from orders import Order, new_order
+
+    def submit_one(index: int) -> rig.Result:
+        result = peer.order(order := new_order(index, WAIT_S))
+        expected = order.model_copy(update={"handled": 3})
+        return lambda: check(Order.model_validate(result()), expected)
+
+    return throughput(peer, n, submit_one)
+
+
+def burning(peer: Any, n: int) -> Doc:
+    return throughput(peer, n, lambda _: peer.burning(0.02))
 
 
 def single(peer: Any, n: int) -> Doc:
@@ -108,7 +137,7 @@ def chords(peer: Any, n: int) -> Doc:
 
 
 def blocking(peer: Any, n: int) -> Doc:
-    return throughput(peer, n, lambda _: peer.blocking())
+    return throughput(peer, n, lambda _: peer.blocking(0.2))
 
 
 def long(peer: Any, _: int) -> Doc:
@@ -128,13 +157,22 @@ def loop(peer: Any, n: int) -> Doc:
 def throughput(peer: Any, n: int, start_run: Callable[[int], rig.Result]) -> Doc:
     warm_up(peer)
     before, start = cpu_seconds(), now()
-    pending = [start_run(index) for index in range(n)]
-    submitted = now() - start
-    for verify in pending:
-        verify()
+
+    def client(first: int) -> float:
+        pending = [start_run(index) for index in range(first, n, CLIENTS)]
+        took = now() - start
+        for verify in pending:
+            verify()
+        return took
+
+    if CLIENTS == 1:
+        submitted = client(0)
+    else:
+        submitted = max(ThreadPoolExecutor(CLIENTS).map(client, range(CLIENTS)))
     elapsed = now() - start
     cpu = {f"{role}_cpu_ms": (s - before[role]) / n * 1e3 for role, s in cpu_seconds().items()}
     cores = sum(cpu.values()) * n / 1e3 / elapsed
+    cpu["server_us_a_step"] = cpu["server_cpu_ms"] * 1e3 / 3  # if it is a chain
     return {"runs_per_s": n / elapsed, "submit_s": submitted, "cores_used": cores, **cpu}
 
 

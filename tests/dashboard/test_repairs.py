@@ -197,7 +197,7 @@ def test_a_range_of_missed_slots_keeps_its_record_when_one_is_run(dashboard, vis
     press(page, "Run the last one")
     told(page, "Started 1 slot.")
     dashboard.kit.settle()
-    expect(page.locator("#slots")).to_contain_text("4 slots")
+    expect(page.locator("#slots")).to_contain_text("3 slots, to Today 10:00")
     assert Path("marks").read_text() == "ran\n"
 
 

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from celery import Celery
+from celery.app.routes import MapRoute
 
 from duly.celery.registry import AnyTask
 from duly.config.durations import instant
@@ -19,15 +20,24 @@ _ROUTE_OPTIONS = ("queue", "routing_key", "priority", "expires", "time_limit", "
 def bind(app: Celery, chain: Chain, queue: str | None, time_limit: float | None = None) -> Chain:
     """Return a copy of a chain for an app. `queue` and `time_limit` are for steps with none."""
 
+    default = queue or app.conf.task_default_queue
+    # Celery's routing is slow, and a chord may have thousands of one task. Only a router that is a
+    # function can go by their arguments.
+    by_name = all(isinstance(x, MapRoute) for x in app.amqp.router.routes)
+    known: dict[tuple[str, str, bool], tuple[dict[str, Any], str | None]] = {}
+
     def bind_node(node: Node) -> Node:
         node.pinned, key, node.routing_key = False, node.routing_key, ""
         if node.kind not in ("step", "branch", "function"):
             node.queue = ""  # any worker may do it
             return node
         task = app.tasks.get(node.step)
-        route = _route(app, node, task)
-        routed = queue_of(app, {"routing_key": key}) or queue_of(app, route)
-        node.queue = node.queue or routed or queue or app.conf.task_default_queue
+        if not by_name or (node.step, key, node.adopted) not in known:
+            route = _route(app, node, task)
+            routed = queue_of(app, {"routing_key": key}) or queue_of(app, route)
+            known[node.step, key, node.adopted] = route, routed
+        route, routed = known[node.step, key, node.adopted]
+        node.queue = node.queue or routed or default
         if node.priority is None:
             node.priority = clamp(route.get("priority"))
         if node.adopted:

@@ -1,5 +1,7 @@
 """How a worker calls a `@step`, and a plain Celery task that is part of a flow."""
 
+import asyncio
+from functools import partial
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -42,8 +44,12 @@ class DecoratedStep(TaskDefinition):
         self.task, self.name = step, step.name
         self.policy, self.contract = step.policy, step.contract
         function = step.function
-        self.is_async = step.is_async
-        self._function = django.with_own_connections(function) if self.is_async else function
+        self.is_async = step.is_async or step.policy.threads
+        if step.is_async:
+            function = django.with_own_connections(function)
+        elif step.policy.threads:
+            function = partial(asyncio.to_thread, django.closing_connections(function))
+        self._function = function
         self._self = (step,) if step.bound else ()  # a bound step's first argument
         self.limits = [
             semaphore

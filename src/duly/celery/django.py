@@ -29,3 +29,18 @@ def with_own_connections(function: Function) -> Function:
                 await sync_to_async(connections.close_all)()
 
     return call
+
+
+def closing_connections(function: Function) -> Function:
+    """After each call, close the connections of its thread, as Celery does after a task."""
+    if not os.environ.get("DJANGO_SETTINGS_MODULE"):
+        return function
+    connections: Any = symbol_by_name("django.db:connections")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        finally:
+            connections.close_all()
+
+    return call

@@ -62,6 +62,7 @@ class StepOptions(AdmissionOptions, total=False):
     retry_backoff_max: Seconds
     retry_jitter: bool
     max_crashes: int
+    threads: bool
     needs: str | list[str]
 
 

@@ -16,7 +16,13 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 from duly.config.base import explain
 from duly.errors import DefinitionError, InvalidValue, suggest
 from duly.graph.differences import Difference, differences, is_equal, lost_zone
-from duly.graph.plain_json import has_bytes, is_plain_annotation, is_plain_value, suits_any_consumer
+from duly.graph.plain_json import (
+    has_bytes,
+    is_plain_annotation,
+    is_plain_value,
+    may_lose,
+    suits_any_consumer,
+)
 
 logger = logging.getLogger("duly")
 
@@ -51,6 +57,8 @@ def _dumped(value: Any, subject: str) -> tuple[bytes, list[Difference]]:
         raise InvalidValue(f"{subject} cannot be stored as JSON: {error}") from None
     if is_plain_value(value, text):
         return text, []
+    if not may_lose(value):
+        return text, list(islice(differences(value, _parsed(text, subject)), 1))
     return text, _changes(value, _parsed(text, subject), subject)
 
 
@@ -107,6 +115,7 @@ class Contract:
         self._required = [p for p in parameters if p.default is p.empty and p.kind not in _VARIABLE]
         self._takes_one = bool(self._by_position) and self._required in ([], self._by_position[:1])
         self._own = {p.name for p in parameters} | {"return"}
+        self._zone_checks = 20  # they are slow, and only for a warning that would repeat itself
 
     @cached_property
     def annotations(self) -> dict[str, Any]:
@@ -214,8 +223,10 @@ class Contract:
                 ) from None
             text, changes = self._serialized(adapter, value, subject, by_alias=True)
         is_typed = changes or (adapter and not self._returns_only_json)
-        if is_typed and _TIME.search(text, 0, 10_000) and (loss := lost_zone(value)):
-            logger.warning("%s: return%s", subject, loss)
+        if is_typed and self._zone_checks and _TIME.search(text, 0, 10_000):
+            self._zone_checks -= 1
+            if loss := lost_zone(value):
+                logger.warning("%s: return%s", subject, loss)
         if consumers:
             is_plain = not changes and self._suits_any_consumer
             changes = list(islice(consumers(value, text, is_plain), 1))

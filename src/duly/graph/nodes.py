@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal
 
 from duly.graph.semaphores import Semaphore, is_keyed
@@ -99,6 +100,7 @@ _DEFAULTS = {
     for each in fields(Node)
 }
 _NESTED = ("branches", "handlers", "undo", "finalizer")
+_values_of = attrgetter(*_DEFAULTS)
 
 
 @dataclass(slots=True)
@@ -213,10 +215,11 @@ def rewrite(chain: Chain, change: Callable[[Node], Node]) -> Chain:
     """Return a copy of `chain` in which `change` has seen every node, innermost first."""
 
     def copy(node: Node) -> Node:
-        inner: dict[str, Any] = {
-            name: [rewrite(part, change) for part in getattr(node, name)] for name in _NESTED
-        }
-        return replace(node, **inner)
+        new = Node(*_values_of(node))  # several times quicker than dataclasses.replace
+        for name in _NESTED:
+            parts = getattr(node, name)
+            setattr(new, name, [rewrite(part, change) for part in parts] if parts else [])
+        return new
 
     return [change(copy(node)) for node in chain]
 
@@ -229,8 +232,8 @@ def _write(chain: Chain) -> list[dict[str, Any]]:
     return [
         {
             name: [_write(inner) for inner in value] if name in _NESTED else value
-            for name, default in _DEFAULTS.items()
-            if (value := getattr(node, name)) != default
+            for (name, default), value in zip(_DEFAULTS.items(), _values_of(node), strict=True)
+            if value != default
         }
         for node in chain
     ]

@@ -1,14 +1,20 @@
 """Recognises values and annotations that JSON leaves unchanged, which need no round-trip check."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
+from datetime import date, datetime
 from itertools import chain
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from uuid import UUID
+
+from pydantic import BaseModel
 
 _SCALARS = frozenset({str, int, float, bool, NoneType})
 _KINDS = _SCALARS | {dict, list, tuple}
+_WHOLE = frozenset({str, int, bool, NoneType, datetime, date, UUID})
 _PLAIN_HINTS = (*_SCALARS, Any, dict, list, Union, UnionType)
 _LEVELS = 100  # what is deeper is left to the parser, which has the real limit
 _MIN_BYTES_TO_WALK = 500  # less is quicker to parse
@@ -33,6 +39,27 @@ def is_plain_value(value: object, text: bytes) -> bool:
         lists = [x for x in level if type(x) in (list, tuple)]
         level = list(chain.from_iterable([*map(dict.values, dicts), *lists]))
     return False
+
+
+def may_lose(value: object) -> bool:
+    """Whether it may hold a secret, an infinity, or keys that JSON would merge. It is quick to say no."""
+    level: list[Any] = [value]
+    for _ in range(_LEVELS):
+        below: list[Any] = []
+        for kind in set(map(type, level)) - _WHOLE:
+            found = [x for x in level if type(x) is kind]
+            if kind in (list, tuple):
+                below += chain.from_iterable(found)
+            elif kind is dict and set(map(type, chain.from_iterable(found))) <= {str}:
+                below += chain.from_iterable(map(dict.values, found))
+            elif issubclass(kind, BaseModel) and not kind.__private_attributes__:
+                below += chain.from_iterable(vars(x).values() for x in found)
+                below += filter(None, (x.__pydantic_extra__ for x in found))
+            elif kind is not float or not all(map(math.isfinite, found)):
+                return True
+        if not (level := below):
+            return False
+    return True
 
 
 def is_plain_annotation(hint: object) -> bool:

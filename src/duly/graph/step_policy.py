@@ -24,6 +24,7 @@ class StepPolicy(StartPolicy):
     retry_backoff_max: Duration = 600
     retry_jitter: bool = True
     max_crashes: Count = 5
+    threads: bool = False  # a sync step runs in a thread of the process that async steps share
     needs: Needs = ()  # a job that uses the step stays off until these are set
 
     @model_validator(mode="after")

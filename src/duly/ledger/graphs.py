@@ -94,7 +94,7 @@ def node_record(graph: Graph, number: int) -> NodeRecord:
         "question": node.kind == "approval" and node.text,
         "labels": node.kind == "first" and [to_json(name).decode() for name in node.cases],
         "default": node.default,
-        **{name: milliseconds(getattr(node, name)) for name in _TIMES},
+        **{name: milliseconds(x) for name in _TIMES if (x := getattr(node, name)) is not None},
     }
     return cast(NodeRecord, {k: x for k, x in record.items() if x is not None and x is not False})
 

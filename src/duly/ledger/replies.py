@@ -39,6 +39,7 @@ class ExchangeReply(Reply, total=False):
 class SweepReply(Reply, total=False):
     gone: Required[list[str]]  # those of the worker's executors whose leases had run out
     silent: Required[dict[str, str]]  # any executor that has missed a heartbeat, with its `about`
+    others: Required[dict[str, str]]  # likewise other workers' executors, if there are few
     cancelling: Required[list[str]]
     repair: Required[bool]  # it is this worker's turn to run repair.lua
     next: int  # milliseconds until the ledger has more to do

@@ -66,6 +66,7 @@ class Sweep:
     next: float | None = None  # seconds until a timer is due
     repair: bool = False  # whether it is this worker's turn
     urgent: int | None = None  # the priority of an urgent step that waits for an executor
+    others: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 class ExecutorClient:
@@ -242,10 +243,19 @@ class Leases:
         }
         busy = {"busy_with": dict.fromkeys(busy_with, True)} if busy_with else {}
         reply = self._connection.run(replies.SWEEP, {"renew": renew, **times, **busy})
-        silent = {name: from_json(about) for name, about in dict(reply["silent"]).items()}
+        silent, others = (
+            {name: from_json(about) for name, about in dict(found).items()}
+            for found in (reply["silent"], reply["others"])
+        )
         due = reply["next"] / 1000 if "next" in reply else None
         return Sweep(
-            reply["gone"], silent, reply["cancelling"], due, reply["repair"], reply.get("urgent")
+            reply["gone"],
+            silent,
+            reply["cancelling"],
+            due,
+            reply["repair"],
+            reply.get("urgent"),
+            others,
         )
 
     def publish_limits(self, limits: dict[str, dict[str, Any]]) -> None:

@@ -5,7 +5,6 @@ A step's "turn" is the time from when its coroutine is resumed until it next awa
 """
 
 import asyncio
-import gc
 import math
 import os
 import signal
@@ -31,7 +30,6 @@ from duly.worker.registration import Registration
 from duly.worker.status_table import NOBODY, STOPPED, StatusTable
 
 MAX_STEPS = 1000
-_THREADS = 64
 # A turn of over _LONG_TURN seconds stalls the other steps, whose time limits are extended by it.
 # Once a step has been stalled for _LONG_STALL seconds, a timeout inside it may not be its own fault.
 _LONG_TURN, _LONG_STALL = 0.05, 0.5
@@ -138,7 +136,7 @@ class AsyncExecutor(MultiExecutor[_AsyncStep]):
         self._isolated: set[tuple[str, str]] = set()
         self._owner: _AsyncStep | None = None  # one of those, while it has the process to itself
         self._loop = _TrackingLoop()
-        self._loop.set_default_executor(ThreadPoolExecutor(_THREADS))
+        self._loop.set_default_executor(ThreadPoolExecutor(2 * MAX_STEPS))  # made as needed
         self._free = list(reversed(range(table.rows)))
         self._failure: BaseException | None = None
 
@@ -146,7 +144,6 @@ class AsyncExecutor(MultiExecutor[_AsyncStep]):
         """Work until SIGTERM, then finish the running steps and return."""
         signal.signal(signal.SIGTERM, lambda *_: self.drain())
         signal.signal(signal.SIGUSR2, self._report_blocker)
-        gc.set_threshold(50_000)  # by default, collection takes a fifth of a model call's CPU time
         asyncio.set_event_loop(self._loop)
         self._state = ProcessState(self._on_change)
         self._context.after_code = self._output.finish

@@ -40,6 +40,7 @@ class ExecutorPool:
         self._config, self._main = config, main
         self._children: dict[int, ExecutorProcess] = {}
         self._next_spawn = 0.0
+        self._waited = 0  # at how many checks in a row most executors were waiting inside a step
         # Only the supervisor keeps the write end, so the pipe closes if the supervisor dies.
         self._alive_read, self._alive_write = os.pipe()
 
@@ -66,6 +67,14 @@ class ExecutorPool:
         # Without a lasting backlog, quick steps do better in one executor: they share an fsync.
         if sync and all(now - child.table.backlog_since > _BUSY_SECONDS for child in sync):
             wanted = max(wanted, controls.for_backlog - len(sync))
+        # Steps that wait, as for a query, leave the cores idle however short they are.
+        if len(sync) < controls.maximum and any(x.table.backlog_since < now for x in sync):
+            waiting = sum(_waits_in_a_step(child) for child in sync)
+            self._waited = self._waited + 1 if 2 * waiting >= len(sync) else 0
+            if self._waited > 1:
+                wanted = max(wanted, 3 * len(sync))
+        else:
+            self._waited = 0
         # One that is draining may still be running a step, so it counts.
         room = controls.maximum - sum(_counts(child.table) for child in self.children)
         used = {id(child.table) for child in self.children}
@@ -160,6 +169,13 @@ class ExecutorPool:
 def _counts(table: StatusTable) -> bool:
     """Whether its executor counts towards the pool's size."""
     return not table.is_async and not table.priority
+
+
+def _waits_in_a_step(child: ExecutorProcess) -> bool:
+    """The same step must be running before and after, or it may have been waiting for the ledger."""
+    deadline = child.table.earliest_deadline()
+    is_asleep = deadline is not None and processes.is_asleep(child.pid)
+    return is_asleep and child.table.earliest_deadline() == deadline
 
 
 def _is_slow(table: StatusTable, now: float) -> bool:

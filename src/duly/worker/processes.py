@@ -110,6 +110,13 @@ def is_alive(pid: int) -> bool:
     return False
 
 
+def is_asleep(pid: int) -> bool:
+    """Whether a process waits for something other than a core."""
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_SLEEPING, psutil.STATUS_DISK_SLEEP)
+    return False
+
+
 def _started(process: psutil.Process) -> float:
     return float(process.create_time() + _boot_time_error())
 

@@ -4,6 +4,7 @@ It renews the executors' leases, kills those that pass a limit, and reports thei
 process of its own so that it outlives `kill -9` of the worker, and can clean up after it.
 """
 
+import gc
 import logging
 import os
 import select
@@ -12,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Collection
 from contextlib import suppress
+from typing import Any
 
 from duly import limits
 from duly.errors import Unavailable
@@ -43,6 +45,7 @@ class Supervisor:
         self._has_published_limits = False
         self._deaths: deque[DeathReport] = deque()  # not yet reported to the ledger
         self._cancelling: Collection[str] = ()  # ids of runs
+        self._others: dict[str, dict[str, Any]] = {}  # other workers' executors
         self._next_sweep = self._swept_at = 0.0
         self._lease_watch = LeaseWatch()
         self._stop: signal.Signals | None = None
@@ -83,6 +86,7 @@ class Supervisor:
                 if not self._has_published_limits:
                     self._ledger.leases.publish_limits(self._app.limits())
                     self._has_published_limits = True
+                self._watch_neighbours()
                 self._report_deaths()
                 if time.monotonic() >= self._next_sweep:
                     self._sweep()
@@ -123,16 +127,26 @@ class Supervisor:
             if child.pid != self._worker_pid and (running := [s for s in steps if s.age > 2]):
                 logger.warning("This worker was given up for dead. Stopping %s.", running[0].step)
                 self._pool.kill(child)
-        # Another worker's executor on this host can be seen to be dead before its lease expires.
+        self._others = sweep.others
         for executor, about in sweep.silent.items():
-            if about["host"] == processes.host_identity() and processes.group_is_dead(about["pid"]):
-                self._deaths.append(
-                    DeathReport(executor, [], "its worker was killed", charged=True)
-                )
+            self._check_neighbour(executor, about)
         if sweep.urgent and not self._stop:
             self._pool.spawn_spare(sweep.urgent)
         if sweep.repair:
             repairs.repair(self._ledger.connection)
+
+    def _watch_neighbours(self) -> None:
+        for executor, about in list(self._others.items()):
+            if about["host"] != processes.host_identity():
+                del self._others[executor]
+            elif not processes.is_alive(about["worker_pid"]):
+                self._check_neighbour(executor, about)
+
+    def _check_neighbour(self, executor: str, about: dict[str, Any]) -> None:
+        """Another worker's executor on this host can be seen to be dead before its lease expires."""
+        if about["host"] == processes.host_identity() and processes.group_is_dead(about["pid"]):
+            self._others.pop(executor, None)
+            self._deaths.append(DeathReport(executor, [], "its worker was killed", charged=True))
 
     def _enforce_limits(self, child: ExecutorProcess) -> None:
         table = child.table
@@ -240,6 +254,8 @@ class Supervisor:
     def _run_executor(self, name: str, table: StatusTable) -> None:
         """The main function of each executor process."""
         os.close(self._wakeup_read)
+        # By default, collection takes a fifth of the CPU time of a model call, or of a large canvas.
+        gc.set_threshold(50_000)
         app = self._app
         tables = self._config.tables
         is_extra = table.is_async or table.priority

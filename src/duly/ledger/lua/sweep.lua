@@ -21,7 +21,7 @@ if gap > 3 * request.heartbeat or gap < 0 then
   end
 end
 
-local gone, silent = {}, {}
+local gone, silent, others = {}, {}, {}
 for _, executor in ipairs(request.renew) do
   if call('ZSCORE', LEASES, executor) then
     call('ZADD', LEASES, now, executor)
@@ -43,6 +43,13 @@ for index = 1, #late, 2 do
     end, silence < lease + request.longer and is_exclusive)
     if not spared then deregister(executor) end
   end
+end
+
+-- Among a few workers, each can watch the processes of those on its own host between heartbeats.
+if call('ZCARD', LEASES) <= 32 then
+  for _, executor in ipairs(call('ZRANGE', LEASES, 0, -1)) do others[executor] = true end
+  for _, executor in ipairs(request.renew) do others[executor] = nil end
+  for executor in pairs(others) do others[executor] = call('HGET', 'duly:executor:' .. executor, 'about') or nil end
 end
 
 local on_time = {}
@@ -130,5 +137,6 @@ if repair then call('HSET', META, 'repaired', now) end
 backlog.on_sweep()
 local cancelling = call('SMEMBERS', CANCELLING)
 return write_and_reply({
-  gone = gone, silent = silent, cancelling = cancelling, next = next, repair = repair, urgent = passed_over(),
+  gone = gone, silent = silent, others = others,
+  cancelling = cancelling, next = next, repair = repair, urgent = passed_over(),
 })
