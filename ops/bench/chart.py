@@ -19,7 +19,7 @@ def draw(bars: list[Bar]) -> str:
     width, bottom = LEFT + SPAN + 70, TOP + STEP * len(bars)
 
     def x(times: float) -> int:
-        return round(LEFT + SPAN * math.log(times) / math.log(most))
+        return round(LEFT + SPAN * math.log(max(times, 1)) / math.log(most))
 
     parts = [
         f'<rect width="{width}" height="{bottom + 16}" fill="#fff"/>',

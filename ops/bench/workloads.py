@@ -165,10 +165,8 @@ def throughput(peer: Any, n: int, start_run: Callable[[int], rig.Result]) -> Doc
             verify()
         return took
 
-    if CLIENTS == 1:
-        submitted = client(0)
-    else:
-        submitted = max(ThreadPoolExecutor(CLIENTS).map(client, range(CLIENTS)))
+    run_each = map if CLIENTS == 1 else ThreadPoolExecutor(CLIENTS).map
+    submitted = max(run_each(client, range(CLIENTS)))
     elapsed = now() - start
     cpu = {f"{role}_cpu_ms": (s - before[role]) / n * 1e3 for role, s in cpu_seconds().items()}
     cores = sum(cpu.values()) * n / 1e3 / elapsed

@@ -176,3 +176,44 @@ def test_a_step_is_not_timed_out_for_another_that_blocked_its_loop(site):
     until(lambda: site.show(run).steps[0].state == "succeeded")
     site.release("go")
     site.wait(run)
+
+
+def test_steps_that_ask_for_threads_block_at_the_same_time_and_keep_their_time_limits(site):
+    site.flows("""
+        import threading
+        from duly import perform
+
+        together = threading.Barrier(100)
+
+        @step(threads=True)
+        def call(n: int) -> int:
+            together.wait(50)
+            print("call", n)
+            return current_run().checkpoint("double", lambda: 2 * n)
+
+        @step(threads=True, time_limit=0.2)
+        def hang() -> None:
+            time.sleep(600)
+
+        @flow("main")
+        def main() -> int:
+            return sum(perform(each(call.s()), list(range(100))))
+    """)
+    site.worker()
+    run = site.wait(site.call("main"))
+    assert run.output == 9900 and "call 99" in site.duly("logs", run.id).stdout
+    assert "TimeLimitExceeded" in site.wait(site.call("flows.main.hang"), "failed").error
+
+
+def test_a_default_pool_grows_past_its_cores_for_short_steps_that_wait(site):
+    site.flows("""
+        @step
+        def query(n: int) -> None:
+            mark("query")
+            time.sleep(0.005)
+
+        main = flow("main", each(query.s()))
+    """)
+    site.worker()
+    site.call("main", list(range(15_000)))
+    until(lambda: len({pid for pid, *_ in site.marks("query")}) >= 8)

@@ -23,7 +23,7 @@ def bind(app: Celery, chain: Chain, queue: str | None, time_limit: float | None 
     default = queue or app.conf.task_default_queue
     # Celery's routing is slow, and a chord may have thousands of one task. Only a router that is a
     # function can go by their arguments.
-    by_name = all(isinstance(x, MapRoute) for x in app.amqp.router.routes)
+    by_name = all(isinstance(x, MapRoute) for x in app.amqp.routes)
     known: dict[tuple[str, str, bool], tuple[dict[str, Any], str | None]] = {}
 
     def bind_node(node: Node) -> Node:

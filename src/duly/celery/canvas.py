@@ -233,12 +233,10 @@ def _refuse_pickle(task: AnyTask | None) -> None:
 
 
 def _as_json(value: list[Any] | tuple[Any, ...] | Mapping[str, Any], node: Node) -> Any:
-    subject = f"An argument of {node.name}"
-    return (
-        json.loads((kombu_json.dump_input if node.adopted else dump)(value, subject))
-        if value
-        else value
-    )
+    if not value or (type(value) is list and all(type(x) is int and abs(x) < 2**63 for x in value)):
+        return value  # as for each of the thousands of ids in a chord
+    write = kombu_json.dump_input if node.adopted else dump
+    return json.loads(write(value, f"An argument of {node.name}"))
 
 
 _COMPILERS = {

@@ -47,7 +47,7 @@ def may_lose(value: object) -> bool:
     for _ in range(_LEVELS):
         below: list[Any] = []
         for kind in set(map(type, level)) - _WHOLE:
-            found = [x for x in level if type(x) is kind]
+            found: list[Any] = [x for x in level if type(x) is kind]
             if kind in (list, tuple):
                 below += chain.from_iterable(found)
             elif kind is dict and set(map(type, chain.from_iterable(found))) <= {str}:

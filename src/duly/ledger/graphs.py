@@ -22,6 +22,7 @@ class Graphs:
     def __init__(self, connection: Connection, history: Store | None = None) -> None:
         self._connection, self._history = connection, history
         self._stored_at: dict[str, float] = {}
+        self._latest: Graph | None = None
         self.load = lru_cache(maxsize=256)(self._load)
 
     def store(self, *graphs: Graph) -> None:
@@ -50,7 +51,14 @@ class Graphs:
                 times.clear()
             times |= {graph.hash: now for graph in old}
 
+    def store_to_run(self, graph: Graph) -> None:
+        """Store a graph whose steps this process is about to run, and so need not read back."""
+        self.store(graph)
+        self._latest = graph
+
     def _load(self, digest: str) -> Graph:
+        if self._latest and self._latest.hash == digest:
+            return self._latest
         text = self._connection.call("HGET", keys.GRAPH + digest, "text")
         if not (text := text or (self._history and self._history.graph(digest))):
             raise NotFound(f"The graph {digest} is neither in Redis nor in history.")

@@ -67,7 +67,7 @@ def succeed(attempt: Attempt, result: object) -> Commit:
     elif isinstance(result, Signature):  # the run goes on with this canvas
         graph = attempt.context.app.compile(result, attempt)
         limits.VALUE_BYTES.check(len(graph.text), f"The canvas from {node.step}")
-        attempt.context.ledger.graphs.store(graph)
+        attempt.context.ledger.graphs.store_to_run(graph)
         commit.report["graph"] = graph.hash
     else:
         contract = attempt.definition.contract
