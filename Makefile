@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-real check bench bench-alone chaos ready postgres
+.PHONY: demo test test-real check docs bench bench-alone chaos ready postgres
 
 demo: ready
 	$(BIN)/duly demo
@@ -20,6 +20,10 @@ check: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python ops/lint_lua.py
+
+# Rewrites the reference. Any virtualenv will do, however old.
+docs: $(if $(wildcard .venv/installed),,.venv/installed)
+	$(BIN)/python ops/reference.py
 
 bench: ready
 	$(BIN)/python ops/bench/compare.py $(ARGS)

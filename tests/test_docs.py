@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import duly
-from duly import limits
 from duly.cli import main
 from duly.config.settings import Settings
 from duly.jobs.policy import JobPolicy
+from ops import reference
 
 ROOT = Path(__file__).parents[1]
 
@@ -74,8 +74,14 @@ def test_links_lead_to_pages_and_headings_that_exist():
             assert not anchor or anchor in headings, (page.name, file, anchor)
 
 
-def test_the_reference_has_every_command_key_name_and_limit():
-    listed = set(re.findall(r"`([\w-]+)", (ROOT / "docs/reference.md").read_text()))
-    settings = {x.setting for x in vars(limits).values() if isinstance(x, limits.Limit)}
+def test_the_reference_is_what_the_code_says():
+    is_current = reference.PAGE.read_text() == reference.Page(full=False).text()
+    assert is_current, "docs/reference.md is stale. Run `make docs`, and commit it."
+
+
+def test_the_reference_explains_every_command_key_name_and_variable():
+    explained = set(re.findall(r"(?m)^- `([\w-]+)[^\n]*?: \S", reference.PAGE.read_text()))
+    source = "".join(x.read_text() for x in (ROOT / "src").rglob("*.py"))
+    variables = re.findall(r'(?:environ\.get\(|Limit\(| = )"(DULY_\w+)', source)
     keys = {*JobPolicy.with_plugins().model_fields, *Settings.with_plugins().model_fields}
-    assert {*main.list_commands(None), *keys, *duly.__all__, *settings} - listed == set()
+    assert {*main.list_commands(None), *keys, *duly.__all__, *variables} - explained == set()

@@ -71,8 +71,10 @@ class Tier(ConfigModel):
 class Provider(ConfigModel):
     base_url: Url | None = None
     api_key: str | None = Field(default=None, repr=False)
-    api: Api | None = None  # its wire format: by default that of its name, or else Chat Completions
-    probe_every: TimeLimit = 300  # how often a paused provider is tried again
+    api: Api | None = None
+    """Its wire format. By default that of its name, or else Chat Completions."""
+    probe_every: TimeLimit = 300
+    """How often it is tried while paused."""
 
 
 class Price(ConfigModel):
@@ -80,8 +82,10 @@ class Price(ConfigModel):
 
     input: Amount = Field(allow_inf_nan=False)
     output: Amount = Field(allow_inf_nan=False)
-    cache_read: Amount | None = Field(default=None, allow_inf_nan=False)  # by default, as `input`
-    cache_write: Amount | None = Field(default=None, allow_inf_nan=False)  # or a quarter more
+    cache_read: Amount | None = Field(default=None, allow_inf_nan=False)
+    """By default the price of `input`."""
+    cache_write: Amount | None = Field(default=None, allow_inf_nan=False)
+    """By default a quarter more than `input`."""
     request: Amount = Field(default=0, allow_inf_nan=False)
     search: Amount | None = Field(default=None, allow_inf_nan=False)
 
@@ -103,12 +107,19 @@ class AiSettings(Settings):
     expanded_on_use = ("providers", "mcp", "search")
 
     tiers: dict[str, Tier] = Field(default={}, validate_default=True)
+    """Named choices of model, beside `data`, `bulk` and `judgment`."""
     deny_models: list[str] = ["*opus*", "*fable*", "*mythos*", "*gpt-*-pro*", "*/o?-pro*"]
+    """Patterns of models that unattended jobs may not use. By default they are the dearest."""
     providers: dict[str, Provider] = {}
+    """Model providers and their addresses."""
     prices: dict[str, Price] = {}
+    """A model's dollars for a million tokens, or for one `request` or `search`."""
     mcp: dict[str, McpServer] = {}
+    """MCP servers whose tools prompts may use."""
     search: SearchEngines = {}
-    fetch_private: list[str] = []  # HOST or HOST:PORT, which `fetch` may reach though not public
+    """The search engine: `brave`, `tavily` or `searxng`."""
+    fetch_private: list[str] = []
+    """Private hosts that the tool `fetch` may reach. Write `HOST` or `HOST:PORT`."""
 
     @field_validator("tiers", mode="before")
     @classmethod
@@ -134,18 +145,34 @@ class AiSettings(Settings):
 
 class PromptOptions(ConfigModel):
     prompt: str | None = None
+    """A prompt to put to a model."""
     prompt_file: str | None = None
+    """A file that holds the prompt."""
     model: str | None = None
-    fallbacks: list[str] | None = None  # None: the tier's
+    """A tier, by default `data`, or `provider/model`."""
+    fallbacks: list[str] | None = None
+    """Models to try next, by default the tier's."""
     tools: list[str] | Literal["all"] = []
+    """The tools that the model may call. `"all"` is `read`, `write`, `edit`, `exec` and `fetch`."""
     skills: Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = []
-    returns: str | None = None  # "module:Type"
+    """Skills, by name or folder."""
+    returns: str | None = None
+    """A `module:Type` that the answer must fit. The model may correct it twice."""
     runner: Literal["duly", "claude", "openclaw"] = "duly"
-    agent: str | None = None  # which of OpenClaw's agents
+    """The agent that runs the prompt."""
+    agent: str | None = None
+    """Which of OpenClaw's agents runs it."""
     thinking: str | None = None
-    max_tokens: PositiveInt | None = None  # of one reply
+    """The level of reasoning, from `off` to `max`.
+
+    Between are `minimal`, `low`, `medium`, `high` and `xhigh`.
+    """
+    max_tokens: PositiveInt | None = None
+    """The longest reply: by default 8,192 tokens, or 20,000 with thinking."""
     max_turns: PositiveInt | None = None
+    """The most model calls, by default 50."""
     deferred: Deferred = False
+    """`true` or a deadline, to use the provider's batch API."""
 
     @property
     def tool_names(self) -> list[str]:

@@ -35,10 +35,12 @@ class WorkspaceBudget(Budget):
 
 class BudgetSettings(Settings):
     budget: WorkspaceBudget = Field(default_factory=WorkspaceBudget)
+    """Caps on the workspace's spend, in dollars or tokens. `inf` lifts one."""
 
 
 class BudgetOptions(JobPolicy):
     budget: Budget | None = None
+    """Caps on its spend, in dollars or tokens."""
 
 
 SETTINGS, JOB_OPTIONS = [BudgetSettings], [BudgetOptions]

@@ -15,7 +15,9 @@ class PullRequestChannel(Channel):
     takes_alerts = False
 
     pull_request: Annotated[str, Field(pattern=r"^([\w.-]+/[\w.-]+|\$\{\w+\})$")]
+    """A GitHub `OWNER/REPO` to open pull requests in."""
     token: Secret = "${GITHUB_TOKEN}"
+    """GitHub's token."""
     api: Annotated[str, Field(pattern=r"^(https?://|\$\{)")] = "https://api.github.com"
 
     @property

@@ -33,10 +33,14 @@ class Sandbox(ConfigModel):
 
 
 class CapsulePolicy(ConfigModel):
-    repo: Text | None = None  # with none, it is an empty folder
+    repo: Text | None = None
+    """A git clone to make a worktree of. With none, the capsule is an empty folder."""
     base: GitName | None = None
+    """The branch to start from. By default the remote's default branch."""
     remote: GitName | None = None
+    """Where the base is fetched from. By default `origin`."""
     sandbox: Annotated[Sandbox | None, BeforeValidator(_table_or_bool)] = None
+    """Confines its commands with bubblewrap."""
 
     @model_validator(mode="after")
     def _needs_a_repo(self) -> Self:
@@ -49,6 +53,7 @@ class CapsulePolicy(ConfigModel):
 
 class CapsuleOptions(JobPolicy):
     capsule: Annotated[CapsulePolicy | None, BeforeValidator(_table_or_bool)] = None
+    """Gives each run a folder of its own."""
 
     @model_validator(mode="after")
     def _fits_a_capsule(self) -> Self:

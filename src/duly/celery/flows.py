@@ -45,6 +45,8 @@ class FlowOptions(AdmissionOptions, total=False):
 
 
 class Flow(DurableTask):
+    """What `flow` returns: a Celery task that starts runs."""
+
     plugin_options: Mapping[str, object]  # such as its schedule and its budget
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

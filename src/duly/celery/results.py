@@ -22,6 +22,8 @@ else:
 
 
 class RunResult(_AsyncResult):
+    """A run's `AsyncResult`, which can also be awaited and streamed."""
+
     backend: Any  # the one in backend.py
 
     async def aget(self, timeout: float | None = None, *, propagate: bool = True) -> Any:

@@ -32,9 +32,12 @@ def _texts(given: object) -> object:
 
 
 class ChatChannel(AppriseChannel):
-    approvers: Annotated[list[str], BeforeValidator(_texts)] = []  # the users whose answers count
-    app_token: Secret = ""  # Slack's, for Socket Mode
-    api: str = ""  # in place of the service's own address
+    approvers: Annotated[list[str], BeforeValidator(_texts)] = []
+    """The Telegram or Slack users whose answers count."""
+    app_token: Secret = ""
+    """Slack's token for Socket Mode."""
+    api: str = ""
+    """Replaces the service's own address."""
 
     @property
     def has_buttons(self) -> bool:

@@ -15,6 +15,7 @@ def _on_or_off(given: object) -> object:
 
 class ChatSettings(Settings):
     approval_links: Annotated[TimeLimit | None, BeforeValidator(_on_or_off)] = APPROVAL_TIMEOUT
+    """How long the link in an alert works, or `false` for none."""
 
 
 SETTINGS = [ChatSettings]

@@ -39,6 +39,8 @@ and JSON. A `DulyError` is shown as one line. `duly --help` imports every `comma
 anything slow inside the command.
 """
 
+APP = "DULY_APP"
+"""An adopted Celery app, as for `duly -A`."""
 _AS_JSON = "duly.as_json"
 _CORE = [
     HelpSection("Start", [completion.completion], 19),
@@ -118,7 +120,7 @@ class _Duly(click.Group):
 @click.group(
     cls=_Duly, commands=_by_name(_CORE), context_settings={"help_option_names": ["-h", "--help"]}
 )
-@click.option("-A", "--app", envvar="DULY_APP", help="An adopted Celery app, as for `celery -A`.")
+@click.option("-A", "--app", envvar=APP, help="An adopted Celery app, as for `celery -A`.")
 @click.version_option(package_name="duly")
 def main(app: str | None) -> None:
     """Durable, scheduled workflows.

@@ -51,11 +51,17 @@ class Schedule(ConfigModel):
     synonyms = {"schedule": "cron", "interval": "every"}
 
     cron: Annotated[str, AfterValidator(expressions.check)] | None = None
+    """A cron expression of five fields, or of six with seconds first."""
     every: Annotated[Duration, AfterValidator(_whole)] | None = None
+    """An interval, counted from `anchor`. It never drifts, and ignores clock changes."""
     at: Moment | None = None
+    """One time, such as `"2027-03-01T09:00"`."""
     tz: Zone | None = None
-    anchor: Moment | None = None  # one of the slots of `every`; by default the epoch
-    offset: Duration = 0  # added to every slot
+    """An IANA time zone, by default the workspace's."""
+    anchor: Moment | None = None
+    """One of the slots of `every`, by default the epoch."""
+    offset: Duration = 0
+    """A duration added to every slot."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:

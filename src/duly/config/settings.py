@@ -23,19 +23,27 @@ Keep = Annotated[TimeLimit | None, BeforeValidator(lambda x: None if x == "forev
 class Retention(ConfigModel):
     """How long ended runs stay in Redis, and how long in history."""
 
-    keep: Keep = None  # from a run's end until it is deleted from history; None is for ever
-    archive: bool = True  # whether runs leave Redis
+    keep: Keep = None
+    """How long an ended run stays in history, by default for ever."""
+    archive: bool = True
+    """With `false`, ended runs stay in Redis too."""
     after: Duration = 7 * _DAY
-    memory: ByteSize = ByteSize(256 * 2**20)  # Redis's use, above which runs leave it sooner
-    at_least: Duration = 300  # even then, so that callers on other hosts can fetch results
-    ids: TimeLimit = 30 * _DAY  # from a run's end, for how long its caller's id or slot stays taken
+    """How long an ended run stays in Redis."""
+    memory: ByteSize = ByteSize(256 * 2**20)
+    """Redis's use of memory above which runs leave sooner."""
+    at_least: Duration = 300
+    """How long they stay even then. Callers on other hosts need the time to fetch results."""
+    ids: TimeLimit = 30 * _DAY
+    """How long an ended run's id or slot stays taken."""
 
 
 class Settings(Extensible):
     """A plug-in adds settings with a subclass, which its `settings.py` lists in `SETTINGS`."""
 
     tz: Zone = Field(default_factory=lambda: tzlocal.get_localzone_name() or "UTC")
+    """The workspace's time zone, by default the host's."""
     retention: Retention = Field(default_factory=Retention)
+    """How long runs are kept."""
 
     # Tables of tables whose ${NAME}s are expanded only when they are used, so that jobs load
     # while a key is unset. A job's `needs` can name any of their entries.

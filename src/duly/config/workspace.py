@@ -20,6 +20,13 @@ from duly.errors import UsageError
 # What marks a workspace. Folder names alone would match other projects.
 _MARKERS = ("beat/*.toml", "flows/*.py", "workers/__init__.py", ".duly/data")
 _from_dotenv: set[str] = set()
+REDIS_URL = "DULY_REDIS_URL"
+"""The Redis that holds the ledger, by default a private server. `private` asks for that by name."""
+HOST = "DULY_HOST"
+"""A name shared by workers that see the same files.
+
+By default it is the hostname and a digest of the workspace's path.
+"""
 LAST_GOOD = ".duly/last-good.json"
 FileStamp = tuple[Path, int, int]  # a file, with the time of its last change and its size
 
@@ -33,7 +40,7 @@ def unload_env() -> None:
 def host_name(workspace: "Workspace | None") -> str:
     """Name a machine's copy of a workspace. Workers that give one name must see the same files."""
     copy = hashlib.sha256(os.fsencode(workspace.root if workspace else "")).hexdigest()[:4]
-    return re.sub(r"[^\w.-]", "-", os.environ.get("DULY_HOST") or f"{os.uname().nodename}-{copy}")
+    return re.sub(r"[^\w.-]", "-", os.environ.get(HOST) or f"{os.uname().nodename}-{copy}")
 
 
 @dataclass(frozen=True)
@@ -87,11 +94,11 @@ class Workspace:
     def outside_url(self) -> str | None:
         """Return the URL of the Redis that the user named, or None for the private server."""
         self.load_env()
-        url = os.environ.get("DULY_REDIS_URL", "").strip()
+        url = os.environ.get(REDIS_URL, "").strip()
         return None if url in ("", identity.PRIVATE) else url
 
     def asks_for_private(self) -> bool:
-        return os.environ.get("DULY_REDIS_URL", "").strip() == identity.PRIVATE
+        return os.environ.get(REDIS_URL, "").strip() == identity.PRIVATE
 
     def private(self, *parts: str) -> Path:
         """Return a folder under `.duly`, which only its owner can enter."""

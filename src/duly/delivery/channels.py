@@ -15,7 +15,9 @@ class AppriseChannel(Channel):
     may_be_public = True
 
     url: Secret
+    """An Apprise URL, such as `tgram://TOKEN/CHAT`."""
     format: Literal["text", "markdown"] = "text"
+    """How the service at `url` renders messages."""
     quiet: bool = True
 
     def fault(self) -> str | None:
@@ -34,7 +36,8 @@ class AppriseChannel(Channel):
 class _ProgramChannel(Channel):
     for_programs = True
 
-    idempotent: bool = False  # its receiver drops a key that it has seen
+    idempotent: bool = False
+    """The webhook or command drops repeats, so duly may send again."""
 
     @property
     def is_idempotent(self) -> bool:
@@ -45,7 +48,9 @@ class WebhookChannel(_ProgramChannel):
     key = "webhook"
 
     webhook: Secret
+    """A URL to POST to."""
     secret: Secret = ""
+    """The key that signs the webhook."""
 
     def fault(self) -> str | None:
         if not self.webhook.startswith(("http://", "https://", "${")):
@@ -63,6 +68,7 @@ class CommandChannel(_ProgramChannel):
     host = "preferred"  # it may look for files that the work has left
 
     command: str = Field(json_schema_extra=FOR_A_SHELL)
+    """A shell line that gets the message. `DULY_KEY` is the same if it is sent again."""
 
     def sender(self, name: str, message: Message) -> Sender:
         from duly.delivery.shell import CommandSender

@@ -92,11 +92,16 @@ class Channel(ConfigModel):
     takes_alerts: ClassVar[bool] = True
     may_be_public: ClassVar[bool] = False  # its sender overrides `is_public`; dry runs ask it too
 
-    own: bool = False  # it reaches the owner, and nobody else
-    public: bool = False  # every message needs approval
-    quiet: bool = False  # quiet hours hold its messages, and they leave in order
-    digest: bool = False  # the messages that quiet hours have held leave as one
+    own: bool = False
+    """It reaches only you, so it gets alerts and needs no approval."""
+    public: bool = False
+    """Every message needs approval."""
+    quiet: bool = False
+    """Quiet hours hold its messages, by default only for a `url`. They leave in order."""
+    digest: bool = False
+    """Held messages leave as one."""
     retry_for: TimeLimit = 86_400
+    """How long a refused message is retried."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:

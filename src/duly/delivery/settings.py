@@ -133,9 +133,13 @@ class DeliverySettings(Settings):
     expanded_on_use = ("channels",)
 
     channels: Annotated[dict[str, Channel], GetPydanticSchema(_channels_schema)] = {}
+    """Where messages go."""
     quiet: Quiet | None = Field(default_factory=Quiet)
-    alerts: Names | None = None  # by default the channels that are the owner's own
-    summary: TimeOfDay | None = None  # when they get the day's summary
+    """Quiet hours, or `false` for none."""
+    alerts: Names | None = None
+    """The channels that get alerts, by default your own."""
+    summary: TimeOfDay | None = None
+    """The time of day for a daily summary."""
 
     @field_validator("quiet", mode="before")
     @classmethod
@@ -167,9 +171,13 @@ class DeliverySettings(Settings):
 
 class DeliveryOptions(ConfigModel):
     deliver: Names = []
+    """The channels that get its output."""
     urgent: bool = False
+    """Sends during quiet hours too."""
     approve: Annotated[TimeLimit | None, BeforeValidator(_approval_timeout)] = None
+    """Holds its output for approval, for three days or the time given."""
     alerts: bool = True
+    """With `false`, its failures are not sent to any channel."""
 
     @model_validator(mode="after")
     def _approve_needs_deliver(self) -> Self:

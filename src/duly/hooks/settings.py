@@ -56,25 +56,43 @@ _OPENCLAW_OPTIONS = ("agents", "destinations", "models", "session_keys")
 
 class Hook(ConfigModel):
     auth: Literal["bearer", "github", "slack", "stripe", "standard"] = "bearer"
-    secret: Texts  # any one of them is accepted, which is how a secret rotates
+    """How senders prove who they are."""
+    secret: Texts
+    """A secret, or several while it rotates."""
     shadow: bool = False
+    """Records events and delivers nothing, until `duly cutover`."""
     keep: Annotated[TimeLimit, Field(ge=1)] | None = None
+    """How long an event is remembered, by default 30 days."""
 
     id: FieldPath | None = None
+    """Where an event's id is: a field's path, or `header:NAME`."""
     type: FieldPath | None = None
+    """Where its type is."""
     time: FieldPath | None = None
+    """Where its time is."""
     key: FieldPath | None = None
+    """Where the key is that groups events."""
     types: Texts | None = None
+    """The types to accept."""
     filter: Annotated[dict[FieldPath, Choices], BeforeValidator(_dotted_keys)] = {}
+    """The values that fields must have."""
     payload: str | dict[str, Any] | None = Field(None, alias="schema")
+    """A pydantic model or JSON Schema for payloads."""
     fields: Annotated[list[FieldPath] | dict[str, FieldPath], Field(min_length=1)] | None = None
+    """The fields that go on to jobs."""
     emit: Annotated[str, Field(min_length=1)] | None = None
+    """A name under which events also wake `wait_for`."""
 
     protocol: Literal["duly", "openclaw"] = "duly"
-    agents: dict[str, str] = {}  # OpenClaw's agentId -> a job
-    destinations: dict[str, str] = {}  # its "CHANNEL:TO" -> a channel
-    models: dict[str, str] = {}  # its model -> a tier, or provider/model
+    """The shape of its requests."""
+    agents: dict[str, str] = {}
+    """Maps OpenClaw's `agentId` to jobs."""
+    destinations: dict[str, str] = {}
+    """Maps OpenClaw's `CHANNEL:TO` to channels."""
+    models: dict[str, str] = {}
+    """Maps OpenClaw's `model` to tiers or models."""
     session_keys: bool = False
+    """Runs that share a `sessionKey` go in order."""
 
     @model_validator(mode="after")
     def _hook_options_agree(self) -> Self:
@@ -105,15 +123,24 @@ class EventOptions(JobPolicy):
     trigger_keys = {"on": "On each event of the hook {}"}
 
     on: HookName | None = None
-    ordered: bool = False  # one run at a time for each key, in order of arrival
+    """A hook whose events start it."""
+    ordered: bool = False
+    """Runs one event at a time for each key."""
     debounce: TimeLimit | None = None
+    """Runs each key's latest event after this much quiet."""
     batch: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """Gathers up to this many events into one run."""
     max_wait: TimeLimit | None = None
-    backlog: PositiveInt = 10_000  # runs that have not ended
+    """The longest that `debounce` or `batch` gathers. By default ten debounces, or one minute."""
+    backlog: PositiveInt = 10_000
+    """The most unfinished runs before its hook answers 429."""
 
-    polls: HookName | None = None  # its `hydrate` lists that hook's events
-    reconcile: HookName | None = None  # its work lists them
+    polls: HookName | None = None
+    """The hook whose events its `hydrate` lists."""
+    reconcile: HookName | None = None
+    """The hook whose events its work lists."""
     missing: Literal["act", "notify", "review"] = "notify"
+    """What `reconcile` does with an event that never came."""
 
     @model_validator(mode="after")
     def _event_options_agree(self) -> Self:
@@ -141,6 +168,7 @@ class HookSettings(Settings):
     expanded_on_use = ("hooks",)
 
     hooks: dict[HookName, Hook] = {}
+    """Webhooks that duly receives."""
 
     def hook(self, name: str, option: str | None = None) -> Hook:
         if name not in self.hooks:

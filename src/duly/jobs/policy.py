@@ -42,40 +42,74 @@ class JobPolicy(Extensible, Schedule, StageOptions):
     synonyms = {"enabled": "paused", "disabled": "paused", "retries": "on_failure"}
 
     description: str | None = None
-    tags: Tags = {}  # of each of its runs
+    """A note for people."""
+    tags: Tags = {}
+    """Tags for each of its runs. The runs that those start get them too."""
     after: Name | None = None
+    """A job whose success starts this one, and gives it its input."""
     paused: bool = False
-    needs: Needs = ()  # it stays off until these are set
-    exact: bool = False  # never staggered
-    imported: dict[str, str] | None = None  # where `duly import` found it
+    """Skips its slots."""
+    needs: Needs = ()
+    """Variables, or tables of `policies/`, without which it stays off."""
+    exact: bool = False
+    """Exempts it from staggering."""
+    imported: dict[str, str] | None = None
+    """Where `duly import` found it."""
 
     when: Line | None = None
-    hydrate: Line | Annotated[dict[str, Line], Field(min_length=1)] | None = None  # or several
-    seen: Annotated[str, Field(min_length=1)] | Literal[True] | None = None  # the items' id
-    remember: Annotated[int, Field(ge=0, le=20, strict=True)] = 0  # outputs that its prompt gets
+    """A shell line that skips the run by exiting with 1 and no output."""
+    hydrate: Line | Annotated[dict[str, Line], Field(min_length=1)] | None = None
+    """A shell line, or a table of sources, whose output the work gets. No output skips the run."""
+    seen: Annotated[str, Field(min_length=1)] | Literal[True] | None = None
+    """The field that identifies items, so that only new ones go on. `true` takes the whole item."""
+    remember: Annotated[int, Field(ge=0, le=20, strict=True)] = 0
+    """How many of its last outputs its prompt gets. The most is 20."""
     flow: Name | None = None
+    """The flow to run."""
     input: Any = None
+    """The flow's input. A table names its arguments."""
     command: Line | None = None
+    """The shell line to run. It gets `DULY_RUN`, `DULY_JOB`, `DULY_SLOT` and `DULY_STATE`."""
     stdin: str | None = None
+    """Text for the command."""
     shell: Line = "/bin/sh"
-    pipefail: bool | None = None  # by default, unless it is imported
-    user: Line | None = None  # the Unix user that its shell lines must run as
+    """The shell for its lines."""
+    pipefail: bool | None = None
+    """Fails a line when a command inside a pipe fails. It is on unless the job is imported."""
+    user: Line | None = None
+    """The Unix user that its shell lines must run as."""
     cwd: str | None = None
+    """Its working folder, by default the workspace's root."""
     env: dict[
         Annotated[str, Field(pattern=r"^[^=\x00]+$")], Annotated[str, BeforeValidator(_as_text)]
     ] = {}
+    """Variables for its shell lines. `${NAME}` is read on the worker, and stays out of the ledger."""
     inherit_env: bool = True
+    """With `false`, its shell lines get only cron's few variables."""
 
     timeout: TimeLimit | None = None
+    """The time limit of each attempt, by default 15 minutes or its tier's."""
     queue: Name | None = None
+    """The queue for steps that name none."""
     lock: Template | None = None
+    """A lock held for the whole run."""
     overlap: Overlap = "skip"
+    """What a run does when the last is unfinished."""
     catch_up: CatchUp = "latest"
+    """Which slots run after an outage."""
     max_late: TimeLimit | None = None
-    expect: TimeLimit | None = None  # it is overdue once it has put nothing out for so long
-    keep: Keep = None  # if it is set, in place of the `keep` of `[retention]`
+    """How late a slot may still run. By default there is no limit, except a day for `at`."""
+    expect: TimeLimit | None = None
+    """How long it may put nothing out before it is overdue."""
+    keep: Keep = None
+    """Overrides `keep` of `[retention]`."""
     on_failure: Name = "next"
-    harmless: bool = False  # its work changes nothing outside, so a sample may run it
+    """A failure policy: `next`, `retry`, `review` or your own."""
+    harmless: bool = False
+    """Says that its work changes nothing outside.
+
+    A sample may then run it, and a crash may repeat a tool call.
+    """
 
     @classmethod
     def parts(cls) -> Sequence[type[Self]]:

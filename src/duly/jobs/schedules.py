@@ -31,6 +31,8 @@ class DynamicJob:
 
 
 class Schedules:
+    """Make, list and remove jobs from code."""
+
     def put(self, name: str, /, **options: Any) -> None:
         """Make a job, or replace the one of that name. The options are the keys of a job in a file."""
         engine, row = _engine(), _row(check_name(name), options)

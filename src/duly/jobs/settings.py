@@ -20,6 +20,7 @@ class FailurePolicy(ConfigModel):
     delay: Duration = 60
     backoff: Annotated[float, Field(ge=1, le=100)] = 2
     then: Literal["next", "alert", "review"] = "next"
+    """What follows the last try."""
 
     def retry_spec(self) -> RetrySpec | None:
         delays = RetryPolicy(self.delay, self.backoff, max_delay=86_400).delays(self.tries - 1)
@@ -35,14 +36,20 @@ _BUILT_IN: dict[str, dict[str, object]] = {
 
 class WatchdogOptions(ConfigModel):
     late_after: TimeLimit = LATE_AFTER
+    """How long stuck work waits before its job is overdue."""
     ping: Annotated[str, Field(pattern=r"^https?://")] | None = None
+    """A URL to fetch while all is well, for a dead-man's switch."""
     every: TimeLimit = 60
+    """How often to fetch it."""
 
 
 class JobSettings(Settings):
     stagger: bool = False
+    """Delays each job to five minutes of its own."""
     on_failure: dict[str, FailurePolicy] = {}
+    """Failure policies of your own."""
     watchdog: WatchdogOptions = Field(default_factory=WatchdogOptions)
+    """How stopped jobs are noticed."""
 
     def failure_policy(self, name: str) -> FailurePolicy:
         if name not in (known := {*self.on_failure, *_BUILT_IN}):

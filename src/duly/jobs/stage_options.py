@@ -47,10 +47,15 @@ class Check(ConfigModel):
 
     name: Text | None = None
     command: Text | None = None
+    """A shell line that gets the output and must exit with 0."""
     python: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")] | None = None
+    """A `module:function` that gets the output and must return `True`."""
     file: Text | None = None
+    """A file that the run must have changed. It must not be empty."""
     fail_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
+    """A regular expression that the output must not contain."""
     unique: Annotated[TimeLimit | None, BeforeValidator(_window)] = None
+    """A span in which the output must not repeat. `true` is 30 days."""
 
     @model_validator(mode="before")
     @classmethod
@@ -66,8 +71,11 @@ class Check(ConfigModel):
 
 class StageOptions(ConfigModel):
     verify: list[Check] = []
+    """Checks that the work must pass."""
     report: StrictBool | str = True
-    host_wait: TimeLimit = 600  # for the host that holds a run's files, before the run fails
+    """A path for the run's report, or `false` for none."""
+    host_wait: TimeLimit = 600
+    """How long a run waits for the host that holds its files. Then it fails."""
 
     @field_validator("verify", mode="before")
     @classmethod

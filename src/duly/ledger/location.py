@@ -16,7 +16,11 @@ from duly.history.database import Database, SQLite
 from duly.ledger import keys, replies, safety
 from duly.ledger.connection import Connection
 
-SETTING, FILE = "DULY_HISTORY_URL", ".duly/history.sqlite"
+SETTING = "DULY_HISTORY_URL"
+"""The Postgres that holds history, by default a SQLite file in `.duly`."""
+ARCHIVE = "DULY_ARCHIVE"
+"""The folder of 0.1.0's archive, by default `.duly/archive`. It is imported into history."""
+FILE = ".duly/history.sqlite"
 NEW_HISTORY = "new-history"  # the risk that a user accepts to give up a history that is lost
 
 
@@ -99,7 +103,7 @@ class Location:
         return os.environ.get(SETTING, "").strip() if self.url is None else self.url
 
     def _old_files(self) -> list[Path]:
-        folder = os.environ.get("DULY_ARCHIVE") or ".duly/archive"
+        folder = os.environ.get(ARCHIVE) or ".duly/archive"
         return format_1_archive.files(self.root / folder) if self.root else []
 
     def _may_have_runs(self) -> bool:

@@ -9,6 +9,7 @@ from duly.ledger.activity import Activity
 from duly.ledger.connection import Connection, without_secrets
 
 SETTING = "DULY_ACCEPT_RISK"
+"""Any of `eviction`, `no-persistence`, `replace-jobs` and `new-history`, with commas."""
 _RISKS = ("eviction", "no-persistence", "replace-jobs", "new-history")
 
 

@@ -79,6 +79,7 @@ class Ended(_Update):
 
 
 Update = Progress | Published | Text | Missed | Ended
+"""What `RunResult.stream()` yields."""
 _KINDS: dict[str, type[Update]] = {x.kind: x for x in (Progress, Published, Text, Missed)}
 
 

@@ -13,14 +13,17 @@ class OAuthClient(ConfigModel):
     token_url: Url
     client_id: str
     client_secret: str | None = Field(default=None, repr=False)
-    refresh_token: str = Field(repr=False)  # the first one; duly keeps those that follow it
-    auth: Literal["post", "basic"] = "post"  # how the client's secret is sent
+    refresh_token: str = Field(repr=False)
+    """The first refresh token. duly keeps those that follow it."""
+    auth: Literal["post", "basic"] = "post"
+    """How the client's secret is sent."""
 
 
 class OAuthSettings(Settings):
     expanded_on_use = ("oauth",)
 
     oauth: dict[str, OAuthClient] = {}
+    """OAuth logins that duly keeps alive."""
 
 
 SETTINGS = [OAuthSettings]

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from urllib.parse import unquote
 
 NOT_SECRET = "DULY_NOT_SECRET"
+"""Variables whose values may be shown, with commas."""
 
 # It must not match across JSON strings or escaped newlines, nor `host:80?to=a@b`.
 URL_PASSWORD = re.compile(r'(?<=://)([^/\s:@"\\?#]{0,200}):(?!\d+[?#])([^/\s@"\\]{1,500})@')

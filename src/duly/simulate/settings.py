@@ -18,6 +18,7 @@ class Estimate(ConfigModel):
 
 class EstimateOptions(JobPolicy):
     estimate: Estimate | None = None
+    """A run's time, dollars and chance of finding no work, for `duly simulate`."""
 
 
 JOB_OPTIONS = [EstimateOptions]

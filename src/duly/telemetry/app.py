@@ -18,6 +18,10 @@ from duly.celery.extensions import AppExtension
 from duly.telemetry.relay import Relay, Reporter
 
 logger = logging.getLogger("duly")
+SENTRY_DSN = "SENTRY_DSN"
+"""Turns on reports to Sentry."""
+ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
+"""Turns on traces, with the extra `otel`."""
 
 
 class Telemetry(AppExtension):
@@ -40,7 +44,7 @@ def reporters(engine: Engine) -> Iterator[Reporter]:
     app_has_client = (
         "sentry_sdk" in sys.modules and sys.modules["sentry_sdk"].get_client().transport
     )
-    if app_has_client or os.environ.get("SENTRY_DSN"):
+    if app_has_client or os.environ.get(SENTRY_DSN):
         from duly.telemetry import sentry
 
         yield from filter(None, [sentry.reporter(engine)])
@@ -51,14 +55,13 @@ def reporters(engine: Engine) -> Iterator[Reporter]:
 
 
 def _wants_traces() -> bool:
-    def otlp(option: str) -> str | None:
-        names = (f"OTEL_EXPORTER_OTLP_TRACES_{option}", f"OTEL_EXPORTER_OTLP_{option}")
-        return next(filter(None, map(os.environ.get, names)), None)
+    def otlp(name: str) -> str | None:
+        return os.environ.get(name.replace("_OTLP_", "_OTLP_TRACES_")) or os.environ.get(name)
 
     disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
-    if not otlp("ENDPOINT") or disabled or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
+    if not otlp(ENDPOINT) or disabled or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
         return False
-    if otlp("PROTOCOL") == "grpc":
+    if otlp("OTEL_EXPORTER_OTLP_PROTOCOL") == "grpc":
         logger.warning("Runs are not traced: duly speaks OTLP over HTTP, and the protocol is grpc.")
         return False
     try:

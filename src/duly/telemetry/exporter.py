@@ -18,6 +18,8 @@ from duly.telemetry.metrics import Metrics
 from duly.web.app import Site
 from duly.web.health import with_short_timeout
 
+TOKEN = "DULY_METRICS_TOKEN"
+"""The bearer token for `/metrics`, which otherwise answers only on loopback."""
 _PROXIED = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 _REFUSAL = "Set DULY_METRICS_TOKEN for duly, and send it as `Authorization: Bearer TOKEN`.\n"
 
@@ -25,7 +27,7 @@ _REFUSAL = "Set DULY_METRICS_TOKEN for duly, and send it as `Authorization: Bear
 def build(site: Site) -> ASGIApp:
     ledger, workspace = with_short_timeout(site.deployment.ledger), site.deployment.workspace
     workspace.load_env()
-    token = os.environ.get("DULY_METRICS_TOKEN", "").strip()
+    token = os.environ.get(TOKEN, "").strip()
 
     def answer(request: Request) -> Response:
         if not (_has_token(request, token) if token else _is_local(request, site)):

@@ -12,6 +12,7 @@ class Sentry(ConfigModel):
 
 class TelemetrySettings(Settings):
     sentry: Sentry = Field(default_factory=Sentry)
+    """Whether Sentry gets a monitor for each scheduled job."""
 
 
 SETTINGS = [TelemetrySettings]

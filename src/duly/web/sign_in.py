@@ -14,6 +14,8 @@ from duly.web import address
 from duly.web.sessions import Sessions
 
 LINK_SECONDS, SESSION_SECONDS = 15 * 60, 30 * 86_400
+WEB_URL = "DULY_WEB_URL"
+"""The dashboard's address behind a proxy."""
 
 
 @dataclass
@@ -25,8 +27,8 @@ class SignIn:
 def declared_url(workspace: Workspace) -> str | None:
     """Return the address by which people reach the dashboard through a proxy, if there is one."""
     workspace.load_env()
-    url = os.environ.get("DULY_WEB_URL", "").strip()
-    return _origin(url, "DULY_WEB_URL") if url else None
+    url = os.environ.get(WEB_URL, "").strip()
+    return _origin(url, WEB_URL) if url else None
 
 
 def link(deployment: Deployment, url: str | None = None, person: str | None = None) -> SignIn:

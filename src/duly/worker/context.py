@@ -50,6 +50,8 @@ def _finite(number: float) -> float:
 
 
 class CurrentRun:
+    """What `current_run()` returns."""
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, claim = attempt, attempt.claim
         self.id = claim.run
