@@ -38,12 +38,12 @@ PLANTS = {
     ),
     "no-cap": (
         "against a cap",
-        ("ledger/lua/reserve.lua", r"cap\.limit - \(account", "1e9 - (account"),
+        ("budgets/lua/reserve.lua", r"cap\.limit - \(account", "1e9 - (account"),
     ),
     "lost-run": (
         "is lost",
         (
-            "ledger/lua/lib/submitting.lua",
+            "ledger/lua/include/submitting.lua",
             r"\n  start_run\(",
             "\nif spec.id:find('^chain.*77$') then return { outcome = 'created' } end\nstart_run(",
         ),

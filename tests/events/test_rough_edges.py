@@ -9,12 +9,13 @@ from telemetry.test_metrics import scrape
 
 from duly import flow, limits, step, wait_for
 from duly.budgets import anomalies
+from duly.budgets.accounts import Day
 from duly.cli import runs
 from duly.delivery.commands import awake
 from duly.errors import Final, UsageError
 from duly.hooks import advice, commands
 from duly.jobs import samples
-from duly.ledger.spend import Day, Total
+from duly.ledger.spend import Total
 from duly.simulate import commands as simulate
 from duly.simulate.profiles import Profiles
 

@@ -5,12 +5,12 @@ from pydantic import BaseModel
 
 from duly import ask, each, flow, perform, record_spend, schedules, step, wait_for
 from duly.ai.settings import Price
+from duly.budgets.accounts import Accounts
 from duly.errors import DefinitionError
 from duly.graph.retries import RetryPolicy
 from duly.jobs.current import job_registry
 from duly.ledger import keys
 from duly.ledger.connection import Connection
-from duly.ledger.spend import Spend
 from duly.operations.checks import doctor
 from support.provider import Failure, Reply, calls
 
@@ -133,7 +133,9 @@ def test_a_request_that_is_sent_twice_is_booked_once(home, provider, monkeypatch
 
     monkeypatch.setattr(Connection, "run", twice)
     run = home.kit.run(flow("both", ask("Go.", model="local/tiny") | buy.s()))
-    assert run.cost_usd == home.ledger.spend.so_far("", home.kit.now.date())["week"].usd == 1.0002
+    assert (
+        run.cost_usd == Accounts(home.ledger).so_far("", home.kit.now.date())["week"].usd == 1.0002
+    )
 
 
 def test_a_gate_that_finds_no_work_makes_no_call_and_a_broken_one_fails(home, provider):
@@ -185,7 +187,7 @@ def test_an_open_reservation_of_a_deleted_run_keeps_nobody_waiting(home, dear, m
     monkeypatch.setattr("duly.ai.calls._BUSY_RETRY", RetryPolicy(0, max_retries=0))
     home.job("max_tokens = 1000\nbudget = { month = 0.45 }", "local/dear")
     with monkeypatch.context() as patch:
-        patch.setattr(Spend, "settle", lambda *_, **__: None)
+        patch.setattr(Accounts, "settle", lambda *_, **__: None)
         home.ledger.connection.call("DEL", keys.RUN + home.run().id)
     assert "With $0.40 spent" in (home.start().error or "")
 

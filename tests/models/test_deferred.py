@@ -288,7 +288,7 @@ def test_1000_calls_whose_workers_are_killed_throughout_are_billed_once_at_half_
     run = site.call("echo", list(range(1000)))
     until(lambda: count("duly:deferred:*") > 300 or kills, timeout=120)
     kill("gathering")
-    until(lambda: site.ledger.spend.checkpoints(run, "model 1"), timeout=240)
+    until(lambda: site.ledger.history.checkpoints_named(run, "model 1"), timeout=240)
     kill_family(worker)
     site.worker()
     view = site.wait(run, timeout=240)

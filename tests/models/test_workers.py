@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 
+from duly.budgets.accounts import Accounts
 from duly.operations import inbox, runs
 from support import alive, kill_family, until
 from support.provider import Reply, calls, policies
@@ -45,10 +46,10 @@ def test_a_call_is_only_reserved_until_its_run_is_cancelled(model_site, provider
     site.worker()
     run = site.json("run", "job")["id"]
     until(lambda: provider.requests)
-    [call] = site.ledger.spend.under_way()
+    [call] = Accounts(site.ledger).under_way()
     assert (call.run, call.name, call.model) == (run, "job", "local/tiny")
     site.ledger.runs.cancel(run, "No.")
-    until(lambda: not site.ledger.spend.under_way())
+    until(lambda: not Accounts(site.ledger).under_way())
     report = site.json("costs")
     over.set()
     assert (report["reserved_usd"], report["unconfirmed_usd"]) == (0, call.usd)

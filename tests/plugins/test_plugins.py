@@ -79,6 +79,7 @@ def test_the_demo_runs_with_all_three_deleted(private_site, tmp_path):
     [
         ({}, "The plug-in 'extra' is not a package that can be imported"),
         ({"__init__.py": "", "settings.py": "import nowhere"}, "did not load its settings.py"),
+        ({"__init__.py": "", "lua/mine.lua": "-- include: x"}, "no package has lua/include/x.lua"),
         ({"__init__.py": "", "lua/submit.lua": ""}, "submit.lua has the name of another script"),
         (
             {"__init__.py": "", "job.py": EXTENSION + "JOB_EXTENSIONS = [Mine]"},

@@ -4,9 +4,9 @@ from datetime import date
 
 from duly.ai.prompts import tier_of
 from duly.ai.settings import DEFAULT_TIER, AiSettings, PromptJob
+from duly.budgets.accounts import Day
 from duly.budgets.anomalies import Anomaly
 from duly.jobs.extensions import JobDefinition
-from duly.ledger.spend import Day
 from duly.operations.formatting import dollars
 
 

@@ -8,8 +8,8 @@ from pydantic_ai import exceptions
 from duly.ai import cooldowns
 from duly.ai.errors import ContextOverflow, ModelRefused, ModelUnavailable
 from duly.ai.providers import Route
+from duly.budgets.accounts import Hold
 from duly.errors import DulyError
-from duly.ledger.spend import Hold
 
 # What pydantic-ai does not know to be too large: for the context of llama.cpp and of LM Studio, or
 # for OpenAI's tokens a minute, which comes as a rate limit that no wait would end.

@@ -15,10 +15,11 @@ from duly.ai.errors import SAY_NO_REPLY, ModelRefused, ModelUnavailable
 from duly.ai.providers import Route, default_max_tokens
 from duly.ai.settings import AiSettings
 from duly.ai.worst_case import WorstCase
+from duly.budgets.accounts import Need, Refusal, Reservation
 from duly.budgets.meter import Meter
 from duly.config.durations import in_words
 from duly.graph.retries import RetryPolicy
-from duly.ledger.spend import Need, Refusal, Reservation, Use
+from duly.ledger.spend import Use
 
 # While other calls have the rest of a budget reserved, wait about 4.5 s before putting the step off.
 _BUSY_RETRY = RetryPolicy(0.1, max_delay=2, jitter=True, max_retries=8)

@@ -1,7 +1,7 @@
 """Once a provider refuses one worker, all stop calling it for a while. The ledger keeps a `Hold`."""
 
+from duly.budgets.accounts import Hold
 from duly.config.durations import in_words
-from duly.ledger.spend import Hold
 from duly.secrets import storable
 
 _DEFAULT_WAIT, _MIN_WAIT, _MAX_WAIT = 20.0, 1.0, 86_400.0  # seconds

@@ -20,7 +20,7 @@ from duly.ai.conversations import Conversation
 from duly.ai.errors import ModelRefused, ModelUnavailable
 from duly.ai.preparation import PreparedPrompt
 from duly.ai.providers import Route
-from duly.ledger.spend import Refusal
+from duly.budgets.accounts import Refusal
 
 _CLIENT_SLACK = 30  # seconds, so that the step's own time limit comes first
 

@@ -21,10 +21,10 @@ from duly.ai.conversations import Conversation, recording
 from duly.ai.errors import ModelRefused, ModelUnavailable
 from duly.ai.providers import Route
 from duly.ai.settings import AiSettings, Provider
+from duly.budgets.accounts import Refusal, Reservation
 from duly.budgets.meter import Meter
 from duly.graph.retries import RetryPolicy
 from duly.jobs.run_info import policy_of
-from duly.ledger.spend import Refusal, Reservation
 from duly.worker.context import current_attempt
 
 # In place of the SDKs' own retries, which would spend money that is not reserved.

@@ -21,7 +21,7 @@ from pydantic_core import to_json
 from duly.ai import caching, prices
 from duly.ai.providers import Route
 from duly.ai.settings import AiSettings
-from duly.ledger.spend import Need, Unit
+from duly.budgets.accounts import Need, Unit
 
 # Tokens. With less room than this for the reply, no call is worth making.
 _MIN_REPLY, _MIN_REPLY_THINKING = 256, 4096

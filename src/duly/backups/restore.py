@@ -19,10 +19,11 @@ from pydantic import AwareDatetime, BaseModel, Field
 
 from duly.backups import snapshots
 from duly.backups.backup import HISTORY, LEDGER, MANIFEST, REPORTS
+from duly.budgets import spend_copy
 from duly.errors import DulyError, HistoryUnavailable, UsageError
 from duly.history import format_1_archive, store
 from duly.history.database import Database, SQLite
-from duly.ledger import Connection, Ledger, erasing, keys, migration, spend_copy
+from duly.ledger import Connection, Ledger, erasing, keys, migration
 from duly.ledger.work import lease
 from duly.operations import audit, forgetting, inbox
 from duly.operations.deployment import Deployment

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import hiredis
 
+from duly.budgets import spend_copy
 from duly.errors import DulyError
-from duly.ledger import keys, scans, spend_copy
+from duly.ledger import keys, scans
 from duly.ledger.activity import Activity
 from duly.ledger.connection import Command, Connection, pack, without_secrets
 from duly.ledger.replies import Reply

@@ -13,7 +13,8 @@ from itertools import combinations, islice, pairwise, takewhile
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
-from duly.ledger.spend import Day, midnight
+from duly.budgets.accounts import Day
+from duly.config.durations import midnight
 from duly.operations.formatting import dollars
 from duly.plugins import ExtensionPoint
 

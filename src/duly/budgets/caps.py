@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
+from duly.budgets.accounts import WORKSPACE, Accounts, Unit
 from duly.budgets.settings import BudgetOptions, BudgetSettings
 from duly.jobs.current import job_registry
-from duly.ledger.spend import WORKSPACE, Unit
 from duly.operations.deployment import Deployment
 
 
@@ -28,5 +28,5 @@ def reached(deployment: Deployment) -> Iterator[Reached]:
         for option, limit in budget.caps().items() if budget else ():
             period, _, tokens = option.partition("_")
             unit: Unit = "unpriced" if tokens else "usd"
-            if period != "run" and ledger.spend.has_reached(owner, today, period, unit, limit):
+            if period != "run" and Accounts(ledger).has_reached(owner, today, period, unit, limit):
                 yield Reached(owner or None, period, unit, limit)

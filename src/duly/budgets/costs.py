@@ -7,10 +7,12 @@ from datetime import date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 from duly.budgets import anomalies, tagged
+from duly.budgets.accounts import WORKSPACE, Accounts, Day, UnderWay
 from duly.budgets.anomalies import Anomaly
 from duly.budgets.settings import BudgetOptions, BudgetSettings
+from duly.config.durations import midnight
 from duly.jobs.current import job_registry
-from duly.ledger.spend import WORKSPACE, Day, Total, UnderWay, midnight
+from duly.ledger.spend import Total
 from duly.operations.deployment import Deployment
 
 _MIN_HISTORY_DAYS = 42  # so that a weekly job has a trend too
@@ -98,7 +100,7 @@ def costs(deployment: Deployment, days: int = 7, tags: Sequence[tuple[str, str]]
     if tags:
         history, under_way = tagged.days(ledger, tags, before[0], zone)
     else:
-        history, under_way = ledger.spend.days(known), ledger.spend.under_way()
+        history, under_way = Accounts(ledger).days(known), Accounts(ledger).under_way()
     _mark_reserved(history, under_way)
     totals = {name: _total(past, period) for name, past in history.items()}
     total = sum(totals.values(), Total())
@@ -201,5 +203,5 @@ def budgets(deployment: Deployment, job: str | None = None) -> list[BudgetView]:
     if not budget:
         return []
     today = datetime.fromtimestamp(ledger.history.now(), ZoneInfo(registry.settings.tz)).date()
-    caps, spent = budget.caps(), ledger.spend.so_far(job or WORKSPACE, today)
+    caps, spent = budget.caps(), Accounts(ledger).so_far(job or WORKSPACE, today)
     return [BudgetView(x, caps[x], round(total.usd, 9)) for x, total in spent.items() if x in caps]

@@ -6,16 +6,10 @@ from functools import cached_property
 from typing import NoReturn
 from zoneinfo import ZoneInfo
 
-from duly.budgets.app import flow_budget
-from duly.budgets.settings import Budget, BudgetOptions, BudgetSettings
-from duly.celery import registry
-from duly.celery.app import current_engine
-from duly.celery.flows import Flow
-from duly.errors import Final, InvalidValue
-from duly.jobs.run_info import lineage, policy_of
-from duly.ledger import RunRecord, spend_copy
-from duly.ledger.spend import (
+from duly.budgets import spend_copy
+from duly.budgets.accounts import (
     WORKSPACE,
+    Accounts,
     Cap,
     Hold,
     Need,
@@ -23,8 +17,16 @@ from duly.ledger.spend import (
     Refusal,
     Reservation,
     Unit,
-    Use,
 )
+from duly.budgets.app import flow_budget
+from duly.budgets.settings import Budget, BudgetOptions, BudgetSettings
+from duly.celery import registry
+from duly.celery.app import current_engine
+from duly.celery.flows import Flow
+from duly.errors import Final, InvalidValue
+from duly.jobs.run_info import lineage, policy_of
+from duly.ledger import RunRecord
+from duly.ledger.spend import Use
 from duly.operations.formatting import dollars
 from duly.secrets import storable
 from duly.worker.attempt import EndAttempt
@@ -45,7 +47,7 @@ class Meter:
         self.config, self._attempt = current_engine().config, current_attempt()
         self._settings = self.config.settings.of(BudgetSettings)
         context, claim = self._attempt.context, self._attempt.claim
-        self._spend = context.ledger.spend
+        self._accounts = Accounts(context.ledger)
         self._runs = lineage(context.ledger, claim.run)
         names = {run: record["name"] for run, record in self._runs.items()}
         self._payer = Payer(claim, context.client.executor, names, ZoneInfo(self._settings.tz))
@@ -63,7 +65,7 @@ class Meter:
         key: str = "",
         kept_by: str | None = None,
     ) -> Reservation | Refusal:
-        return self._spend.reserve(self._payer, model, needs, self.caps, holds, key, kept_by)
+        return self._accounts.reserve(self._payer, model, needs, self.caps, holds, key, kept_by)
 
     def settle(
         self,
@@ -73,12 +75,12 @@ class Meter:
         answered: bool = False,
         hold: Hold | None = None,
     ) -> None:
-        self.save_copy(self._spend.settle(reservation, uses, answered=answered, hold=hold))
+        self.save_copy(self._accounts.settle(reservation, uses, answered=answered, hold=hold))
         for use in uses or ():
             self.log(use)
 
     def charge(self, use: Use) -> None:
-        self.save_copy(self._spend.charge(self._payer, use))
+        self.save_copy(self._accounts.charge(self._payer, use))
         self.log(use)
 
     def raise_for(self, refusal: Refusal, longest: float = math.inf) -> NoReturn:
@@ -110,7 +112,7 @@ class Meter:
         shared = {k: limit for k, limit in workspace.caps().items() if not k.startswith("run")}
         return caps + [_cap(WORKSPACE, option, limit, "") for option, limit in shared.items()]
 
-    def save_copy(self, accounts: spend_copy.Accounts) -> None:
+    def save_copy(self, accounts: spend_copy.Balances) -> None:
         """Keep the totals on disk too, unless a test or a simulation has set the clock."""
         if not self._attempt.context.ledger.connection.clock:
             spend_copy.write(self.config.root / ".duly" / "spend", accounts)

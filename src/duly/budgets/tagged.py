@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from datetime import date, datetime
 from zoneinfo import ZoneInfo
 
+from duly.budgets.accounts import Accounts, Day, UnderWay
+from duly.config.durations import midnight
 from duly.ledger import Ledger, RunRecord
-from duly.ledger.spend import Day, Total, UnderWay, midnight
+from duly.ledger.spend import Total
 
 
 def days(
@@ -31,7 +33,7 @@ def days(
             spent.samples, spent.runs = spent.samples + is_sample, spent.runs + (not is_sample)
     for (name, day, model), account in accounts.items():
         found[name][day].models[model] = Total.of(account)
-    under_way = [call for call in ledger.spend.under_way() if call.run in outermost]
+    under_way = [call for call in Accounts(ledger).under_way() if call.run in outermost]
     return {name: dict(past) for name, past in found.items()}, under_way
 
 

@@ -1,8 +1,9 @@
 """Lengths of time: seconds, a timedelta, or text such as "90s", "15m" and "1h30m"."""
 
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from typing import Annotated
+from zoneinfo import ZoneInfo
 
 from pydantic import BeforeValidator, Field
 
@@ -31,6 +32,11 @@ def instant(value: datetime | str) -> float:
     moment = datetime.fromisoformat(value) if isinstance(value, str) else value
     # datetime.max and .min stand for never and always, but overflow when they are shown in a zone.
     return min(max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), _EARLIEST), _LATEST)
+
+
+def midnight(day: date, zone: ZoneInfo) -> int:
+    """Return when a day begins, in seconds since the epoch."""
+    return int(datetime(day.year, day.month, day.day, tzinfo=zone).timestamp())
 
 
 def in_words(total: float) -> str:

@@ -82,10 +82,12 @@ def of_view(run: RunView) -> DeliveryView:
 
 def unsent(ledger: Ledger, run: RunRecord) -> list[Unsent]:
     """Return what a shadow run and its child runs would have sent."""
-    steps = ledger.history.fields(run["id"], "step", [*ledger.spend.checkpoints(run["id"], UNSENT)])
+    steps = ledger.history.fields(
+        run["id"], "step", [*ledger.history.checkpoints_named(run["id"], UNSENT)]
+    )
     in_order = sorted(steps.values(), key=lambda step: step.get("ended", 0))
     found = [ledger.values.shown(run["id"], step.get("output")) or [] for step in in_order]
-    for child in ledger.history.records(list(ledger.spend.children(run["id"]).values())):
+    for child in ledger.history.records(list(ledger.history.children(run["id"]).values())):
         found.append(unsent(ledger, child))
     return [message for messages in found for message in messages]
 

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from datetime import date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
+from duly.budgets.accounts import WORKSPACE, Accounts
 from duly.config.schedules import Schedule
 from duly.delivery.settings import DeliverySettings
 from duly.jobs import health
 from duly.ledger import Ledger, scans
 from duly.ledger.replies import Reply
 from duly.ledger.scripts import Script
-from duly.ledger.spend import WORKSPACE
 from duly.operations import inbox
 from duly.operations.formatting import cost_text, one_line
 
@@ -73,7 +73,7 @@ def _waits(ledger: Ledger) -> str:
 
 def _cost(ledger: Ledger, today: date) -> str:
     days = {"yesterday": today - timedelta(1), "today": today}
-    totals = {word: ledger.spend.so_far(WORKSPACE, day)["day"] for word, day in days.items()}
+    totals = {word: Accounts(ledger).so_far(WORKSPACE, day)["day"] for word, day in days.items()}
     return "Cost: " + ", ".join(
         f"{cost_text(x.cost, x.known)} {word}" for word, x in totals.items()
     )

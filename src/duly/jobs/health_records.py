@@ -15,9 +15,9 @@ from typing import Literal, Required, TypedDict, TypeVar
 
 from pydantic_core import from_json
 
+from duly.jobs.records import JobAlerts
 from duly.ledger import keys, scans
 from duly.ledger.connection import Connection
-from duly.ledger.records import JobSpec
 from duly.ledger.replies import Reply
 from duly.ledger.scripts import Script
 
@@ -49,7 +49,7 @@ class Watched(TypedDict, total=False):
     paused: bool  # in its file
     lacks: str  # why it is off
     repeats: bool  # it starts by itself, again and again
-    job: JobSpec  # only with `expect` or `lacks`, where there may be no run to ask
+    job: JobAlerts  # only with `expect` or `lacks`, where there may be no run to ask
 
 
 class HealthRecord(Watched, total=False):
@@ -66,7 +66,7 @@ class Overdue(TypedDict, total=False):
     name: Required[str]
     kind: Required[Kind]
     text: Required[str]
-    job: Required[JobSpec]
+    job: Required[JobAlerts]
     run: str
     busy: bool
     has_error: bool

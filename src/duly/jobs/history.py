@@ -29,7 +29,7 @@ class JobHistory(HistoryExtension):
         stage = stage_of(ledger, run, REPORT) if "job" in run else None
         details = ledger.values.read(run["id"], stage["output"]) if stage else None
         if details and details["path"]:
-            written = ledger.spend.checkpoints(run["id"], reports.WRITTEN).values()
+            written = ledger.history.checkpoints_named(run["id"], reports.WRITTEN).values()
             digests = [digest for each in written for digest in each]
             yield details["host"], [details["path"], short_id(run["id"]), digests]
 

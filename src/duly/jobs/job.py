@@ -23,8 +23,9 @@ from duly.graph.semaphores import Semaphore, StartPolicy, fill
 from duly.jobs import command, rewinding, stages
 from duly.jobs.extensions import JobDefinition, Plan, job_extensions
 from duly.jobs.gather import gather_chain
+from duly.jobs.records import JobAlerts
 from duly.ledger import NewRun
-from duly.ledger.records import URGENT_PRIORITY, JobSpec, Rewind
+from duly.ledger.records import URGENT_PRIORITY, Rewind
 
 
 def as_arguments(given: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -156,7 +157,7 @@ class Job(JobDefinition):
         new_run.graph, new_run.rewind = self._with_stages(engine, plan, gates, work, queue)
         failure = self.settings.failure_policy(policy.on_failure)
         new_run.retry = failure.retry_spec()
-        new_run.job = JobSpec(on_failure=failure.then, urgent=plan.urgent, muted=plan.muted)
+        new_run.job = JobAlerts(on_failure=failure.then, urgent=plan.urgent, muted=plan.muted)
         if plan.urgent:
             new_run.priority = URGENT_PRIORITY
         if policy.flow:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from starlette.responses import Response
 
 from duly.celery.flows import flow_names
+from duly.config.durations import midnight
 from duly.errors import UsageError
 from duly.jobs import health, overview, reports, scheduling, timeline, trends
 from duly.jobs.current import job_registry
@@ -16,7 +17,6 @@ from duly.jobs.parameters import parameters, read_form
 from duly.jobs.run_info import stage_of
 from duly.jobs.stage_names import REPORT
 from duly.ledger import Ledger, RunRecord
-from duly.ledger.spend import midnight
 from duly.operations import inspection, runs
 from duly.web.dashboard import Page, PageRequest, Panel, charts
 from duly.web.dashboard.rendering import job_url, run_url

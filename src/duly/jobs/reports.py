@@ -108,7 +108,7 @@ def _run_marker(run_info: RunInfo) -> str:
 
 def _models(ledger: Ledger, run: str) -> set[str]:
     own = {use.model for charge in ledger.spend.charges(run) for use in charge.uses}
-    return own.union(*(_models(ledger, child) for child in ledger.spend.children(run).values()))
+    return own.union(*(_models(ledger, child) for child in ledger.history.children(run).values()))
 
 
 def _write(run_info: RunInfo, wanted: Path, data: bytes) -> Path:

@@ -68,7 +68,7 @@ def project(deployment: Deployment, run: str) -> Projection:
     if job and job.policy.is_scheduled:
         now = ledger.history.now()
         runs = sum(1 for _ in takewhile((now + _MONTH).__ge__, job.policy.slots(now)))
-    cuts = ledger.spend.checkpoints(run, NOTE).values()
+    cuts = ledger.history.checkpoints_named(run, NOTE).values()
     items, of_items = max(cuts, key=lambda cut: cut[1], default=(None, None))
     month = None if full is None or runs is None else round(full * runs, 9)
     return Projection(items, of_items, cost, full, runs, month)
@@ -78,14 +78,14 @@ def _growth(ledger: Ledger, run: str) -> float:
     """Return the factor by which the run's cost would grow with all of its items."""
     cuts = {
         _position(address): (total / taken, _is_each(ledger, run, address))
-        for address, (taken, total) in ledger.spend.checkpoints(run, NOTE).items()
+        for address, (taken, total) in ledger.history.checkpoints_named(run, NOTE).items()
         if taken
     }
     costs = [
         (charge.address, sum(use.usd or 0 for use in charge.uses), 1.0)
         for charge in ledger.spend.charges(run)
     ]
-    for address, child in ledger.spend.children(run).items():
+    for address, child in ledger.history.children(run).items():
         spent = Total.of(ledger.runs.get(child).get("spend", {}))
         costs.append((address, spent.usd, _growth(ledger, child)))
 

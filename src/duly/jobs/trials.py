@@ -94,7 +94,7 @@ def _replay(engine: Engine, job: Job, run: RunRecord, value: str) -> NewRun:
 def _result(ledger: Ledger, run: str) -> Result:
     view, _ = runs.show(ledger, run)
     verified = next((x for x in view.steps if x.name == VERIFY and x.checks), None)
-    family = [run, *ledger.spend.children(run).values()]
+    family = [run, *ledger.history.children(run).values()]
     used = (use.model for x in family for charge in ledger.spend.charges(x) for use in charge.uses)
     return Result(
         run,

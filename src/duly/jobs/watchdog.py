@@ -15,10 +15,10 @@ from duly.jobs.health import Judge, advice, is_told
 from duly.jobs.health_records import HealthRecord, HealthRecords, Overdue, Watched
 from duly.jobs.job import Job
 from duly.jobs.needs import off_error
+from duly.jobs.records import JobAlerts
 from duly.jobs.registry import JobRegistry
 from duly.jobs.settings import JobSettings, WatchdogOptions
 from duly.ledger import Ledger
-from duly.ledger.records import JobSpec
 from duly.operations import status
 from duly.operations.formatting import one_line
 from duly.schedule.entries import Entries
@@ -104,7 +104,7 @@ def report_overdue(ledger: Ledger, names: list[str]) -> None:
     judge.records.report(found)
 
 
-def _specs(ledger: Ledger, records: dict[str, HealthRecord]) -> dict[str, JobSpec]:
+def _specs(ledger: Ledger, records: dict[str, HealthRecord]) -> dict[str, JobAlerts]:
     """Return what says whether each job is urgent or muted: its entry, or else its run."""
     specs = {name: record.get("job", {}) for name, record in records.items()}
     for run in ledger.history.records([x["run"] for x in records.values() if "run" in x]):
@@ -140,7 +140,7 @@ def _watched(job: Job) -> Watched:
         watched["expect"] = round(policy.expect * 1000)
     if job.lacks or policy.expect:
         plan = job.plan()
-        watched["job"] = JobSpec(urgent=plan.urgent, muted=plan.muted)
+        watched["job"] = JobAlerts(urgent=plan.urgent, muted=plan.muted)
     return watched
 
 

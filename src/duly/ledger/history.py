@@ -246,6 +246,15 @@ class History(Activity):
         fields = [f"checkpoint:{address}:{input_generation}:{name}" for name in names]
         return self._fields(run, fields)
 
+    def checkpoints_named(self, run: str, key: str) -> dict[str, Any]:
+        """Return, by their steps' addresses, a run's small checkpoints of one key."""
+        found = scans.of_run(self._connection, self._store, run, f"checkpoint:*:{key}")
+        return {name.split(":")[1]: value for name, value in found}
+
+    def children(self, run: str) -> dict[str, str]:
+        """Return the ids of a run's child runs, by the addresses of the steps that started them."""
+        return {address: step["child"] for address, step in self.steps(run) if "child" in step}
+
     def archived(self, run: str) -> StoredRun | None:
         """Return history's copy of a run that has left Redis."""
         is_here = self._connection.call("HEXISTS", keys.RUN + run, "run")

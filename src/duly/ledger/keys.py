@@ -75,6 +75,7 @@ Waiting
     duly:timers            zset   entries, by when they are due
     duly:semaphore:NAME    zset   the holders of its permits, by when each permit is released
     duly:waitlist:NAME     zset   the entries that wait for one
+    duly:snoozed           zset   the snoozed entries that `wake_snoozed` may wake early
     duly:limits            hash   a step or flow -> its concurrency and rate, as workers have them now
     duly:event:NAME        string the latest event of a name (expires)
     duly:early:NAME        list   events that no step has consumed yet (expires)
@@ -93,13 +94,6 @@ Schedules
     duly:renamed           hash   a former name that no job has now -> the current one
     duly:formerly          hash   job -> its former names, each with when it lost it
 
-Spend
-    duly:spend:PERIOD      hash   NAME, or "" for the workspace -> what counts against its caps
-    duly:costs:DAY         hash   "NAME MODEL" -> what it spent. NAME -> its runs (both expire)
-    duly:reserved          hash   TOKEN -> a reservation that is not settled, and whose it is
-    duly:holds             hash   a model or a provider -> why no call may go to it, and until when
-    duly:snoozed           zset   the entries that wait for a provider to recover
-
 The rest
     duly:feed:NAME         stream FeedEvents that their reader has yet to deal with
     duly:feed:NAME:turn    string the one process that is reading it (expires)
@@ -115,7 +109,7 @@ The rest
                                   since has left Redis, in microseconds);
                                   repaired, repairing (repair.lua's progress);
                                   renames (how many have had their history moved); fault (in the files);
-                                  scheduled (when an entry was last moved; see lib/clock.lua)
+                                  scheduled (when an entry was last moved; see include/clock.lua)
 
 A run's end is announced on the channel that `done` names, and its updates on that of `updated`.
 """
@@ -156,8 +150,7 @@ FEED = "duly:feed:"
 AUDIT, AUDIT_STARTS, AUDIT_ERASED = "duly:audit", "duly:audit:starts", "duly:audit:erased"
 NOTICES = "duly:notices"
 NOTICE_RUNS = "duly:notice:"
-SPEND = "duly:spend:"
-COSTS = "duly:costs:"
+SPEND, COSTS = "duly:spend:", "duly:costs:"  # budgets' accounts, which a rename moves
 SKIPS = "duly:skips:"
 # A plug-in's keys with these prefixes are treated specially by a restore.
 TOKEN = "duly:token:"  # credentials for the outside world: those in the ledger stay

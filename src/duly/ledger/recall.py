@@ -21,7 +21,7 @@ class Recall:
     def family(self, run: str) -> None:
         """Bring back a run and all that a retry of it reads, or must not start again.
 
-        Each comes after the run that keeps it in Redis; lua/lib/archiving.lua has the rules.
+        Each comes after the run that keeps it in Redis; lua/include/archiving.lua has the rules.
         """
         waiting: list[tuple[str, int | None]] = [(run, None)]  # a follower, with its earliest time
         seen = set[str]()

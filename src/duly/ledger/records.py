@@ -21,7 +21,8 @@ State = Literal["queued", "running", "waiting", "succeeded", "failed", "skipped"
 
 
 # A user's priorities go from 0, which is first, to 9. These come before them all, and a worker whose
-# executors are all busy starts a spare one for them. lua/lib/spares.lua gives the last to one step at a time.
+# executors are all busy starts a spare one for them. A starved step is one that slow steps of other
+# flows have kept waiting; see lua/include/spares.lua.
 ALERT_PRIORITY, URGENT_PRIORITY, STARVED_PRIORITY = -3, -2, -1
 FAILED_ITEMS = "!"
 
@@ -41,12 +42,11 @@ class Rewind(TypedDict, total=False):
 
 
 class JobSpec(TypedDict, total=False):
-    flow: str
+    """What the scripts need in order to fire a job's slots and start the jobs that follow it."""
+
+    flow: str  # whose limits apply to its runs
     paused: bool  # in its file
-    on_failure: Literal["next", "alert", "review"]  # after its last try
     holds_followers: bool  # they start at its second milestone, which follows any approval
-    urgent: bool
-    muted: bool
 
 
 class MessageRecord(TypedDict, total=False):
@@ -175,10 +175,6 @@ class RunRecord(RunOptions, total=False):
     progressed: int
 
     spend: dict[str, int]  # see spend.py
-    counted: bool  # among the day's runs that spent anything
-    capped: bool  # a cap has refused one of its calls
-    refused: bool  # a provider has
-    alerted: bool  # the alert about that cap or provider has named this run
 
 
 class Decision(TypedDict, total=False):

@@ -66,24 +66,6 @@ class EffectReply(Reply, total=False):
     at: int
 
 
-class SpendReply(Reply, total=False):
-    # "busy": calls in flight may yet leave room. "clock": the caller has named the wrong day.
-    outcome: Literal["go", "booked", "held", "busy", "over", "clock", "stale"]
-    granted: dict[str, Any]
-    cap: int  # which of the request's, from 1
-    spent: int
-    lasting: bool  # with "busy": the calls that are in the way may take hours
-    reason: str
-    delay: int
-    now: int
-    accounts: dict[str, dict[str, dict[str, int]]]  # those that it has changed; see spend_copy.py
-
-
-class UnderWayReply(Reply):
-    cursor: str  # "0" after the last page
-    calls: dict[str, tuple[str, str, str, str, int]]  # by their tokens; see spend.UnderWay
-
-
 class CancelReply(Reply):
     cancelled: bool  # false if there was nothing left to stop
 
@@ -166,10 +148,6 @@ LIMITS = Script("limits", Reply)
 CHECKPOINT = Script("checkpoint", FencedReply)
 ARRIVE = Script("arrive", ArriveReply)
 EFFECT = Script("effect", EffectReply)
-RESERVE = Script("reserve", SpendReply)
-SETTLE = Script("settle", SpendReply)
-CHARGE = Script("charge", SpendReply)
-UNDER_WAY = Script("under_way", UnderWayReply)
 CANCEL = Script("cancel", CancelReply)
 WAITING = Script("waiting", WaitingReply)
 RETRY = Script("retry", RetryReply)

@@ -6,7 +6,8 @@ half as much again as the transition itself.
 
 A script's header can have two directives:
 
-    -- include: NAME              the ledger's lib/NAME.lua goes in front of it, anew at each call
+    -- include: NAME              include/NAME.lua, of any package, goes in front of it. It is
+                                  defined anew at each call, and only for that script
     -- memory:  refused when full it accepts new work; a full server still runs all other scripts,
                                   and this one if its request has `even_if_full`
 
@@ -64,8 +65,8 @@ class Library(NamedTuple):
 def library() -> Library:
     body = [*map(_shared, _SHARED), "local scripts = {}"]
     names, new_work = list[str](), set[str]()
-    folders = {package: folder / "lua" for package, folder in plugins.packages().items()}
-    for package, folder in ({_LEDGER: _LUA} | folders).items():
+    folders = {_LEDGER: _LUA} | {name: path / "lua" for name, path in plugins.packages().items()}
+    for package, folder in folders.items():
         if not folder.is_dir():
             continue
         # Lua allows a function only 200 local names, and the ledger's own files use most of them.
@@ -77,7 +78,9 @@ def library() -> Library:
                 raise PluginError(f"{path} has the name of another script. Rename it.")
             names.append(name := path.stem)
             text = _read(package, folder, path)
-            included = map(_shared, re.findall(r"(?m)^-- include: (\w+)", text))
+            included = (
+                _included(x, path, folders) for x in re.findall(r"(?m)^-- include: (\w+)", text)
+            )
             body += [
                 f"scripts['{name}'] = function(json)\nbegin_request(json)",
                 *included,
@@ -110,6 +113,13 @@ def _shared(name: str) -> str:
         return text
     text = re.sub(rf"(?m)^local (?=function ({exports[1].replace(', ', '|')})\()", "", text)
     return f"local {exports[1]}\ndo\n{text}end"
+
+
+def _included(name: str, script: Path, folders: dict[str, Path]) -> str:
+    for package, folder in folders.items():
+        if (path := folder / "include" / f"{name}.lua").exists():
+            return _read(package, folder, path)
+    raise PluginError(f"{script} includes {name}, but no package has lua/include/{name}.lua.")
 
 
 def _read(package: str, folder: Path, path: Path) -> str:

@@ -84,7 +84,7 @@ def _family(
             [f"{name}@{origin}" for name in names for origin in origins]
         )
         waiting += [x for x in others if x.get("after") == run["id"]]
-        waiting += ledger.history.records(list(ledger.spend.children(run["id"]).values()))
+        waiting += ledger.history.records(list(ledger.history.children(run["id"]).values()))
         waiting += quoting.get(run["id"], [])
 
 

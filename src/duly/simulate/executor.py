@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
+from duly.budgets.accounts import Cap, Need, Refusal
 from duly.budgets.meter import Meter
 from duly.celery import registry
 from duly.delivery.dry_run import STAGES, DryRunDelivery
@@ -15,7 +16,7 @@ from duly.errors import Final, Skip
 from duly.graph.semaphores import Semaphore
 from duly.ledger import NewRun, values
 from duly.ledger.records import Claim, FunctionState, NewCall, split_address
-from duly.ledger.spend import Cap, Need, Refusal, Use
+from duly.ledger.spend import Use
 from duly.ledger.work import Commit
 from duly.simulate.profiles import Profiles, RunProfile, StepProfile
 from duly.worker import execute, failures

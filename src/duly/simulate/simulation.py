@@ -14,6 +14,7 @@ from zoneinfo import ZoneInfo
 from pydantic_core import from_json, to_json
 
 from duly import limits
+from duly.budgets.accounts import periods_of
 from duly.celery.engine import Engine
 from duly.config.schedules import Schedule
 from duly.config.settings import Settings
@@ -22,7 +23,6 @@ from duly.errors import Unavailable, UsageError
 from duly.jobs import dynamic
 from duly.jobs.registry import JobRegistry
 from duly.ledger import Connection, Ledger, keys, scans
-from duly.ledger.spend import periods_of
 from duly.operations.deployment import Deployment
 from duly.server.private import PrivateServer
 from duly.simulate.profiles import Profiles

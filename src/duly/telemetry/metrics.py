@@ -9,13 +9,13 @@ from zoneinfo import ZoneInfo
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.core import GaugeMetricFamily as Gauge
 
+from duly.budgets.accounts import WORKSPACE, Accounts
 from duly.budgets.settings import BudgetSettings
 from duly.config.settings import Settings
 from duly.errors import Unavailable
 from duly.jobs import health
 from duly.jobs.health_records import HealthRecords
 from duly.ledger import Ledger, keys
-from duly.ledger.spend import WORKSPACE
 from duly.operations import status
 from duly.schedule.slots import NEVER
 from duly.telemetry.subscribers import DURATION_BOUNDS, Subscribers
@@ -113,7 +113,9 @@ class Metrics:
         if not self._settings:
             return
         today = datetime.fromtimestamp(self._ledger.history.now(), ZoneInfo(self._settings.tz))
-        spent = {x: y.usd for x, y in self._ledger.spend.so_far(WORKSPACE, today.date()).items()}
+        spent = {
+            x: y.usd for x, y in Accounts(self._ledger).so_far(WORKSPACE, today.date()).items()
+        }
         budget = self._settings.of(BudgetSettings).budget
         caps = {period: cap for period, cap in budget.caps().items() if period in spent}
         yield _gauge("duly_spend_dollars", "Spent or reserved in this period.", "period", spent)

@@ -15,7 +15,7 @@ from duly.ai.batches import store
 from duly.ai.calls import ModelCall
 from duly.ai.preparation import PreparedPrompt
 from duly.ai.settings import AiSettings
-from duly.ledger.spend import Refusal
+from duly.budgets.accounts import Refusal
 from duly.secrets import references
 from duly.worker.attempt import EndAttempt
 from duly.worker.context import current_attempt, current_run

@@ -16,14 +16,15 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, TypeVar
 
 from pydantic_core import to_json
 
+from duly.budgets.accounts import SpendReply, as_written
+from duly.budgets.spend_copy import Balances
 from duly.celery.app import current_engine
 from duly.graph import Graph, Node
 from duly.ledger import Ledger, NewRun, keys, replies, scans
 from duly.ledger.connection import Request
-from duly.ledger.replies import FencedReply, SpendReply
+from duly.ledger.replies import FencedReply
 from duly.ledger.scripts import Script
-from duly.ledger.spend import Use, as_written
-from duly.ledger.spend_copy import Accounts
+from duly.ledger.spend import Use
 from duly.ledger.work import ClaimLost
 from duly.secrets import references
 from duly.worker.context import current_attempt
@@ -145,7 +146,7 @@ def abandoned(calls: Sequence[str]) -> list[str]:
     return [call for call, run in zip(calls, runs, strict=True) if run not in going]
 
 
-def finish(batch: str, finished: Sequence[Finished]) -> Accounts:
+def finish(batch: str, finished: Sequence[Finished]) -> Balances:
     calls = [
         {"id": call}
         | ({} if uses is None else {"uses": list(map(as_written, uses))})

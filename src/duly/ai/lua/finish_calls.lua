@@ -6,7 +6,7 @@
 --                 uses    what it cost, which may be nothing; without it, the worst case stands
 --                 result  for its step; without it the call is forgotten, and may be deferred again
 -- reply:   SpendReply
--- include: spend
+-- include: accounts
 
 local members = BATCH .. request.batch .. ':calls'
 for _, finished in ipairs(request.calls) do

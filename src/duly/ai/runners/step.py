@@ -19,6 +19,7 @@ from duly.ai.prompts import Prompt
 from duly.ai.runners import claude, openclaw
 from duly.ai.runners.base import AgentRequest, AgentResult, Json, Runner
 from duly.ai.settings import Provider
+from duly.budgets.accounts import Hold, Need, Refusal, Unit
 from duly.budgets.meter import BudgetExceeded, Meter
 from duly.celery.steps import step
 from duly.config.base import explain
@@ -26,7 +27,7 @@ from duly.config.imports import import_object
 from duly.errors import DefinitionError
 from duly.jobs.reasoning import without_reasoning
 from duly.jobs.silence import is_silent
-from duly.ledger.spend import Hold, Need, Refusal, Unit, Use
+from duly.ledger.spend import Use
 from duly.ledger.values import as_one_value
 from duly.secrets import redact
 from duly.worker import commands, processes

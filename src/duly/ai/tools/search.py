@@ -13,10 +13,11 @@ from duly.ai.loading import load_once
 from duly.ai.preparation import PreparedPrompt
 from duly.ai.search_settings import SearchEngine
 from duly.ai.tools import provider_search
+from duly.budgets.accounts import Need, Refusal
 from duly.config.files import expand
 from duly.errors import DefinitionError
 from duly.graph.retries import RetryPolicy
-from duly.ledger.spend import Need, Refusal, Use
+from duly.ledger.spend import Use
 from duly.secrets import learn
 
 _RESULTS, _SNIPPET, _TIMEOUT = 8, 1000, 30

@@ -75,9 +75,6 @@ for _, field in ipairs(call('HKEYS', 'duly:stagger')) do
   if name == old then rename.field('duly:stagger', field, new .. clock) end
 end
 for _, key in ipairs(request.spend) do add_account(key, old, new) end
-for _, period in ipairs({ 'run', 'day', 'week', 'month' }) do
-  for _, unit in ipairs({ 'usd', 'unpriced' }) do rename.notice('budget:', ':' .. period .. ':' .. unit) end
-end
 -- Each must find its state and its semaphores under its own name. Of a long backlog the oldest run first, and
 -- the rest are the first part of its history to follow.
 local open = call('ZINTER', 2, 'duly:runs:' .. old, OPEN)

@@ -2,7 +2,7 @@
 --
 -- request: run, address, attempt, token, payer (as for reserve.lua), use
 -- reply:   SpendReply
--- include: spend
+-- include: accounts
 
 local run, field = load_run(request.run), 'charge:' .. request.token
 if get(run, field) then return cjson.encode({ outcome = 'booked' }) end

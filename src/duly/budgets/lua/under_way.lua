@@ -2,7 +2,7 @@
 --
 -- request: cursor
 -- reply:   UnderWayReply
--- include: spend
+-- include: accounts
 
 local cursor, page = unpack(call('HSCAN', RESERVED, request.cursor, 'COUNT', 200))
 local found = {}

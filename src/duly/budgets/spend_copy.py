@@ -16,12 +16,12 @@ from duly.ledger import keys, scans
 from duly.ledger.connection import Connection
 
 Account = dict[str, int]  # such as its `usd`, `tokens` and `calls`
-Accounts = Mapping[str, Mapping[str, Account]]  # by a period's key, and then by owner
+Balances = Mapping[str, Mapping[str, Account]]  # by a period's key, and then by owner
 _KEPT_MS = 400 * 86_400_000
 _FILE_BYTES = 1024
 
 
-def write(folder: Path, accounts: Accounts) -> None:
+def write(folder: Path, accounts: Balances) -> None:
     """Keep a small file for each owner, in one write of a fixed size, which needs no lock."""
     for owner in {owner for period in accounts.values() for owner in period}:
         own = {

@@ -8,7 +8,7 @@
 --          kept_by  for a call that outlives its claim: a key that exists from before the call is sent
 --                   until after it is settled
 -- reply:   SpendReply
--- include: spend
+-- include: accounts
 
 local PROBE_POLL = 5000 -- how soon the others ask how a probe went
 

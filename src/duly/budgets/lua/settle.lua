@@ -5,7 +5,7 @@
 --          answered  whether the provider served the call, which ends a pause that it was probing
 --          hold      name, reason, length, key, and for a pause, alert
 -- reply:   SpendReply
--- include: spend
+-- include: accounts
 
 local text = call('HGET', RESERVED, request.token)
 if not text then return cjson.encode({}) end
