@@ -8,6 +8,7 @@ from pathlib import Path
 import hiredis
 
 from duly.budgets import spend_copy
+from duly.chunks import chunks
 from duly.errors import DulyError
 from duly.ledger import keys, scans
 from duly.ledger.activity import Activity
@@ -98,8 +99,7 @@ def _restoring(name: bytes, expires: int, data: bytes | None) -> Command:
 
 def _dumps(source: Connection, names: list[bytes]) -> Iterator[Command]:
     """Read only so many keys at once, in case each holds a large value."""
-    for first in range(0, len(names), 25):
-        page = names[first : first + 25]
+    for page in chunks(names, 25):
         replies = source.pipeline([(verb, x) for x in page for verb in ("PEXPIRETIME", "DUMP")])
         yield from map(_restoring, page, replies[::2], replies[1::2])
 

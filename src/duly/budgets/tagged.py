@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 from duly.budgets.accounts import Accounts, Day, UnderWay
 from duly.config.durations import midnight
 from duly.ledger import Ledger, RunRecord
+from duly.ledger.records import parent_of
 from duly.ledger.spend import Total
 
 
@@ -39,6 +40,6 @@ def days(
 
 def _outermost(ledger: Ledger, ids: set[str]) -> dict[str, RunRecord]:
     runs = {run["id"]: run for run in ledger.history.records(list(ids))}
-    parents = {k: run["parent"].partition(" ")[2] for k, run in runs.items() if "parent" in run}
+    parents = {k: parent_of(run) for k, run in runs.items() if "parent" in run}
     above = _outermost(ledger, set(parents.values())) if parents else {}
     return {k: above.get(parents.get(k, ""), run) for k, run in runs.items()}

@@ -11,6 +11,7 @@ from duly.capsules.settings import Sandbox
 from duly.errors import Final, UsageError
 from duly.jobs.run_info import stage_of
 from duly.ledger import Ledger
+from duly.ledger.records import parent_of
 from duly.worker.context import current_attempt
 
 _INHERITED_VARIABLES = ("PATH", "LANG", "LC_ALL", "TZ")
@@ -103,8 +104,8 @@ def current() -> Capsule | None:
     """Return the capsule of the calling step's run, or of the run that it is a child of."""
     attempt = current_attempt()
     ledger, run = attempt.context.ledger, attempt.claim.run
-    while parent := ledger.runs.get(run).get("parent"):
-        run = parent.partition(" ")[2]
+    while parent := parent_of(ledger.runs.get(run)):
+        run = parent
     if not (capsule := of_run(ledger, run)):
         return None
     if not capsule.path.is_dir():

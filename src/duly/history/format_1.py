@@ -76,12 +76,6 @@ def graph(text: str) -> str:
     return _converted(text, _chain)
 
 
-def archive_line(line: Json) -> Json:
-    if "graph" in line:
-        return line | {"text": graph(line["text"])}
-    return line | {"fields": {k: run_field(k, x) for k, x in line.get("fields", {}).items()}}
-
-
 def schedule_entry(definition: str) -> str:
     """Convert the definition of a RedBeat entry, if it is one of duly's."""
 

@@ -11,10 +11,11 @@ Times and lengths of time are milliseconds.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, Required, TypedDict, TypeVar
+from typing import Literal, Required, TypedDict
 
 from pydantic_core import from_json
 
+from duly.chunks import chunks
 from duly.jobs.records import JobAlerts
 from duly.ledger import keys, scans
 from duly.ledger.connection import Connection
@@ -23,7 +24,6 @@ from duly.ledger.scripts import Script
 
 LATE_AFTER = 300.0  # seconds, by default
 _HEALTH, _CHUNK = "duly:health", 200
-T = TypeVar("T")
 
 Kind = Literal["off", "work", "delivery", "output"]  # what has stopped, the most basic first
 State = Literal["off", "failing", "overdue", "missed", "undelivered"]
@@ -89,7 +89,7 @@ class HealthRecords:
         return names - {name for name, record in self.all(names).items() if "repeats" in record}
 
     def of(self, names: Sequence[str]) -> dict[str, HealthRecord]:
-        replies = self._connection.pipeline([("HMGET", _HEALTH, *x) for x in _chunks(names)])
+        replies = self._connection.pipeline([("HMGET", _HEALTH, *x) for x in chunks(names, _CHUNK)])
         texts = (text or b'{"incidents": {}}' for reply in replies for text in reply)
         return dict(zip(names, map(from_json, texts), strict=True))
 
@@ -116,7 +116,9 @@ class HealthRecords:
         )
         names = [key.removeprefix(prefix).decode() for key in found[::2]]
         # The others are entries of Celery's own `beat_schedule`.
-        are_jobs = self._connection.pipeline([("HMGET", keys.JOBS, *x) for x in _chunks(names)])
+        are_jobs = self._connection.pipeline(
+            [("HMGET", keys.JOBS, *x) for x in chunks(names, _CHUNK)]
+        )
         flags = (flag for reply in are_jobs for flag in reply)
         return {
             x: float(at) for x, at, is_job in zip(names, found[1::2], flags, strict=True) if is_job
@@ -131,18 +133,14 @@ class HealthRecords:
     def watch(self, jobs: Mapping[str, Watched], removed: Iterable[str], late_after: float) -> None:
         changes = [{"name": name, **watched} for name, watched in jobs.items()]
         changes += [{"name": name, "remove": True} for name in removed]
-        for chunk in _chunks(changes):
+        for chunk in chunks(changes, _CHUNK):
             self._connection.run(Script("watch", Reply), {"jobs": chunk})
         if late_after != self.late_after():
             self._connection.call("HSET", keys.META, "late_after", late_after)
 
     def report(self, overdue: Sequence[Overdue]) -> None:
-        for chunk in _chunks(overdue):
+        for chunk in chunks(overdue, _CHUNK):
             self._connection.run(Script("overdue", Reply), {"jobs": chunk})
 
     def _members(self, key: str, until: float) -> set[str]:
         return {x.decode() for x in self._connection.call("ZRANGE", key, "-inf", until, "BYSCORE")}
-
-
-def _chunks(items: Sequence[T]) -> list[Sequence[T]]:
-    return [items[first : first + _CHUNK] for first in range(0, len(items), _CHUNK)]

@@ -16,6 +16,7 @@ from duly.jobs.extensions import job_extensions
 from duly.jobs.loader import current_policy, dynamic_policy, job_files
 from duly.jobs.policy import JobPolicy
 from duly.ledger import Ledger, RunRecord, StepRecord
+from duly.ledger.records import parent_of
 from duly.worker.context import current_attempt
 
 STAMP = "%Y-%m-%d-%H%M"
@@ -62,7 +63,7 @@ def lineage(ledger: Ledger, run: str) -> dict[str, RunRecord]:
     record = ledger.runs.find(run)
     if not record:
         return {}
-    parent = record.get("parent", "").partition(" ")[2]
+    parent = parent_of(record)
     return {run: record} | (lineage(ledger, parent) if parent else {})
 
 

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from duly.ledger import keys
 from duly.ledger.connection import Connection
-from duly.ledger.records import RunRecord, StepRecord
+from duly.ledger.records import RunRecord, StepRecord, run_in
 from duly.ledger.runs import read_run
 
 _CHUNK = 500
@@ -66,7 +66,7 @@ class Activity:
     def holder(self, semaphore: str) -> str | None:
         """Return a run that holds a permit of a semaphore."""
         entries = self._connection.call("ZRANGE", f"duly:semaphore:{semaphore}", -1, -1)
-        return (entries and entries[0].decode().partition(" ")[2]) or None
+        return run_in(entries[0].decode()) if entries else None
 
     def inbox(self) -> Iterator[tuple[str, str]]:
         """Yield the run and address of everything that waits for a person, newest first."""

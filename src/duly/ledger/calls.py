@@ -4,11 +4,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from duly.ledger import keys
+from duly.ledger import keys, scans
 from duly.ledger.connection import Connection
 from duly.ledger.records import CallRecord, Claim, ResultRecord
-
-_CHUNK = 1000
 
 
 def calls(connection: Connection, claim: Claim, numbers: range) -> dict[int, CallRecord]:
@@ -23,7 +21,5 @@ def results(connection: Connection, claim: Claim, positions: range) -> list[Resu
 
 def _read(connection: Connection, claim: Claim, kind: str, numbers: range) -> list[Any]:
     prefix = f"{kind}:{claim.address}:{claim.input_generation}:"
-    chunks = (numbers[first : first + _CHUNK] for first in range(0, len(numbers), _CHUNK))
-    commands = [("HMGET", keys.RUN + claim.run, *(f"{prefix}{n}" for n in x)) for x in chunks]
-    replies = connection.pipeline(commands) if commands else []
-    return [text and from_json(text) for reply in replies for text in reply]
+    texts = scans.values(connection, keys.RUN + claim.run, [f"{prefix}{n}" for n in numbers])
+    return [text and from_json(text) for text in texts]

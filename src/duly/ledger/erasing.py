@@ -15,6 +15,7 @@ from duly.graph import Graph, Node
 from duly.history import StoredRun, store
 from duly.history.rows import timestamp
 from duly.ledger import Ledger, RunRecord, feeds, keys, replies, saving, scans
+from duly.ledger.records import parent_of
 from duly.plugins import ExtensionPoint
 
 logger = logging.getLogger("duly")
@@ -85,7 +86,7 @@ def _delete(ledger: Ledger, roots: list[str], keep_ids: float) -> None:
         roots = ledger.store.children(roots)
     root_of: dict[str, str] = {}
     for run in runs:
-        root_of[run["id"]] = root_of.get(run.get("parent", "").partition(" ")[2], run["id"])
+        root_of[run["id"]] = root_of.get(parent_of(run), run["id"])
 
     def without(staying: Iterable[str]) -> list[RunRecord]:
         families = {root_of[run] for run in staying}

@@ -7,6 +7,7 @@ from typing import cast
 
 from pydantic_core import to_json
 
+from duly.chunks import chunks
 from duly.errors import NotFound
 from duly.graph import Graph, Node
 from duly.history import Store
@@ -33,10 +34,8 @@ class Graphs:
         commands: list[Command] = []
         for (key, graph), stored in zip(distinct.items(), known, strict=True):
             numbers = () if stored else range(len(graph.positions))
-            for first in range(0, len(numbers), _CHUNK):
-                records = (
-                    (n, to_json(node_record(graph, n))) for n in numbers[first : first + _CHUNK]
-                )
+            for page in chunks(numbers, _CHUNK):
+                records = ((n, to_json(node_record(graph, n))) for n in page)
                 commands.append(("HSET", key, *(x for pair in records for x in pair)))
             if not stored:
                 commands.append(("HSET", key, "text", graph.text))  # last: it means whole

@@ -183,10 +183,6 @@ class History(Activity):
         """Return a step's record, which is empty if the run has not reached it."""
         return self.fields(run, "step", [address]).get(address, {})
 
-    def graph_of(self, run: RunRecord, frame: str) -> str:
-        """Return the hash of the graph of one of a run's frames. The run's own frame is ""."""
-        return self.fields(run["id"], "frame", [frame])[frame]["graph"] if frame else run["graph"]
-
     def steps(self, run: str) -> Iterator[tuple[str, StepRecord]]:
         """Yield a run's steps by their addresses, in no order. One may come twice."""
         for name, step in scans.of_run(self._connection, self._store, run, "step:*"):
@@ -261,9 +257,10 @@ class History(Activity):
         return None if is_here else self._store.get(run)
 
     def _fields(self, run: str, names: Sequence[str]) -> list[str | None]:
-        chunks = [names[first : first + _CHUNK] for first in range(0, len(names), _CHUNK)]
-        replies = self._connection.pipeline([("HMGET", keys.RUN + run, *x) for x in chunks])
-        texts = [text and text.decode() for reply in replies for text in reply]
+        texts = [
+            None if x is None else x.decode()
+            for x in scans.values(self._connection, keys.RUN + run, names)
+        ]
         if None in texts and (archived := self.archived(run)):
             return list(map(archived.fields.get, names))
         return texts

@@ -14,6 +14,7 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from duly import atomic
+from duly.chunks import chunks
 from duly.errors import DulyError, Migrating, Unavailable
 from duly.graph import Graph
 from duly.history import format_1
@@ -196,8 +197,8 @@ class _Migration:
                 # Stopping here would keep every other run from going on.
                 logger.warning("%s is damaged, and was left as it is. Its runs may fail.", key)
                 return
-            for first in range(0, len(nodes), _PAGE):
-                self._write([("HSET", key, *node) for node in nodes[first : first + _PAGE]])
+            for page in chunks(nodes, _PAGE):
+                self._write([("HSET", key, *node) for node in page])
             self._write([("HSET", key, "text", graph.text)])
 
     def _keys(self) -> Iterator[list[str]]:

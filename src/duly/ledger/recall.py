@@ -1,10 +1,10 @@
 """Brings runs that have left Redis back from history, for a retry or a backfill."""
 
 import uuid
-from collections.abc import Iterator, Sequence
 
 from pydantic_core import from_json
 
+from duly.chunks import chunks
 from duly.errors import NotFound
 from duly.history import Store, StoredRun
 from duly.ledger import keys, replies, scans
@@ -66,9 +66,9 @@ class Recall:
         """Write a run under an id of its own, so that it appears whole or not at all."""
         staged = f"recall:{uuid.uuid4().hex}"
         fields = [x for pair in archived.fields.items() if pair[0] != "run" for x in pair]
-        for chunk in _chunks(fields):
+        for chunk in chunks(fields, _CHUNK):
             self._write(("HSET", keys.RUN + staged, *chunk))
-        for number, chunk in enumerate(_chunks(archived.log)):
+        for number, chunk in enumerate(chunks(archived.log, _CHUNK)):
             # The trim undoes a push that is sent twice.
             length = number * _CHUNK + len(chunk)
             self._write(("RPUSH", keys.LOG + staged, *chunk))
@@ -77,7 +77,3 @@ class Recall:
 
     def _write(self, command: tuple[str, ...]) -> None:
         self._connection.pipeline([command, ("EXPIRE", command[1], _STAGING_SECONDS)])
-
-
-def _chunks(items: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (items[first : first + _CHUNK] for first in range(0, len(items), _CHUNK))

@@ -570,3 +570,13 @@ def split_address(address: Address) -> tuple[str, int, list[str]]:
     frame, slash, rest = address.rpartition("/")
     number, *indices = rest.split(".")
     return frame + slash, int(number), indices
+
+
+def run_in(entry: Entry) -> str:
+    """Return the id of an entry's run."""
+    return entry.partition(" ")[2]
+
+
+def parent_of(run: RunRecord) -> str:
+    """Return the id of the run that has this one as its child, or "" if none has."""
+    return run_in(run.get("parent", ""))

@@ -148,7 +148,7 @@ class Runs:
         """Record runs in order, many to a request. Return each one's id, or why it was refused."""
         results: list[str | Exception] = []
         try:
-            for chunk in _chunks(runs):
+            for chunk in _requests(runs):
                 results += self._submit_chunk(chunk)
         except Unavailable as error:
             results += [error] * (len(runs) - len(results))
@@ -357,13 +357,13 @@ class Runs:
             raise Conflict(f"Run {run!r} was started with other input. Choose another id.")
 
 
-def _chunks(runs: Sequence[Submission]) -> Iterator[list[Submission]]:
+def _requests(runs: Sequence[Submission]) -> Iterator[list[Submission]]:
+    """Divide runs among requests, by their number and the size of their input."""
     chunk, size = list[Submission](), 0
     for run in runs:
         chunk.append(run)
-        if (size := size + len(run.new_run.arguments)) > _SCRIPT_BYTES or len(
-            chunk
-        ) == _SCRIPT_RUNS:
+        size += len(run.new_run.arguments)
+        if size > _SCRIPT_BYTES or len(chunk) == _SCRIPT_RUNS:
             yield chunk
             chunk, size = [], 0
     if chunk:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from duly.chunks import chunks
 from duly.errors import DulyError, Unavailable
 from duly.history import StoredRun, store
 from duly.history.database import Database
@@ -137,15 +138,14 @@ def trim(
     listed, gone = list(runs.values())[::-1], set[str]()
     here = {x["id"] for x in ledger.history.in_redis([x for x in graphs if not runs[x]["graphs"]])}
     request = {"keep": round(keep_ids * 1000), "later": round(later * 1000)}
-    for first in range(0, len(listed), _TRIM_RUNS):
-        page = {"runs": listed[first : first + _TRIM_RUNS]}
-        gone.update(ledger.connection.run(replies.TRIM, request | page)["deleted"])
+    for page in chunks(listed, _TRIM_RUNS):
+        gone.update(ledger.connection.run(replies.TRIM, {**request, "runs": page})["deleted"])
     release(ledger, [digest for run in here & gone for digest in graphs[run]])
     return gone
 
 
 def release(ledger: Ledger, graphs: Sequence[str]) -> None:
     """Let go of graphs, in scripts that stay short however many a run has."""
-    for first in range(0, len(graphs), _TRIM_GRAPHS):
-        request = {"graphs": graphs[first : first + _TRIM_GRAPHS], "token": uuid.uuid4().hex}
+    for page in chunks(graphs, _TRIM_GRAPHS):
+        request = {"graphs": page, "token": uuid.uuid4().hex}
         ledger.connection.run(replies.RELEASE, request)

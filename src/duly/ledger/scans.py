@@ -1,12 +1,13 @@
 """Reading a large hash in pages, none of which holds the server for long."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
 
 from pydantic_core import from_json
 
+from duly.chunks import chunks
 from duly.history import Store
 from duly.ledger import keys
 from duly.ledger.connection import Connection
@@ -27,9 +28,14 @@ def fields(connection: Connection, key: str, only: Iterable[str] | None = None) 
     if only is None:
         return {name: value for page in pages(connection, key) for name, value in page.items()}
     names = list(only)
-    asked = [("HMGET", key, *names[first : first + 1000]) for first in range(0, len(names), 1000)]
-    found = (value for page in connection.pipeline(asked) for value in page)
+    found = values(connection, key, names)
     return {name: value for name, value in zip(names, found, strict=True) if value is not None}
+
+
+def values(connection: Connection, key: str, names: Sequence[str]) -> list[bytes | None]:
+    """Return what HMGET would, for any number of fields."""
+    replies = connection.pipeline([("HMGET", key, *page) for page in chunks(names, 1000)])
+    return [value for reply in replies for value in reply]
 
 
 def members(connection: Connection, key: str, match: str) -> Iterator[tuple[str, bytes]]:

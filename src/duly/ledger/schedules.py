@@ -7,8 +7,6 @@ from pydantic_core import from_json
 from duly.ledger import keys, scans
 from duly.ledger.connection import Connection
 
-_CHUNK = 1000
-
 
 class Jobs:
     def __init__(self, connection: Connection) -> None:
@@ -52,10 +50,8 @@ class Jobs:
 
     def offsets(self, jobs: Sequence[str]) -> dict[str, int]:
         """Return the staggering of those that have one. Each is a job's name and its clock."""
-        chunks = [jobs[first : first + _CHUNK] for first in range(0, len(jobs), _CHUNK)]
-        replies = self._connection.pipeline([("HMGET", keys.STAGGER, *chunk) for chunk in chunks])
-        found = (offset for reply in replies for offset in reply)
-        return {job: int(offset) for job, offset in zip(jobs, found, strict=True) if offset}
+        found = scans.fields(self._connection, keys.STAGGER, jobs)
+        return {job: int(offset) for job, offset in found.items()}
 
     def settle_offsets(self, offsets: Mapping[str, int]) -> dict[str, int]:
         """Store offsets, and return them as stored: another process may have been first."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pydantic_core import to_json
 
+from duly.chunks import chunks
 from duly.graph import Graph
 from duly.ledger import keys, replies, scans
 from duly.ledger.connection import Connection
@@ -69,8 +70,8 @@ class Tasks:
         return bool(names and self._connection.call("EXISTS", *names))
 
     def _stop(self, ids: Sequence[str], **how: object) -> None:
-        for first in range(0, len(ids), _PAGE):
-            self._connection.run(replies.REVOKE_TASKS, {"tasks": ids[first : first + _PAGE], **how})
+        for page in chunks(ids, _PAGE):
+            self._connection.run(replies.REVOKE_TASKS, {"tasks": page, **how})
 
 
 def _stamp(name: str, value: object) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from duly.chunks import chunks
 from duly.ledger import keys, replies, values
 from duly.ledger.connection import Connection
 
@@ -27,8 +28,8 @@ class Timetable:
 
     def publish(self, entries: Sequence[dict[str, Any]], prefix: str) -> None:
         """Store or remove entries; lua/publish.lua has their fields. `prefix` is RedBeat's."""
-        for first in range(0, len(entries), _CHUNK):
-            request = {"schedule": self._schedule, "entries": entries[first : first + _CHUNK]}
+        for page in chunks(entries, _CHUNK):
+            request = {"schedule": self._schedule, "entries": page}
             self._connection.run(replies.PUBLISH, request)
         self._connection.store([("HSET", keys.META, "beat_prefix", prefix)])
 

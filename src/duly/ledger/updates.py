@@ -24,7 +24,7 @@ from duly.ledger import keys
 from duly.ledger.async_runs import AsyncRuns, deadline_of
 from duly.ledger.connection import Command, Connection
 from duly.ledger.history import History
-from duly.ledger.records import Address, RunRecord, State
+from duly.ledger.records import Address, RunRecord, State, parent_of
 from duly.ledger.runs import Runs
 
 _PAGE = 100
@@ -152,7 +152,7 @@ class Updates:
         names = []
         while run and (record := self._runs.find(run)):
             names.append(keys.STREAMED + record["name"])
-            run = record.get("parent", "").partition(" ")[2]
+            run = parent_of(record)
         return bool(names and self._connection.call("EXISTS", *names))
 
     def _channels(self, run: str) -> tuple[str, str]:

@@ -19,6 +19,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from duly.chunks import chunks
 from duly.errors import Unavailable
 from duly.ledger import Ledger, keys, replies
 from duly.operations.deployment import Deployment
@@ -115,8 +116,8 @@ def erase_details(ledger: Ledger, runs: Container[str]) -> None:
         if detail and run in runs:
             record = to_json([*kept, run, None]).decode()
             records.append({"id": entry.decode(), "at": at.decode(), "record": record})
-    for first in range(0, len(records), _PAGE):
-        request = {"records": records[first : first + _PAGE], "most": _KEPT}
+    for page in chunks(records, _PAGE):
+        request = {"records": page, "most": _KEPT}
         ledger.connection.run(replies.ERASE_AUDIT, request)
 
 

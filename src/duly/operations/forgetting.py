@@ -8,6 +8,7 @@ from typing import Any
 from duly.config.workspace import Workspace
 from duly.errors import DulyError
 from duly.ledger import Ledger, RunRecord, erasing
+from duly.ledger.records import parent_of
 from duly.operations import audit
 from duly.operations.bulk import Outcome
 from duly.operations.deployment import Deployment
@@ -57,9 +58,7 @@ def erase(ledger: Ledger, workspace: Workspace, runs: Sequence[RunRecord]) -> No
 
 
 def _refuse_child(ledger: Ledger, run: RunRecord) -> None:
-    for parent in ledger.history.records(
-        [run["parent"].partition(" ")[2]] if "parent" in run else []
-    ):
+    for parent in ledger.history.records([parent_of(run)] if "parent" in run else []):
         if "forgotten" not in parent:
             raise DulyError(
                 f"Run {run['id']} is a child of {parent['id']}, which has its input and output too. "

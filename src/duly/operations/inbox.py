@@ -9,7 +9,7 @@ from typing import Any, Literal
 from duly.errors import InvalidValue, NotFound, Stale, UsageError
 from duly.graph.contracts import dump
 from duly.graph.nodes import Position
-from duly.ledger import Ledger, RunRecord, notices
+from duly.ledger import Ledger, notices
 from duly.ledger.previews import Previews
 from duly.ledger.records import split_address
 from duly.operations import audit, runs
@@ -179,7 +179,7 @@ def check_edit(deployment: HasEngine, item: Item, edit: Any) -> None:
     ledger, run = deployment.engine.ledger, item.run or ""  # which also imports the steps
     if "draft" in ledger.history.step(run, item.address):  # it goes back to the step that has asked
         return
-    positions, own = _positions(ledger, ledger.runs.get(run), item.address)
+    positions, own = _positions(ledger, run, item.address)
     node = None if own.next is None else positions[own.next].node
     if node and not node.immutable and (contract := contract_of(node.step)):
         try:
@@ -283,7 +283,7 @@ def _item(ledger: Ledger, run: str, address: str, previews: Previews | None = No
     if kind == "approval" and "draft" in step:
         choices = "do it", "go on without it"
     elif kind == "approval":
-        choices = _approval_choices(ledger, record, address)
+        choices = _approval_choices(ledger, run, address)
     return Item(
         notices.item_id(run, address),
         kind,
@@ -300,14 +300,14 @@ def _item(ledger: Ledger, run: str, address: str, previews: Previews | None = No
     )
 
 
-def _positions(ledger: Ledger, run: RunRecord, address: str) -> tuple[list[Position], Position]:
+def _positions(ledger: Ledger, run: str, address: str) -> tuple[list[Position], Position]:
     """Return all the positions in a step's graph, and its own."""
     prefix, number, _ = split_address(address)
-    positions = ledger.graphs.load(ledger.history.graph_of(run, prefix)).positions
+    positions = ledger.graph_of(run, prefix).positions
     return positions, positions[number]
 
 
-def _approval_choices(ledger: Ledger, run: RunRecord, address: str) -> tuple[str, str]:
+def _approval_choices(ledger: Ledger, run: str, address: str) -> tuple[str, str]:
     positions, own = _positions(ledger, run, address)
     holders = [] if own.up is None else [positions[own.up].node]
     found = (x.approval_choices(node) for x in RUN_EXTENSIONS.items for node in holders)

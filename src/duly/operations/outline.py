@@ -9,6 +9,7 @@ from itertools import islice, pairwise
 
 from pydantic_core import to_json
 
+from duly.chunks import chunks
 from duly.graph import Graph
 from duly.ledger import Ledger, RunRecord
 from duly.ledger.previews import Previews
@@ -125,7 +126,7 @@ class _Outline:
             else:
                 yield item
 
-    def _fetch(self, places: list[_ChainStart]) -> None:
+    def _fetch(self, places: Sequence[_ChainStart]) -> None:
         wanted = [p.address(number) for p in places for number in _level(p.graph, p.number)]
         wanted = [address for address in wanted if address not in self._records]
         found = self._ledger.history.fields(self._id, "step", wanted)
@@ -170,17 +171,17 @@ class _Outline:
             if record and "calls" in record:
                 yield from self._calls(place, number, record)
             branches = self._branches(place, number, record or {})
-            for first in range(0, len(branches), _PAGE):
-                self._fetch(branches[first : first + _PAGE])
-                yield from branches[first : first + _PAGE]
+            for page in chunks(branches, _PAGE):
+                self._fetch(page)
+                yield from page
 
     def _calls(self, place: _ChainStart, number: int, record: StepRecord) -> Iterator[_ChainStart]:
         """Yield a function flow's calls. Of too many, it is the latest that say how the run stands."""
         history, address, count = self._ledger.history, place.address(number), record["calls"]
         shown = self._chosen.get(address, range(count)[0 if self._most is None else -self._most :])
         prefix = f"{address}:{record.get('input_generation', 0)}:"
-        for first in range(0, len(shown), _PAGE):
-            names = [f"{prefix}{n}" for n in shown[first : first + _PAGE] if n < count]
+        for page in chunks(shown, _PAGE):
+            names = [f"{prefix}{n}" for n in page if n < count]
             calls = [call for call in history.fields(self._id, "call", names).values() if call]
             frames = history.fields(self._id, "frame", [call["frame"] for call in calls])
             places = [

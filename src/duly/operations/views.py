@@ -13,6 +13,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 from duly.errors import format_error
 from duly.graph import Graph, Node
 from duly.ledger import Ledger, RunRecord, StepRecord
+from duly.ledger.records import parent_of
 from duly.ledger.spend import Total
 from duly.operations.deployment import Deployment, HasEngine
 from duly.plugins import ExtensionPoint
@@ -230,7 +231,7 @@ def summary(
         seconds=seconds_taken(run, run.get("ended") or ledger.history.now() * 1000),
         generation=run.get("generation", 0),
         failed_items=run.get("failed_items", 0),
-        parent=run.get("parent", "").partition(" ")[2] or None,
+        parent=parent_of(run) or None,
         tags=dict(sorted(run.get("tags", {}).items())),
         shadow="shadow" in run,
         **cast(Any, added),

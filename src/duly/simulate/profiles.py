@@ -147,7 +147,7 @@ class Profiles:
             names = [f"{prefix}{int(n * weight)}" for n in range(min(count, _MAX_CALLS))]
             profile.calls = []
             for call in filter(None, past.history.fields(run["id"], "call", names).values()):
-                inner = past.graphs.load(past.history.graph_of(run, call["frame"]))
+                inner = past.graph_of(run["id"], call["frame"])
                 if not self._still_exists(inner):
                     continue
                 own, _ = self._from_frame(
@@ -167,7 +167,7 @@ class Profiles:
     ) -> tuple[RunProfile, dict[str, StepRecord]]:
         """Match steps by name, since the flow may have changed. In an `each`, read the first item only."""
         assert self._past
-        old = self._past.graphs.load(self._past.history.graph_of(run, frame))
+        old = self._past.graph_of(run["id"], frame)
         addresses = [f"{n}{'.0' * position.depth}" for n, position in enumerate(old.positions)]
         found = self._past.history.fields(run["id"], "step", [frame + x for x in addresses])
         steps = {address.removeprefix(frame): step for address, step in found.items()}

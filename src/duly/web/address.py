@@ -10,7 +10,7 @@ from duly.config.workspace import Workspace
 from duly.errors import UsageError
 from duly.web.app import ROUTES
 
-DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8040
+DEFAULT_PORT = 8040
 _FILE = "web.url"
 
 

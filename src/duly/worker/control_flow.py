@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from duly import limits
+from duly.chunks import chunks
 from duly.errors import InvalidValue
 from duly.graph.contracts import dump
 from duly.graph.semaphores import fields_of, fill
@@ -75,7 +76,7 @@ def _split(attempt: Attempt) -> EndAttempt:
     if not attempt.position.depth:
         items = sampling.first_items(attempt, items)
     if size := node.batch:
-        items = [items[first : first + size] for first in range(0, len(items), size)]
+        items = list(chunks(items, size))
     name, fields = f"{claim.address}:{claim.attempt}", values.Fields()
     values.pack_items(list(map(to_json, items)), name, fields)
     return EndAttempt(fields, outcome="split", count=len(items), items=name, page=values.PAGE_ITEMS)

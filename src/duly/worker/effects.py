@@ -16,6 +16,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from duly import limits
 from duly.errors import InvalidValue
 from duly.graph.contracts import Contract
+from duly.ledger.records import run_in
 from duly.secrets import redact, references
 from duly.worker import send_counter
 from duly.worker.attempt import Attempt, EndAttempt
@@ -130,7 +131,7 @@ class Effect(RecordedCall[T]):
             if (reply := self._record(result))["result"] == _UNRECORDED:
                 yield (result,)
         elif reply["entry"] != self.attempt.claim.entry:
-            run = reply["entry"].partition(" ")[2]
+            run = run_in(reply["entry"])
             self.attempt.log.add("info", f"{self.key} was not sent again: run {run} has sent it")
         if reply["result"] == _UNRECORDED:
             yield (_Unrecorded(self.key),)

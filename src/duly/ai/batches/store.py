@@ -19,9 +19,11 @@ from pydantic_core import to_json
 from duly.budgets.accounts import SpendReply, as_written
 from duly.budgets.spend_copy import Balances
 from duly.celery.app import current_engine
+from duly.chunks import chunks
 from duly.graph import Graph, Node
 from duly.ledger import Ledger, NewRun, keys, replies, scans
 from duly.ledger.connection import Request
+from duly.ledger.records import run_in
 from duly.ledger.replies import FencedReply
 from duly.ledger.scripts import Script
 from duly.ledger.spend import Use
@@ -121,8 +123,8 @@ def erase(ledger: Ledger, run: str) -> None:
     """Erase the requests and replies of an ended run's calls."""
     charges = scans.of_run(ledger.connection, ledger.store, run, f"charge:{DEFERRED}*")
     calls = [name.removeprefix("charge:") for name, _ in charges]
-    for first in range(0, len(calls), 1000):
-        ledger.connection.run(_ERASE, {"keys": calls[first : first + 1000]})
+    for page in chunks(calls, 1000):
+        ledger.connection.run(_ERASE, {"keys": page})
 
 
 def update(batch: str, **fields: float) -> BatchReply:
@@ -140,7 +142,7 @@ def bodies(calls: Sequence[str]) -> list[str]:
 
 def abandoned(calls: Sequence[str]) -> list[str]:
     """Return those of the calls whose runs have ended."""
-    runs = [entry.decode().partition(" ")[2] for entry in _field(calls, "entry")]
+    runs = [run_in(entry.decode()) for entry in _field(calls, "entry")]
     records = current_attempt().context.ledger.history.in_redis(list(set(runs)))
     going = {record["id"] for record in records if "ended" not in record}
     return [call for call, run in zip(calls, runs, strict=True) if run not in going]
