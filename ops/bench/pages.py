@@ -165,7 +165,7 @@ def fill(site, options):
     while service.save():
         pass
     if options.archive:
-        while service.tend(Retention(after=0, at_least=0)):
+        while service.maintain(Retention(after=0, at_least=0)):
             pass
         print(f"{ledger.history.counts()['runs']:,} runs are left in Redis")
 

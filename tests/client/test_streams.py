@@ -10,7 +10,7 @@ from duly import current_run, each, flow, secrets, step, wait_for
 from duly.errors import InvalidValue, NotFound
 from duly.ledger.records import Claim
 from duly.worker.context import current_attempt
-from duly.worker.updates import Outbox, TextWriter
+from duly.worker.updates import TextWriter, UpdateBuffer
 
 
 def brief(updates):
@@ -125,9 +125,9 @@ def test_text_hides_secrets_however_it_is_cut_into_pieces():
     )
     chance = random.Random(1)
     for _ in range(200):
-        pieces, outbox = [], Outbox(Claim("run", "name", "graph", "0", 1, "null"), "ask")
-        outbox.text = lambda offset, piece, pieces=pieces: pieces.append(piece)
-        writer, rest = TextWriter(outbox), text
+        pieces, buffer = [], UpdateBuffer(Claim("run", "name", "graph", "0", 1, "null"), "ask")
+        buffer.text = lambda offset, piece, pieces=pieces: pieces.append(piece)
+        writer, rest = TextWriter(buffer), text
         while rest:
             writer.write(rest[: (size := chance.randint(1, 9))])
             rest = rest[size:]

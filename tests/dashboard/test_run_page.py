@@ -186,7 +186,7 @@ def test_an_archived_run_keeps_its_page_and_its_place_in_lists(dashboard, tmp_pa
     before, dashboard.ledger.location.root = dashboard.text(url), tmp_path
     service = RetentionService(dashboard.ledger)
     service.save()
-    service.tend(Retention())
+    service.maintain(Retention())
     assert not dashboard.ledger.history.counts()["runs"]
     assert dashboard.text(url).replace(" archived", "", 1) == before != dashboard.text(url)
     assert dashboard.follow(dashboard.follow("/runs", "Older"), "old") == url

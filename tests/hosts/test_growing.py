@@ -39,8 +39,8 @@ def test_a_new_url_never_strands_runs_and_one_command_brings_them_along(
 
     queued, url = site.duly("run", "main").stdout.strip(), setting.partition("=")[2]
     site.write("policies/retention.toml", '[retention]\nafter = "0s"')
-    tend = "import workers; from duly.ledger.retention import RetentionService as S; e = workers.app.engine"
-    site.python("-c", f"{tend}; s = S(e.ledger, e.workspace); s.save(); s.tend_by_files()")
+    start = "import workers; from duly.ledger.retention import RetentionService as S; e = workers.app.engine"
+    site.python("-c", f"{start}; s = S(e.ledger, e.workspace); s.save(); s.maintain_by_settings()")
 
     moved = site.duly("move", "--redis", url, "--history", postgres.new_database())
 

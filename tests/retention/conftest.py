@@ -26,7 +26,9 @@ def retain(kit, tmp_path):
     def retain(wait="8d", config=None, **policy):
         kit.advance(wait)
         service.save()
-        while service.tend(config.settings.retention if config else Retention(**policy), config):
+        while service.maintain(
+            config.settings.retention if config else Retention(**policy), config
+        ):
             pass
         return kit.ledger.history.counts()["runs"]
 

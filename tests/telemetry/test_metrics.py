@@ -67,7 +67,7 @@ def test_runs_are_counted_from_zero_and_still_count_when_they_have_left_redis(po
     assert {name: found[name] for name in expected} == expected
     post.ledger.location.root = post.root
     RetentionService(post.ledger).save()
-    RetentionService(post.ledger).tend(Retention(after=0))
+    RetentionService(post.ledger).maintain(Retention(after=0))
     assert post.ledger.history.counts()["runs"] == 0
     found = scrape(post)
     assert {name: found[name] for name in expected} == expected

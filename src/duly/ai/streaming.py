@@ -75,7 +75,7 @@ class _Answer:
     """Leaves out the reasoning that some servers put at the start of the text."""
 
     def __init__(self) -> None:
-        self._writer = TextWriter(current_attempt().outbox)
+        self._writer = TextWriter(current_attempt().updates)
         self._start: str | None = ""  # until the answer has begun
 
     def write(self, text: str, *, last: bool = False) -> None:

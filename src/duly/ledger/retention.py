@@ -1,4 +1,4 @@
-"""Tends history from a thread of each scheduler and worker: it saves, trims and prunes ended runs."""
+"""A thread of each scheduler and worker, which saves, trims and prunes ended runs."""
 
 import logging
 import threading
@@ -16,7 +16,7 @@ from duly.ledger.orphans import Orphans
 logger = logging.getLogger("duly")
 
 _HIGH, _CRITICAL = 0.6, 0.85  # shares of the server's maxmemory
-_START_SECONDS, _TEND_SECONDS, _PRUNE_SECONDS, _ALERT_SECONDS = 3, 2, 3600, 30
+_START_SECONDS, _MAINTAIN_SECONDS, _PRUNE_SECONDS, _ALERT_SECONDS = 3, 2, 3600, 30
 _MIN_SECONDS = 5  # that an ended run stays, even when memory is critical
 # How long runs gather before they are saved. A worker waits longer, so it acts only when no scheduler
 # does: its process may have tasks to run, and its disk is the less likely to be kept.
@@ -65,7 +65,7 @@ class RetentionService:
             logger.error("Finished runs stay in Redis. %s", error)
         self._problem = str(error)
 
-    def tend(self, policy: Retention, config: Snapshot | None = None) -> bool:
+    def maintain(self, policy: Retention, config: Snapshot | None = None) -> bool:
         """Do some of what is due in Redis and, given the `config`, in history. Say if more is."""
         ledger, now = self._ledger, self._ledger.history.now()
         self._orphans.look(now)
@@ -100,14 +100,14 @@ class RetentionService:
             return min(policy.after, policy.at_least)
         return policy.after
 
-    def tend_by_files(self) -> bool:
+    def maintain_by_settings(self) -> bool:
         """While the policies cannot be read, nothing is deleted: the defaults may not be wanted."""
         config = current_snapshot(self._workspace) if self._workspace else None
-        return self.tend(config.settings.retention if config else Retention(), config)
+        return self.maintain(config.settings.retention if config else Retention(), config)
 
     def serve(self, *, is_scheduler: bool) -> None:
         patience = _SCHEDULER_SECONDS if is_scheduler else _WORKER_SECONDS
-        saved_at = tend_at = 0.0
+        saved_at = maintain_at = 0.0
         with suppress(DulyError):  # so that an archive of format 1 is imported at the first start
             self._ledger.store.existing()
         while True:
@@ -119,20 +119,20 @@ class RetentionService:
                     pause = 0.5 * (
                         self._ledger.connection.call("ZCARD", keys.UNSAVED) < saving.BATCH
                     )
-                if time.monotonic() >= tend_at:
-                    tend_at = time.monotonic() + _TEND_SECONDS
+                if time.monotonic() >= maintain_at:
+                    maintain_at = time.monotonic() + _MAINTAIN_SECONDS
                     erasing.delete_files(self._ledger, self._workspace)
                     has_turn = is_scheduler or time.monotonic() < saved_at + 60
                     if has_turn or not self._ledger.history.beat_is_running():
                         deadline = time.monotonic() + 1
-                        while self.tend_by_files():
+                        while self.maintain_by_settings():
                             if time.monotonic() > deadline:
-                                pause = tend_at = 0
+                                pause = maintain_at = 0
                                 break
             except (Unavailable, UsageError):  # the scheduler and the workers report both
                 pass
             except Exception:
-                logger.exception("Tending the history failed, and is tried again in 10 s.")
+                logger.exception("Maintaining the history failed, and is tried again in 10 s.")
                 pause = 10
             time.sleep(pause)
 
@@ -145,7 +145,7 @@ def make_room(ledger: Ledger, workspace: Workspace | None) -> None:
     with suppress(DulyError):  # the worker reports what is wrong with the server or the policies
         ledger.connection.send([("PING",)])  # once, so that an outage delays nothing
         service = RetentionService(ledger, workspace)
-        while service.is_full() and service.save() | service.tend_by_files():
+        while service.is_full() and service.save() | service.maintain_by_settings():
             pass
 
 

@@ -26,7 +26,7 @@ from duly.worker.failures import failure
 from duly.worker.live_functions import LiveFunction, LiveFunctions
 from duly.worker.logs import Log
 from duly.worker.state import State
-from duly.worker.updates import Outbox
+from duly.worker.updates import UpdateBuffer
 
 Arguments = tuple[list[Any], dict[str, Any]]  # a call's args and kwargs
 Limits = dict[str, Semaphore | bool]  # of one step or flow, in the form of lua/limits.lua
@@ -136,7 +136,7 @@ class Attempt:
     # Tells the supervisor that this step must never run twice at once, as before an effect.
     on_exclusive: Callable[[], None] | None = None
     _log: Log | None = None
-    _outbox: Outbox | None = None
+    _updates: UpdateBuffer | None = None
     _sent: Commit | None = None
 
     def __init__(self, context: ExecutorContext, claim: Claim) -> None:
@@ -191,13 +191,13 @@ class Attempt:
         return self._log
 
     @property
-    def outbox(self) -> Outbox:
+    def updates(self) -> UpdateBuffer:
         """Its updates for those who stream its run."""
         if self.function and not self.function.is_muted:
-            return self.turn.outbox
-        if self._outbox is None:  # of two threads that come here at once, both get the first one's
-            vars(self).setdefault("_outbox", Outbox(self.claim, self.node.name))
-        return cast(Outbox, self._outbox)
+            return self.turn.updates
+        if self._updates is None:  # of two threads that come here at once, both get the first one's
+            vars(self).setdefault("_updates", UpdateBuffer(self.claim, self.node.name))
+        return cast(UpdateBuffer, self._updates)
 
     def arguments(self) -> tuple[list[bytes], dict[str, bytes]]:
         """Return the input and then the signature's own arguments, as in Celery. Each is JSON."""
@@ -228,8 +228,8 @@ class Attempt:
         if "ahead" in (self.claim.function_state or ()):  # the ledger knows of no such claim
             return None
         report: Outcome = self._log.take(last=False) if self._log else {}
-        if self._outbox:
-            report |= self._outbox.take()
+        if self._updates:
+            report |= self._updates.take()
         return self.commit(**report) if report else None
 
     def sent(self) -> Commit:
@@ -244,8 +244,8 @@ class Attempt:
             commit.fields |= self._sent.fields
         if self._log:
             commit.update(self._log.take(last=True))
-        if self._outbox:
-            commit.update(self._outbox.take())
+        if self._updates:
+            commit.update(self._updates.take())
 
 
 def current_function() -> LiveFunction | None:

@@ -111,11 +111,11 @@ class CurrentRun:
     def progress(self, done: float, total: float | None = None, note: str = "") -> None:
         """Say how far the step has come, for `duly show`, `--follow` and `result.stream()`."""
         progress = _finite(done), _finite(total or 0), storable(str(note), 200)
-        self._attempt.outbox.progress(progress)
+        self._attempt.updates.progress(progress)
 
     def publish(self, value: object) -> None:
         """Give a value to those who stream the run. It never waits, so an async step may call it."""
-        self._attempt.outbox.publish(value)
+        self._attempt.updates.publish(value)
 
     def checkpoint(self, key: object, fn: Callable[[], T], *, returns: type[T] | None = None) -> T:
         """Return `fn()`, calling it only if no attempt of this step has finished it under `key`."""

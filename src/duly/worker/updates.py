@@ -16,7 +16,7 @@ _PIECE = 4000  # characters of text in one update
 _WORD = bytes(range(33, 127)).decode()
 
 
-class Outbox:
+class UpdateBuffer:
     """One attempt's updates. The step's threads add them while another takes them."""
 
     def __init__(self, claim: Claim, step: str) -> None:
@@ -88,15 +88,15 @@ class Outbox:
 class TextWriter:
     """Publishes one text, such as a model's reply, piece by piece and without its secrets."""
 
-    def __init__(self, outbox: Outbox) -> None:
-        self._outbox, self._held, self._offset = outbox, "", 0
+    def __init__(self, buffer: UpdateBuffer) -> None:
+        self._buffer, self._held, self._offset = buffer, "", 0
 
     def write(self, text: str, *, last: bool = False) -> None:
         self._held += text
         cut = len(self._held) if last else _safe_length(self._held)
         ready, self._held = secrets.redact(self._held[:cut]), self._held[cut:]
         if ready := ready.encode(errors="backslashreplace").decode():
-            self._outbox.text(self._offset, ready)
+            self._buffer.text(self._offset, ready)
             self._offset += len(ready)
 
 
