@@ -13,7 +13,7 @@ A script's header can have two directives:
 
 Lua allows only 200 local names at a time. A shared file that has this directive keeps its others to itself:
 
-    -- exports: NAME, ...         its functions that later files use
+    -- exports: NAME, ...         those that later files use, or `nothing`. It may be repeated
 """
 
 import hashlib
@@ -109,10 +109,13 @@ def library() -> Library:
 
 def _shared(name: str) -> str:
     text = _read(_LEDGER, _LUA, _LUA / "lib" / f"{name}.lua")
-    if not (exports := re.search(r"(?m)^-- exports: (.*)", text)):
+    if not (lines := re.findall(r"(?m)^-- exports: (.*)", text)):
         return text
-    text = re.sub(rf"(?m)^local (?=function ({exports[1].replace(', ', '|')})\()", "", text)
-    return f"local {exports[1]}\ndo\n{text}end"
+    # The exported names are declared ahead of a block, and their definitions in it lose `local`.
+    names = [name for line in lines if line != "nothing" for name in line.split(", ")]
+    for name in names:
+        text = re.sub(rf"(?m)^local (?=function {name}\(|{name} =)", "", text)
+    return "".join(f"local {name}\n" for name in names) + f"do\n{text}end"
 
 
 def _included(name: str, script: Path, folders: dict[str, Path]) -> str:

@@ -1,4 +1,6 @@
 -- How each kind of node starts, once it has its input.
+--
+-- exports: nothing
 
 -- These need a worker, to run code or to look inside a value.
 local function start_work(step)

@@ -2,6 +2,8 @@
 --
 -- Usually only the failed step is tried again. But if the run has a `rewind`, and the failure has left
 -- its work half done or its output rejected, the work starts over in a new generation.
+--
+-- exports: nothing
 
 function retries.must_rewind(run)
   local to = load_step(run, run.rewind.to)

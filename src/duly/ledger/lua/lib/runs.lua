@@ -3,6 +3,9 @@
 -- stop_run() decides how a run ends. Once none of its steps is running, its cleanup runs: error handlers,
 -- and then undo steps, latest first, and at any end its finalizer. After that,
 -- close_run() makes the end visible.
+--
+-- exports: start_run, record_run, inherit, has_graph, OF_ONE_GENERATION, reopen, as_reference
+-- exports: take_child_result, is_paused, follower_id, close_run
 
 local function start_run(run)
   local address = (run.semaphores or run.due) and 'start' or '0'

@@ -2,6 +2,8 @@
 --
 -- A change that was worked out from a key's value is good only while the key still has that value.
 -- Otherwise the run would silently undo what another has done meanwhile, so it fails instead.
+--
+-- exports: state_conflict, stage_state, outdated_state, unstage_state, save_state
 
 local function saved_state(run, name)
   return call('HGET', 'duly:state:' .. run.name, name) or ''

@@ -1,8 +1,9 @@
 -- The tasks of a durable Celery app. Each message is a run, with the task's id and a graph of two nodes.
 -- The first is the task. The second tells Celery of an end that came from outside it, such as a time limit.
+--
+-- exports: batches
 
 local batches = {}
-do -- a block, since Lua allows a function only 200 local names at a time
 
 local TASK_INPUT = '(@task' -- the message begins with the task's arguments
 local JOINED_MS = 86400000 -- so long a chord's late parts are known to be late
@@ -111,6 +112,4 @@ function batches.commit(step, batch)
   put(run, 'task', retry.message)
   run.priority = retry.run.priority
   if is_revoked(retry.run.id) then stop_run(run, 'cancelled', 'revoked') end
-end
-
 end
