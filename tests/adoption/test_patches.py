@@ -3,6 +3,7 @@
 If an assertion on the stock library fails after an upgrade, delete its patch.
 """
 
+import inspect
 import json
 import subprocess
 import sys
@@ -11,8 +12,12 @@ from types import SimpleNamespace
 import kombu
 import pytest
 import redis
-from celery import Celery, Task
+from celery import Celery, Task, chord
+from celery.bin.base import CLIContext
+from celery.bin.purge import purge
 from celery.exceptions import Retry
+from celery.worker.heartbeat import Heart
+from click.testing import CliRunner
 from kombu.transport import redis as stock
 
 from duly.celery import patches
@@ -125,6 +130,36 @@ def test_retry_publishes_a_message_by_itself():
     with pytest.raises(Retry):
         task.retry(queue="retried")
     assert waiting(app, "retried") == 1
+
+
+def test_an_app_keeps_the_amqp_that_it_has_made():
+    app = stock_app()
+    app.amqp_cls = own = type("Own", (type(app.amqp),), {})
+    assert not isinstance(app.amqp, own)
+
+
+def test_a_backend_gets_a_chord_without_its_tasks_and_before_they_are_sent():
+    app, seen = stock_app(), []
+    app.conf.result_backend = "cache+memory://"
+    task = app.task(nothing, name="part", shared=False, lazy=False, queue="parts")
+    app.backend.apply_chord = lambda header, body, **_: seen.append((header, waiting(app, "parts")))
+    chord([task.si(), task.si()], task.si(), app=app).delay()
+    [((_, results), sent)] = seen
+    assert ({type(x) for x in results}, sent) == ({app.AsyncResult}, 0)
+    assert waiting(app, "parts") == 2
+
+
+def test_a_heartbeat_cannot_be_given_its_counts():
+    assert list(inspect.signature(Heart).parameters) == ["timer", "eventer", "interval"]
+
+
+def test_the_purge_command_passes_over_the_apps_control():
+    app, calls = stock_app(), []
+    app.conf.task_default_queue = "purged"
+    app.control.purge = lambda *_, **__: calls.append(1)
+    app.send_task("any")
+    result = CliRunner().invoke(purge, ["-f"], obj=CLIContext(app, True, None))
+    assert (result.exit_code, calls, waiting(app, "purged")) == (0, [], 0)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a parent death signal")

@@ -9,6 +9,7 @@ from celery.app.control import Control as StockControl
 from kombu import Connection
 from kombu.utils.functional import maybe_list
 
+from duly.celery import patches
 from duly.celery.durable import revoking
 from duly.celery.engine import Engine
 from duly.ledger import Ledger, queues
@@ -50,17 +51,7 @@ def revoke(ledger: Ledger, ids: Iterable[str], terminate: bool) -> list[str]:
 
 
 def purge_steps_too(app: Celery) -> None:
-    """For the command `celery purge`, which asks a channel of its own, and not `Control.purge`."""
-    connect = app.connection_for_write
-
-    def connection_for_write(*args: Any, **options: Any) -> Connection:
-        connection = connect(*args, **options)
-        channel: Any = connection.default_channel
-        purge = channel.queue_purge
-        channel.queue_purge = lambda queue: _purge_runs([queue]) + (purge(queue) or 0)
-        return connection
-
-    app.connection_for_write = connection_for_write  # type: ignore[method-assign]
+    patches.add_to_purge(app, lambda queue: _purge_runs([queue]))
 
 
 def _purge_runs(names: Collection[str]) -> int:

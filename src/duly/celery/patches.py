@@ -35,7 +35,10 @@ def wrap_send_task(app: Celery, wrapper: Callable[..., object]) -> None:
 
 
 def extend_amqp(app: Celery, mixin: type) -> None:
-    """Put a class before the bases of an existing app's `amqp`, which builds and sends its messages."""
+    """Put a class before the bases of an existing app's `amqp`, which builds and sends its messages.
+
+    `amqp_cls` is the hook, but an app that is being adopted may have made its `amqp` already.
+    """
     add_base_class(app.amqp, mixin)
     vars(app.amqp).pop("send_task_message", None)
 
@@ -44,6 +47,7 @@ def wrap_chord_run(wrapper: Callable[..., object]) -> None:
     """Route the sending of every chord through `wrapper`, which first gets the original.
 
     A result backend is told of a chord's ids, but neither of its tasks nor of when all are sent.
+    No upstream issue was found.
     """
     stock = getattr(canvas.chord.run, "__wrapped__", canvas.chord.run)
     canvas.chord.run = wraps(stock)(lambda *args, **options: wrapper(stock, *args, **options))  # type: ignore[method-assign]
@@ -61,7 +65,10 @@ def add_base_class(task: object, base: type) -> None:
 
 
 def add_to_heartbeats(active: Callable[[], int], processed: Callable[[], int]) -> None:
-    """Add to the two counts in a worker's heartbeat, which Celery takes from its own requests."""
+    """Add to the two counts in a worker's heartbeat, which Celery takes from its own requests.
+
+    No upstream issue was found.
+    """
 
     class Counts:
         def __len__(self) -> int:
@@ -71,6 +78,23 @@ def add_to_heartbeats(active: Callable[[], int], processed: Callable[[], int]) -
             return int(state.all_total_count[index]) + processed()
 
     vars(heartbeat).update(active_requests=Counts(), all_total_count=Counts())
+
+
+def add_to_purge(app: Celery, purge_more: Callable[[str], int]) -> None:
+    """Have `celery purge` also call a function for each queue, and add what that counts.
+
+    The command asks a channel of its own, and not `Control.purge`. No upstream issue was found.
+    """
+    connect = app.connection_for_write
+
+    def connection_for_write(*args: Any, **options: Any) -> Connection:
+        connection = connect(*args, **options)
+        channel: Any = connection.default_channel
+        purge = channel.queue_purge
+        channel.queue_purge = lambda queue: purge_more(queue) + (purge(queue) or 0)
+        return connection
+
+    app.connection_for_write = connection_for_write  # type: ignore[method-assign]
 
 
 def patch_process_initializer() -> None:
