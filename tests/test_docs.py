@@ -22,6 +22,7 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page",
     [
+        "docs/architecture.md",
         "docs/flows.md",
         "docs/functions.md",
         "docs/inside-steps.md",

@@ -178,9 +178,8 @@ def forget(
     ledger = (here := deployment()).ledger
     chosen = [runs.find(ledger, text) for text in ids]
     for text, run in zip(ids, chosen, strict=True):
-        if (
-            text == run["name"] != run["id"]
-        ):  # elsewhere that means its latest run, and here it is vague
+        # Other commands take a name for its latest run, which is too vague for erasing.
+        if text == run["name"] != run["id"]:
             raise UsageError(
                 f"{text!r} is a name. Give a run's id, which `duly runs {text}` lists."
             )

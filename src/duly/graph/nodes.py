@@ -73,9 +73,8 @@ class Node:
     batch: int | None = None  # each
     keeps_errors: bool = False  # each
     waits_for_all: bool = False  # group, each: when one branch fails, the others go on
-    cases: list[Any] = field(
-        default_factory=list
-    )  # branch, first: one for each chain but a default
+    # branch, first: one for each chain but a default
+    cases: list[Any] = field(default_factory=list)
     text: str = ""  # wait: the event's name. approval: the question
     timeout: float | None = None  # wait, approval
     default: str | None = None  # wait: the output after the timeout, as JSON

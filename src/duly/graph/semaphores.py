@@ -97,7 +97,7 @@ class StartPolicy(ConfigModel):
 
 
 class RunPolicy(StartPolicy):
-    """Those of a whole run."""
+    """The options that decide when a whole run may start."""
 
     fair: Template | None = None
 

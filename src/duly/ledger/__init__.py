@@ -1,4 +1,20 @@
-"""The record of runs, steps, slots and effects, in Redis. Features keep their own keys beside it."""
+"""The record of runs, steps, slots and effects, in Redis. Features keep their own keys beside it.
+
+docs/architecture.md has the rules that every script must keep. Beyond those:
+
+- records.py defines the records, and replies.py the replies. The Lua is linted against the first,
+  and the tests check all that is stored and replied against both.
+- An error in one run's part of a script fails only that run (lua/lib/damage.lua), and repair.lua
+  corrects the indexes from the records.
+- Locks, concurrency limits, rates, overlap and ordering are all semaphores (lua/lib/semaphores.lua).
+- A retry begins a new generation of its run, which reuses the steps' records (lua/lib/graph.lua).
+- There is one clock. It is the server's, unless the request names a time, as the test kit's do.
+- An ended run is saved in history within seconds, and again after each later write (saving.py). Any
+  key outside its hash and its log needs an expiry or a bound.
+- Work never waits for history's database. Code that must go on without it reads `history.in_redis`,
+  or reads inside `store.if_reachable()`.
+- An older duly refuses a ledger of a newer format, and migration.py converts an older one.
+"""
 
 from functools import partial
 from pathlib import Path

@@ -88,7 +88,7 @@ class Activity:
         ]
 
     def executors(self, silent_for: float = math.inf) -> list[ExecutorInfo]:
-        """Return what each executor said of itself, and how it stands."""
+        """Return each executor's registration, with its last heartbeat and its number of claims."""
         leases = self._connection.call(
             "ZRANGE", keys.LEASES, (self.now() - silent_for) * 1000, "+inf", "BYSCORE", "WITHSCORES"
         )

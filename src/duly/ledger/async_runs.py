@@ -14,14 +14,14 @@ from duly.ledger.records import RunRecord
 from duly.ledger.runs import Runs, Submission, read_run
 from duly.ledger.subscriber import Subscriber
 
-_READ_SECONDS = 1  # that a read may take, even if its caller will not wait for the run at all
+_READ_SECONDS = 1  # a read may take this long, even if its caller's timeout is shorter
 
 
 class AsyncRuns:
     def __init__(self, connection: Connection, runs: Runs) -> None:
         self._db, self._runs = connection.address.db, runs
         self.subscriber = Subscriber(connection)
-        # Apart, so that writes which wait for room on a full server hold up no read.
+        # Two batchers, so that a write which waits for room on a full server holds up no read.
         self.submit = Batcher[Submission, str](runs.submit_many)
         self._call = Batcher[Command, Any](connection.pipeline)
 

@@ -10,7 +10,7 @@ from duly.ledger.records import CallRecord, Claim, ResultRecord
 
 
 def calls(connection: Connection, claim: Claim, numbers: range) -> dict[int, CallRecord]:
-    """A call has no record if it was cancelled in the turn that made it, or a retry has dropped it."""
+    """Return calls by number, except any that was cancelled at once or that a retry has dropped."""
     found = _read(connection, claim, "call", numbers)
     return {number: call for number, call in zip(numbers, found, strict=True) if call}
 

@@ -157,7 +157,7 @@ class Connection:
         return decoded
 
     def send(self, commands: Sequence[Command]) -> list[Any]:
-        """Make one round trip, once."""
+        """Make one round trip, with no retry."""
         try:
             packed = b"".join(map(pack, commands))
         except UnicodeEncodeError as error:

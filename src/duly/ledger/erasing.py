@@ -79,7 +79,7 @@ def prune(ledger: Ledger, config: Snapshot) -> Iterator[None]:
 
 
 def _delete(ledger: Ledger, roots: list[str], keep_ids: float) -> None:
-    """A family goes as one, and stays as one if any of it must stay in Redis."""
+    """Delete runs with all their children. If one of them must stay, its whole family stays."""
     database, runs = ledger.store.database(), list[RunRecord]()
     while roots:
         runs += ledger.history.records(roots)

@@ -13,7 +13,7 @@ from duly.ledger import keys, replies
 from duly.ledger.connection import Connection, Request
 
 JOURNAL = "journal"
-_TURN_MS = 60_000  # for which a reader that has died keeps the others out
+_TURN_MS = 60_000  # the length of a reader's lock, and so how long a dead reader keeps others out
 
 
 class FeedEvent(TypedDict, total=False):

@@ -69,7 +69,7 @@ class History(Activity):
         return [x.id for x in listed[:size]], listed[size - 1] if len(listed) > size else end
 
     def _unsaved(self, wanted: Search, at: Cursor, most: int) -> tuple[list[Cursor], Cursor | None]:
-        """Return matches that history may lack, and where the look has stopped if it left any out."""
+        """Return the matches that history may lack, and where the search stopped if it was cut short."""
         found, count = list[Cursor](), 0
         candidates = (x for x in self._candidates(wanted, at) if x < at)
         while page := list(islice(candidates, _CHUNK if count else most)):
@@ -136,7 +136,7 @@ class History(Activity):
         return list(dict.fromkeys([*here, *self._store.ids_starting(prefix)]))
 
     def ended_since(self, state: str, since: float) -> int:
-        """Count the runs that have ended so, which is not by succeeding."""
+        """Count the runs that have ended in a state since a time. The state cannot be `succeeded`."""
         ids = self._connection.call("ZRANGE", keys.UNSAVED, 0, _MOST_RECORDS)
         runs = self.in_redis([run.decode() for run in ids])
         new = [x["id"] for x in runs if x["state"] == state and x["ended"] >= since * 1000]

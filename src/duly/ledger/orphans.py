@@ -15,7 +15,7 @@ class Orphans:
         self._seen: dict[str, tuple[float, str, int]] = {}  # key -> since when, its field, its size
 
     def look(self, now: float) -> None:
-        """Look at a few more keys, and give up on those that have had no owner for an hour."""
+        """Look at a few more keys, and drop those that have had no owner for an hour."""
         scan = ("SCAN", self._cursor, "MATCH", "duly:[rg]*", "COUNT", _AT_ONCE, "TYPE", "hash")
         self._cursor, found = self._connection.call(*scan)
         names = [key.decode() for key in found]

@@ -4,6 +4,18 @@
 the scripts store and reply against these types. Times are milliseconds since the epoch, except slots,
 which are seconds. A flag is true or absent, and a counter is absent at zero. A `Value` is a string in
 one of the forms that values.py lists. A plug-in declares its own fields in a subclass, in `records.py`.
+
+These words recur in the fields and in the scripts:
+
+    frame       a graph inside a run: a canvas that a step has returned, or a function flow's call
+    generation  one pass of a run through its graph. A retry of the run begins the next
+    parked      of a step: it waits for a time, a permit, an event, a person or a child run
+    granted     of a step: it has all the permits of its semaphores, but no executor yet
+    live        of a step: its result is still wanted, so it may go on
+    cleanup     the undo steps and error handlers that run before a failed or cancelled run ends
+    milestone   the node at which a job's work counts as done, before its output is delivered
+    follower    the run of a job that comes `after` another job
+    turn        a function flow's code running once, from its new results to its next calls
 """
 
 import hashlib
@@ -13,10 +25,9 @@ from typing import Any, Literal, NamedTuple, Required, TypedDict
 from duly.graph.semaphores import Semaphore
 
 Value = str
-Address = (
-    str  # of a step in its run: [frame/]node[.index]..., with an index for each `each` around it
-)
-Entry = str  # "ADDRESS RUN"
+# A step's place in its run: [frame/]node[.index]..., with an index for each `each` around it.
+Address = str
+Entry = str  # how queues, timers and the inbox name a step: "ADDRESS RUN"
 State = Literal["queued", "running", "waiting", "succeeded", "failed", "skipped", "cancelled"]
 
 
@@ -24,7 +35,7 @@ State = Literal["queued", "running", "waiting", "succeeded", "failed", "skipped"
 # executors are all busy starts a spare one for them. A starved step is one that slow steps of other
 # flows have kept waiting; see lua/include/spares.lua.
 ALERT_PRIORITY, URGENT_PRIORITY, STARVED_PRIORITY = -3, -2, -1
-FAILED_ITEMS = "!"
+FAILED_ITEMS = "!"  # in a run's `redo`, it stands for every item of an `each` that has failed
 
 
 class RetrySpec(TypedDict):
@@ -121,7 +132,7 @@ class RunRecord(RunOptions, total=False):
     following: int  # the slot after `last_slot`, while a pause may still extend this record
     token: int  # the fencing token of its semaphores
 
-    # How many of its steps are so.
+    # How many of its steps are in each of these states.
     enqueued: int
     running: int
     parked: int
@@ -131,13 +142,13 @@ class RunRecord(RunOptions, total=False):
     generation: int  # how often it has been retried or rewound
     input_generation: int  # the last in which its input changed
     reopened: int  # when it was last retried
-    # The names or addresses of the steps that this generation does anew; FAILED_ITEMS for those.
+    # The names or addresses of the steps that this generation runs again.
     redo: dict[str, bool]
     idle: int  # how long it has waited between its tries,
     idle_since: int  # apart from the wait that began now and has not ended
     failed_items: int  # how many its `each(errors="keep")` have gone on without
-    tries: int
-    rewinding: bool
+    tries: int  # by its `retry` policy
+    rewinding: bool  # it is stopping its steps, and will then start its work over
     graceful: bool  # it is cancelled, but its running steps may finish
 
     failures: int  # how many failed members of groups have error handlers that have yet to run
@@ -156,8 +167,8 @@ class RunRecord(RunOptions, total=False):
     parent: Entry
     parent_generation: int  # that step's `input_generation`
     after: str  # the run that it is a follower of
-    host_wait: int
-    host_lost: bool
+    host_wait: int  # how long its steps wait for their `host`
+    host_lost: bool  # one of them has waited longer than that
     reported: bool  # Celery knows how its task has ended
     chord: str  # the durable app's chord in which its task has been counted as failed
     parts: list[str]  # under these names
@@ -225,7 +236,7 @@ class StepRecord(AttemptRecord, total=False):
     progress: tuple[float, float, str]
 
     enqueued: bool  # it is in a ready queue
-    deferred: bool  # there, only because the script that reached it had no time to start it
+    deferred: bool  # it is queued only because the script that reached it had run out of time
     host: str
     claimed: bool
     exclusive: bool  # it has begun an effect
@@ -338,7 +349,7 @@ class FunctionState(TypedDict, total=False):
     patches: list[str]
     retried: bool
     latest: ResultRecord  # if just one is new
-    ahead: bool  # the executor has made this claim up; see `accepts` in functions.lua
+    ahead: bool  # the executor has taken this turn without a claim; see `accepts` in functions.lua
 
 
 class NodeRecord(TypedDict, total=False):

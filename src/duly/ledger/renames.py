@@ -69,7 +69,7 @@ class Renames:
         return list(from_json(self._connection.call("HGET", keys.FORMERLY, name) or b"{}"))
 
     def has_kept(self, name: str) -> bool:
-        """Whether a name has state or spend, which a job would miss if it lost them."""
+        """Whether the ledger keeps any state or spend under a name."""
         commands = [("HEXISTS", key, name) for key in self._keys(keys.SPEND)]
         return any(self._connection.pipeline([("EXISTS", keys.STATE + name), *commands]))
 

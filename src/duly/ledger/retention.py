@@ -17,7 +17,7 @@ logger = logging.getLogger("duly")
 
 _HIGH, _CRITICAL = 0.6, 0.85  # shares of the server's maxmemory
 _START_SECONDS, _MAINTAIN_SECONDS, _PRUNE_SECONDS, _ALERT_SECONDS = 3, 2, 3600, 30
-_MIN_SECONDS = 5  # that an ended run stays, even when memory is critical
+_MIN_SECONDS = 5  # an ended run stays in Redis this long, even when memory is critical
 # How long runs gather before they are saved. A worker waits longer, so it acts only when no scheduler
 # does: its process may have tasks to run, and its disk is the less likely to be kept.
 _SCHEDULER_SECONDS, _WORKER_SECONDS = 0.5, 2
@@ -66,7 +66,7 @@ class RetentionService:
         self._problem = str(error)
 
     def maintain(self, policy: Retention, config: Snapshot | None = None) -> bool:
-        """Do some of what is due in Redis and, given the `config`, in history. Say if more is."""
+        """Trim some runs from Redis, and with `config` prune history. Return whether more is due."""
         ledger, now = self._ledger, self._ledger.history.now()
         self._orphans.look(now)
         try:
@@ -101,7 +101,7 @@ class RetentionService:
         return policy.after
 
     def maintain_by_settings(self) -> bool:
-        """While the policies cannot be read, nothing is deleted: the defaults may not be wanted."""
+        """Go by `policies/`. If that cannot be read, raise: the defaults might delete too much."""
         config = current_snapshot(self._workspace) if self._workspace else None
         return self.maintain(config.settings.retention if config else Retention(), config)
 

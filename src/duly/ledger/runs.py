@@ -32,7 +32,8 @@ from duly.secrets import storable
 
 MAX_ID_LENGTH, _MAX_TEXT = 200, 1000
 _SCRIPT_RUNS, _SCRIPT_BYTES = 100, 2**20  # for one request
-# Those of `new_id`, of children, and of jobs' slots and events. Celery's are UUIDs of version 4.
+# The ids that duly makes: by `new_id`, for child runs, and for jobs' slots and events. The ids of
+# Celery's tasks are UUIDs of version 4, and never match.
 _OWN_ID = re.compile(r"\w{8}-\w{4}-[58]\w{3}-\w{4}-\w{12}|[\w.-]+@([\d-]+T[\d:]+Z|[\da-f-]{20,})")
 
 
@@ -109,7 +110,7 @@ def spec_of(template: RunSpec, arguments: bytes, run: str, fields: values.Fields
 
 
 class Submission:
-    """A new run with its id, in the form that the scripts take. `named` is: by its caller."""
+    """A new run with its id, as the scripts take it. `named` means that its caller chose the id."""
 
     __slots__ = ("fields", "id", "new_run", "spec")
 

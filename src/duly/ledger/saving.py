@@ -85,7 +85,7 @@ def created(ledger: Ledger, run: str, record: dict[str, Any]) -> int:
 
 
 def _read(ledger: Ledger, batch: Sequence[_Unsaved]) -> Iterator[StoredRun]:
-    """Nothing is trimmed without the write lock, so each run that is here stays until it is read."""
+    """Read runs from Redis. The caller has history's write lock, so none is trimmed meanwhile."""
     connection, small = ledger.connection, [x for x in batch if x.fields <= _SMALL_ITEMS]
     replies = connection.pipeline([("HGETALL", keys.RUN + x.id) for x in small])
     hashes = dict(zip((x.id for x in small), replies, strict=True))

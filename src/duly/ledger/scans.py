@@ -16,7 +16,7 @@ from duly.ledger.connection import Connection
 def pages(
     connection: Connection, key: str, match: str = "*", size: int = 1000, command: str = "HSCAN"
 ) -> Iterator[dict[str, bytes]]:
-    """A page may be empty, and a field may be on two."""
+    """Yield a hash's matching fields. A page may be empty, and a field may be on two pages."""
     cursor = None
     while cursor != b"0":
         cursor, page = connection.call(command, key, cursor or 0, "MATCH", match, "COUNT", size)
@@ -45,7 +45,7 @@ def members(connection: Connection, key: str, match: str) -> Iterator[tuple[str,
 
 
 def keys_starting(connection: Connection, *prefixes: str) -> Iterator[bytes]:
-    """A key may come twice."""
+    """Yield the keys that start with any of the prefixes. A key may come twice."""
     wanted, cursor = tuple(prefix.encode() for prefix in prefixes), b""
     while cursor != b"0":
         cursor, found = connection.call("SCAN", cursor or 0, "COUNT", 500)

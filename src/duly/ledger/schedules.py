@@ -33,7 +33,7 @@ class Jobs:
         )
 
     def note_resumed(self, names: Sequence[str], at: float) -> None:
-        """Slots up to now were paused, even if no scheduler was there to record them so."""
+        """Record when jobs were resumed, so that a scheduler which was down skips their earlier slots."""
         self._connection.pipeline([("HSET", keys.RESUMED, name, int(at)) for name in names])
 
     def resumed(self, names: Sequence[str]) -> dict[str, float]:
@@ -49,7 +49,7 @@ class Jobs:
         return {name: float(score) for name, score in zip(names, scores, strict=False) if score}
 
     def offsets(self, jobs: Sequence[str]) -> dict[str, int]:
-        """Return the staggering of those that have one. Each is a job's name and its clock."""
+        """Return the automatic offsets of the jobs that have one. Give each job as `NAME CLOCK`."""
         found = scans.fields(self._connection, keys.STAGGER, jobs)
         return {job: int(offset) for job, offset in found.items()}
 

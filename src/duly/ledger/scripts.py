@@ -2,7 +2,8 @@
 
 Each file in a `lua/` folder is a script: one atomic transition. The files in `lua/lib/` are shared,
 and a library defines them only once. A plain EVAL would define them anew at every call, which costs
-half as much again as the transition itself.
+half as much again as the transition itself. The library is named by its digest, so two versions of
+duly can share a server.
 
 A script's header can have two directives:
 

@@ -27,7 +27,7 @@ def lease() -> float:
 
 
 def long_lease() -> float:
-    """Return the same for steps that must never run twice at once."""
+    """Return the longer lease of steps that must never run twice at once."""
     return lease() + _EXCLUSIVE_EXTRA
 
 
@@ -145,7 +145,7 @@ class ExecutorClient:
         request |= {"batchable": batchable or {}, "continues": continues, "woken": woken or wait}
         if self._priority is not None:
             if wait:
-                raise ClaimLost  # it has nothing left to do or to report, and exits
+                raise ClaimLost  # a spare executor exits once it is idle
             request |= {"priority": self._priority, "batchable": {}, "continues": False}
         before = _stores(commits) + ([self._wakeup] if wait else [])
 

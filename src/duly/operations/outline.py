@@ -140,9 +140,7 @@ class _Outline:
                 self._run.get("generation", 0) if place.generation is None else place.generation
             )
             if record and place.prefix and record.get("generation", 0) != generation:
-                record = (
-                    None  # it belongs to a canvas that a step returned before the run was retried
-                )
+                record = None  # of a canvas that a step returned before the run was retried
             if position.node.kind == "group" and (rows := self._flattened(place, number)):
                 yield from rows
                 continue

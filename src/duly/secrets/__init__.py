@@ -50,10 +50,8 @@ def _learn_named(table: Mapping[str, Any], where: str = "") -> None:
     for key, value in table.items():
         if isinstance(value, Mapping):
             _learn_named(value, f"{where}{key}.")
-        elif isinstance(value, str) and key not in (
-            "token_url",
-            "key",
-        ):  # a hook's `key` is a field
+        # A hook's `key` names a field of its events.
+        elif isinstance(value, str) and key not in ("token_url", "key"):
             value = os.path.expandvars(value) if "${" in value else value
             name = key.replace("-", "_")
             if "${" not in value and variables.is_secret_in_environment(name, value):

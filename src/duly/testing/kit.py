@@ -260,7 +260,7 @@ class _InlineAsyncRuns(AsyncRuns):
 
 
 class _InlineUpdates(Updates):
-    """So does a stream, which then has all that there will be without waiting."""
+    """A stream runs the steps first, and then yields their updates without waiting."""
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger.connection, ledger.runs, ledger.history, ledger.async_runs)

@@ -192,7 +192,7 @@ class Attempt:
 
     @property
     def updates(self) -> UpdateBuffer:
-        """Its updates for those who stream its run."""
+        """What it has to tell the callers that stream its run."""
         if self.function and not self.function.is_muted:
             return self.turn.updates
         if self._updates is None:  # of two threads that come here at once, both get the first one's

@@ -240,9 +240,8 @@ def _read_output(shell: subprocess.Popen[bytes]) -> Iterator[tuple[str, bytes]]:
     with selectors.DefaultSelector() as pipes:
         for stream in _STREAMS.values():
             pipes.register(getattr(shell, stream), selectors.EVENT_READ, stream)
-        reads_left = (
-            64  # after the exit: enough to empty a pipe, but a child may never stop writing
-        )
+        # After the exit, enough reads to empty a pipe. A child may never stop writing.
+        reads_left = 64
         while pipes.get_map() and reads_left:
             exited = shell.poll() is not None
             ready = pipes.select(0 if exited else 0.1)

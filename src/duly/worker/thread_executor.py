@@ -45,7 +45,7 @@ class Pool(Protocol):
 
 
 class _ThreadStep:
-    """An attempt in the pool. As a context it surrounds the step's code, where it can be stopped."""
+    """An attempt in the pool. It is a context manager around the step's code, which it can stop."""
 
     def __init__(self, attempt: Attempt, is_green: bool) -> None:
         self.attempt, self._is_green = attempt, is_green

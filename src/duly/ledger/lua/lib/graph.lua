@@ -91,7 +91,7 @@ local function page_item(fan_out, index)
   return frames[field][index % fan_out.page + 1]
 end
 
--- So many failures in a row are not the items' own fault, so an each that is bound to fail starts no more.
+-- Ten failures in a row point to a common cause, such as an outage. If they will fail the each, it starts no more items.
 local function has_halted(fan_out)
   return (fan_out.failing or 0) >= 10
 end

@@ -1,4 +1,5 @@
--- What is kept apart from a run's own hash: its graph, and the fact that its slot has run.
+-- What a run depends on outside its own hash: its graph's count of users, the marks of archived slots, and the
+-- pause after a restore.
 
 -- Count the runs and published jobs that use a graph. After its last user it stays for a minute, since
 -- a worker may have just seen that it is stored, and be about to use it.

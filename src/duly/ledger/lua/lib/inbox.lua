@@ -1,4 +1,5 @@
--- Telling others: the journal, which becomes the log files; notices in the inbox; and plug-ins' callbacks.
+-- The three ways in which a script reports an event: the journal, which becomes the log files, a notice in
+-- the inbox, and the plug-ins' callbacks.
 
 local FEED_LENGTH = 100000 -- a bound, in case nobody ever reads a feed
 local NOTICE_RUNS = 'duly:notice:'

@@ -6,8 +6,8 @@
 local batches = {}
 
 local TASK_INPUT = '(@task' -- the message begins with the task's arguments
-local JOINED_MS = 86400000 -- so long a chord's late parts are known to be late
-local CHORD_MS = 400 * 86400000 -- so long a chord is kept if its sender has died before sending every part
+local JOINED_MS = 86400000 -- how long a chord is remembered after its body, so that a late part is ignored
+local CHORD_MS = 400 * 86400000 -- how long a chord is kept if its sender has died before sending every part
 local SUCCESS = '{"status": "SUCCESS"' -- how Celery's record of one begins
 
 -- `task` is a TaskSpec. In Celery, two messages with one id both run, so the second gets a run of its own.
@@ -99,7 +99,7 @@ function batches.apply(batch, caller)
   end
 end
 
--- Celery has seen this attempt to its end. What it has sent since counts only together with that end.
+-- Apply what Celery's tracer has sent and stored after the task's body, together with the task's result.
 function batches.commit(step, batch)
   if not is_live(step) then return end
   local run, retry = step.run, batch.retry

@@ -41,7 +41,7 @@ end
 
 local SNOOZED = 'duly:snoozed'
 
--- Wake the steps that are snoozed until a provider recovers. Any beyond a thousand keep their timers.
+-- Wake the steps whose snooze is `wakeable`, as when a provider has recovered. Any beyond a thousand keep their timers.
 local function wake_snoozed()
   for _, entry in ipairs(call('ZRANGE', SNOOZED, 0, 999)) do set_timer(entry, now) end
 end
