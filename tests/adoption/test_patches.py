@@ -140,8 +140,8 @@ def test_an_app_keeps_the_amqp_that_it_has_made():
 
 def test_a_backend_gets_a_chord_without_its_tasks_and_before_they_are_sent():
     app, seen = stock_app(), []
-    app.conf.result_backend = "cache+memory://"
-    task = app.task(nothing, name="part", shared=False, lazy=False, queue="parts")
+    app.conf.update(result_backend="cache+memory://", task_default_queue="parts")
+    task = app.task(nothing, name="part", shared=False, lazy=False)
     app.backend.apply_chord = lambda header, body, **_: seen.append((header, waiting(app, "parts")))
     chord([task.si(), task.si()], task.si(), app=app).delay()
     [((_, results), sent)] = seen

@@ -6,6 +6,7 @@ import time
 import urllib.request
 from collections.abc import Collection
 from contextlib import suppress
+from typing import cast
 
 from pydantic_core import from_json
 
@@ -108,7 +109,7 @@ def _specs(ledger: Ledger, records: dict[str, HealthRecord]) -> dict[str, JobAle
     """Return what says whether each job is urgent or muted: its entry, or else its run."""
     specs = {name: record.get("job", {}) for name, record in records.items()}
     for run in ledger.history.records([x["run"] for x in records.values() if "run" in x]):
-        specs[run["name"]] = run.get("job", {})
+        specs[run["name"]] = cast(JobAlerts, run.get("job", {}))
     for name, text in HealthRecords(ledger.connection).entries(list(records), "definition").items():
         with suppress(ValueError, LookupError, TypeError):  # a damaged entry is reported too
             specs[name] = from_json(text)["options"]["duly"]["run"]["job"]
