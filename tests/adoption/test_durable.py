@@ -2,6 +2,7 @@
 
 import contextvars
 import json
+import subprocess
 import threading
 from datetime import UTC, datetime
 from functools import partial
@@ -24,10 +25,10 @@ from kombu.exceptions import OperationalError
 
 from duly import adopt, flow
 from duly.celery import remote_control
-from duly.celery.durable import intake
+from duly.celery.durable import intake, reminders
 from duly.celery.engine import Engine
 from duly.errors import DulyError, Unavailable, UsageError
-from duly.ledger import saving
+from duly.ledger import Ledger, saving
 from duly.ledger.work import Commit
 from duly.operations import runs
 from duly.worker import execute
@@ -256,6 +257,21 @@ def test_one_setting_decides_what_an_interruption_does(kit, app, add, lose, sett
     result = add.delay(1)
     kit.settle()
     assert result.state == state
+
+
+def test_a_workers_log_tells_once_of_each_task_in_the_inbox(kit, add, lose, caplog):
+    lose("add")
+    result = add.delay(1)
+    kit.settle()
+    reminders.log_new(kit.ledger, reminders.log_new(kit.ledger, set()))
+    assert caplog.text.count(f"Run {result.id} waits in `duly inbox`. add was interrupted") == 1
+
+
+def test_git_ignores_the_history_of_an_adopted_app(server, tmp_path):
+    subprocess.run(["git", "init", "-q", project := tmp_path / "project"], check=True)
+    Ledger.at(server.url, project).store.database()
+    assert (project / ".duly/history.sqlite").exists()
+    assert subprocess.check_output(["git", "status", "--porcelain"], cwd=project) == b""
 
 
 def test_a_wrong_setting_is_named(kit, app, add):

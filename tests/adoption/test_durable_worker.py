@@ -92,6 +92,7 @@ def test_a_task_finds_its_worker_as_in_celery(site):
     assert [detail for *_, detail in site.marks("order")] == ["ready", "task", "task"]
     assert [detail for *_, detail in site.marks("timeout")] == ["True 0.1"]
     until(lambda: "It was running proj.crash[crashed]" in worker.log.read_text())
+    until(lambda: "Run crashed waits in `duly inbox`" in worker.log.read_text())
     log = worker.log.read_text()
     assert log.count("from a subprocess") == 2
     assert "Soft time limit (0.1s) exceeded for proj.tidy" in log

@@ -126,7 +126,9 @@ def adopt(app: AnyApp, *, durable: bool = False) -> AnyApp:
     """Let an existing Celery app run flows. It connects to nothing, and reads no setting yet.
 
     With `durable`, its plain tasks and canvases go through the ledger too. Otherwise they, their
-    results and the schedule stay as they are.
+    results and the schedule stay as they are. A process adopts one app.
+
+    The ledger is at DULY_REDIS_URL, or else in the broker's Redis, and never on a private server.
     """
 
     def open_ledger() -> Ledger:

@@ -1,6 +1,7 @@
 """Keeps a worker from consuming the placeholders that stand for ready steps in a queue's Redis list.
 
 ledger/lua/lib/backlog.lua puts them there, and twice a second moves them behind any real message.
+So while a queue has placeholders, a message in it may wait half a second longer.
 """
 
 import json

@@ -1,4 +1,9 @@
-"""Runs steps in the pool that `-P` names: Celery's prefork, threads, solo or a green one."""
+"""Runs steps in the pool that `-P` names: Celery's prefork, threads, solo or a green one.
+
+The setting `worker_pool` counts as `-P`, unless it is "prefork". In a pool that cannot kill, a step
+that is past its limit fails when its code ends, whatever it returns. eventlet is not tested, and
+interrupts nothing. Beside a custom pool, or a prefork that spawns, steps get executors of their own.
+"""
 
 import logging
 import threading

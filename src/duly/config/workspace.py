@@ -56,7 +56,8 @@ class Workspace:
                 return cls(folder)
         raise UsageError(
             f"{start} is not in a duly workspace: neither it nor a folder above it has flows/ or "
-            "beat/. Change to your workspace, or make one with `duly init`."
+            "beat/. Change to your workspace, or make one with `duly init`. For a Celery app, "
+            "write `duly -A APP`."
         )
 
     @staticmethod

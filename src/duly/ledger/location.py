@@ -6,6 +6,7 @@ starts a second one, and a process in another folder of the same host finds the 
 
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 from duly import extras
@@ -68,7 +69,12 @@ class Location:
             return postgres(url)
         if not self.root:
             raise HistoryUnavailable(f"This ledger has no history. Set {SETTING}.")
-        return SQLite.create(self.root / FILE)
+        is_new = not (folder := (self.root / FILE).parent).exists()
+        database = SQLite.create(self.root / FILE)
+        if is_new:  # as in an adopted app's repository, whose own .gitignore does not list it
+            with suppress(OSError):
+                (folder / ".gitignore").write_text("*\n")
+        return database
 
     def is_configured(self) -> bool:
         return bool(self._url())

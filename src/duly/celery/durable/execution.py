@@ -1,6 +1,8 @@
 """Runs a message's task, and tells Celery of the ends that a task cannot report by itself.
 
 For anything but a success, Celery's own `Request` does what the worker's main process would.
+It does so in the task's own process: `on_accepted` is not called, and `on_timeout` hears of a soft
+limit only once the task's code has ended.
 """
 
 import logging

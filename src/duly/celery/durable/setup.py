@@ -8,10 +8,11 @@ from typing import Any
 from celery import signals
 
 from duly.celery import patches
-from duly.celery.durable import chords, intake, messages
+from duly.celery.durable import chords, intake, messages, reminders
 from duly.celery.durable.publishing import PublishingMixin
 from duly.celery.engine import Engine
 from duly.errors import Unavailable, UsageError
+from duly.ledger import Ledger
 
 
 def install(engine: Engine) -> None:
@@ -19,6 +20,10 @@ def install(engine: Engine) -> None:
         if sender.app is engine.app and engine.durable:
             _check(engine)
             intake.install(engine.app)
+
+    def on_worker_ready(sender: Any, **_: object) -> None:
+        if sender.app is engine.app and engine.has_ledger:
+            reminders.start(Ledger(engine.ledger.connection.clone(retry_for=0)))
 
     def send_task(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
         if engine.durable and options.get("producer", True) is None:  # as `apply_async` gives it
@@ -30,6 +35,7 @@ def install(engine: Engine) -> None:
     patches.extend_amqp(engine.app, PublishingMixin)
     patches.wrap_chord_run(chords.run_chord)
     signals.worker_init.connect(on_worker_init, weak=False)
+    signals.worker_ready.connect(on_worker_ready, weak=False)
 
 
 def _check(engine: Engine) -> None:
