@@ -18,6 +18,7 @@ check: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/pytest -q tests/typing
 	$(BIN)/lint-imports
 	$(BIN)/python ops/lint_lua.py
 

@@ -1,8 +1,9 @@
 """Starts Python programs by forking a process that has already imported duly's libraries.
 
-Those imports were a third of the suite's time. What is forked is a process like any other, and a
-child of the test's own. It imports duly and Celery's commands by itself. The tutorial, the chaos
-run, the hosts and the plain install are tested with new interpreters.
+Imports would be half of the suite's time. What is forked is a process like any other, and a child of
+the test's own. A program that is sure to use duly comes from a second server, which has imported
+duly's core too. The tutorial, the chaos run, the hosts and the plain install are tested with new
+interpreters.
 """
 
 import ctypes
@@ -27,8 +28,14 @@ LIBRARIES = """
     billiard.pool kombu.transport.redis kombu.asynchronous kombu.pidbox celery.canvas celery.app.amqp
     celery.app.control celery.backends.redis celery.beat celery.worker.consumer
 """
+CORE = """
+    duly.cli duly.config.snapshot duly.celery.app duly.celery.backend duly.celery.flows
+    duly.celery.worker duly.operations.inbox duly.operations.runs duly.operations.status
+    duly.schedule.entries duly.jobs.overview duly.jobs.policy
+"""
+_DULY_PROGRAMS = ["-m", "duly"], ["-m", "celery", "-A", "workers"]
 _SET_CHILD_SUBREAPER = 36
-_lock = threading.Lock()
+_lock, _servers = threading.Lock(), []
 
 
 class Popen(subprocess.Popen):
@@ -38,8 +45,9 @@ class Popen(subprocess.Popen):
         cwd, env, ends, group = *more[4:6], more[9:15], more[-1]
         streams = [ends[0] if ends[0] >= 0 else 0, ends[3], ends[5]]
         request = json.dumps([args[1:], str(cwd), env, group == 0]).encode()
+        uses_duly = any(args[1 : 1 + len(start)] == start for start in _DULY_PROGRAMS)
         with _lock:
-            server, prctl = _server(), ctypes.CDLL(None).prctl
+            server, prctl = _server(LIBRARIES + CORE * uses_duly), ctypes.CDLL(None).prctl
             # The server forks twice, and this process adopts the orphan.
             prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
             try:
@@ -71,21 +79,20 @@ _ENV["PYTHONUNBUFFERED"] = "1"
 
 
 @functools.cache
-def _server():
+def _server(modules):
     """It ends when this process does, and so closes the socket."""
     ours, its = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with its:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        _server.process = subprocess.Popen(
-            [sys.executable, "-P", __file__], env=_ENV, stdin=its, **quiet
-        )
+        command = [sys.executable, "-P", __file__, *modules.split()]
+        _servers.append(subprocess.Popen(command, env=_ENV, stdin=its, **quiet))
     assert ours.recv(16) == b"ready"
     return ours
 
 
 def _serve():
     """Return a request, in the process that is to carry it out."""
-    for name in LIBRARIES.split():
+    for name in sys.argv[1:]:
         importlib.import_module(name)
     setproctitle.getproctitle()  # it finds its room in the environment, which a child replaces
     gc.freeze()
