@@ -1,4 +1,6 @@
 # This workspace on one host. docs/hosts.md has more.
+# At a deploy, old workers get 15 minutes to finish their steps. Workers serve the queue `celery`: add
+# -Q to their command for others.
 #
 #   echo "REDIS_PASSWORD=$(openssl rand -hex 24)" >> .env
 #   echo "POSTGRES_PASSWORD=$(openssl rand -hex 24)" >> .env

@@ -14,7 +14,9 @@ from duly.cli.options import deployment, json_option
 def backup(file: str | None, as_json: bool) -> None:
     """Copy the ledger, history and reports to one file.
 
-    FILE may be a folder, which is made if need be. By default it is .duly/backups.
+    FILE may be a folder, which is made if need be. By default it is .duly/backups. The file has
+    runs' inputs and outputs, so only its owner can read it. It restores into SQLite or Postgres,
+    whichever it was taken from.
     """
     from duly.backups.backup import backup
 
@@ -28,7 +30,15 @@ def backup(file: str | None, as_json: bool) -> None:
 @click.option("--replace", is_flag=True, help="Discard the runs that the ledger has now.")
 @json_option
 def restore(file: Path, replace: bool, as_json: bool) -> None:
-    """Go back to a backup, holding schedules and effects."""
+    """Go back to a backup, holding schedules and effects.
+
+    Stop workers, schedulers and the web process first. Nothing is changed until the whole file has
+    been read. Everyone is signed out of the dashboard. A run that history has as forgotten stays so,
+    unless the backup has it unfinished, but the backup can bring back its report file.
+
+    If the ledger was lost, an OAuth login whose token has rotated since must be given again. Budgets
+    still hold on a host that has its .duly/spend.
+    """
     from duly.backups.restore import restore
 
     done = restore(deployment(), file, replace=replace)
@@ -55,7 +65,11 @@ def restore(file: Path, replace: bool, as_json: bool) -> None:
 @click.option("--replace", is_flag=True, help="Discard the runs that the new Redis has now.")
 @json_option
 def move(redis_url: str | None, history_url: str | None, replace: bool, as_json: bool) -> None:
-    """Move to a Redis and a Postgres that hosts can share."""
+    """Move to a Redis and a Postgres that hosts can share.
+
+    Stop duly first. Either option works alone, and the new Redis must be no older than the present one.
+    The old data stays: delete .duly/data and .duly/history.sqlite once `duly runs` shows your runs.
+    """
     from duly.backups.moving import move
 
     if not (redis_url or history_url):

@@ -99,7 +99,16 @@ def flow(name: str, canvas: Signature[Any], **options: Unpack[FlowOptions]) -> F
 def flow(name: str, canvas: Any = _NO_CANVAS, **options: Unpack[FlowOptions]) -> Any:
     """Make a canvas durable under a name, or without one, the function that this decorates.
 
-    With `cron` or `every` it is also a job.
+    With `cron` or `every` it is also a job. `lock`, `concurrency` and `rate_limit` cover a whole run.
+    Callers fill a `key`, so a flow's first limit with one holds only from its next run.
+
+    With `fair="{tenant}"`, runs with different values of that argument take turns, and so do their
+    children. A `lock` still goes by age, and a running step is never stopped for another's turn. A
+    job's run that is fed by an event, by `hydrate` or by another job takes its turn as that job.
+
+    A function is replayed, so it must leave to its steps: starting runs, sending tasks, `schedules`,
+    `record_spend`, threads, sockets, and `state`, `checkpoint` and `once` of `current_run()`. A replay
+    validates its input again, so give a field with a random or current default its value in the caller.
     """
     if callable(name):
         raise DefinitionError(

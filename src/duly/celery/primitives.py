@@ -51,8 +51,9 @@ def each(
     `limit` items are under way at a time. With `batch`, it gets lists of that many items, and the
     lists that it returns are joined.
 
-    If an item fails, the others go on, and then the run fails. With `errors="stop"` or `limit=1` it
-    fails at once. With `errors="keep"` it does not, and the item gives an ItemError.
+    If an item fails, the others go on, and then the run fails. With `errors="stop"`, with `limit=1`, or
+    after ten failures in a row, it fails at once. With `errors="keep"` it does not, and the item gives
+    an ItemError; `duly retry --failed-items` runs those again.
     """
     given = _Options.parse({"limit": limit, "batch": batch, "errors": errors}, "each()")
     # Items that go one at a time may depend on those before them, as in a rollout.
@@ -81,8 +82,9 @@ def branch(
 def first(**branches: Signature[Any]) -> Chainable:
     """Start every canvas on the value that comes in, and give `[name, output]` of the first to end.
 
-    The others are cancelled, and give back any event that they have taken. If the first to end
-    fails, so does this.
+    The others are cancelled, with their child runs and approvals. They give back an event that they
+    have taken, unless it woke another step too. Their finished steps are undone only if the run fails
+    or is cancelled. If the first to end fails, so does this.
     """
     if not 0 < len(branches) <= _MOST_BRANCHES:
         raise DefinitionError(
@@ -105,7 +107,8 @@ def wait_for(
     """Wait for an event, and give its payload. After `timeout` give `default`, or else fail.
 
     In the event's name, {value} is the value that comes in, {field} a field of it, and {run_id}
-    the run's id.
+    the run's id. Fields of those two names are {value.value} and {value.run_id}. Each turn of a loop
+    needs an event of its own.
     """
     options = _Options.parse({"event": event, "timeout": timeout}, "wait_for()")
     fallback = None if default is _NO_DEFAULT else dump(default, "The default").decode()

@@ -42,7 +42,12 @@ class RunResult(_AsyncResult):
     ) -> Generator[Update, None, None]:
         """Yield the run's updates as they come, from its first, or from the one `after` an id.
 
-        The last is `Ended`. `timeout` is the longest wait for the next one, in seconds.
+        The last is `Ended`. `timeout` is the longest wait for the next one, in seconds. An unknown
+        run or a wrong `after` raises at the first iteration.
+
+        Updates leave a worker every 50 ms, or 200 ms from an async step, and a crash loses those that
+        have not. A model's text comes in pieces only if some run of the same flow or job has been
+        streamed in the last week, so the very first may give it whole.
         """
         with _celery_timeout():
             yield from self._engine.ledger.updates.stream(self.id, after, timeout)

@@ -140,7 +140,31 @@ def step(*, bind: Literal[False] = False, **options: Unpack[StepOptions]) -> _De
 @overload
 def step(*, bind: Literal[True], **options: Unpack[StepOptions]) -> _BoundDecorator: ...
 def step(fn: Callable[..., Any] | None = None, /, *, bind: bool = False, **options: Any) -> Any:
-    """Make a function, sync or async, a step. docs/flows.md lists the options."""
+    """Make a function, sync or async, a step. Times are seconds, a timedelta, or text such as "90s".
+
+    - `name`: open runs find their code by it. The default is `module.function`.
+    - `time_limit`: for each attempt, by default 15 minutes past any soft limit. It stops the step
+      and every process that it has started. `soft_time_limit` raises `SoftTimeLimitExceeded` in it.
+    - `autoretry_for`, `dont_autoretry_for`: the exceptions to retry, up to `max_retries` (3) times.
+      `TimeLimitExceeded` may be one. An exception's `retry_after`, in seconds, is the least wait.
+    - `retry_backoff`: the first wait, which doubles up to `retry_backoff_max` (600 s). True is 1 s.
+      With `retry_jitter` (on) each wait is a random part of that. Without backoff, each wait is
+      `default_retry_delay` (180 s).
+    - `max_crashes`: the deaths of its process (5), counted apart from retries, before it fails.
+    - `threads`: run a sync step in a thread, beside the async steps. Python cannot stop a thread,
+      so at a time limit or a cancellation it gets a second, and is then killed with its process.
+    - `queue`, `priority`, `lock`, `concurrency`, `rate_limit`, `key`: where and when it may start.
+    - `undo`: a step that gets this one's output if the run fails or is cancelled.
+    - `needs`: the settings without which a job that uses the step stays off.
+    - `bind`: the step gets `self`, with `request`, `retry()` and `replace()`.
+
+    For one use, a signature's `.set()` takes `queue`, `priority`, the time limits, `countdown`,
+    `eta`, `expires`, `lock` and `undo`.
+
+    Bytes travel as base64, so text from outside, such as a run's arguments, is read as base64 for a
+    `bytes` parameter. An async step that crashes Python, or changes the folder, the environment or a
+    handler, gets a process of its own from then on.
+    """
     if fn is None:
         return _Decorator(bind, options)
     return _define(fn, bind, options, Origin.of(sys._getframe(1)))

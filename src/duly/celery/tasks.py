@@ -84,7 +84,10 @@ class DurableTask(RegisteredTask):
         tags: Mapping[str, str] | None = None,
         **options: Any,
     ) -> RunResult:
-        """Record a run, and return its result. The same `task_id` twice is one run."""
+        """Record a run, and return its result. The same `task_id` twice is one run.
+
+        A tag's name has up to 64 letters, digits and `. : / _ -`, and its value up to 200 characters.
+        """
         engine = current_engine()
         if self._is_eager(engine):
             return self._apply_eagerly(args, kwargs, options)

@@ -169,7 +169,14 @@ def forget(
 ) -> None:
     """Erase the inputs, outputs and logs of ended runs, for good.
 
-    Their children go with them, and so do the runs that came `after` them.
+    Their children go with them, and so do the runs that came `after` them and the alerts that quote
+    them. Report files, capsules, events' payloads, inbox items and results in Celery's backend are
+    erased too. Postgres frees the old rows at its next vacuum.
+
+    A run keeps its id, name, state, times, tags and costs, and so does the audit trail. Its saved
+    state, its effects' results and the events that it emitted stay, since later runs depend on them.
+    A daily summary may have quoted the start of its error: forget that run of duly.alert too.
+    Backups, a capsule's branch and whatever was sent elsewhere are out of reach.
     """
     from duly.operations import forgetting, runs
 

@@ -24,15 +24,15 @@ class Retention(ConfigModel):
     """How long ended runs stay in Redis, and how long in history."""
 
     keep: Keep = None
-    """How long an ended run stays in history, by default for ever."""
+    """How long an ended run stays in history, with its report and capsule, by default for ever."""
     archive: bool = True
     """With `false`, ended runs stay in Redis too."""
     after: Duration = 7 * _DAY
-    """How long an ended run stays in Redis."""
+    """How long an ended run stays in Redis. One that another run or the inbox needs stays longer."""
     memory: ByteSize = ByteSize(256 * 2**20)
-    """Redis's use of memory above which runs leave sooner."""
+    """Redis's use of memory above which runs leave sooner. So they do above 60% of its `maxmemory`."""
     at_least: Duration = 300
-    """How long they stay even then. Callers on other hosts need the time to fetch results."""
+    """How long they stay even then. At 85% of `maxmemory` this shrinks to 5 s."""
     ids: TimeLimit = 30 * _DAY
     """How long an ended run's id or slot stays taken."""
 

@@ -34,7 +34,12 @@ class Schedules:
     """Make, list and remove jobs from code."""
 
     def put(self, name: str, /, **options: Any) -> None:
-        """Make a job, or replace the one of that name. The options are the keys of a job in a file."""
+        """Make a job, or replace the one of that name. The options are the keys of a job in a file.
+
+        A scheduler takes it up within a second. If none is running, its slots still count from now.
+        A job with `at` stays after it has fired, until it is removed. The name cannot be that of a
+        file's job, a flow or a step. If a deploy takes the name or breaks the job, an alert says so.
+        """
         engine, row = _engine(), _row(check_name(name), options)
         files, connection = file_jobs(engine), engine.ledger.connection
         if source := files.files.sources.get(name):

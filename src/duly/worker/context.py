@@ -93,7 +93,10 @@ class CurrentRun:
     @overload
     def result(self, step: str) -> Any: ...
     def result(self, step: Named[Any] | str) -> Any:
-        """Return the output of an earlier step of this run, as its annotation describes it."""
+        """Return the output of an earlier step of this run, as its annotation describes it.
+
+        Inside `each`, it is that of the same item.
+        """
         name = step if isinstance(step, str) else step.name
         names = {p.node.name for p in self._attempt.graph.positions}
         if found := previous_steps.output(self._attempt, name):
@@ -136,6 +139,10 @@ class CurrentRun:
         A crash or an exception can hide whether it was sent. Then `lookup` is asked, and returns
         the result or None if nothing was sent; or with `idempotent`, it is sent again; or the step
         waits for a person in the inbox. The exceptions in `not_sent` prove that nothing was sent.
+        By default they are a refused connection and a failed name look-up, if `fn` had sent nothing on
+        a socket and started no process.
+
+        If the result cannot be stored, this caller gets it, and later ones a stand-in that raises.
         """
         return self._call(
             Effect(self._attempt, str(key), fn, returns, lookup, idempotent, not_sent)

@@ -21,7 +21,12 @@ _NO_VALUE: Any = object()
 
 
 def perform(canvas: Signature[Any], value: Any = _NO_VALUE) -> Any:
-    """In a function flow, run a canvas with `value` as its input, and return its output."""
+    """In a function flow, run a canvas with `value` as its input, and return its output.
+
+    The output has the type that its step is annotated with. That of a `branch`, or of a step that may
+    return a canvas, is plain JSON. A failure or a `Skip` is raised, and may be caught. A rejected
+    approval cancels the run.
+    """
     return _wait_for(_call_of(canvas, value))
 
 
@@ -48,7 +53,10 @@ def uuid4() -> uuid.UUID:
 
 
 def patched(name: str) -> bool:
-    """Whether a run takes the new code of the change `name`: all do but those that were past it."""
+    """Whether a run takes the new code of the change `name`: all do but those that were past it.
+
+    It has one answer for a whole run, however often it is asked.
+    """
     if not isinstance(name, str) or not 0 < len(name) <= 100:
         raise UsageError(f"patched() takes a name of up to 100 characters, and not {name!r:.120}.")
     if not (function := current_function()):
