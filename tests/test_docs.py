@@ -27,6 +27,7 @@ def blocks(page, language):
         "docs/functions.md",
         "docs/inside-steps.md",
         "docs/testing.md",
+        "docs/secrets.md",
         "docs/patterns.md",
     ],
 )
@@ -46,6 +47,7 @@ def test_python_examples_load_and_their_tests_pass(page, duly_kit):
     [
         "README.md",
         "docs/tutorial.md",
+        "docs/history.md",
         "docs/jobs.md",
         "docs/monitoring.md",
         "docs/events.md",
