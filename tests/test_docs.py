@@ -15,6 +15,10 @@ from ops import reference
 ROOT = Path(__file__).parents[1]
 
 
+def source():
+    return "".join(x.read_text() for x in (ROOT / "src").rglob("*.py"))
+
+
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
@@ -70,11 +74,19 @@ def test_toml_examples_are_valid(page):
 
 
 def test_links_lead_to_pages_and_headings_that_exist():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             text = (page.parent / file if file else page).read_text(errors="replace")  # or an image
             headings = [h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text)]
             assert not anchor or anchor in headings, (page.name, file, anchor)
+
+
+def test_the_page_on_plug_ins_has_every_extension_point_and_the_real_example():
+    pattern = r'ExtensionPoint\[[^\n]*\]\(\s*"(\w+)", "(\w+)"'
+    found = {".".join(x) for x in re.findall(pattern, source())}
+    assert set(re.findall(r"`(\w+\.[A-Z_]+)`", (ROOT / "docs/plugins.md").read_text())) == found
+    example = ROOT / "docs/example_plugin/duly_owners/settings.py"
+    assert blocks("docs/plugins.md", "python") == [example.read_text()]
 
 
 def test_the_reference_is_what_the_code_says():
@@ -84,7 +96,6 @@ def test_the_reference_is_what_the_code_says():
 
 def test_the_reference_explains_every_command_key_name_and_variable():
     explained = set(re.findall(r"(?m)^- `([\w-]+)[^\n]*?: \S", reference.PAGE.read_text()))
-    source = "".join(x.read_text() for x in (ROOT / "src").rglob("*.py"))
-    variables = re.findall(r'(?:environ\.get\(|Limit\(| = )"(DULY_\w+)', source)
+    variables = re.findall(r'(?:environ\.get\(|Limit\(| = )"(DULY_\w+)', source())
     keys = {*JobPolicy.with_plugins().model_fields, *Settings.with_plugins().model_fields}
     assert {*main.list_commands(None), *keys, *duly.__all__, *variables} - explained == set()

@@ -192,6 +192,7 @@ channel_kinds = ExtensionPoint[type[Channel]]("channels", "CHANNELS", subclass_o
 item_senders = ExtensionPoint[Callable[[str, Channel, Message], Sender | None]](
     "channels", "ITEM_SENDERS"
 )
+"""Functions that may return a sender for an alert about items of the inbox, such as one with buttons."""
 """Each may give the sender of an alert that has `items`, in place of its channel's own."""
 
 

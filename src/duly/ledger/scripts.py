@@ -15,6 +15,16 @@ A script's header can have two directives:
 Lua allows only 200 local names at a time. A shared file that has this directive keeps its others to itself:
 
     -- exports: NAME, ...         those that later files use, or `nothing`. It may be repeated
+
+A plug-in's script reads its input from `request`, and returns JSON. Here is `lua/visit.lua`, and its call:
+
+    return cjson.encode({ count = call('HINCRBY', 'duly:owners:visits', request.name, 1) })
+
+    ledger.connection.run(Script("visit", dict), {"name": "Ada"})["count"]
+
+It can use the functions in the ledger's `lua/lib/`. Every name that it defines must be `local`. Lua lets a
+plug-in's files use at most 60 of the ledger's names, and define 200 of their own. records.py has the fields
+of a run, a step and a notice. A plug-in declares those that it adds in a subclass, in its own `records.py`.
 """
 
 import hashlib

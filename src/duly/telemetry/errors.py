@@ -13,6 +13,7 @@ _CHAINED = re.compile(r"(?m)^[ +]*(?:Exception Group )?Traceback \(most recent c
 # more such classes in `PRIVATE_ERRORS`, in its `errors.py`.
 _PRIVATE = ("InvalidValue", "ValidationError", "CheckFailed", "MaxRetriesExceededError")
 _private_errors = ExtensionPoint[type[Exception]]("errors", "PRIVATE_ERRORS", subclass_of=Exception)
+"""Exception classes whose text is kept out of Sentry and traces."""
 _WITHHELD = "The message may quote arguments or a prompt. `duly show` has it."
 
 

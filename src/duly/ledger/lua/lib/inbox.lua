@@ -42,15 +42,24 @@ local function clear_notice(key)
   return call('HDEL', 'duly:notices', key) == 1
 end
 
--- A plug-in's Lua registers callbacks with on(name, callback). docs/plugins.md lists them.
+-- A plug-in's Lua registers callbacks with on(name, callback). Each is given a run, unless it says otherwise.
 local callbacks = {
-  run_opened = {}, run_started = {}, work_done = {}, run_ended = {}, run_archived = {}, step_failed = {},
-  slot_missed = {}, alert = {}, job_renamed = {},
+  run_opened = {}, -- a job's run has been recorded or retried, and has yet to end
+  run_started = {}, -- a job's first step is claimed
+  work_done = {}, -- a job's work has succeeded, before any delivery
+  run_ended = {}, -- in any state
+  run_archived = {}, -- it is about to leave Redis
+  slot_missed = {},
+  step_failed = {}, -- given the step, after its own retries
+  alert = {}, -- given a notice that the owner should hear of
+  -- Given `old`, `new`, and functions that move what a plug-in keeps by a job's name:
+  -- key(PREFIX), field(HASH), counter(HASH) and notice(PREFIX).
+  job_renamed = {},
 }
 local current_plugin -- luacheck: ignore 221 (scripts.py sets it before each plug-in's files)
 
 local function on(name, callback) -- luacheck: ignore 211
-  if not callbacks[name] then error('there is no callback named ' .. tostring(name) .. ' in docs/plugins.md', 2) end
+  if not callbacks[name] then error('there is no callback named ' .. tostring(name) .. ' in inbox.lua', 2) end
   table.insert(callbacks[name], { current_plugin, callback })
 end
 
