@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-real check docs bench bench-alone chaos ready postgres
+.PHONY: demo test test-real test-upgrade test-versions check docs site bench bench-alone chaos ready postgres
 
 demo: ready
 	$(BIN)/duly demo
@@ -14,7 +14,16 @@ test: ready postgres
 test-real: ready .venv/real/installed
 	$(BIN)/pytest -q tests/real $(ARGS)
 
-check: .venv/installed
+# Builds workspaces with the last release, which it takes from git, and upgrades them.
+test-upgrade: ready
+	$(BIN)/pytest -q tests/upgrade $(ARGS)
+
+# The tests, on each supported Python, with the newest and the oldest dependencies that are allowed.
+test-versions: ready postgres
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt uv
+	UV=$(BIN)/uv sh ops/test-versions.sh $(ARGS)
+
+check: site
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -25,6 +34,9 @@ check: .venv/installed
 # Rewrites the reference. Any virtualenv will do, however old.
 docs: $(if $(wildcard .venv/installed),,.venv/installed)
 	$(BIN)/python ops/reference.py
+
+site: .venv/installed
+	$(BIN)/mkdocs build
 
 bench: ready
 	$(BIN)/python ops/bench/compare.py $(ARGS)
@@ -47,10 +59,8 @@ ready: .venv/installed
 	sh $< $(PYTHON) $(@D)
 	touch $@
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt tests/no-deps.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
-	# Each release of these pins an older SDK than duly's, and works with the newer one.
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps \
-		opentelemetry-instrumentation==0.66b3 opentelemetry-instrumentation-celery==0.66b3 wrapt==2.5.2
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps -r tests/no-deps.txt
 	touch $@
