@@ -25,11 +25,22 @@ def run(office, line, key="command", more=""):
         "(exit 22) | grep a | sort",
         "(exit 22) | cat >/dev/null && touch next",
         "x=$( (exit 22) | cat) && touch next",
+        "(exit 22) | head -1 && touch next",
+        "(exit 22) | grep a | sort && touch next",
         "cd . && (exit 22) |\n  cat",
     ],
 )
 def test_a_failure_inside_a_pipe_fails_the_command(office, line):
     assert "status 22" in run(office, line).error
+    assert not (office.root / "next").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [("false | cat | head -1 && touch next", 1), ("echo missing | xargs grep a | sort", 123)],
+)
+def test_a_status_that_could_be_harmless_is_a_failure_when_it_is_not(office, line, status):
+    assert f"status {status}" in run(office, line).error
     assert not (office.root / "next").exists()
 
 
@@ -42,6 +53,9 @@ def test_a_failure_inside_a_pipe_fails_the_command(office, line):
         ("if yes | grep -q y; then echo found; fi", "found\n"),
         ("yes | (read a; echo $a)", "y\n"),
         (f"{ENDLESS} | head -1", "1\n"),
+        (f"{ENDLESS} | head -1 | cat && echo next", "1\nnext\n"),
+        (f"{ENDLESS} | cat | head -1 && echo next", "1\nnext\n"),
+        ("echo /dev/null | xargs -n 1 grep b | sort && echo next", "next\n"),
         ("echo a | grep b | wc -l | tr -d ' '", "0\n"),
         ("exec 2>&1; IFS=,; echo a | grep b | sort; echo end", "end\n"),
         ("echo a | timeout 5 grep b | sort", ""),
