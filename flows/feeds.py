@@ -1,4 +1,8 @@
-"""Sources: what RSS and Atom feeds have published lately. Each setting lists URLs, with spaces between."""
+"""Sources: what RSS and Atom feeds have published lately.
+
+Each setting lists URLs, with spaces between. Entries with no date are left out, and the others are
+cut to 1,000 characters. Reddit serves about one feed a minute, and refuses some data centres.
+"""
 
 import io
 import os

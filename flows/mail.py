@@ -1,4 +1,8 @@
-"""Sources: a mailbox, over IMAP. Reading marks nothing as read."""
+"""Sources: a mailbox, over IMAP. Reading marks nothing as read.
+
+A run reads at most 100 letters, and 1,500 characters of each. On a server without MOVE, archiving
+also expunges what was already marked as deleted.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Upload finished renders to YouTube, as private videos: publishing stays a person's decision."""
+"""Upload finished renders to YouTube, as private videos: publishing stays a person's decision.
+
+An uploaded file moves to `uploaded/`. If YouTube refuses one, `touch` it: it then goes last, and
+starts again.
+"""
 
 import os
 from pathlib import Path

@@ -51,7 +51,11 @@ class Schedule(ConfigModel):
     synonyms = {"schedule": "cron", "interval": "every"}
 
     cron: Annotated[str, AfterValidator(expressions.check)] | None = None
-    """A cron expression of five fields, or of six with seconds first."""
+    """A cron expression of five fields, or of six with seconds first.
+
+    It is Vixie cron's, with names, 0 or 7 for Sunday, and macros such as `@daily`. If both day
+    fields are restricted, either is enough.
+    """
     every: Annotated[Duration, AfterValidator(_whole)] | None = None
     """An interval, counted from `anchor`. It never drifts, and ignores clock changes."""
     at: Moment | None = None

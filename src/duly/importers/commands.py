@@ -49,6 +49,9 @@ def import_jobs(file: str, dry_run: bool, as_json: bool, **options: Any) -> None
       crontab -l | duly import -
       duly import ~/.hermes/cron/jobs.json
       openclaw cron list --all --json | duly import -
+
+    The source is only read, and a second import adds no copy. Exits 1 if every job was left out,
+    and 2 if the source cannot be read.
     """
     from duly.importers.importing import import_jobs
 
@@ -121,7 +124,13 @@ def _readiness_lines(reports: list[JobReport]) -> Iterator[str]:
 def export(
     names: tuple[str, ...], format: Literal["crontab", "openclaw"], tz: str | None, as_json: bool
 ) -> None:
-    """Print lines by which cron or OpenClaw starts the jobs."""
+    """Print lines by which cron or OpenClaw starts the jobs.
+
+    Each calls `duly run NAME --slot latest --follow`, which runs a slot once however often it is
+    called, and even if the job is paused. A crontab line prints only on failure. A schedule that
+    five cron fields cannot say gets the nearest times that miss no slot, and a comment. Jobs that
+    fire more than once a minute are left out.
+    """
     from duly.importers.exporting import export
 
     result = export(deployment(), names, format, tz)
@@ -139,7 +148,11 @@ def export(
 @click.option("--force", is_flag=True, help="Even if an original is still on.")
 @json_option
 def resume(names: tuple[str, ...], imported: bool, force: bool, as_json: bool) -> None:
-    """Let paused jobs fire again, from their next slots."""
+    """Let paused jobs fire again, from their next slots.
+
+    An imported job is refused while its original is still on. duly looks in the imported file,
+    in `crontab -l` and in OpenClaw's database, and only on this host.
+    """
     from duly.importers import importing
     from duly.importers.originals import originals
     from duly.jobs import scheduling

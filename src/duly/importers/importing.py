@@ -57,8 +57,6 @@ def import_jobs(
         if plan.tables and not dry_run:
             editing.add_jobs(workspace.root / target, plan.tables, plan.notes)
     notes = [*source.notes, *plan.about_channels()]
-    if plan.secret_store.added:
-        notes.append("Secrets go to .env. A running `duly up` must be restarted to read them.")
     return Report(source.format, target, plan.reports, notes)
 
 

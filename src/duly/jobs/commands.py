@@ -98,7 +98,8 @@ def edit(
 ) -> None:
     """Change a job's keys, and keep its file's comments.
 
-    Give any key as KEY=VALUE, or use the options of `add`:
+    A new trigger replaces the old one. If the change would add a fault, nothing is written. Give
+    any key as KEY=VALUE, or use the options of `add`:
 
     \b
       duly edit news cron="0 7 * * *" budget.day=2 --unset timeout
@@ -140,7 +141,9 @@ def remove(name: str, as_json: bool) -> None:
 def rename(old: str, new: str, as_json: bool) -> None:
     """Rename a job, with its history and every reference.
 
-    It keeps its pause, spend, state and open runs. If this is interrupted, run it again.
+    It keeps its pause, spend, state and open runs, and everything may stay up. Runs keep their ids,
+    and reports their paths. If this is interrupted, run it again. To rename a flow that has a
+    schedule, edit its code first.
     """
     from duly.jobs import renaming
 
@@ -160,7 +163,10 @@ def rename(old: str, new: str, as_json: bool) -> None:
 )
 @json_option
 def pause(names: tuple[str, ...], as_json: bool) -> None:
-    """Skip a job's slots until it is resumed."""
+    """Skip a job's slots until it is resumed.
+
+    Slots that are queued are skipped too, and none is caught up afterwards.
+    """
     from duly.jobs import scheduling
 
     scheduling.pause(deployment(), names)
@@ -283,7 +289,8 @@ def why(name: str, limit: int, as_json: bool) -> None:
 def backfill(name: str, start: datetime, end: datetime | None, as_json: bool) -> None:
     """Run each past slot in a range that has not run.
 
-    Times without an offset are in the job's zone.
+    They run in turn, up to 10,000. Times without an offset are in the job's zone, and a date alone
+    means that whole day.
     """
     from duly.jobs import scheduling
 

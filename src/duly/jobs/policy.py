@@ -46,11 +46,19 @@ class JobPolicy(Extensible, Schedule, StageOptions):
     tags: Tags = {}
     """Tags for each of its runs. The runs that those start get them too."""
     after: Name | None = None
-    """A job whose success starts this one, and gives it its input."""
+    """A job whose success starts this one, and gives it its input.
+
+    This one also gets its slot. Output that needs approval comes only once it has that, with any
+    edit.
+    """
     paused: bool = False
     """Skips its slots."""
     needs: Needs = ()
-    """Variables, or tables of `policies/`, without which it stays off."""
+    """Variables, or tables of `policies/`, without which it stays off.
+
+    `"A or B"` needs either, and `"oauth.work"` needs each `${NAME}` of that table. A job also needs
+    what its steps, `env`, channels, hook, MCP servers, capsule and models do.
+    """
     exact: bool = False
     """Exempts it from staggering."""
     imported: dict[str, str] | None = None
@@ -59,25 +67,49 @@ class JobPolicy(Extensible, Schedule, StageOptions):
     when: Line | None = None
     """A shell line that skips the run by exiting with 1 and no output."""
     hydrate: Line | Annotated[dict[str, Line], Field(min_length=1)] | None = None
-    """A shell line, or a table of sources, whose output the work gets. No output skips the run."""
+    """A shell line, or a table of sources, whose output the work gets. No output skips the run.
+
+    So does a last line of `{"wakeAgent": false}`, and so do `[]`, `{}` and `null` if the work asks
+    a model. In a table, a shell line's output is text unless it is a JSON list or table.
+    """
     seen: Annotated[str, Field(min_length=1)] | Literal[True] | None = None
-    """The field that identifies items, so that only new ones go on. `true` takes the whole item."""
+    """The field that identifies items, so that only new ones go on. `true` takes the whole item.
+
+    The data is a JSON list, several pages of one, or JSON Lines. `"build.id"` looks inside an item,
+    and an item with no id fails the run. Of several sources, each list is filtered by itself. It
+    keeps 20,000 ids, and forgets first the oldest that are no longer listed.
+    """
     remember: Annotated[int, Field(ge=0, le=20, strict=True)] = 0
-    """How many of its last outputs its prompt gets. The most is 20."""
+    """How many of its last outputs its prompt gets. The most is 20.
+
+    Silent outputs do not count. They share 56 kB, and a longer one is cut with a note.
+    """
     flow: Name | None = None
     """The flow to run."""
     input: Any = None
     """The flow's input. A table names its arguments."""
     command: Line | None = None
-    """The shell line to run. It gets `DULY_RUN`, `DULY_JOB`, `DULY_SLOT` and `DULY_STATE`."""
+    """The shell line to run. It gets `DULY_RUN`, `DULY_JOB`, `DULY_SLOT` and `DULY_STATE`.
+
+    Its output is its stdout. If only people read that, other bytes than UTF-8 are shown as escapes,
+    and past 16 MiB it is cut to 1 MiB. What the line leaves running in the background ends with the
+    worker's process. `PATH` ends with duly's own folder.
+    """
     stdin: str | None = None
     """Text for the command."""
     shell: Line = "/bin/sh"
     """The shell for its lines."""
     pipefail: bool | None = None
-    """Fails a line when a command inside a pipe fails. It is on unless the job is imported."""
+    """Fails a line when a command inside a pipe fails. It is on unless the job is imported.
+
+    Debian's sh cannot tell, so bash runs a line that has a pipe. This does not reach into scripts,
+    nor shells other than sh and bash.
+    """
     user: Line | None = None
-    """The Unix user that its shell lines must run as."""
+    """The Unix user that its shell lines must run as.
+
+    A worker that is root becomes that user. Any other user's worker fails the run.
+    """
     cwd: str | None = None
     """Its working folder, by default the workspace's root."""
     env: dict[
@@ -94,9 +126,16 @@ class JobPolicy(Extensible, Schedule, StageOptions):
     lock: Template | None = None
     """A lock held for the whole run."""
     overlap: Overlap = "skip"
-    """What a run does when the last is unfinished."""
+    """What a run does when the last is unfinished.
+
+    This covers slots, and manual runs with equal input. It never drops an `after` or a flow's
+    `.delay()`.
+    """
     catch_up: CatchUp = "latest"
-    """Which slots run after an outage."""
+    """Which slots run after an outage.
+
+    The others are recorded as missed. Waiting for a worker does not make a slot late.
+    """
     max_late: TimeLimit | None = None
     """How late a slot may still run. By default there is no limit, except a day for `at`."""
     expect: TimeLimit | None = None
@@ -104,7 +143,11 @@ class JobPolicy(Extensible, Schedule, StageOptions):
     keep: Keep = None
     """Overrides `keep` of `[retention]`."""
     on_failure: Name = "next"
-    """A failure policy: `next`, `retry`, `review` or your own."""
+    """A failure policy: `next`, `retry`, `review` or your own.
+
+    With `review`, a job's failures share one item of the inbox. Approving it retries the latest
+    slot, and each run that has input of its own.
+    """
     harmless: bool = False
     """Says that its work changes nothing outside.
 

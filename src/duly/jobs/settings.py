@@ -45,7 +45,11 @@ class WatchdogOptions(ConfigModel):
 
 class JobSettings(Settings):
     stagger: bool = False
-    """Delays each job to five minutes of its own."""
+    """Delays each job to five minutes of its own.
+
+    A job is delayed by up to 12 hours, never as far as its next slot, and keeps its delay as others
+    come and go. Jobs more frequent than hourly stay where they are.
+    """
     on_failure: dict[str, FailurePolicy] = {}
     """Failure policies of your own."""
     watchdog: WatchdogOptions = Field(default_factory=WatchdogOptions)

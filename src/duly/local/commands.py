@@ -156,7 +156,12 @@ def service(
     file: Path | None,
     as_json: bool,
 ) -> None:
-    """Write the systemd or launchd unit for `duly up`."""
+    """Write the systemd or launchd unit for `duly up`.
+
+    It prints the commands that turn the unit on and off, and runs none. The unit runs as you, with
+    the present PATH and no other variable of your shell, so put those in .env. Under launchd the
+    output goes to .duly/logs/up.log.
+    """
     from duly.local.service import write_service
 
     up.make_context("duly up", list(up_options))  # a wrong option must not wait for the first start

@@ -22,8 +22,8 @@ _MARKS |= {"cancelled": "c", "missed": "m", "failed": "x"}
 
 
 @click.command()
-@click.option("--days", type=Days(1, 400), default=7, show_default=True)
-@click.option("--from", "start", type=Moment(), help="By default now.")
+@click.option("--days", type=Days(1, 400), default=7, show_default=True, help="How many to play.")
+@click.option("--from", "start", type=Moment(), help="When it starts. By default now.")
 @click.option(
     "--outage", type=Seconds(needs_unit=True), default="0", help="Stop everything for so long: 6h."
 )
@@ -36,10 +36,14 @@ _MARKS |= {"cancelled": "c", "missed": "m", "failed": "x"}
 )
 @click.option("--all", "everything", is_flag=True, help="Take in the jobs that are off.")
 @click.option("--history/--no-history", default=True, help="Go by past runs, or estimates alone.")
-@click.option("--seed", type=int, default=0, help="For different random outcomes.")
+@click.option("--seed", type=int, default=0, help="The same seed and span give the same result.")
 @json_option
 def simulate(as_json: bool, **scenario: Any) -> None:
-    """Try the coming days on a fast clock, doing none of the work."""
+    """Try the coming days on a fast clock, doing none of the work.
+
+    It plays up to 100,000 slots. Times without an offset are in the workspace's zone. If no
+    scheduled job is on, those that are off are taken in.
+    """
     from duly.simulate import simulation
 
     found = simulation.simulate(deployment(), simulation.Scenario(**scenario))
