@@ -249,3 +249,30 @@ def test_every_field_is_carried_over_or_named(home, job):
         holder[key] = not old if type(old) is bool else old + (7000 if type(old) is int else "1")
         ignored += [(*around, key)] if imported(changed) == usual else []
     assert not ignored
+
+
+@pytest.mark.parametrize(("runner", "jobs"), [("hermes", 7), ("nanobot", 5), ("openclaw", 2)])
+def test_a_runners_folder_stands_for_its_store(installed, runner, jobs):
+    installed.source({"jobs": []}, "openclaw/workspace/cron/jobs.json")
+    source = sources.read(str(installed.folder / runner), None, None, "UTC")
+    assert (source.format, len(source.entries)) == (runner, jobs)
+    assert source.place.endswith("/cron/jobs.json")
+
+
+def test_a_thread_that_is_kept_is_not_reported_as_lost(installed):
+    entries = sources.read(str(installed.folder / NANOBOT), None, None, "UTC").entries
+    assert "1790000000.000100" in entries[1].channels[0].table["url"]
+    assert "no effect" not in " ".join(entries[1].notes)
+
+
+def test_a_model_named_null_is_no_model(home):
+    table, _ = home.one([hermes(model="null", provider="null")])
+    assert "model" not in table and "providers" not in home.policies
+
+
+@pytest.mark.parametrize(("cap", "is_told"), [(0.01, True), (1, False)])
+def test_a_budget_that_would_stop_the_jobs_is_pointed_out(home, cap, is_told):
+    prices = 'prices."openai/m" = { input = 1, output = 2 }'
+    home.source(f"budget.day = {cap}\n{prices}", "site/policies/own.toml")
+    report = home.take([hermes(model="m", provider="openai")])
+    assert ("may cost $0.03 a day" in " ".join(report.notes)) == is_told

@@ -43,11 +43,11 @@ _tz = click.option("--tz", help="The zone of the other scheduler's host. By defa
 def import_jobs(file: str, dry_run: bool, as_json: bool, **options: Any) -> None:
     """Take over the jobs of cron, OpenClaw, Hermes Agent or nanobot, paused.
 
-    FILE is a crontab, a runner's cron/jobs.json, OpenClaw's openclaw.sqlite, or - for standard input:
+    FILE is a crontab, a runner's folder, its cron/jobs.json or openclaw.sqlite, or - for stdin:
 
     \b
       crontab -l | duly import -
-      duly import ~/.hermes/cron/jobs.json
+      duly import ~/.hermes
       openclaw cron list --all --json | duly import -
 
     The source is only read, and a second import adds no copy. Exits 1 if every job was left out,

@@ -56,7 +56,7 @@ def import_jobs(
             editing.append(workspace.root / f"policies/{source.format}.toml", [policies])
         if plan.tables and not dry_run:
             editing.add_jobs(workspace.root / target, plan.tables, plan.notes)
-    notes = [*source.notes, *plan.about_channels()]
+    notes = [*source.notes, *plan.about_channels(), *plan.about_budget()]
     return Report(source.format, target, plan.reports, notes)
 
 

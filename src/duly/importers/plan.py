@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, Literal
 
+from duly.budgets.settings import BudgetSettings
 from duly.config.needs import unset
 from duly.config.settings import settings_of
 from duly.config.snapshot import as_written
@@ -164,6 +165,16 @@ class ImportPlan:
             yield f"Alerts go to {', '.join(names)}, once .env has {', '.join(lacking)}."
         else:
             yield f"Alerts go to {', '.join(names)}."
+
+    def about_budget(self) -> Iterator[str]:
+        """The old runner had no cap, so say if the workspace's would stop these jobs."""
+        cap = self._config.settings.of(BudgetSettings).budget.day
+        daily = sum(report.month_usd or 0 for report in self.reports) / 30
+        if cap is not None and daily > cap:
+            yield (
+                f"These jobs may cost ${daily:,.2f} a day, and the workspace's budget stops them "
+                f"at ${cap:,.2f}. To allow more, set `budget.day` in policies/."
+            )
 
     def _hide_secrets(self, job: str, entry: Entry, table: dict[str, Any]) -> list[str]:
         """Move the secrets in a job's `env` and notes to the secret store. Return the notes."""

@@ -1,6 +1,7 @@
 """Opens what `duly import` is given, and tells which scheduler it is from."""
 
 import io
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ from duly.importers.entry import LONG_TIMEOUT, Entry
 Format = Literal["crontab", "system-crontab", "openclaw", "hermes", "nanobot"]
 RUNNERS = {"openclaw": "OpenClaw", "hermes": "Hermes Agent", "nanobot": "nanobot"}
 STDIN = "-"
+# Where a runner's folder has its jobs. One that has the first of two no longer updates the second.
+_STORES = ("state/openclaw.sqlite", "workspace/cron/jobs.json", "cron/jobs.json", "jobs.json")
 
 
 @dataclass
@@ -52,6 +55,7 @@ def read(
     file: str, format: Format | None, user: str | None, tz: str | None, runner: str = "duly"
 ) -> Source:
     """`user` owns a crontab that has no user column, and `tz` is the zone of the source's host."""
+    file = _store_in(Path(file)) if file != STDIN and os.path.isdir(file) else file
     name, path = "Standard input" if file == STDIN else file, _path(file)
     found, zone = content(file), tz or tzlocal.get_localzone_name() or "UTC"
     if isinstance(found, str):
@@ -89,6 +93,17 @@ def _of_any_runner(store: stores.Store, source: Source) -> Iterator[str]:
             "persona, memory or MCP servers, its file tools stay inside the job's `cwd`, and its "
             "shell gets no secrets but those in the job's `env`."
         )
+
+
+def _store_in(folder: Path) -> str:
+    # OpenClaw's `workspace` is its agent's, where a `cron/jobs.json` would be only a copy.
+    is_openclaws = os.path.isfile(folder / "openclaw.json")
+    for name in _STORES:
+        if os.path.isfile(folder / name) and not (is_openclaws and name.startswith("workspace")):
+            return str(folder / name)
+    raise UsageError(
+        f"{folder} is a folder with no cron/jobs.json or state/openclaw.sqlite. Give a file."
+    )
 
 
 def _path(file: str) -> Path | None:

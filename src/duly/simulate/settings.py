@@ -12,8 +12,11 @@ from duly.jobs.policy import JobPolicy
 
 class Estimate(ConfigModel):
     takes: Duration | None = None
-    cost: Amount | None = None  # US dollars
-    idle: Annotated[float, Field(ge=0, le=1)] = 0  # the share of runs that find no work
+    """A run's time. Without it a step takes 2 s, a model 30 s, and an `each` has three items."""
+    cost: Amount | None = None
+    """A run's dollars. Without it a call pays for its prompt and 4,000 tokens in, and 1,000 out."""
+    idle: Annotated[float, Field(ge=0, le=1)] = 0
+    """The share of runs that find no work."""
 
 
 class EstimateOptions(JobPolicy):

@@ -16,6 +16,7 @@ from duly.importers.entry import Entry, Unsupported
 _BOOKKEEPING = re.compile(
     r"id|name|enabled|(created|updated)(AtMs|_at_ms)|payload.binding_?[vV]ersion"
 )
+_THREADS = ("message_thread_id", "thread_ts")
 _MAX_TURNS = 200  # nanobot's default
 _TOOLS = {"file": "read write edit", "exec": "exec", "web": "fetch search"}
 # The providers that nanobot picks for a word in a model's name, beside their own names.
@@ -103,7 +104,7 @@ def _translate(
         entry.notes.append("It is not deleted after its run. `duly remove` does that.")
     used = {"cron": "expr", "every": "every_ms", "at": "at_ms"}[job.schedule.kind]
     unused = job.schedule.others(*{"expr", "every_ms", "at_ms"} - {used}, prefix="schedule.")
-    unused |= job.others() | payload.others(*_deliver(payload, entry), prefix="payload.")
+    unused |= job.others() | _deliver(payload, entry)
     records.note_unused(unused, _BOOKKEEPING, entry)
 
 
@@ -160,7 +161,7 @@ def _provider(nanobot: Installation, model: str) -> str | None:
     return next((x for x in (*makers, "openrouter", *ready) if x in ready), None)
 
 
-def _deliver(payload: Payload, entry: Entry) -> list[str]:
+def _deliver(payload: Payload, entry: Entry) -> dict[str, object]:
     """A job answers in the chat that made it. An older one says where. Return the unused fields."""
     older, newer = ["channel", "to"], ["origin_channel", "origin_chat_id"]
     metadata = payload.channel_meta | (payload.metadata or {})
@@ -174,4 +175,12 @@ def _deliver(payload: Payload, entry: Entry) -> list[str]:
         unused = newer
     else:
         unused = older + newer
-    return [*unused, "metadata", "channel_meta"]
+    fields = payload.others(*unused, prefix="payload.")
+    for name, table in {"channelMeta": payload.channel_meta, "originMetadata": payload.metadata}.items():
+        fields[f"payload.{name}"] = _without_thread(table or {}) if entry.channels else table or {}
+    return fields
+
+
+def _without_thread(metadata: dict[str, Any]) -> dict[str, Any]:
+    rest = {k: _without_thread(x) if isinstance(x, dict) else x for k, x in metadata.items()}
+    return {k: x for k, x in rest.items() if k not in _THREADS and x != {}}

@@ -68,6 +68,9 @@ class Job(Record):
             raw["skills"] = [skill]
         if isinstance(pinned := raw.get("model"), dict):
             raw |= {"model": None} | pinned
+        for key in ("model", "provider", "base_url"):  # Hermes's agent sometimes quotes its nulls
+            if str(raw.get(key)).lower() in ("null", "none"):
+                raw.pop(key, None)
         if not isinstance(times := raw.get("repeat", {}), dict):
             raw["repeat"] = {"times": {"forever": None, "once": 1}.get(str(times), times)}
         if not isinstance(raw.get("origin", {}), dict):
