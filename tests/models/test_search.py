@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from duly.budgets.costs import costs
 from duly.ledger.spend import Total
 from support.provider import Reply, calls
 from support.receivers import Receiver
@@ -56,6 +57,7 @@ def test_a_search_gives_its_results_and_its_fee_is_counted(home, provider, engin
     assert cost(home, home.run()) == pytest.approx(2 * 0.0002 + fee)
     assert provider.requests[1].results == ["Soil & rain\nhttps://example.com/soil\nOn a & b=c."]
     assert KEY not in home.stored()
+    assert costs(home.deployment).anomalies == []  # the engine is no model from outside the tier
 
 
 def test_a_search_that_the_budget_has_no_room_for_is_not_made(home, engine):

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import shutil
 from functools import reduce
 from operator import getitem
@@ -251,12 +252,14 @@ def test_every_field_is_carried_over_or_named(home, job):
     assert not ignored
 
 
-@pytest.mark.parametrize(("runner", "jobs"), [("hermes", 7), ("nanobot", 5), ("openclaw", 2)])
-def test_a_runners_folder_stands_for_its_store(installed, runner, jobs):
+def test_a_runners_folder_is_imported_as_the_manual_says(installed):
     installed.source({"jobs": []}, "openclaw/workspace/cron/jobs.json")
-    source = sources.read(str(installed.folder / runner), None, None, "UTC")
-    assert (source.format, len(source.entries)) == (runner, jobs)
-    assert source.place.endswith("/cron/jobs.json")
+    page = (Path(__file__).parents[2] / "docs/moving.md").read_text()
+    runners = re.findall(r"(?m)^duly import ~/\.(\S+)$", page)
+    reports = [installed.take_file(installed.folder / runner) for runner in runners]
+    found = {report.format: len(report.jobs) for report in reports}
+    assert found == {"openclaw": 2, "hermes": 7, "nanobot": 5}
+    assert sum(bool(original.still_on) for original in installed.originals()) == 12
 
 
 def test_a_thread_that_is_kept_is_not_reported_as_lost(installed):

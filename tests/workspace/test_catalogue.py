@@ -27,6 +27,12 @@ DESCRIPTION:Bring the roadmap
 ATTENDEE;CN=Bo:mailto:bo@example.com"""
 
 
+def test_the_manual_lists_every_job():
+    jobs = {name for path in ROOT.glob("beat/*.toml") for name in tomllib.loads(path.read_text())}
+    rows = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/catalogue.md").read_text())
+    assert set(re.findall(r"`(.*?)`", " ".join(rows))) == jobs
+
+
 def test_a_fresh_clone_has_every_job_off_even_with_keys_in_the_shell(private_site):
     for folder in ("flows", "beat", "policies", "workers"):
         shutil.copytree(ROOT / folder, private_site.root / folder, dirs_exist_ok=True)

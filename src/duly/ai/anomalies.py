@@ -16,6 +16,7 @@ def unexpected_model(job: JobDefinition, days: dict[date, Day]) -> Anomaly | Non
         return None
     spent = [day for day in days.values() if not day.samples]  # a sample may try any model
     used = {model for day in spent for model in day.models if "/" in model}
+    used = {model for model in used if not model.startswith("search/")}  # an engine's fees
     if policy.runner == "duly":
         others = used - set(tier.models)
     else:  # an outside agent reports an alias by its full name, and Claude Code also uses Haiku

@@ -162,7 +162,8 @@ class ImportPlan:
         if not (names := delivery.alert_channels):
             yield f"{NO_ALERT_CHANNEL} {ADD_ALERT_CHANNEL}"
         elif lacking := unset([delivery.channels[name] for name in names]):
-            yield f"Alerts go to {', '.join(names)}, once .env has {', '.join(lacking)}."
+            what = ", an Apprise URL that reaches you" * (lacking == ["ALERTS_URL"])
+            yield f"Alerts go to {', '.join(names)}, once .env has {', '.join(lacking)}{what}."
         else:
             yield f"Alerts go to {', '.join(names)}."
 

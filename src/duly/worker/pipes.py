@@ -12,7 +12,12 @@ import signal
 
 _CUT_OFF = 128 + signal.SIGPIPE
 _CURL_CUT_OFF = 23
-_MAY_BE_CUT_OFF = (1, 23, 101, 120)  # how Node, Python, curl and Rust end when their reader has gone
+_MAY_BE_CUT_OFF = (
+    1,
+    23,
+    101,
+    120,
+)  # how Node, Python, curl and Rust end when their reader has gone
 _XARGS_FAILED = 123
 _SAYS_CUT_OFF = re.compile(r"(?i)broken ?pipe|EPIPE")  # from programs that catch the signal
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\$`])*"|(?<!\S)#[^\n]*""", re.S)

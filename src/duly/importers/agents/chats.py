@@ -11,6 +11,7 @@ _SLACK = re.compile(r"(?:slack:|channel:|user:)*(?:([CDGU][A-Z0-9]{6,})|#([\w-]{
 _OPENCLAW_THREADS = {"slack", "telegram"}
 _OPENCLAW = _OPENCLAW_THREADS | {"discord", "googlechat", "imessage", "matrix", "mattermost"}
 _OPENCLAW |= {"msteams", "signal", "whatsapp", "feishu"}
+_TAKES_URL = ". Its variable takes that chat's Apprise URL"
 _PREFIXED = re.compile(f"({'|'.join(sorted(_OPENCLAW))}):(.+)", re.I)
 
 
@@ -25,7 +26,7 @@ def channel(
     to = to.removeprefix(f"{platform}:")
     to = to.removeprefix("channel:") if platform == "discord" else to
     if platform in _LOCAL and not (to and platform == ""):
-        about = "the chat that it reported to, which the job does not name"
+        about = "the chat that it reported to, which the job does not name" + _TAKES_URL
         return Channel("chat", _table("${CHAT_URL}"), about, is_private=True, is_unknown=True)
     is_named = re.fullmatch(r"[a-z][a-z_-]*", platform)
     kind = slug(platform) if is_named else "chat"
@@ -46,7 +47,7 @@ def channel(
     if kind == "telegram" and not to:
         url = f"tgram://{token}/${{TELEGRAM_HOME_CHANNEL}}"
         return Channel(name, _table(url), "your home chat on telegram", is_private=True)
-    about += ". Its variable takes that chat's Apprise URL"
+    about += _TAKES_URL
     return Channel(
         name, _table(_variable(name, "url")), about, is_private=bool(is_named and not to)
     )

@@ -176,7 +176,10 @@ def _deliver(payload: Payload, entry: Entry) -> dict[str, object]:
     else:
         unused = older + newer
     fields = payload.others(*unused, prefix="payload.")
-    for name, table in {"channelMeta": payload.channel_meta, "originMetadata": payload.metadata}.items():
+    for name, table in {
+        "channelMeta": payload.channel_meta,
+        "originMetadata": payload.metadata,
+    }.items():
         fields[f"payload.{name}"] = _without_thread(table or {}) if entry.channels else table or {}
     return fields
 

@@ -16,7 +16,7 @@ from duly.importers.entry import LONG_TIMEOUT, Channel, Entry, Unsupported, fing
 # OpenClaw's own records, which say nothing of what a job does.
 _BOOKKEEPING = re.compile(
     r"id|jobId|name|enabled|state|status|configRevision|effectiveAgentId|payload.toolsAllowIsDefault|"
-    r"(created|updated|running|nextRun)AtMs|(last|consecutive)[A-Z]\w*"
+    r"(created|updated|running|nextRun)At(Ms)?|(last|consecutive)[A-Z]\w*"
 )
 _UNSUPPORTED_KINDS = {
     "heartbeat": "it is OpenClaw's own heartbeat",
