@@ -45,6 +45,9 @@ def function_flow(doc: steps.Doc) -> steps.Doc:
     return recommend(analyze(fetch(doc)))
 
 
+three_steps = function_flow if FORM == "function" else chain_flow
+
+
 @flow("loop")
 def loop_flow(calls: int, wait: float) -> int:
     count = 0
@@ -81,7 +84,7 @@ def long() -> rig.Result:
 
 
 def chain(doc: steps.Doc) -> rig.Result:
-    return (function_flow if FORM == "function" else chain_flow).delay(doc).get
+    return three_steps.delay(doc).get
 
 
 def loop(calls: int, wait: float) -> rig.Result:
@@ -93,7 +96,7 @@ def fanout(n: int) -> rig.Result:
 
 
 def chains(docs: list[steps.Doc]) -> list[rig.Result]:
-    return [result.get for result in chain_flow.delay_many({"doc": doc} for doc in docs)]
+    return [result.get for result in three_steps.delay_many({"doc": doc} for doc in docs)]
 
 
 def order(given: orders.Order) -> rig.Result:

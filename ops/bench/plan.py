@@ -101,7 +101,17 @@ SLOW = ("slow-disk", "slow-disk-16", "slow-disk-bulk", "far")
 EVERYDAY = (*WAITS, "blocking", "burning")
 PREFORK = "workers=1 pool=prefork concurrency="
 PEERS = {
-    "duly": Peer("duly", 10_000, "workers=1", {"function": "form=function"}, has_fsync=True),
+    "duly": Peer(
+        "duly",
+        10_000,
+        "workers=1",
+        {
+            "function": "form=function",
+            "each-10000": "fanout=each",
+            "slow-disk-bulk": "bulk=yes clients=1",
+        },
+        has_fsync=True,
+    ),
     "celery": Peer(
         "Celery",
         2000,
