@@ -172,8 +172,11 @@ def _counts(table: StatusTable) -> bool:
 
 
 def _waits_in_a_step(child: ExecutorProcess) -> bool:
-    """The same step must be running before and after, or it may have been waiting for the ledger."""
-    deadline = child.table.earliest_deadline()
+    """The same step must be running before and after, or it may have been waiting for the ledger.
+
+    In a function flow's turn the main thread sleeps only because another thread is at work.
+    """
+    deadline = None if child.table.in_function else child.table.earliest_deadline()
     is_asleep = deadline is not None and processes.is_asleep(child.pid)
     return is_asleep and child.table.earliest_deadline() == deadline
 

@@ -51,6 +51,7 @@ class StatusTable(ctypes.Structure):
         ("blocker", ctypes.c_int),  # the row that blocks the event loop, NOBODY, or NO_ANSWER yet
         ("backlog_since", ctypes.c_double),  # on time.monotonic(); infinity if no steps wait
         ("waiting", ctypes.c_bool),  # it is blocked on the ledger, and has nothing to do
+        ("in_function", ctypes.c_bool),  # its latest step is a turn of a function flow
         ("message_since", ctypes.c_double),  # when it began one of Celery's messages, or 0
         ("terminating", ctypes.c_bool),  # that message has been revoked with `terminate`
         ("soft_stop", ctypes.c_bool),  # the step is to get SoftTimeLimitExceeded with SIGUSR2
@@ -100,7 +101,8 @@ class StatusTable(ctypes.Structure):
 
     def add(self, row: int, step: str, claim: Claim, limit: float) -> None:
         start = (row + 1) * _ROW_BYTES
-        claim = claim._replace(function_state=None) if claim.function_state else claim  # too large
+        self.in_function = claim.function_state is not None
+        claim = claim._replace(function_state=None) if self.in_function else claim  # too large
         text = to_json([step, claim[:_INPUT], claim[_INPUT + 1 :]])  # all but the input
         deadline = time.monotonic() + limit
         data = _ROW.pack(limit, deadline, claim.exclusive, len(text)) + text
