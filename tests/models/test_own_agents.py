@@ -3,6 +3,7 @@
 import asyncio
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
@@ -94,6 +95,20 @@ def test_an_agent_waits_for_approval_and_repeats_nothing(home, provider, make, s
     )
     assert [x.tools[0].name for x in turns] == ["look", "refund", "final_result"]
     assert turns[0].tools[0].result == '{"shop":"Ada\'s","paid":30}' and turns[0].paid
+
+
+def test_the_manuals_agent_refunds_once_it_is_approved(home, provider, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "key-of-anthropic-1234")
+    page = (Path(__file__).parents[2] / "docs/agents.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], {"__name__": "agents_example"})
+    provider.script = [calls("look_up", order=7), calls("refund", order=7, amount=30)]
+    run = home.start("tickets", "Please refund order 7.")
+    [item] = inbox.items(home.ledger)
+    assert item.question == "May support call refund?"
+    inbox.decide(home, item, approved=True)
+    assert home.kit.show(run).output == "Done."
+    assert provider.requests[-1].results[1] == "Refunded $30."
 
 
 def test_a_budget_stops_an_agent_and_outside_a_step_it_is_left_alone(provider, make, start):

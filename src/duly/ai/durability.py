@@ -46,7 +46,17 @@ class DulyDurability(BaseDurabilityCapability[Any]):
     recorded, and a tool that needs approval waits in the inbox. Outside one it does nothing.
 
     `harmless` names the tools that change nothing outside, or is True for all. A crash may repeat
-    one of those. For any other, a person is asked whether to.
+    one of those. For any other, a person is asked whether to. `name`, `models` and
+    `event_stream_handler` are as in pydantic-ai's other durable engines.
+
+    Tools run one at a time, and their results must be serializable. Give each toolset an `id`, and
+    give it to the agent and not to a run. A handler that waits for a resume token is refused.
+    pydantic-ai's `BatchModelRequests` waits inside the worker, and is charged only afterwards.
+
+    With no `max_tokens` the agent gets that of a prompt job, and a reply that this cuts off fails
+    the step. Caching is as for a prompt job, unless the agent has cache settings of its own. After
+    a rate limit, a used-up quota or a bad key, the agent's fallbacks are tried, and then the step
+    waits. A server error is retried twice, and is then raised for the step's `autoretry_for`.
     """
 
     engine_spec: ClassVar[DurabilityEngineSpec] = DurabilityEngineSpec(

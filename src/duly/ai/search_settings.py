@@ -26,8 +26,17 @@ _ENGINES: dict[str, dict[str, object]] = {
 
 class SearchEngine(ConfigModel):
     url: Url
+    """Its address, which only `searxng` needs.
+
+    An example is `http://localhost:8080/search`.
+    """
     api_key: str = Field(default="", repr=False)
-    price: Amount = Field(default=0, allow_inf_nan=False)  # US dollars
+    """By default `${BRAVE_API_KEY}` or `${TAVILY_API_KEY}`."""
+    price: Amount = Field(default=0, allow_inf_nan=False)
+    """Dollars for one search.
+
+    By default it is 0.005 for `brave`, 0.008 for `tavily` and 0 for `searxng`.
+    """
 
 
 def _with_defaults(given: object) -> object:

@@ -31,6 +31,12 @@ def _flag_or_deadline(value: object) -> bool | float:
     return length
 
 
+def _level(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError('write a level, such as "off", "low" or "high"')
+    return value
+
+
 Deferred = Annotated[bool | float, BeforeValidator(_flag_or_deadline)]
 
 # The providers that need no table, and the variables that may hold their keys.
@@ -60,6 +66,10 @@ _TIERS: dict[str, dict[str, object]] = {
 class Tier(ConfigModel):
     model: str
     fallbacks: list[str] = []
+    """Models to try next.
+
+    A built-in tier loses its own when you set its `model`.
+    """
     timeout: TimeLimit | None = None
     max_tokens: PositiveInt | None = None
 
@@ -72,9 +82,16 @@ class Provider(ConfigModel):
     base_url: Url | None = None
     api_key: str | None = Field(default=None, repr=False)
     api: Api | None = None
-    """Its wire format. By default that of its name, or else Chat Completions."""
+    """Its wire format. By default that of its name, or else Chat Completions.
+
+    `openai` is Chat Completions. The provider named openai uses `responses`, and is asked not to
+    store the conversation.
+    """
     probe_every: TimeLimit = 300
-    """How often it is tried while paused."""
+    """How often it is tried while paused.
+
+    A new key is tried at once.
+    """
 
 
 class Price(ConfigModel):
@@ -109,15 +126,33 @@ class AiSettings(Settings):
     tiers: dict[str, Tier] = Field(default={}, validate_default=True)
     """Named choices of model, beside `data`, `bulk` and `judgment`."""
     deny_models: list[str] = ["*opus*", "*fable*", "*mythos*", "*gpt-*-pro*", "*/o?-pro*"]
-    """Patterns of models that unattended jobs may not use. By default they are the dearest."""
+    """Patterns of models that unattended jobs may not use. By default they are the dearest.
+
+    It applies to fallbacks too, for every job or flow with a schedule or an `after`, even when that
+    is run by hand. An outside agent that is given no model takes that of its own settings,
+    unchecked.
+    """
     providers: dict[str, Provider] = {}
     """Model providers and their addresses."""
     prices: dict[str, Price] = {}
-    """A model's dollars for a million tokens, or for one `request` or `search`."""
+    """A model's dollars for a million tokens, or for one `request` or `search`.
+
+    These come before the provider's own figure and the bundled list. An OpenRouter model with no
+    listed price is reserved at $15 and $75 for a million tokens in and out, and OpenRouter is told
+    to charge no more.
+    """
     mcp: dict[str, McpServer] = {}
-    """MCP servers whose tools prompts may use."""
+    """MCP servers whose tools prompts may use.
+
+    A job that lists `mcp:NAME` gets them as `NAME_tool`. Images and sound are left out of their
+    results. A server that cannot be reached is waited for like a provider.
+    """
     search: SearchEngines = {}
-    """The search engine: `brave`, `tavily` or `searxng`."""
+    """The search engine: `brave`, `tavily` or `searxng`.
+
+    It gives eight results, and a wrong key, no credit or no connection fails the run. With no
+    engine, each search is a further call to the job's model, whose provider searches.
+    """
     fetch_private: list[str] = []
     """Private hosts that the tool `fetch` may reach. Write `HOST` or `HOST:PORT`."""
 
@@ -145,34 +180,77 @@ class AiSettings(Settings):
 
 class PromptOptions(ConfigModel):
     prompt: str | None = None
-    """A prompt to put to a model."""
+    """A prompt to put to a model.
+
+    `{slot:FORMAT}` is expanded in the job's zone, and nothing else is.
+    """
     prompt_file: str | None = None
-    """A file that holds the prompt."""
+    """A file that holds the prompt.
+
+    Its path is from the workspace's root.
+    """
     model: str | None = None
     """A tier, by default `data`, or `provider/model`."""
     fallbacks: list[str] | None = None
-    """Models to try next, by default the tier's."""
+    """Models to try next, by default the tier's.
+
+    `[]` is none. A model whose provider has no key is passed over.
+    """
     tools: list[str] | Literal["all"] = []
-    """The tools that the model may call. `"all"` is `read`, `write`, `edit`, `exec` and `fetch`."""
+    """The tools that the model may call. `"all"` is `read`, `write`, `edit`, `exec` and `fetch`.
+
+    The others are `search`, `flows.module:function` and `mcp:NAME`. `fetch` gets the first 99 kB,
+    and uses no proxy. A result of over 100,000 characters is an error. The run fails after five
+    calls in a row that only repeat earlier ones and their results, or after twenty with the same
+    arguments.
+    """
     skills: Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = []
-    """Skills, by name or folder."""
+    """Skills, by name or folder.
+
+    A name is looked for under `skills/` and `.agents/skills/`, and a folder may hold 500. The model
+    loads one with the tool `skill`. A skill brings no other tool, so its scripts need `exec`.
+    """
     returns: str | None = None
-    """A `module:Type` that the answer must fit. The model may correct it twice."""
+    """A `module:Type` that the answer must fit. The model may correct it twice.
+
+    By default the answer is text, without any reasoning that the server has left in it.
+    """
     runner: Literal["duly", "claude", "openclaw"] = "duly"
-    """The agent that runs the prompt."""
+    """The agent that runs the prompt.
+
+    `claude` is Claude Code. It takes no `max_tokens`, and its `write` and `edit` need `read` or
+    `exec`. With a list of tools it keeps only the model (Sonnet if none is named), login, `env` and
+    deny rules of `~/.claude/settings.json`. With `"all"`, its own settings and servers apply. It
+    gets no secrets but its login and the job's `env`, and attaches no `@path` if the job has data
+    or a list of tools.
+
+    `openclaw` starts a new session through OpenClaw's Gateway, and takes no `max_tokens`,
+    `max_turns` or `returns`. Cancelling the run stops its turn, and a worker's crash does not.
+
+    Neither takes `skills` or `deferred`. Each further try takes the next of the `fallbacks`. A bad
+    key or a used-up quota fails the run that meets it, and pauses the later ones.
+    """
     agent: str | None = None
     """Which of OpenClaw's agents runs it."""
-    thinking: str | None = None
+    thinking: Annotated[str | None, BeforeValidator(_level)] = None
     """The level of reasoning, from `off` to `max`.
 
     Between are `minimal`, `low`, `medium`, `high` and `xhigh`.
     """
     max_tokens: PositiveInt | None = None
-    """The longest reply: by default 8,192 tokens, or 20,000 with thinking."""
+    """The longest reply: by default 8,192 tokens, or 20,000 with thinking.
+
+    Thinking counts towards it. A reply that is cut off fails the run.
+    """
     max_turns: PositiveInt | None = None
     """The most model calls, by default 50."""
     deferred: Deferred = False
-    """`true` or a deadline, to use the provider's batch API."""
+    """`true` or a deadline, to use the provider's batch API.
+
+    A batch is submitted five seconds after its latest call or a minute after its first, and holds
+    up to 10,000 calls or 20 MB. A deadline counts from the step's start. If a run is cancelled or
+    fails, the replies that it has paid for are kept for 30 days, for `duly retry`.
+    """
 
     @property
     def tool_names(self) -> list[str]:

@@ -59,8 +59,15 @@ def ask(
 ) -> Chainable:
     """Put a prompt to a model, with the value that comes in as its data, and give the answer.
 
-    `model` is a tier or provider/model. The answer is validated as `returns`. docs/models.md has
-    the rest, and a step's options are taken too.
+    The options are those of a prompt job, but `returns` is a type and `tools` may hold functions. A
+    step's options, such as `queue` and `time_limit`, are taken too.
+
+    Call it at the top of a module, so that workers know its step. Open runs survive an edit of the
+    prompt or the model. Changing its type, its functions or a step's option makes it another step,
+    unless it has a `name`, which `duly_kit.replace` also needs.
+
+    After a server error it is retried three times, and then until its time limit has passed since
+    the first failure. With a `max_retries` of its own, it keeps to that.
     """
     if bool(prompt) == bool(prompt_file):
         raise DefinitionError("ask() takes exactly one of a prompt and a prompt_file.")

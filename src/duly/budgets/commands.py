@@ -27,7 +27,16 @@ _HEADER = ("Job", "Cost", "Share", "Runs", "Trend", "Skipped", "Saved", "Models"
 @json_option
 @without_gc()
 def costs(days: int, form: str | None, tags: tuple[tuple[str, str], ...], as_json: bool) -> None:
-    """Say what was spent, by which jobs, and what looks wrong."""
+    """Say what was spent, by which jobs, and what looks wrong.
+
+    It flags a job that ran more often than scheduled, that used a model outside its tier, or whose
+    runs have grown steadily dearer, by a quarter or more over its last five to seven days.
+
+    In JSON, known_usd is what is known to be spent. cost_usd adds unconfirmed_usd, the worst case
+    of the calls that have had no answer, of which reserved_usd is still under way. It is null if a
+    model has no price. The savings are cache_saving_usd, batch_saving_usd and, for the runs that
+    found no work, saved_usd.
+    """
     from duly.budgets import costs
 
     report = costs.costs(deployment(), days, tags)

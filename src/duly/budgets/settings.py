@@ -35,12 +35,20 @@ class WorkspaceBudget(Budget):
 
 class BudgetSettings(Settings):
     budget: WorkspaceBudget = Field(default_factory=WorkspaceBudget)
-    """Caps on the workspace's spend, in dollars or tokens. `inf` lifts one."""
+    """Caps on the workspace's spend, in dollars or tokens. `inf` lifts one.
+
+    Days, weeks (from Monday) and months follow the calendar in the workspace's zone. The token caps
+    count only the models that have no price.
+    """
 
 
 class BudgetOptions(JobPolicy):
     budget: Budget | None = None
-    """Caps on its spend, in dollars or tokens."""
+    """Caps on its spend, in dollars or tokens.
+
+    Its `run` replaces the workspace's, and its other caps apply as well as the workspace's. A cap
+    that it does not set is its flow's.
+    """
 
 
 SETTINGS, JOB_OPTIONS = [BudgetSettings], [BudgetOptions]

@@ -117,7 +117,10 @@ def current() -> Capsule | None:
 
 
 def current_capsule() -> Capsule:
-    """Return the capsule that the calling step's job works in."""
+    """Return the capsule that the calling step's job works in, also from a child flow.
+
+    A Python step keeps the worker's folder and environment, and finds the capsule at `.path`.
+    """
     if not (capsule := current()):
         raise UsageError("This run has no capsule. Run it as a job that sets `capsule`.")
     return capsule

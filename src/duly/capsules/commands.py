@@ -11,7 +11,12 @@ from duly.cli.options import deployment, json_option
 @click.option("--dry-run", is_flag=True, help="List them, and remove nothing.")
 @json_option
 def clean(runs: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
-    """Remove the capsules that ended runs have left, with their branches."""
+    """Remove the capsules that ended runs have left, with their branches.
+
+    A branch with work that was never pushed stays if its run succeeded, failed only in delivery, or
+    is unknown to the ledger. If such a run does its work again, the old commits go to the branch
+    BRANCH-was-COMMIT.
+    """
     from duly.capsules import cleaning
 
     found = cleaning.clean(deployment(), runs, dry_run=dry_run)

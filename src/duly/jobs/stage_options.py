@@ -47,15 +47,28 @@ class Check(ConfigModel):
 
     name: Text | None = None
     command: Text | None = None
-    """A shell line that gets the output and must exit with 0."""
+    """A shell line that gets the output and must exit with 0.
+
+    The output is on stdin, as JSON unless it is text.
+    """
     python: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")] | None = None
     """A `module:function` that gets the output and must return `True`."""
     file: Text | None = None
-    """A file that the run must have changed. It must not be empty."""
+    """A file that the run must have changed. It must not be empty.
+
+    In a worktree it must also differ from the base.
+    """
     fail_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
-    """A regular expression that the output must not contain."""
+    """A regular expression that the output must not contain.
+
+    `^` and `$` match at each line.
+    """
     unique: Annotated[TimeLimit | None, BeforeValidator(_window)] = None
-    """A span in which the output must not repeat. `true` is 30 days."""
+    """A span in which the output must not repeat. `true` is 30 days.
+
+    Spacing is ignored. Failed and cancelled runs, samples, shadow runs and silent outputs do not
+    count.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -71,9 +84,18 @@ class Check(ConfigModel):
 
 class StageOptions(ConfigModel):
     verify: list[Check] = []
-    """Checks that the work must pass."""
+    """Checks that the work must pass.
+
+    Write a shell line, a table, or a list of either. All of them run, where the work did and with
+    its environment, and the job's `timeout` limits them together.
+    """
     report: StrictBool | str = True
-    """A path for the run's report, or `false` for none."""
+    """A path for the run's report, or `false` for none.
+
+    Failing to write a path of your own fails the run, where the usual one only warns. A path's top
+    folder may be a link, but no link below it may lead out of it. Values other than text are
+    written as JSON, and secrets as their names.
+    """
     host_wait: TimeLimit = 600
     """How long a run waits for the host that holds its files. Then it fails."""
 

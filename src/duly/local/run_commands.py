@@ -37,7 +37,8 @@ _follow = click.option(
     "--sample",
     type=click.IntRange(1),
     metavar="N",
-    help="Try it on its first N items, deliver nothing, and project the cost.",
+    help="Try it on the first N items of `hydrate` and of each outermost `each`, and project the "
+    "cost. It spends real money, but sends no `once` effect, saves no state and starts no job.",
 )
 @click.option("--shadow", is_flag=True, help="Do all but send, and show what would be sent.")
 @_follow

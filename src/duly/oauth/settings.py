@@ -14,7 +14,11 @@ class OAuthClient(ConfigModel):
     client_id: str
     client_secret: str | None = Field(default=None, repr=False)
     refresh_token: str = Field(repr=False)
-    """The first refresh token. duly keeps those that follow it."""
+    """The first refresh token. duly keeps those that follow it.
+
+    Leave it in place until you sign in again. The later ones are in `.duly/tokens/` and the ledger,
+    encrypted with a key that is made from this one.
+    """
     auth: Literal["post", "basic"] = "post"
     """How the client's secret is sent."""
 

@@ -48,7 +48,11 @@ class _Token(BaseModel):
 
 
 def oauth_token(name: str) -> str:
-    """Return a live access token for `[oauth.NAME]`. It may wait: from async code, use a thread."""
+    """Return a live access token for `[oauth.NAME]`. It may wait: from async code, use a thread.
+
+    One worker at a time refreshes a token that has five minutes left. If the provider is down or
+    busy, this raises a ConnectionError, which a step can retry. A refusal raises one alert.
+    """
     return Login(name).token()
 
 
