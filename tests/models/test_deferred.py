@@ -13,6 +13,8 @@ from duly import ask, each, flow
 from duly.ai.batches import store, submission
 from duly.budgets.commands import _summary
 from duly.budgets.costs import costs
+from duly.jobs import samples, trials
+from duly.local.trial_command import print_comparisons
 from support import alive, kill_family, until
 from support.billing_provider import BillingProvider, Refused
 from support.provider import Failure, Reply, calls
@@ -244,9 +246,28 @@ def test_each_turn_of_a_deferred_job_is_a_batch_that_stores_no_secret(home, prov
     assert "cache_control" not in str(provider.requests) and "made-up-token" not in home.stored()
 
 
+def test_a_sample_and_a_trial_pay_in_full_and_allow_for_that(home, provider, capsys):
+    home.job('deferred = true\nhydrate = "seq 4"', CLAUDE)
+    sample = home.kit.show(samples.start(home.deployment, "job", None, 1))
+    projection = samples.project(home.deployment, sample.id)
+    assert (projection.cost_usd, projection.run_usd) == (0.00035, 4 * 0.00035 / 2)
+    assert home.run().cost_usd == 0.00035 / 2
+    [pair] = trials.start(home.deployment, "job", CLAUDE, 1).items()
+    home.kit.settle()
+    print_comparisons([compared := trials.compare(home.ledger, *pair)])
+    assert compared.recorded.cost_usd + compared.recorded.batch_saving_usd == 0.00035
+    assert compared.trial.cost_usd == 0.00035
+    printed = capsys.readouterr().out
+    assert "were deferred" in printed and "No other model was tried" in printed
+
+
 @pytest.mark.parametrize(
     ("value", "model", "error"),
-    [("true", "bulk", "cannot be deferred"), ('"soon"', CLAUDE, "length of time")],
+    [
+        ("true", "bulk", "cannot be deferred"),
+        ('"soon"', CLAUDE, "length of time"),
+        ("true", "google:x", "mean 'google/x'"),
+    ],
 )
 def test_what_cannot_be_deferred_is_refused(home, value, model, error):
     home.job(f"deferred = {value}", model)

@@ -83,6 +83,11 @@ def test_own_prices_cover_the_cache_and_a_fee_and_the_cap_holds(home, unbilled):
     assert paid == [pytest.approx(0.01 + (20 * 10 + 80 * 1 + 50 * 20) / 1e6)] * 2 + [0]
 
 
+def test_a_cap_that_is_too_small_says_how_much_the_call_needs(home, unbilled):
+    home.job("max_tokens = 1_000_000\nbudget = { run = 0.0001 }")
+    assert "With $0.00 spent and $2.00 to reserve for its next call" in home.run().error
+
+
 def most(model, native=(), **settings):
     request = ModelRequestContext(
         model=AnyModel(),

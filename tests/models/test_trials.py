@@ -2,7 +2,7 @@ import pytest
 
 from duly import ask, each, flow
 from duly.errors import DulyError
-from duly.jobs import trials
+from duly.jobs import reports, trials
 from duly.jobs.overview import overview
 from duly.local.trial_command import print_comparisons
 from duly.operations import attention
@@ -61,6 +61,9 @@ def test_a_trial_replays_recorded_inputs_checks_them_and_sends_nothing(home, pro
     assert [x.recorded for x in try_out(home, last=2)] == [three.recorded, two.recorded]
     [listed] = overview(home.deployment, ["job"])
     assert (listed.last_run.id, listed.state) == (three.recorded.run, "succeeded")
+    assert reports.find_run(home.ledger, "job")["id"] == three.recorded.run
+    assert reports.find_run(home.ledger, three.trial.run)["id"] == three.trial.run
+    assert "No other model" not in printed and "were deferred" not in printed
     assert not attention._failures(home.deployment)
 
 

@@ -153,7 +153,7 @@ def _decision(key: str, question: str, draft: Any) -> Decision:
         edit = ledger.values.read(claim.run, answer.get("edit"))
         return Decision(answer["approved"], answer.get("note"), edit)
     if (run := ledger.runs.get(claim.run)).get("sample") or run.get("shadow"):
-        return Decision(False)
+        return Decision(False, "This run is only a sample or a trial.")
     fields: values.Fields = {}
     name = f"{claim.address}:{claim.attempt}:draft"
     value = values.pack(references.conceal(to_json(draft)), name, fields, "The tool's arguments")

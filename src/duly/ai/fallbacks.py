@@ -91,7 +91,7 @@ class TierModel(WrapperModel):
     async def _from_batch(
         self, route: Route, request: ModelRequestContext
     ) -> ModelResponse | Refusal | Exception | None:
-        if not (deferral := await Deferral.of(self._prepared)):
+        if not (deferral := await Deferral.of(self._prepared, route.model)):
             return None
         name = store.call_id(route.model, self.conversation.turn + 1)
         call = await self._call(route, request, store.DEFERRED + name)

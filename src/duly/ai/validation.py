@@ -78,7 +78,9 @@ def _check_model(model: str, runner: str, settings: AiSettings) -> None:
     if runner != "duly":
         return
     if not name:
-        hint = suggest(model, settings.tiers)
+        # pydantic-ai writes provider:model.
+        slashed = model.replace(":", "/", 1)
+        hint = f" Did you mean {slashed!r}?" if ":" in model else suggest(model, settings.tiers)
         raise DefinitionError(
             f"{model!r} is neither a tier nor written as provider/model.{hint}", option="model"
         )

@@ -80,6 +80,7 @@ class Refusal:
     cap: Cap | None = None
     spent: float = 0
     lasting: bool = False  # the calls that keep it busy may take hours
+    needed: float = 0  # the call's worst case, in the cap's unit
 
 
 @dataclass
@@ -164,7 +165,8 @@ class Accounts:
         if outcome in ("busy", "over"):
             cap = caps[int(reply["cap"]) - 1]
             spent = reply["spent"] / SCALE[cap.unit]
-            return Refusal(outcome, cap=cap, spent=spent, lasting="lasting" in reply)
+            needed = needs[cap.unit].most
+            return Refusal(outcome, cap=cap, spent=spent, lasting="lasting" in reply, needed=needed)
         granted = {unit: reply["granted"][unit] / SCALE[unit] for unit in needs}
         return Reservation(claim.run, token, granted, key)
 

@@ -86,9 +86,10 @@ class Meter:
     def raise_for(self, refusal: Refusal, longest: float = math.inf) -> NoReturn:
         """Fail the step if it is over a cap. For any other refusal, put it off without using a retry."""
         if refusal.kind == "over" and refusal.cap:
-            spent = _amount(refusal.spent, refusal.cap.unit)
-            room = "and too little left for the most that its next call could cost"
-            raise BudgetExceeded(f"With {spent} spent, {room}, {refusal.cap.alert}.")
+            spent, needed = (_amount(x, refusal.cap.unit) for x in (refusal.spent, refusal.needed))
+            # An outside agent that takes no cap reserves next to nothing.
+            wanted = f" and {needed} to reserve for its next call" * (refusal.needed > 1e-6)
+            raise BudgetExceeded(f"With {spent} spent{wanted}, {refusal.cap.alert}.")
         calls = "deferred calls" if refusal.lasting else "calls in flight"
         reason = refusal.reason or f"waiting for {calls} to leave room in the budget"
         seconds = refusal.seconds or (_BATCH_SECONDS if refusal.lasting else _BUSY_SECONDS)
@@ -129,7 +130,8 @@ class Meter:
 def record_spend(usd: float, what: str) -> None:
     """Count money that the calling step has spent on `what`, in budgets and in `duly costs`.
 
-    Each call counts, so make it inside the `checkpoint` or `once` that holds the purchase.
+    Each call counts, so make it inside the `checkpoint` or `once` that holds the purchase. It
+    is counted after the fact, so a budget that it uses up stops only later model calls.
     """
     refuse_in_function("record_spend()")
     if not (0 <= usd < 1e5 and what.strip()):

@@ -306,13 +306,13 @@ def backfill(name: str, start: datetime, end: datetime | None, as_json: bool) ->
 def report(run: str, as_json: bool) -> None:
     """Print a run's report, from the ledger.
 
-    RUN is an id, the start of one, or a name for its latest run.
+    RUN is an id, the start of one, or a name for its latest run. A name passes over samples, shadow
+    runs and trials, if it has a real run.
     """
     from duly.jobs import reports
-    from duly.operations import runs
 
     ledger = deployment().ledger
-    record = runs.find(ledger, run)
+    record = reports.find_run(ledger, run)
     if not (found := reports.of(ledger, record["id"])):
         raise DulyError(f"Run {record['id']} ({record['state']}) has no report.")
     output.print_json(found) if as_json else click.echo(output.plain(found.text).rstrip("\n"))

@@ -6,6 +6,7 @@ import logging
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,16 @@ from duly.errors import DulyError
 from duly.jobs.run_info import STAMP, RunInfo, current_workspace, stage_of, used_a_model, with_slot
 from duly.jobs.silence import is_silent
 from duly.jobs.stage_names import REPORT
-from duly.ledger import Ledger
+from duly.ledger import Ledger, RunRecord
 from duly.ledger.spend import Total
+from duly.operations import runs
 from duly.secrets import redact
 from duly.worker.context import current_attempt
 
 logger = logging.getLogger("duly")
 WRITTEN = "duly.written"  # the checkpoint with the digests of the files that a run has written
 _MARKDOWN = (".md", ".markdown")
+_MOST_DRY_RUNS = 1000  # that are passed over to find a real one
 
 
 class ReportFailed(DulyError):
@@ -60,6 +63,17 @@ def report(tz: str, path: str | None = None) -> dict[str, Any] | None:
             raise ReportFailed(f"{fault} Fix that, and `duly retry` writes it.") from None
         logger.warning("%s It is kept in the ledger.", fault)  # nobody asked for the file
         return details | {"fault": fault}
+
+
+def find_run(ledger: Ledger, text: str) -> RunRecord:
+    """Another job may read a report by its job's name, and must not be given that of a sample."""
+
+    def is_dry(run: RunRecord) -> bool:
+        return bool(run.get("sample") or run.get("shadow"))
+
+    if (run := runs.find(ledger, text))["name"] != text or not is_dry(run):
+        return run
+    return next(filterfalse(is_dry, islice(ledger.history.runs(text), _MOST_DRY_RUNS)), run)
 
 
 def of(ledger: Ledger, run: str) -> Report | None:

@@ -9,10 +9,10 @@ from duly.jobs.current import job_registry
 from duly.jobs.job import Job
 from duly.ledger import Ledger, NewRun
 from duly.ledger.records import split_address
-from duly.ledger.spend import Total
+from duly.ledger.spend import Charge, Total
 from duly.operations import audit
 from duly.operations.deployment import Deployment
-from duly.worker.sampling import NOTE
+from duly.worker.sampling import DEFERRED, NOTE
 
 _MONTH = 30 * 86_400
 
@@ -81,8 +81,9 @@ def _growth(ledger: Ledger, run: str) -> float:
         for address, (taken, total) in ledger.history.checkpoints_named(run, NOTE).items()
         if taken
     }
+    shares = ledger.history.checkpoints_named(run, DEFERRED)
     costs = [
-        (charge.address, sum(use.usd or 0 for use in charge.uses), 1.0)
+        (charge.address, *_cost_and_share(charge, shares.get(charge.address, {})))
         for charge in ledger.spend.charges(run)
     ]
     for address, child in ledger.history.children(run).items():
@@ -97,6 +98,19 @@ def _growth(ledger: Ledger, run: str) -> float:
 
     sampled = sum(usd for _, usd, _ in costs)
     return sum(usd * own * scale(x) for x, usd, own in costs) / sampled if sampled else 1
+
+
+def _cost_and_share(charge: Charge, shares: dict[str, float]) -> tuple[float, float]:
+    """Return what a call cost, and the share of that which a real run would pay for it."""
+    paid = sum(use.usd or 0 for use in charge.uses)
+    # A batch is cheaper, but its calls are too far apart to count on a cache.
+    real = sum(
+        ((use.usd or 0) + use.cache_saving) * shares[use.model]
+        if use.model in shares
+        else use.usd or 0
+        for use in charge.uses
+    )
+    return paid, real / paid if paid else 1
 
 
 def _position(address: str) -> tuple[str, int]:

@@ -32,6 +32,7 @@ class Result:
     state: str
     models: list[str]
     cost_usd: float | None
+    batch_saving_usd: float  # a replay is never deferred, so only a recorded run has any
     checks: list[Check]
     output: Any
     error: str | None
@@ -95,12 +96,13 @@ def _result(ledger: Ledger, run: str) -> Result:
     view, _ = runs.show(ledger, run)
     verified = next((x for x in view.steps if x.name == VERIFY and x.checks), None)
     family = [run, *ledger.history.children(run).values()]
-    used = (use.model for x in family for charge in ledger.spend.charges(x) for use in charge.uses)
+    uses = [use for x in family for charge in ledger.spend.charges(x) for use in charge.uses]
     return Result(
         run,
         view.state,
-        list(dict.fromkeys(used)),
+        list(dict.fromkeys(use.model for use in uses)),
         view.cost_usd,
+        round(sum(use.batch_saving for use in uses), 9),
         verified.checks if verified else [],
         verified.input if verified else view.output,  # a run that failed its checks has no output
         None if verified and not all(x["passed"] for x in verified.checks) else view.error,

@@ -32,7 +32,15 @@ _MOST_LINES, _WIDEST = 20, 80  # of one output
 )
 @json_option
 def trial(name: str, model: str, last: int, as_json: bool) -> None:
-    """Replay a job's or flow's latest inputs on another model, and send nothing."""
+    """Replay a job's or flow's latest inputs on another model, and send nothing.
+
+    A replay skips `when` and `hydrate`, and gets the recorded input, the slot and the outputs that
+    were remembered before it. It uses the prompt and `verify` as they are now, with no fallback
+    and no batch. In a flow the other steps run again, and every `ask` gets the new model.
+
+    It spends real money. Work that could act is refused unless the job is `harmless`. The replays
+    have the tag trial_model.
+    """
     from duly.jobs import trials
     from duly.local.follow import wait_for_all
 
@@ -61,6 +69,16 @@ def print_comparisons(compared: Sequence[Comparison]) -> None:
     output.print_table(
         ("", "PASSED", "COST", "A RUN", "MODELS"), (_totals(*side) for side in sides.items())
     )
+    if all(set(x.trial.models) == set(x.recorded.models) for x in compared):
+        click.echo(
+            "\nNo other model was tried: both sides used the same. --model applies to prompt jobs "
+            "and ask(), and an agent of your own keeps its model."
+        )
+    if saving := sum(x.recorded.batch_saving_usd for x in compared):
+        click.echo(
+            "\nThe recorded runs were deferred, and a trial never is. At the full price, as the "
+            f"trial paid, they would have cost {cost_text(saving)} more."
+        )
 
 
 def _column(result: Result, width: int) -> list[str]:

@@ -11,6 +11,8 @@ from duly.worker.attempt import Attempt
 
 T = TypeVar("T")
 NOTE = "duly.sampled"  # the checkpoint that holds how many items were taken, and of how many
+# A step that a real run would defer notes its model here, and the share of the price that it would pay.
+DEFERRED = "duly.sampled deferred"
 
 
 def first_items(attempt: Attempt, items: list[T]) -> list[T]:

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models.batch import BatchRequest, BatchResult
+from pydantic_core import to_json
 
 from duly.ai import api_errors, prices
 from duly.ai.batches import store
@@ -17,6 +18,7 @@ from duly.ai.preparation import PreparedPrompt
 from duly.ai.settings import AiSettings
 from duly.budgets.accounts import Refusal
 from duly.secrets import references
+from duly.worker import sampling
 from duly.worker.attempt import EndAttempt
 from duly.worker.context import current_attempt, current_run
 
@@ -32,9 +34,11 @@ class Deferral:
     left: float = math.inf
 
     @classmethod
-    async def of(cls, prepared: PreparedPrompt) -> Self | None:
+    async def of(cls, prepared: PreparedPrompt, model: str) -> Self | None:
         """Somebody is waiting for a sample or a shadow run, so those are never deferred."""
         length, run = prepared.prompt.deferred, prepared.meter.root_run
+        if length and run.get("sample"):
+            await asyncio.to_thread(_note_for_projection, model)
         if not length or run.get("sample") or run.get("shadow"):
             return None
         if length is True:
@@ -80,6 +84,11 @@ class Deferral:
             store.defer, name, label, encoded.group, encoded.body, call.cap, self.deadline
         )
         return True
+
+
+def _note_for_projection(model: str) -> None:
+    attempt, note = current_attempt(), to_json({model: prices.BATCH_SHARE})
+    attempt.context.client.checkpoint(attempt.claim, sampling.DEFERRED, note)
 
 
 def _request(call: ModelCall, name: str) -> BatchRequest:
