@@ -23,6 +23,7 @@ def run(office, line, key="command", more=""):
         "(exit 22) | head -1",
         "echo a | (exit 22) | head -1 && echo next",
         "(exit 22) | grep a | sort",
+        "(exit 22) | head -1 && echo fine || echo handled",
         "(exit 22) | cat >/dev/null && touch next",
         "x=$( (exit 22) | cat) && touch next",
         "(exit 22) | head -1 && touch next",
@@ -61,6 +62,7 @@ def test_a_status_that_could_be_harmless_is_a_failure_when_it_is_not(office, lin
         ("echo a | timeout 5 grep b | sort", ""),
         ("nice -n 5 grep b /dev/null | sort && echo next", "next\n"),
         ("false | cat || echo handled", "handled\n"),
+        ("false | grep -q a && echo found || echo handled", "handled\n"),
         ("echo 'a|b' | cat; false | true; echo $? $0", "a|b\n1 /bin/sh\n"),
     ],
 )

@@ -110,6 +110,10 @@ class Pipes:
         """Return the line's status with its pipes taken into account, and its own stderr."""
         reports, stderr = _REPORT.findall(stderr), _REPORT.sub("", stderr)
         is_handled = self._pipefail or re.search(rf"(?s){_PIPE}.*\|\|", self._code)
+        if is_handled and not self._pipefail and re.search(rf"{_PIPE}[^|;\n]*&&", self._code):
+            # In `a | head && b || c`, the `||` learns of a failure only if `head` fails too.
+            reports = [x for x in reports if status or x.endswith(" 0")]
+            is_handled = None
         # Status 1 may come from a last command that found nothing because an earlier one failed.
         if status == 1 or (status == 0 and not is_handled):
             failures = (self._failure([*map(int, x.split())], stderr) for x in reports)
