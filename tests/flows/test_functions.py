@@ -3,7 +3,8 @@
 import asyncio
 import gc
 from collections import Counter
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from fnmatch import fnmatch
 
@@ -460,6 +461,10 @@ def test_what_no_replay_could_repeat_is_refused(kit):
     async def threaded():
         await asyncio.to_thread(print)
 
+    def pooled():
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(note, "ab"))
+
     def late():
         step(lambda: 1, name="late")()
 
@@ -490,6 +495,7 @@ def test_what_no_replay_could_repeat_is_refused(kit):
         lambda: perform(untyped.s() | sleep(1)): "but would arrive as",
         forever: "none of its calls can end",
         threaded: "Do that in a step",
+        pooled: "from a thread",
         late: "no worker knows it",
     }.items():
         assert words in kit.run(flow("wrong")(body)).error
@@ -498,6 +504,49 @@ def test_what_no_replay_could_repeat_is_refused(kit):
         perform(sleep(1))
     with pytest.raises(DefinitionError, match=r'Write @flow\("late"\)'):
         flow(late)
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_call_that_is_not_awaited_fails_the_run_before_the_next(kit):
+    def at_the_end():
+        anote("dropped")
+
+    def caught():
+        anote("dropped")
+        with suppress(Exception):
+            note("next")
+
+    async def unapproved():
+        aperform(approval(), 1)
+        await anote("next")
+
+    async def in_a_task():
+        async def inner():
+            anote("dropped")
+
+        await asyncio.gather(inner(), return_exceptions=True)
+
+    for body in (at_the_end, caught, unapproved, in_a_task):
+        assert "has not awaited" in kit.run(flow("careless")(body)).error
+    assert ran == []
+
+    @flow("cut-short")
+    async def cut_short():
+        one = asyncio.Semaphore()
+
+        async def in_turn(call):
+            async with one:
+                return await call
+
+        asyncio.create_task(anote("cancelled")).cancel()
+        with suppress(InvalidValue):
+            await asyncio.gather(*map(anote, ["fine", object()]))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await asyncio.gather(in_turn(aperform(sleep(9))), in_turn(anote("never")))
+        return await anote("last")
+
+    assert kit.run(cut_short).output == "last" and ran == ["last"]
 
 
 def test_a_process_that_cannot_be_replaced_ends_its_oldest_functions_without_a_call(

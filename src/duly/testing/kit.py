@@ -29,7 +29,7 @@ from duly.ledger.work import Commit, ExecutorClient
 from duly.operations import inbox, runs
 from duly.operations.views import RunView
 from duly.plugins import ExtensionPoint
-from duly.worker import execute, logs
+from duly.worker import execute, logs, output
 from duly.worker.attempt import Attempt, ExecutorContext, StepDefinition, current_log
 from duly.worker.live_functions import LiveFunctions
 
@@ -93,6 +93,7 @@ class Kit:
         self.engine.durable = bool(self._outer and self._outer.durable)
         self.engine.obeys_eager = False
         self.engine.activate()
+        output.patch_threads()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -71,6 +71,8 @@ class LiveFunction:
         self.differing: list[tuple[Call, CallRecord]] = []
         self.unreadable: tuple[Call, Exception] | None = None  # its output no longer fits its type
         self.open: dict[int, Call] = {}
+        self.unawaited: dict[int, object] = {}  # weak references to the coroutines of new calls
+        self.dropped: Call | None = None  # an async call that it has thrown away
         self._frames, self._repeats = set[str](), Counter[str]()  # the second by digest
         # These two are kept until the ledger is known to have them.
         self.unrecorded: dict[int, Call] = {}
@@ -145,7 +147,9 @@ class LiveFunction:
     def _run(self, body: Callable[[], Any]) -> None:
         self.thread_id = threading.get_ident()
         try:
-            self.outcome = body(), None
+            value = body()
+            self._refuse_if_dropped()
+            self.outcome = value, None
         except BaseException as error:
             self.outcome = None, error
         self._paused.put(None)
@@ -157,11 +161,19 @@ class LiveFunction:
                 "could repeat. Use asyncio.gather in an async function, or perform a group."
             )
         self._refuse_if_discarded()
+        self._refuse_if_dropped()
         limits.FUNCTION_CALLS.check(self.made + 1, f"This run of {self.claim.name}")
         call.number, call.since, self.made = self.made, self._since, self.made + 1
         self.open[call.number] = call
         self.check(call)
         return call
+
+    def _refuse_if_dropped(self) -> None:
+        if self.dropped:
+            raise UsageError(
+                f"{self.claim.name} has not awaited {self.dropped.name}, so that has not run. Await "
+                "it in an async function, or use perform()."
+            )
 
     def cancel(self, call: Call) -> None:
         if self.open.pop(call.number, None):

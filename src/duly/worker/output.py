@@ -18,7 +18,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import cache, wraps
 from types import MethodType
 from typing import Any, TextIO
 
@@ -221,6 +221,7 @@ def _reopened(descriptor: int) -> TextIO:
     return open(os.dup(descriptor), "w", 1, "utf-8", "backslashreplace")
 
 
+@cache
 def patch_threads() -> None:
     """A thread belongs to the step that started it, and a pool's work to the step that gave it."""
     start, submit = threading.Thread.start, ThreadPoolExecutor.submit

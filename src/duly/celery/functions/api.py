@@ -1,8 +1,11 @@
 """What the code of a function flow can use, apart from its steps."""
 
 import asyncio
+import dis
+import sys
 import uuid
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Coroutine, Mapping, Sequence
 from datetime import UTC, datetime
 from random import Random
 from typing import Any
@@ -15,7 +18,7 @@ from duly.celery.functions.loop import FunctionLoop
 from duly.celery.registry import RegisteredStep
 from duly.errors import UsageError
 from duly.worker.attempt import Attempt, current, current_function
-from duly.worker.live_functions import Call
+from duly.worker.live_functions import Call, LiveFunction
 
 _NO_VALUE: Any = object()
 
@@ -30,9 +33,9 @@ def perform(canvas: Signature[Any], value: Any = _NO_VALUE) -> Any:
     return _wait_for(_call_of(canvas, value))
 
 
-async def aperform(canvas: Signature[Any], value: Any = _NO_VALUE) -> Any:
+def aperform(canvas: Signature[Any], value: Any = _NO_VALUE) -> Coroutine[Any, Any, Any]:
     """`perform` for an async function flow, whose other tasks go on meanwhile."""
-    return await _await(_call_of(canvas, value))
+    return _awaitable(_call_of(canvas, value))
 
 
 def now() -> datetime:
@@ -67,14 +70,14 @@ def patched(name: str) -> bool:
 
 def call_step(step: RegisteredStep, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     call = calls.of_step(*_caller(), step, args, kwargs)
-    return _await(call) if step.is_async else _wait_for(call)
+    return _awaitable(call) if step.is_async else _wait_for(call)
 
 
 def call_flow(
     flow: Signature[Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, is_async: bool
 ) -> Any:
     call = calls.of_canvas(*_caller(), flow, args, kwargs)
-    return _await(call) if is_async else _wait_for(call)
+    return _awaitable(call) if is_async else _wait_for(call)
 
 
 def _caller() -> tuple[Engine, Attempt]:
@@ -99,7 +102,28 @@ def _wait_for(call: Call) -> Any:
     return calls.outcome(call)
 
 
-async def _await(call: Call) -> Any:
+def _awaitable(call: Call) -> Coroutine[Any, Any, Any]:
+    """Python only warns of a missing `await`, and the run would succeed without that call.
+
+    So a call whose coroutine a statement throws away is noted. One that is lost to an exception or to
+    a cancellation is no mistake.
+    """
+    function = _caller()[1].function
+    assert function
+
+    def on_lost(_: object) -> None:
+        function.unawaited.pop(id(call), None)
+        frame = sys._getframe().f_back
+        if frame and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "POP_TOP":
+            function.dropped = call
+
+    coroutine = _await(function, call)
+    function.unawaited[id(call)] = weakref.ref(coroutine, on_lost)
+    return coroutine
+
+
+async def _await(function: LiveFunction, call: Call) -> Any:
+    function.unawaited.pop(id(call), None)
     loop = asyncio.get_running_loop()
     # Any other loop is one that the function has started, and its order could not be replayed.
     return await loop.outcome_of(call) if isinstance(loop, FunctionLoop) else _wait_for(call)

@@ -86,6 +86,8 @@ class FunctionLoop(asyncio.BaseEventLoop):
             if self._handles:
                 if not (handle := self._handles.popleft()).cancelled():
                     handle._run()
+                    # Those that it has kept may rightly never start, if their task is cancelled.
+                    self._function.unawaited.clear()
             elif self._function.open:
                 self.take_result()
             else:
