@@ -1,8 +1,11 @@
 """Coroutines start runs and wait for them with no thread for each, on any number of event loops."""
 
 import asyncio
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from textwrap import indent
 
 import pytest
 from celery import Celery
@@ -151,3 +154,18 @@ def test_the_kit_serves_coroutines_without_a_server():
 
     with Kit():
         assert asyncio.run(main()) == (["end"], [0, 2, 4])
+
+
+def test_the_manuals_flow_publishes_and_returns():
+    page = (Path(__file__).parents[2] / "docs/client.md").read_text()
+    names = {"__name__": "exports"}
+
+    async def main():
+        result = await names["export"].aapply_async(["acme"], tags={"customer": "acme"})
+        return [x.kind async for x in result.astream()], await result.aget()
+
+    with Kit():
+        # In a function, so that its definitions end with this test.
+        block = re.search(r"```python\n(.*?)```", page, re.S)[1]
+        exec(f"def load():\n{indent(block, '    ')}    return export\nexport = load()", names)
+        assert asyncio.run(main()) == (["value", "end"], ["acme.csv"])

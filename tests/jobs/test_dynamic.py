@@ -100,6 +100,11 @@ def test_it_is_listed_paused_watched_run_and_removed_like_any_job(office, sent, 
     assert not health.troubles(office.ledger) and not office.ledger.jobs.paused()
 
 
+def test_its_flow_may_be_given_as_itself(office):
+    schedules.put("tidy-up", flow=flow("tidy")(lambda: None), every="1d")
+    assert schedules.get("tidy-up").options == {"every": "1d", "flow": "tidy"}
+
+
 def test_it_can_follow_another(office, sent, look):
     schedules.put("first", command="echo one", every="1d")
     look()

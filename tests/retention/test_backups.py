@@ -150,8 +150,9 @@ def test_a_restore_keeps_other_keys_expiries_and_the_history_s_later_runs(
     retain()
     kit.ledger.connection.call("SET", "theirs", "now")
 
-    back()
+    restored = back()
 
+    assert (restored.runs, restored.saved) == (0, 2)
     assert kit.ledger.connection.call("GET", "theirs") == b"now"
     assert kit.ledger.connection.call("TTL", "duly:id:first") > 20 * 86_400
     assert (kit.show("first").output, kit.show(later).output) == (1, 2)

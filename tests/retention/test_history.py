@@ -2,18 +2,22 @@
 
 import json
 import random
+import re
 import signal
 import sqlite3
 from contextlib import closing
+from datetime import datetime
 
 import pytest
 from celery import group
 from celery.backends.cache import CacheBackend
+from click.testing import CliRunner
 
 from duly import approval, each, flow, record_spend, step
 from duly.budgets import costs
 from duly.celery import backend
 from duly.celery.backend import result_of
+from duly.cli import runs as cli
 from duly.errors import HistoryUnavailable, Skip
 from duly.history import Cursor, Search, database, store
 from duly.history.rows import microseconds
@@ -124,6 +128,23 @@ def test_a_search_finds_each_run_once_and_in_order_wherever_it_is(
     assert history.ended_since("skipped", 0) == sum(x["state"] == "skipped" for x in everything)
     newest = [x["id"] for x in everything if x["name"] == "a"][:30]
     assert {x["id"] for x in history.newest(["a"], 100)["a"]} >= set(newest)
+
+
+def test_the_command_searches_between_dates(kit, retain, work, monkeypatch):
+    monkeypatch.setattr(cli, "deployment", lambda: kit)
+    for day in (1, 2, 3):
+        kit.now = datetime(2030, 3, day, 12).astimezone()
+        work.apply_async(["ok"], task_id=f"day-{day}")
+        retain(0)
+
+    def found(*options):
+        result = CliRunner().invoke(cli.list_runs, options)
+        return result.exit_code, re.findall(r"day-(\d)", result.output)
+
+    assert found("--since", "2030-03-02") == (0, ["3", "2"])
+    assert found("--since", "2030-03-01T12:01", "--until", "1h") == (0, ["2"])
+    assert found("--until", "2030-03-02") == (0, ["1"])
+    assert found("--since", "2030-02-30") == found("--since", "0001-01-01") == (2, [])
 
 
 def test_costs_by_tag_count_children_and_open_runs_once(home, either_database, retain):

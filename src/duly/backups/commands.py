@@ -44,7 +44,8 @@ def restore(file: Path, replace: bool, as_json: bool) -> None:
     done = restore(deployment(), file, replace=replace)
     if as_json:
         return output.print_json(done)
-    click.echo(f"Restored the ledger as of {output.time_text(done.taken_at)}. Runs: {done.runs:,}.")
+    click.echo(f"Restored the ledger as of {output.time_text(done.taken_at)}.")
+    click.echo(f"Runs in Redis: {done.runs:,}. Runs in history: {done.saved:,}.")
     click.echo("Whatever was done since then is not known, and may be done again:")
     for name, count in done.unfinished.items():
         click.echo(f"  {name}: the remaining steps of its unfinished runs ({count:,})")

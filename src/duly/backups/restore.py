@@ -43,10 +43,11 @@ class _Manifest(BaseModel):
 @dataclass
 class Restored:
     taken_at: datetime
-    runs: int
+    runs: int  # in Redis
     unfinished: dict[str, int]  # by name: runs whose later steps may have run already
     due: dict[str, datetime]  # by job: its first slot that may have run already
     item: str  # in the inbox; approving it ends the hold
+    saved: int = 0  # runs in history
 
 
 def restore(deployment: Deployment, file: Path, *, replace: bool = False) -> Restored:
@@ -71,6 +72,7 @@ def restore(deployment: Deployment, file: Path, *, replace: bool = False) -> Res
             audit.record(source, "ledger.restore", file.name)
             restored = _hold(source, manifest.taken_at, now)
             history = _add_history(ledger, Path(folder))
+            restored.saved = history.query("SELECT count(*) FROM runs")[0][0]
             source.location.adopt(
                 history, replaces=source.connection.call("HGET", keys.META, "history")
             )

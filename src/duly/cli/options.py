@@ -101,6 +101,22 @@ class Seconds(click.ParamType[float]):
             self.fail(f"{value!r}: {error}.")
 
 
+class PastTime(click.ParamType[float | datetime]):
+    """How long ago, or a date or time. Without an offset it is local, as commands print times."""
+
+    name = "TIME"
+
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float | datetime:
+        if "-" not in value[1:]:
+            return Seconds(needs_unit=True).convert(value, param, ctx)
+        moment = Moment().convert(value, param, ctx)
+        if not 1970 <= moment.year < 3000:
+            self.fail(f"{value!r} is not between the years 1970 and 2999.")
+        return moment
+
+
 class Days(click.IntRange):
     """A number of days, with or without its unit."""
 

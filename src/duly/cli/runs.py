@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from typing import TYPE_CHECKING, TypedDict, TypeVar, Unpack
 
 import click
 
 from duly.cli import completion, output
-from duly.cli.options import Json, Seconds, deployment, json_option, without_gc
+from duly.cli.options import Json, PastTime, deployment, json_option, without_gc
 from duly.errors import UsageError
 from duly.operations.formatting import length_text
 
@@ -36,11 +37,12 @@ tag_option = click.option(
     callback=_tags,
     help="Only runs with this tag.",
 )
-_AGO = Seconds(needs_unit=True)
 _FILTERS = [
     click.option("--state", type=click.Choice(_STATES), help="Only runs in this state."),
-    click.option("--since", type=_AGO, help="Only runs created in the last 2h, 7d, ..."),
-    click.option("--until", type=_AGO, help="Only runs created more than 2h, 7d, ... ago."),
+    click.option(
+        "--since", type=PastTime(), help="Only runs created since 2h ago, 2027-03-01, ..."
+    ),
+    click.option("--until", type=PastTime(), help="Only runs created before such a time."),
     tag_option,
     click.option("--error", metavar="TEXT", help="Only runs whose error has this text."),
 ]
@@ -58,8 +60,8 @@ class Filters(TypedDict):
 
     name: str | None
     state: str | None
-    since: float | None
-    until: float | None
+    since: float | datetime | None
+    until: float | datetime | None
     tags: tuple[tuple[str, str], ...]
     error: str | None
 

@@ -11,7 +11,7 @@ from duly import limits
 from duly.celery import registry
 from duly.celery.app import current_engine
 from duly.celery.engine import Engine
-from duly.celery.flows import check_name
+from duly.celery.flows import Flow, check_name
 from duly.errors import Conflict, DefinitionError, InvalidValue
 from duly.graph.contracts import dump
 from duly.jobs import dynamic
@@ -89,13 +89,15 @@ def _engine() -> Engine:
 
 
 def _row(name: str, options: dict[str, Any]) -> Row:
-    plain = {
+    plain: dict[str, Any] = {
         key: x.total_seconds() if isinstance(x, timedelta) else x
         for key, x in sorted(options.items())
         if x is not None
     }
     if "tz" in plain:
         plain["tz"] = getattr(plain["tz"], "key", plain["tz"])  # of a ZoneInfo
+    if isinstance(plain.get("flow"), Flow):
+        plain["flow"] = plain["flow"].name
     text = dump(plain, f"Job {name!r}")
     limits.JOB_BYTES.check(len(text), f"Job {name!r}")
     after = from_json(text).get("after")

@@ -87,7 +87,7 @@ def status(as_json: bool) -> None:
         ("ledger", f"{now.server['version']} at {now.server['url']}"),
         *(workers or [("worker", "none is running; `duly up` starts one")]),
         ("beat", "running" if now.beat else "not running, so no job fires"),
-        ("runs", f"{now.runs:,} recorded, {now.open:,} not ended, {now.inbox:,} in the inbox"),
+        ("runs", f"{now.runs:,} in Redis, {now.open:,} not ended, {now.inbox:,} in the inbox"),
         *([("faulty", output.one_line(fault, 400))] if fault else []),
         *([("warning", now.hold)] if now.hold else []),
         *(("warning", f"no worker knows {lack}; {lack.count:,} waiting") for lack in now.unserved),

@@ -26,8 +26,8 @@ _SHORTEST_PREFIX = 4
 class Filter:
     name: str | None = None
     state: str | None = None
-    since: float | None = None  # seconds ago
-    until: float | None = None  # likewise
+    since: float | datetime | None = None  # a number is seconds ago
+    until: float | datetime | None = None
     tags: Sequence[tuple[str, str]] = ()
     error: str | None = None
 
@@ -36,8 +36,12 @@ class Filter:
 
     def search(self, ledger: Ledger) -> Search:
         now = ledger.history.now()
-        since = 0 if self.since is None else max(0, now - self.since)
-        until = None if self.until is None else now - self.until
+
+        def instant(when: float | datetime) -> float:
+            return when.timestamp() if isinstance(when, datetime) else now - when
+
+        since = 0 if self.since is None else max(0, instant(self.since))
+        until = None if self.until is None else instant(self.until)
         return Search(self.name or None, self.state, since, until, self.tags, self.error)
 
 
