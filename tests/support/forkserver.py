@@ -62,6 +62,7 @@ def popen_for(arguments, env):
     """Return the class that can start a program. Some settings act only as an interpreter starts."""
     can_fork = (
         sys.platform == "linux"
+        and "PYTEST_CURRENT_TEST" in os.environ  # benchmarks must time a whole start
         and arguments[0] in ("-m", "-c")
         and "gevent" not in arguments
         and _startup_settings(env) == _startup_settings(_ENV)
