@@ -26,6 +26,7 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page",
     [
+        "README.md",
         "docs/architecture.md",
         "docs/flows.md",
         "docs/functions.md",
@@ -43,6 +44,9 @@ def test_python_examples_load_and_their_tests_pass(page, duly_kit):
         names = defined["load"]()
         for test in (value for name, value in names.items() if name.startswith("test_")):
             test(duly_kit)
+        if "first_video" in names:
+            assert names["ratings"].delay("a").get() == [7, 8]
+            assert names["first_video"].delay("a").get() == "a: Mars"
         if "measure" in names:
             assert names["measure"].delay(text="a bb").get() == 2
 
