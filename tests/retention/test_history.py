@@ -8,6 +8,7 @@ import sqlite3
 from contextlib import closing
 from datetime import datetime
 
+import psycopg
 import pytest
 from celery import group
 from celery.backends.cache import CacheBackend
@@ -272,7 +273,11 @@ def test_a_database_of_another_workspace_or_a_wrong_url_is_refused(kit, postgres
         (ledger := Ledger(kit.ledger.connection, root)).location.url = url
         return ledger.store.database()
 
-    history("first", url)
+    with psycopg.connect(url, autocommit=True) as application:
+        application.execute("CREATE TABLE tags (name text); CREATE SCHEMA own")
+    with pytest.raises(HistoryUnavailable, match='"tags" already exists. Give duly a database'):
+        history("crowded", url)
+    history("first", url := f"{url}?options=-csearch_path%3Down")
     for name, given, message in [
         ("second", url, "another workspace"),
         ("typo", "mysql://me:hunter2@host/db", "not a Postgres URL"),

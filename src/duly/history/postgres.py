@@ -63,6 +63,11 @@ class Postgres(Database):
                 connection = None
         except psycopg.Error as error:
             why = str(error).partition("\n")[0].rstrip(".") or "it does not answer"
+            if isinstance(error, psycopg.errors.DuplicateTable):
+                why += (
+                    ". Give duly a database of its own, or make a schema for it and add "
+                    "?options=-csearch_path%3DSCHEMA to DULY_HISTORY_URL"
+                )
             raise HistoryUnavailable(f"The history at {self.place} failed: {why}.") from None
         finally:
             if connection:
