@@ -33,11 +33,11 @@ def _texts(given: object) -> object:
 
 class ChatChannel(AppriseChannel):
     approvers: Annotated[list[str], BeforeValidator(_texts)] = []
-    """The Telegram or Slack users whose answers count."""
+    """The ids of the Telegram or Slack users whose taps and replies answer the inbox."""
     app_token: Secret = ""
-    """Slack's token for Socket Mode."""
+    """Slack's app-level token, for Socket Mode."""
     api: str = ""
-    """Replaces the service's own address."""
+    """Replaces Telegram's or Slack's own address, for a Bot API server or a proxy."""
 
     @property
     def has_buttons(self) -> bool:

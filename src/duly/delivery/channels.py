@@ -15,10 +15,14 @@ class AppriseChannel(Channel):
     may_be_public = True
 
     url: Secret
-    """An Apprise URL, such as `tgram://TOKEN/CHAT`."""
+    """An Apprise URL. Text is escaped for the service's markup, and mentions such as @everyone are
+    disarmed. The title is the job's name, and a first line of `# Heading` is a mail's subject. Give
+    each recipient a channel: if only some of a URL's recipients accept a message, its outcome is
+    unknown."""
     format: Literal["text", "markdown"] = "text"
-    """How the service at `url` renders messages."""
+    """How the service at `url` renders messages. In Markdown, code is left fit to paste."""
     quiet: bool = True
+    """Quiet hours hold its messages, and they leave in order. Urgent ones wait for no other."""
 
     def fault(self) -> str | None:
         if "${" not in self.url and "://" not in self.url:
@@ -37,7 +41,8 @@ class _ProgramChannel(Channel):
     for_programs = True
 
     idempotent: bool = False
-    """The webhook or command drops repeats, so duly may send again."""
+    """The webhook or command drops repeats, so duly may send again. It must remember a message's id
+    for `retry_for`."""
 
     @property
     def is_idempotent(self) -> bool:
@@ -48,9 +53,11 @@ class WebhookChannel(_ProgramChannel):
     key = "webhook"
 
     webhook: Secret
-    """A URL to POST to."""
+    """A URL to POST to. The body is `{id, job, run, slot, text, output}`. The id is the same in
+    every try, and is also in the headers `Idempotency-Key` and `webhook-id`. Redirects are not
+    followed."""
     secret: Secret = ""
-    """The key that signs the webhook."""
+    """Signs each request as Standard Webhooks specifies. After `whsec_` it is Base64."""
 
     def fault(self) -> str | None:
         if not self.webhook.startswith(("http://", "https://", "${")):
@@ -68,7 +75,9 @@ class CommandChannel(_ProgramChannel):
     host = "preferred"  # it may look for files that the work has left
 
     command: str = Field(json_schema_extra=FOR_A_SHELL)
-    """A shell line that gets the message. `DULY_KEY` is the same if it is sent again."""
+    """A shell line that gets the text on stdin. It runs in the workspace's root, with the message's
+    id in `DULY_KEY`. It exits with 0 if it has sent the message, and with 75 if it has not and
+    wants another try."""
 
     def sender(self, name: str, message: Message) -> Sender:
         from duly.delivery.shell import CommandSender

@@ -95,13 +95,15 @@ class Channel(ConfigModel):
     own: bool = False
     """It reaches only you, so it gets alerts and needs no approval."""
     public: bool = False
-    """Every message needs approval."""
+    """Every message needs approval. Mail and social services are public unless they are `own`."""
     quiet: bool = False
     """Quiet hours hold its messages, by default only for a `url`. They leave in order."""
     digest: bool = False
-    """Held messages leave as one."""
+    """Held messages leave as one. A digest has up to 100 messages and 10 parts, and questions still
+    go alone."""
     retry_for: TimeLimit = 86_400
-    """How long a refused message is retried."""
+    """How long a refused message is retried. Its wait behind earlier ones counts. The delay doubles
+    from 2 s to 10 minutes, unless the service names a later time."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:

@@ -133,13 +133,16 @@ class DeliverySettings(Settings):
     expanded_on_use = ("channels",)
 
     channels: Annotated[dict[str, Channel], GetPydanticSchema(_channels_schema)] = {}
-    """Where messages go."""
+    """Where messages can go. Each has one of `url`, `webhook`, `command` and `pull_request`. A job
+    stays off while a `${NAME}` of its channel is unset."""
     quiet: Quiet | None = Field(default_factory=Quiet)
     """Quiet hours, or `false` for none."""
     alerts: Names | None = None
-    """The channels that get alerts, by default your own."""
+    """The channels that get alerts, or false for none. By default, those with `own` or
+    `approvers`."""
     summary: TimeOfDay | None = None
-    """The time of day for a daily summary."""
+    """The time of day for a daily summary. It tells the channels that get alerts what ran, failed,
+    waits and cost, even in quiet hours."""
 
     @field_validator("quiet", mode="before")
     @classmethod
@@ -171,13 +174,14 @@ class DeliverySettings(Settings):
 
 class DeliveryOptions(ConfigModel):
     deliver: Names = []
-    """The channels that get its output."""
+    """The channel or channels that get the output. What is not text is sent as indented JSON."""
     urgent: bool = False
-    """Sends during quiet hours too."""
+    """Its messages and alerts pass quiet hours, and a job's steps pass any backlog."""
     approve: Annotated[TimeLimit | None, BeforeValidator(_approval_timeout)] = None
-    """Holds its output for approval, for three days or the time given."""
+    """The draft waits for a person first. It expires unsent after three days, or a time such as
+    "12h"."""
     alerts: bool = True
-    """With `false`, its failures are not sent to any channel."""
+    """With false, the job's alerts stay in the inbox and go to no channel."""
 
     @model_validator(mode="after")
     def _approve_needs_deliver(self) -> Self:

@@ -66,7 +66,10 @@ def events(hook: str | None, id: str | None, limit: int, as_json: bool) -> None:
 @click.argument("ids", nargs=-1, required=True)
 @json_option
 def replay(hook: str, ids: tuple[str, ...], as_json: bool) -> None:
-    """Run a hook's jobs again for stored events."""
+    """Run a hook's jobs again for stored events. Each event keeps its earlier runs.
+
+    A payload over 2 KiB moves to history with its first run, so this host must reach the history.
+    """
     from duly.hooks import events, overview
 
     here = deployment()
@@ -105,7 +108,11 @@ def compare(hook: str, since: float, as_json: bool) -> None:
 @click.option("--back", is_flag=True, help="Put the hook in shadow, and resume the poll.")
 @json_option
 def cutover(hook: str, back: bool, as_json: bool) -> None:
-    """Take a hook out of shadow, and pause the job that polls for it."""
+    """Take a hook out of shadow, and pause the job that polls for it.
+
+    It starts what came since the last poll that worked. The ledger keeps the choice, and no file
+    changes.
+    """
     from duly.hooks import cutover as hooks
 
     done = (hooks.cut_back if back else hooks.cutover)(deployment(), hook)
@@ -125,7 +132,12 @@ def cutover(hook: str, back: bool, as_json: bool) -> None:
 @click.option("--days", type=Days(1), default=30, show_default=True)
 @json_option
 def advise(name: str | None, days: int, as_json: bool) -> None:
-    """Say which jobs have outgrown their clock."""
+    """Say which scheduled jobs would do better with another schedule, or with a hook.
+
+    It reads up to 1,000 runs of each, and advises `batch` if many timed out, `gate` if empty runs
+    cost money or time, `event` if a frequent poll mostly finds nothing, `slow` if nine runs in ten
+    are empty, and otherwise `keep`.
+    """
     from duly.config.durations import in_words
     from duly.hooks.advice import advise
 

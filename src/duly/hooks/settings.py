@@ -56,43 +56,55 @@ _OPENCLAW_OPTIONS = ("agents", "destinations", "models", "session_keys")
 
 class Hook(ConfigModel):
     auth: Literal["bearer", "github", "slack", "stripe", "standard"] = "bearer"
-    """How senders prove who they are."""
+    """How a request proves that it has the secret. A signed time may be 5 minutes off. GitHub signs
+    no header, so for a job that must not repeat, take the `id` from the body."""
     secret: Texts
-    """A secret, or several while it rotates."""
+    """One secret, or a list while you rotate it. Any one that is set is accepted."""
     shadow: bool = False
-    """Records events and delivers nothing, until `duly cutover`."""
+    """Records events and delivers nothing, until `duly cutover`. It takes no event from the polling
+    job. A job runs only if it is `harmless` or is a prompt that can only read."""
     keep: Annotated[TimeLimit, Field(ge=1)] | None = None
-    """How long an event is remembered, by default 30 days."""
+    """How long an event is remembered, by default 30 days. That counts from when it was last sent
+    or listed."""
 
     id: FieldPath | None = None
-    """Where an event's id is: a field's path, or `header:NAME`."""
+    """Where an event's id is: a field's path, or `header:NAME`. Text with either in braces joins
+    several. By default it is where the kind of `auth` has it, or else the field `id`. With none,
+    every request is a new event."""
     type: FieldPath | None = None
-    """Where its type is."""
+    """Where its type is. By default it is where the kind of `auth` has it."""
     time: FieldPath | None = None
-    """Where its time is."""
+    """Where its time is, as ISO 8601 or as seconds or milliseconds since 1970."""
     key: FieldPath | None = None
-    """Where the key is that groups events."""
+    """Where the key is by which `ordered` and `debounce` divide events."""
     types: Texts | None = None
-    """The types to accept."""
+    """The types to take. GitHub's `ping` starts nothing unless it is listed."""
     filter: Annotated[dict[FieldPath, Choices], BeforeValidator(_dotted_keys)] = {}
-    """The values that fields must have."""
+    """The exact values that fields must have. Another event is logged with the reason and no
+    payload, and leaves its id free."""
     payload: str | dict[str, Any] | None = Field(None, alias="schema")
-    """A pydantic model or JSON Schema for payloads."""
+    """A pydantic model or JSON Schema for payloads. Write `module:Name`, a `.json` file or a table.
+    JSON Schema needs the extra `jsonschema`. Only the fields that it declares go on, unless it
+    allows others outright."""
     fields: Annotated[list[FieldPath] | dict[str, FieldPath], Field(min_length=1)] | None = None
-    """The fields that go on to jobs."""
+    """The fields that go on to jobs. Write a list of paths, or a table of new names and their
+    paths. It overrides the schema's choice."""
     emit: Annotated[str, Field(min_length=1)] | None = None
-    """A name under which events also wake `wait_for`."""
+    """Also wake `wait_for` under this name, as in "paid:{order.id}". A payload over 1 MiB is then
+    refused."""
 
     protocol: Literal["duly", "openclaw"] = "duly"
-    """The shape of its requests."""
+    """With "openclaw", it takes the requests of OpenClaw's `/hooks/agent`. `thinking` replaces the
+    job's, `timeoutSeconds` can only lower its `timeout`, and every request starts at once, whatever
+    its `wakeMode`."""
     agents: dict[str, str] = {}
-    """Maps OpenClaw's `agentId` to jobs."""
+    """The allowed values of OpenClaw's `agentId`, each with its job. The default id is "main"."""
     destinations: dict[str, str] = {}
-    """Maps OpenClaw's `CHANNEL:TO` to channels."""
+    """The allowed values of its "CHANNEL:TO", each with the channel that replaces `deliver`."""
     models: dict[str, str] = {}
-    """Maps OpenClaw's `model` to tiers or models."""
+    """The allowed values of its `model`, each with a tier or a provider/model."""
     session_keys: bool = False
-    """Runs that share a `sessionKey` go in order."""
+    """Allow its `sessionKey`. Runs that share one go in order."""
 
     @model_validator(mode="after")
     def _hook_options_agree(self) -> Self:
@@ -123,24 +135,31 @@ class EventOptions(JobPolicy):
     trigger_keys = {"on": "On each event of the hook {}"}
 
     on: HookName | None = None
-    """A hook whose events start it."""
+    """The hook whose events start it. Its runs go side by side, and `overlap` does not apply."""
     ordered: bool = False
-    """Runs one event at a time for each key."""
+    """One run at a time for each key, in order of arrival. The next starts once the last one's work
+    has ended, in any way."""
     debounce: TimeLimit | None = None
-    """Runs each key's latest event after this much quiet."""
+    """Runs each key's latest event after this much quiet. The hook's `time` decides which is
+    latest."""
     batch: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """Gathers up to this many events into one run."""
+    """Gathers up to this many events into one run. A batch also ends at about 8 MiB. With
+    `ordered`, each key has its own."""
     max_wait: TimeLimit | None = None
-    """The longest that `debounce` or `batch` gathers. By default ten debounces, or one minute."""
+    """The longest that events may gather. By default it is ten times `debounce`, or one minute for
+    a `batch`."""
     backlog: PositiveInt = 10_000
-    """The most unfinished runs before its hook answers 429."""
+    """The most runs that may be unfinished. Further events get 429."""
 
     polls: HookName | None = None
-    """The hook whose events its `hydrate` lists."""
+    """The hook whose events its `hydrate` lists. Its work gets only those that nothing else has
+    taken, and gives them back if it fails."""
     reconcile: HookName | None = None
-    """The hook whose events its work lists."""
+    """The hook whose events its work lists. It prints a JSON array, or one object a line. A line
+    may be a bare id, which a job gets as `{"id": ...}`. It rests while the hook is in shadow."""
     missing: Literal["act", "notify", "review"] = "notify"
-    """What `reconcile` does with an event that never came."""
+    """What `reconcile` does with an event that never came. It starts it, names it once in an alert,
+    or asks in the inbox."""
 
     @model_validator(mode="after")
     def _event_options_agree(self) -> Self:
@@ -168,7 +187,7 @@ class HookSettings(Settings):
     expanded_on_use = ("hooks",)
 
     hooks: dict[HookName, Hook] = {}
-    """Webhooks that duly receives."""
+    """The webhooks that are taken, each at `POST /hooks/NAME`."""
 
     def hook(self, name: str, option: str | None = None) -> Hook:
         if name not in self.hooks:

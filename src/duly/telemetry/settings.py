@@ -7,7 +7,10 @@ from duly.config.settings import Settings
 
 
 class Sentry(ConfigModel):
-    crons: bool = True  # a monitor for each scheduled job
+    crons: bool = True
+    """Each scheduled job gets a monitor, unless it has `at` or does not count in whole minutes.
+    Only scheduled runs check in, and a skipped one counts as ok. Mute the monitor of a job that you
+    pause or remove."""
 
 
 class TelemetrySettings(Settings):

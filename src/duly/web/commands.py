@@ -16,10 +16,14 @@ port_option = click.option(
 @click.command()
 @host_option
 @port_option
-@click.option("--hooks-only", is_flag=True, help="Serve no dashboard, as for an exposed port.")
+@click.option("--hooks-only", is_flag=True, help="Serve no dashboard or API, as for an exposed port.")
 @click.option("--fd", type=int, hidden=True)  # the socket that `duly up` holds
 def web(host: str, port: int | None, hooks_only: bool, fd: int | None) -> None:
-    """Serve webhooks and the dashboard, as a process of its own."""
+    """Serve webhooks, the dashboard and the API, as a process of its own.
+
+    Any number can share a ledger. It follows edits to policies/, beat/ and .env, and needs a restart
+    for new Python code or a new DULY_WEB_URL.
+    """
     from duly.web.server import run
 
     run(deployment(), click.echo, host, port, fd, hooks_only=hooks_only)
@@ -30,7 +34,7 @@ def web(host: str, port: int | None, hooks_only: bool, fd: int | None) -> None:
 @click.option(
     "--as", "person", metavar="NAME", help="Whose decisions. By default, your login name."
 )
-@click.option("--sign-out-all", is_flag=True, help="End every browser's session instead.")
+@click.option("--sign-out-all", is_flag=True, help="End every session and unused link instead.")
 @json_option
 def dashboard(url: str | None, person: str | None, sign_out_all: bool, as_json: bool) -> None:
     """Print a link that signs a browser in to the dashboard."""
