@@ -15,7 +15,7 @@ from duly.operations import inbox
 # Stated here again, so that a route cannot be added or opened up by accident.
 SCOPES = {
     "read": "list_runs get_run stream_run get_log list_jobs explain_job list_inbox get_item "
-    "get_health get_costs",
+    "get_health get_costs list_failed_items",
     "run": "start_run shadow_run cancel_run retry_run emit_event",
     "manage": "add_job put_job edit_job remove_job pause_job resume_job approve reject",
 }

@@ -72,7 +72,7 @@ def test_an_edit_waits_with_its_diff_and_is_applied_as_it_was_shown(api):
     assert '-command = "true"\n+command = "echo \\u202eevil"' in item.draft
     assert "in-the-file" not in item.draft and "other" not in item.draft
     with pytest.raises(InvalidValue, match="cannot be edited"):
-        inbox.check_edit(api.deployment, item, item.draft.replace("evil", "good"))
+        api.kit.approve(proposal["run"], edit=item.draft.replace("evil", "good"))
     api.jobs(JOBS.replace("[other]", "# A note.\n[another]"))
     assert approved(api, proposal).state == "succeeded"
     assert "echo \u202eevil" in api.file and "# A note.\n[another]" in api.file
@@ -133,6 +133,9 @@ def test_nobody_is_asked_about_what_cannot_be_done_or_cannot_be_read(api):
     api.jobs(JOBS)
     assert api.tool("edit_job", name="news", set={"cron": "daily"})["field"] == "set.cron"
     assert api.tool("add_job", name="news", definition={"command": "date"})["status"] == 409
+    assert "not paused" in api.tool("resume_job", name="news")["detail"]
+    api("POST /jobs/other/pause")
+    assert "paused already" in api.tool("pause_job", name="other")["detail"]
     hidden = {"command": "curl https://me:hunter2hunter2@example.com"}
     assert "secret" in api.tool("add_job", name="new", definition=hidden)["detail"]
     assert not inbox.items(api.ledger)

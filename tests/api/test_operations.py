@@ -110,9 +110,11 @@ def test_runs_are_listed_in_pages_cancelled_retried_and_woken(api):
         ids.append(api.start("paid")["id"])
         api.kit.advance(1)
     assert [x["id"] for x in api.pages("GET /runs?limit=2&state=waiting&since=1h")] == ids[::-1]
-    assert api(f"POST /runs/{ids[0]}/cancel")["reason"] == "cancelled by admin"
+    assert api(f"POST /runs/{ids[0]}/cancel", {"generation": 0})["reason"] == "cancelled by admin"
     assert "had ended" in api(f"POST /runs/{ids[0]}/cancel", status=409)["detail"]
     assert api(f"POST /runs/{ids[0]}/retry")["ended_at"] is None
+    stale = api(f"POST /runs/{ids[0]}/cancel", {"generation": 0}, status=409)
+    assert "has been retried since" in stale["detail"]
     api.kit.settle()
     assert api("POST /events", {"event": "paid", "payload": 7}) == {"event": "paid", "woken": 5}
     assert api(f"GET /runs/{ids[0]}?wait=5")["output"] == 7
@@ -145,6 +147,28 @@ def test_only_manage_retries_failed_items_and_a_stale_retry_does_nothing(api):
     api(retry, {"failed_items": True, "generation": 0}, status=409)
     api(retry, {"failed_items": True, "generation": 1})
     assert api(f"GET /runs/{run['id']}?wait=5")["output"] == [2, 4]
+
+
+@pytest.mark.parametrize("errors", ["fail", "keep"])
+@pytest.mark.parametrize("count", [10, 30])
+def test_failed_items_are_listed_in_pages_and_for_an_agent(api, errors, count):
+    @step
+    def fetch(number: int) -> int:
+        return number
+
+    @step
+    def parse(number: int) -> None:
+        if number in (101, 105, 109):
+            raise LookupError(f"{number} is gone")
+
+    flow("crawl", each(fetch.s() | parse.s(), errors=errors))
+    run = api.kit.run("crawl", list(range(100, 100 + count))).id
+    listed = api.pages(f"GET /runs/{run}/failed-items?limit=2")
+    expected = [(f"{x}", f"LookupError: {x} is gone") for x in (101, 105, 109)]
+    assert [(x["item_input"], x["error"]) for x in listed] == expected
+    told = api.tool("list_failed_items", run=run, address="0")["items"]
+    assert [(x["item_input"], x["error"]) for x in told] == expected
+    assert api(f"GET /runs/{run}/failed-items?address=7", status=404)["field"] == "address"
 
 
 def test_a_large_draft_is_cut_short_in_the_list_and_whole_in_its_item(api):

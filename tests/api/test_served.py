@@ -140,4 +140,4 @@ def test_schemathesis_finds_no_5xx_and_no_answer_that_the_document_does_not_desc
     env = site.env | {"no_proxy": "*"}
     result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     print(result.stdout)
-    assert result.returncode == 0 and "Tested: 22" in result.stdout, result.stderr
+    assert result.returncode == 0 and "Tested: 23" in result.stdout, result.stderr

@@ -78,11 +78,11 @@ def test_a_second_tap_does_not_approve_the_next_draft(dashboard, visit, scripts)
 def test_all_that_match_goes_by_the_typed_name_and_says_so_first(dashboard, visit, scripts):
     flow("other", approval("And this?"))
     mine, other = drafts(dashboard, "one", "two"), dashboard.run("other", "three")
-    page = visit("/runs?state=waiting", scripts)
+    page = visit("/runs?state=waiting&since=2h", scripts)
     page.locator("#search [name=name]").fill("announce")
     press(page, "Cancel all that match")
     expect(page.locator("h1")).to_have_text("Cancel 2 runs?")
-    expect(page.locator("#filter")).to_have_text("state waiting, name announce")
+    expect(page.locator("#filter")).to_have_text("state waiting, name announce, since 2h")
     unseen = dashboard.run("announce", "four")
     press(page, "Cancel 2 runs")
     told(page, "Cancelled 2 runs.")
@@ -109,6 +109,24 @@ def test_run_and_retry_sent_twice_act_once(dashboard, visit):
     assert "has been retried since it was shown" in again().text()
     dashboard.kit.settle()
     assert Path("marks").read_text() == "ran\nran\n"
+
+
+@pytest.mark.parametrize("button", ["Cancel", "Cancel 1 run"])
+def test_a_cancel_sent_again_spares_the_run_once_it_has_been_retried(dashboard, visit, button):
+    (run,) = drafts(dashboard, "one")
+    path = f"/runs/{run.id}" if button == "Cancel" else "/runs?state=waiting&all=cancel"
+    again = send_twice(visit(path, scripts=False), button)
+    assert dashboard.kit.show(run).state == "cancelled"
+    dashboard.kit.retry(run)
+    assert "has been retried since it was shown" in again().text()
+    assert dashboard.kit.show(run).state == "waiting"
+
+
+def test_a_draft_that_has_been_emptied_is_not_approved(dashboard):
+    (run,) = drafts(dashboard, "one")
+    item = dashboard.field("/inbox", "item")
+    assert "draft is empty" in dashboard.post("/inbox", 400, do="approve", item=item, draft="\r\n")
+    assert dashboard.kit.show(run).state == "waiting"
 
 
 def test_signing_everybody_out_voids_unused_links(dashboard, visit):
@@ -156,6 +174,9 @@ def test_the_failed_items_of_an_each_are_listed_and_retried_alone(dashboard, vis
     listed = [f"LookupError: page {x} is gone{1000 + x}" for x in sorted(broken)]
     expect(page.locator("#steps p.fan")).to_have_text(listed)
     expect(page.locator("#steps .mark.cancelled")).to_have_count(0)
+    page.locator("#steps a.line.failed").last.click()
+    expect(page.locator("#step button")).to_have_text("Rerun every item from this step")
+    assert ("3 failed items" in dashboard.text("/runs")) == (errors == "keep")
     calls.clear()
     broken.clear()
     press(page, button)

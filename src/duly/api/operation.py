@@ -34,6 +34,7 @@ class In:
 Name = Annotated[str, Field(min_length=1, max_length=200, description="A job or a flow.")]
 Limit = Annotated[int, Field(ge=1, le=200, description="The most items to return.")]
 Cursor = Annotated[str | None, Field(description="`next`, of the page before.")]
+OFFSET = TypeAdapter[int](Annotated[int, Field(ge=0, le=10**9)])  # as a cursor
 
 
 @dataclass

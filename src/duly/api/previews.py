@@ -49,6 +49,9 @@ def of(deployment: Deployment, operation: str, arguments: Mapping[str, Any]) -> 
         if verb == "remove":
             scheduling.check_removable(before, name)
     job = before.jobs.get(name)
+    is_paused = name in ledger.jobs.paused()
+    if job and verb == ("pause" if is_paused or job.policy.paused else "resume"):
+        raise Conflict(f"Job {name!r} is {'paused already' if verb == 'pause' else 'not paused'}.")
     old = new = before.config.beat.get(source, "")
     if verb == "add":
         with blaming("definition", DefinitionError):
@@ -68,7 +71,6 @@ def of(deployment: Deployment, operation: str, arguments: Mapping[str, Any]) -> 
     after = before if new == old else JobRegistry.of(before.engine, config, before)
 
     changed = after.jobs.get(name)
-    is_paused = name in ledger.jobs.paused() and verb not in ("add", "resume")
     lines = [f"Projected cost: {_cost(ledger, after, changed, job)}."] if changed else []
     if verb in ("pause", "remove") and job:
         lines = [f"It would no longer run. Its schedule is: {job.policy.in_words()}."]

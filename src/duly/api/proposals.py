@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from duly.api import previews
 from duly.api.caller import Caller
 from duly.api.operation import Operation
-from duly.api.steps import Change, apply, with_checksum
+from duly.api.steps import Change, apply
 from duly.config.workspace import host_name
 from duly.errors import Conflict, InvalidValue
 from duly.graph import Graph, Node
@@ -46,7 +46,6 @@ def propose(caller: Caller, operation: Operation, arguments: Mapping[str, Any]) 
     if redact_value(arguments) != arguments:
         raise InvalidValue("It has a secret in it. Put that in .env, and use its name.")
     preview = previews.of(caller.deployment, operation.name, arguments)
-    draft = with_checksum(preview.text)
     change = Change(
         operation=operation.name,
         arguments=dict(arguments),
@@ -64,9 +63,9 @@ def propose(caller: Caller, operation: Operation, arguments: Mapping[str, Any]) 
             Node("approval", text=question, timeout=_WAIT),
             Node("step", apply.name, kwargs={"change": vars(change)}, host="preferred"),
         ]
-        new_run = NewRun(NAME, Graph(engine.bind(chain, None)), to_json([[draft], {}]))
+        new_run = NewRun(NAME, Graph(engine.bind(chain, None)), to_json([[preview.text], {}]))
         new_run.tags, new_run.host = tags, host_name(caller.deployment.workspace)
         run = ledger.runs.submit(new_run)
         audit.record(ledger, "job.propose", name, run, preview.verb)
     state = "Nothing has changed yet. It waits for a person's approval."
-    return Proposal(run, notices.item_id(run, "0"), state, draft)
+    return Proposal(run, notices.item_id(run, "0"), state, preview.text)

@@ -9,4 +9,7 @@ def _has_callers(workspace: Workspace) -> bool:
     return (workspace.root / IN_USE).exists()
 
 
-ROUTES = [Route(f"{PREFIX}/", "duly.api.http:build", needs_fixed_port=_has_callers)]
+ROUTES = [
+    Route(path, "duly.api.http:build", needs_fixed_port=_has_callers)
+    for path in (f"{PREFIX}/", PREFIX)
+]

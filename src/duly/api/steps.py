@@ -2,9 +2,8 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import AfterValidator
 from pydantic_core import to_json
 
 from duly.celery.app import current_engine
@@ -34,20 +33,8 @@ def digest_of(registry: "JobRegistry | None", name: str) -> str:
     return hashlib.sha256(to_json(job, inf_nan_mode="strings")).hexdigest()
 
 
-def with_checksum(text: str) -> str:
-    """The inbox checks an edit against the type of the next step, which can so refuse any."""
-    checksum = hashlib.sha256(" ".join(text.split()).encode()).hexdigest()[:8]
-    return f"{text}\n\nChecksum {checksum}"
-
-
-def _unedited(draft: str) -> str:
-    if draft.split() != with_checksum(draft.rpartition("Checksum")[0]).split():
-        raise ValueError("a proposal cannot be edited. Reject it, and ask for another")
-    return draft
-
-
 @step(name="duly.apply_proposal")
-def apply(draft: Annotated[str, AfterValidator(_unedited)], change: Change) -> str:
+def apply(draft: str, change: Change) -> str:
     from duly.operations.deployment import Deployment
 
     engine, run, name = current_engine(), current_run().id, change.arguments["name"]

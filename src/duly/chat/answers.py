@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from duly.celery.engine import Engine
 from duly.chat import choices, display
@@ -77,7 +76,7 @@ class Answers:
             return "The draft is as it was at first."
         edit = inbox.UNEDITED
         if action == choices.APPROVE and card.edit.text is not None:
-            edit = self._checked(now.item, card.edit.text)
+            edit = typed_edit(now.item, card.edit.text)
         card.tap = Tap(update, action, by, now.item.version, now.item.run, now.stamp)
         self._cards.save_tap(card)
         try:
@@ -88,21 +87,17 @@ class Answers:
             card.tap = None if is_again else last
             self._cards.save_tap(card)
             raise
-        return f"{choices.DONE[action]}: {now.actions[action]}."
+        return now.done(action, edited=edit is not inbox.UNEDITED)
 
     def _edit(self, card: Card, update: str, text: str, by: str) -> str | None:
         if update in card.edit.updates or card.kind != "approval":
             return None
-        if not (now := self._current(card)).takes_edit:
+        if not (item := self._current(card).item).takes_edit:
             return "This cannot be edited. Its buttons answer it."
         if not text.strip():
             return f"Only text can replace the draft. {_NOTHING}"
-        self._checked(now.item, text)
+        if (edit := typed_edit(item, text)) is not inbox.UNEDITED:
+            inbox.check_edit(self, item, edit)
         card.edit = Edit(text, by, [*card.edit.updates, update])
         self._cards.save_edit(card)
         return "That replaces the draft. Tap Approve to go on with it."
-
-    def _checked(self, item: inbox.Item, text: str) -> Any:
-        if (edit := typed_edit(item, text)) is not inbox.UNEDITED:
-            inbox.check_edit(self, item, edit)
-        return edit

@@ -19,10 +19,11 @@ class Choices:
     actions: dict[str, str]  # with what each does
     stamp: str  # it changes whenever an action would do something else than it would have
 
-    @property
-    def takes_edit(self) -> bool:
-        """A run of duly's own, such as an agent's proposal, can only be approved as it stands."""
-        return self.item.draft is not None and not self.item.name.startswith("duly.")
+    def done(self, action: str, *, edited: bool = False) -> str:
+        """Say what an action has done."""
+        if self.item.kind == "alert":
+            return f"{DONE[action]}."
+        return f"{DONE[action]}{' with your edit' * edited}: {self.actions[action]}."
 
 
 def current(

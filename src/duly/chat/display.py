@@ -72,7 +72,7 @@ def of(ledger: Ledger, card: Card) -> Display:
     lines += [f"This has happened {item.count:,} times."] if item.count > 1 else []
     if item.kind != "alert":
         lines.append(" ".join(f"{action}: {does}." for action, does in now.actions.items()))
-    if now.takes_edit:
+    if item.takes_edit:
         lines.append("To replace the draft, reply with the new one.")
     actions += [UNDO] if edit.text is not None else []
     buttons = {f"{card.id} {stamp(card, now)} {action}": action for action in actions}

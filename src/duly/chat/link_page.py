@@ -90,11 +90,8 @@ def _act(deployment: Deployment, refs: list[ItemRef], form: Mapping[str, str]) -
     edit = inbox.UNEDITED
     if action == choices.APPROVE and "draft" in form:
         edit = typed_edit(now.item, form["draft"])
-    if edit is not inbox.UNEDITED:
-        inbox.check_edit(deployment, now.item, edit)
     choices.act(deployment, now.item, action, edit)
-    edited = " with your edit" * (edit is not inbox.UNEDITED)
-    return f"{choices.DONE[action]}{edited}: {now.actions[action]}."
+    return now.done(action, edited=edit is not inbox.UNEDITED)
 
 
 def _page(status: int, said: str | None, **more: object) -> Response:

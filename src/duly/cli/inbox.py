@@ -59,8 +59,6 @@ def approve(
     draft: object = inbox.UNEDITED
     if edit is not None:
         draft = _text(edit) if isinstance(found.draft, str) else Json().convert(edit, None, None)
-        if found.kind == "approval":
-            inbox.check_edit(here, found, draft)
     inbox.decide(here, found, approved=True, by=by, note=note, edit=draft)
     output.print_json(found) if as_json else click.echo(f"Approved: {found.if_approved}.")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from duly.config.files import parse_toml
 from duly.errors import DefinitionError, UsageError
-from duly.jobs import editing
+from duly.jobs import dynamic, editing
 from duly.jobs.current import job_registry
 from duly.jobs.overview import upcoming
 from duly.jobs.policy import JobPolicy
@@ -54,6 +54,11 @@ def editor(
 ) -> Callable[[str], str]:
     """Return a function that makes the change in the text of the job's file, or refuses it."""
     source = registry.source_of(name)
+    if source == dynamic.SOURCE:
+        raise UsageError(
+            f"Job {name!r} is kept in the ledger, and in no file. Replace it with `schedules.put`, "
+            "or with the API's PUT."
+        )
     if not source.endswith(".toml"):
         raise UsageError(f"Job {name!r} is declared in {source}. Change it there.")
     changes = dict(values)

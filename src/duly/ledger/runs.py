@@ -259,13 +259,19 @@ class Runs:
                 time.sleep(0.1)
         return record
 
-    def cancel(self, run: str, reason: str, *, graceful: bool = False) -> bool:
-        """Cancel a run. Return False if it had ended. If `graceful`, its running steps may finish."""
+    def cancel(
+        self, run: str, reason: str, *, graceful: bool = False, generation: int | None = None
+    ) -> bool:
+        """Cancel a run. Return False if it had ended, or has been retried since its `generation`.
+
+        If `graceful`, its running steps may finish.
+        """
         self.get(run)
-        request = {"run": run, "reason": storable(reason, _MAX_TEXT), "token": uuid.uuid4().hex}
-        return bool(
-            self._connection.run(replies.CANCEL, request | {"graceful": graceful})["cancelled"]
-        )
+        request: Request = {"run": run, "reason": storable(reason, _MAX_TEXT), "graceful": graceful}
+        request["token"] = uuid.uuid4().hex
+        if generation is not None:
+            request["generation"] = generation
+        return bool(self._connection.run(replies.CANCEL, request)["cancelled"])
 
     def skip_unstarted(self, run: str, reason: str) -> bool:
         """Return False if the run has started or ended."""

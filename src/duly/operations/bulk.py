@@ -16,9 +16,11 @@ class Outcome:
     finished: bool = True
 
 
-def cancel(ledger: Ledger, run: RunRecord, reason: str | None) -> None:
+def cancel(
+    ledger: Ledger, run: RunRecord, reason: str | None, generation: int | None = None
+) -> None:
     """Cancel a run, or refuse if it has ended."""
-    if not runs.cancel(ledger, run, reason):
+    if not runs.cancel(ledger, run, reason, generation):
         raise DulyError(f"Run {run['id']} had ended already.")
 
 

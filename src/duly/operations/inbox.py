@@ -176,6 +176,10 @@ def check_edit(deployment: HasEngine, item: Item, edit: Any) -> None:
     """Refuse an edit that the next step could not take, before it is approved and fails the run."""
     from duly.celery.registry import contract_of
 
+    if item.kind != "approval":
+        raise UsageError(f"Item {item.id} has no draft to edit.")
+    if item.draft is not None and not item.takes_edit:
+        raise InvalidValue(f"Item {item.id} cannot be edited. Approve it as it is, or reject it.")
     ledger, run = deployment.engine.ledger, item.run or ""  # which also imports the steps
     if "draft" in ledger.history.step(run, item.address):  # it goes back to the step that has asked
         return
@@ -209,8 +213,8 @@ def decide(
 
 def _decide(deployment: HasEngine, item: Item, approved: bool, note: str | None, edit: Any) -> None:
     ledger = deployment.ledger
-    if edit is not UNEDITED and item.kind != "approval":
-        raise UsageError(f"Item {item.id} has no draft to edit.")
+    if edit is not UNEDITED:
+        check_edit(deployment, item, edit)
     if item.kind == "restore" and not approved:
         return
     question, _, extent = item.version.partition("-")

@@ -1,7 +1,9 @@
 """Reads one run a page at a time, so that the cost does not grow with the run's size."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
@@ -10,7 +12,7 @@ from duly.errors import NotFound
 from duly.ledger import Ledger, RunRecord, StepRecord
 from duly.ledger.previews import Preview, Previews
 from duly.operations import runs
-from duly.operations.outline import attempts_of, window
+from duly.operations.outline import attempts_of, outline, window
 from duly.operations.views import AttemptView, RunView, StepView, summary
 
 ROWS, ITEMS, LINES = 150, 25, 200
@@ -62,6 +64,23 @@ def inspect(
     rows = window(ledger, run, _UNFOLDED, chosen, range(first_row, first_row + ROWS + 1))
     runs.explain_queueing(ledger, run, view, rows)
     return Inspection(view, rows[:ROWS], len(rows) > ROWS, following)
+
+
+def failed_items(
+    ledger: Ledger, run: RunRecord, address: str | None, first: int, most: int
+) -> tuple[list[StepView], int | None]:
+    """Return the steps at which some items of an each have failed, and the next item to look at."""
+    eaches = {x.address: x.items for x in outline(ledger, run, most=_UNFOLDED) if x.items}
+    if address and address not in eaches:
+        raise NotFound(f"Run {run['id']} has no each at {address!r}.", field="address")
+    if not (address := address or next((k for k, x in eaches.items() if x["failed"]), None)):
+        return [], None
+    rest = range(first, eaches[address]["total"])
+    found, following = ledger.history.ended_items(run["id"], address, rest, most, "!")
+    rows = window(ledger, run, _UNFOLDED, {address: found}, range(sys.maxsize))
+    each, *after = dropwhile(lambda row: row.address != address, rows)
+    inside = takewhile(lambda row: row.depth > each.depth, after)
+    return [row for row in inside if row.error], following
 
 
 def previews(ledger: Ledger, run: str, record: RunRecord | StepRecord) -> tuple[Preview, Preview]:

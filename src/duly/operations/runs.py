@@ -190,11 +190,21 @@ def follow_log(ledger: Ledger, run: RunRecord) -> Iterator[LogLine]:
             yield line
 
 
-def cancel(ledger: Ledger, run: RunRecord, reason: str | None = None) -> bool:
-    """Return False if the run had ended already."""
-    if cancelled := ledger.runs.cancel(run["id"], reason or f"cancelled by {audit.actor().name}"):
+def cancel(
+    ledger: Ledger, run: RunRecord, reason: str | None = None, generation: int | None = None
+) -> bool:
+    """Return False if the run had ended already. `generation` is the one that a person was shown."""
+    why = reason or f"cancelled by {audit.actor().name}"
+    if cancelled := ledger.runs.cancel(run["id"], why, generation=generation):
         audit.record(ledger, "run.cancel", run["name"], run["id"], reason)
+    elif generation is not None:
+        _check_generation(ledger.runs.get(run["id"]), run["id"], generation)
     return cancelled
+
+
+def _check_generation(run: RunRecord, id: str, generation: int | None) -> None:
+    if generation not in (None, run.get("generation", 0)):
+        raise Stale(f"Run {id} has been retried since it was shown. Nothing was done.")
 
 
 def retry(
@@ -210,8 +220,7 @@ def retry(
     A job's run goes on with the job as it is now. `generation` is the one that a person was shown.
     """
     ledger = deployment.ledger
-    if generation not in (None, run.get("generation", 0)):
-        raise Stale(f"Run {run['id']} has been retried since it was shown. Nothing was done.")
+    _check_generation(run, run["id"], generation)
     if "ended" not in run:
         raise DulyError(
             f"Run {run['id']} is {run['state']}. Wait for it to end, or cancel it first."

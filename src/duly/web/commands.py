@@ -16,7 +16,9 @@ port_option = click.option(
 @click.command()
 @host_option
 @port_option
-@click.option("--hooks-only", is_flag=True, help="Serve no dashboard or API, as for an exposed port.")
+@click.option(
+    "--hooks-only", is_flag=True, help="Serve no dashboard or API, as for an exposed port."
+)
 @click.option("--fd", type=int, hidden=True)  # the socket that `duly up` holds
 def web(host: str, port: int | None, hooks_only: bool, fd: int | None) -> None:
     """Serve webhooks, the dashboard and the API, as a process of its own.

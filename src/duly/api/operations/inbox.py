@@ -3,10 +3,10 @@
 from itertools import islice
 from typing import Annotated, Any
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 
 from duly.api.caller import Caller
-from duly.api.operation import Cursor, Limit, Page, operation, read_cursor, write_cursor
+from duly.api.operation import OFFSET, Cursor, Limit, Page, operation, read_cursor, write_cursor
 from duly.errors import NotFound, UsageError, blaming
 from duly.operations import inbox
 
@@ -16,7 +16,6 @@ Version = Annotated[
     str | None,
     Field(max_length=60, description="The item's. If it has changed since, nothing is done."),
 ]
-_OFFSET = TypeAdapter[int](Annotated[int, Field(ge=0, le=10**9)])
 
 
 @operation("GET", "/inbox", "read")
@@ -25,7 +24,7 @@ def list_inbox(caller: Caller, limit: Limit = 20, cursor: Cursor = None) -> Page
 
     If an item's `whole` is false, its draft has been cut short.
     """
-    first = read_cursor(_OFFSET, cursor) if cursor else 0
+    first = read_cursor(OFFSET, cursor) if cursor else 0
     if caller.grant.flows:
         own = (x for x in inbox.items(caller.ledger) if caller.grant.sees(x.name))
         items = list(islice(own, first, first + limit + 1))
@@ -51,8 +50,6 @@ def approve(
     """Say yes to an item. Its `if_approved` says what that does."""
     found = _find(caller, item, version)
     with blaming("edit"):
-        if edit is not None and found.kind == "approval":
-            inbox.check_edit(caller.deployment, found, edit)
         draft = inbox.UNEDITED if edit is None else edit
         inbox.decide(caller.deployment, found, approved=True, note=note, edit=draft)
     return found

@@ -12,7 +12,17 @@ from pydantic import Field, TypeAdapter
 from duly import history
 from duly.api import starts
 from duly.api.caller import Caller
-from duly.api.operation import Cursor, In, Limit, Name, Page, operation, read_cursor, write_cursor
+from duly.api.operation import (
+    OFFSET,
+    Cursor,
+    In,
+    Limit,
+    Name,
+    Page,
+    operation,
+    read_cursor,
+    write_cursor,
+)
 from duly.config.durations import seconds
 from duly.errors import Forbidden, InvalidValue, NotFound, UsageError, blaming
 from duly.jobs import samples
@@ -20,7 +30,7 @@ from duly.jobs.current import job_registry
 from duly.jobs.starting import Start, refuse_overrides
 from duly.ledger.updates import Update
 from duly.operations import bulk, inspection, runs
-from duly.operations.views import RunView, summary
+from duly.operations.views import RunView, StepView, summary
 
 State = Literal["queued", "running", "waiting", "succeeded", "skipped", "failed", "cancelled"]
 Run = Annotated[
@@ -33,6 +43,10 @@ Wait = Annotated[
 ]
 Input = Annotated[Any, Field(description="An object of arguments by name, or one value.")]
 Ago = Annotated[str | None, Field(max_length=50, description="So long ago, as 2h or 7d.")]
+Generation = Annotated[
+    int | None,
+    Field(ge=0, le=10**9, description="The run's. If it has been retried since, nothing is done."),
+]
 _UNFOLDED = 100  # items of an each or a group
 _KEEP_ALIVE = 15  # seconds
 _PLACES = TypeAdapter(dict[str, tuple[Annotated[int, Field(ge=0, le=10**17)], str]])
@@ -144,6 +158,25 @@ def get_log(
     return inspection.log(caller.ledger, caller.find_run(run), first, limit)
 
 
+@operation("GET", "/runs/{run}/failed-items", "read")
+def list_failed_items(
+    caller: Caller,
+    run: Run,
+    address: Annotated[
+        str | None,
+        Field(max_length=300, description="Of an each. By default, the first that has failures."),
+    ] = None,
+    limit: Limit = 20,
+    cursor: Cursor = None,
+) -> Page[StepView]:
+    """List the failed items of a run's each, with their `item_input` and `error`."""
+    first = read_cursor(OFFSET, cursor) if cursor else 0
+    found, following = inspection.failed_items(
+        caller.ledger, caller.find_run(run), address, first, limit
+    )
+    return Page(found, None if following is None else write_cursor(following))
+
+
 @operation("GET", "/runs", "read")
 def list_runs(
     caller: Caller,
@@ -190,13 +223,16 @@ def _ago(field: str, text: str | None) -> float | None:
 
 @operation("POST", "/runs/{run}/cancel", "run")
 def cancel_run(
-    caller: Caller, run: Run, reason: Annotated[str | None, Field(max_length=1000)] = None
+    caller: Caller,
+    run: Run,
+    reason: Annotated[str | None, Field(max_length=1000)] = None,
+    generation: Generation = None,
 ) -> RunView:
     """Stop a run, with its running steps and its children."""
     found = caller.find_run(run)
     if found["name"].startswith("duly.") and not _manages(caller):
         raise Forbidden("That run is duly's own, such as an alert. Leave it to a person.")
-    bulk.cancel(caller.ledger, found, reason)
+    bulk.cancel(caller.ledger, found, reason, generation)
     return _show(caller, found["id"])
 
 
@@ -206,24 +242,29 @@ def retry_run(
     run: Run,
     from_step: Annotated[
         str | None,
-        Field(max_length=300, description="Run anew from this step. It needs the scope manage."),
+        Field(max_length=300, description="Run anew from this step."),
     ] = None,
     failed_items: Annotated[
-        bool, Field(description="Run its failed items, and all after them. It needs manage too.")
+        bool,
+        Field(description="Run the failed items that it went on without, and all that follows."),
     ] = False,
-    generation: Annotated[
-        int | None, Field(description="The run's. If it has been retried since, nothing is done.")
-    ] = None,
+    generation: Generation = None,
 ) -> RunView:
     """Resume a failed or cancelled run at the step where it stopped.
 
-    It keeps its input, and goes on with the job as that is now.
+    It keeps its input, and goes on with the job as that is now. Of an each, only the items that did
+    not succeed run again. `from_step` and `failed_items` repeat steps that have succeeded, so they
+    need the scope manage, and an agent must leave them to a person.
     """
     found = caller.find_run(run)
     field = "from_step" if from_step else "failed_items" if failed_items else "run"
     # Each of these could repeat a step that was approved only once.
     if (from_step or failed_items or found["state"] == "succeeded") and not _manages(caller):
-        raise Forbidden("Only a person or a manage token can repeat a step.", field=field)
+        raise Forbidden(
+            "That would repeat steps that have succeeded. It takes a person, or a manage token that "
+            "is not an agent's or held to some flows.",
+            field=field,
+        )
     if not _manages(caller) and found["name"] not in runs.defined_names(caller.deployment):
         raise Forbidden(f"{found['name']} is not a job or a flow now. Leave its runs to a person.")
     with blaming(field, UsageError):

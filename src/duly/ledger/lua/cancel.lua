@@ -3,6 +3,7 @@
 --
 -- request: run, reason
 --          token  made by the caller, so that a resent request gets the first answer
+--          generation  if given, nothing is done to a run that has been retried since
 --          graceful  its running steps may finish
 --          skip   to end it as skipped, and only if it has not started
 -- reply:   CancelReply
@@ -10,6 +11,9 @@
 local run = load_run(request.run)
 if not run then return cjson.encode({ cancelled = false }) end -- it is only in history
 if run.ended and not run.running then return cjson.encode({ cancelled = run.cancel == request.token }) end
+if request.generation and request.generation ~= (run.generation or 0) then
+  return cjson.encode({ cancelled = false })
+end
 if request.skip and (run.started or run.ending) then return cjson.encode({ cancelled = false }) end
 run.cancel, run.rewinding = request.token, nil
 put(run, 'run', run)

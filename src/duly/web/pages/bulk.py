@@ -37,7 +37,7 @@ def act(request: PageRequest) -> Response:
 
     def act_on(run: RunRecord) -> None:
         if verb == "cancel":
-            bulk.cancel(ledger, run, f"cancelled by {request.person}")
+            bulk.cancel(ledger, run, f"cancelled by {request.person}", shown[run["id"]])
         else:
             runs.retry(request.deployment, run, generation=shown[run["id"]])
 

@@ -31,8 +31,6 @@ def act(request: PageRequest) -> Response:
     # After Back, a browser puts what was typed into whichever field has the same name.
     draft, note = (form.get(f"{name}.{form['item']}") for name in ("draft", "note"))
     edit = typed_edit(item, draft) if approved and draft is not None else inbox.UNEDITED
-    if edit is not inbox.UNEDITED:
-        inbox.check_edit(request.deployment, item, edit)
     inbox.decide(
         request.deployment,
         item,
@@ -51,6 +49,8 @@ def typed_edit(item: inbox.Item, typed: str) -> object:
     text = forms.lines(typed)
     if text == forms.lines(value_text(item.draft)).replace("\0", "\ufffd"):  # HTML replaces NUL
         return inbox.UNEDITED
+    if not text.strip():
+        raise UsageError("The draft is empty. Write one, or reject it. Nothing was done.")
     if isinstance(item.draft, str):
         return text
     edit = forms.as_json(text, "The draft")

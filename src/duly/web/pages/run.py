@@ -111,9 +111,10 @@ def _record(request: PageRequest) -> RunRecord:
 
 def act(request: PageRequest) -> Response:
     record, back = _record(request), request.here(step=None, log=None)
+    generation = forms.generation(request.form.get("generation"))
     match request.form.get("do"):
         case "cancel":
-            bulk.cancel(request.ledger, record, f"cancelled by {request.person}")
+            bulk.cancel(request.ledger, record, f"cancelled by {request.person}", generation)
             return request.redirect(back, "Cancelled.")
         case "retry" | "retry items" as action:
             runs.retry(
@@ -121,7 +122,7 @@ def act(request: PageRequest) -> Response:
                 record,
                 request.form.get("from"),
                 failed_items=action == "retry items",
-                generation=forms.generation(request.form.get("generation")),
+                generation=generation,
             )
             return request.redirect(back, "Running again.")
     raise UsageError("A run can be cancelled or retried.")

@@ -34,7 +34,8 @@ def show(request: PageRequest) -> Response:
 
 
 def _note(run: RunView) -> str:
-    return ", ".join(note for x in RUN_EXTENSIONS.items if (note := x.note(run)))
+    failed = run.failed_items and f"{run.failed_items:,} failed item{'s' * (run.failed_items > 1)}"
+    return ", ".join(filter(None, [failed or None, *(x.note(run) for x in RUN_EXTENSIONS.items)]))
 
 
 def _filter(request: PageRequest) -> runs.Filter:
