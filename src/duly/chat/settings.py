@@ -15,7 +15,7 @@ def _on_or_off(given: object) -> object:
 
 class ChatSettings(Settings):
     approval_links: Annotated[TimeLimit | None, BeforeValidator(_on_or_off)] = APPROVAL_TIMEOUT
-    """How long the link in an alert can answer it. false turns off even those that were sent.
+    """How long the link in an alert can answer it. With `false`, even those sent are void.
     Alerts that a `digest` joins have no link."""
 
 

@@ -15,7 +15,9 @@ class AppriseChannel(Channel):
     may_be_public = True
 
     url: Secret
-    """An Apprise URL. Text is escaped for the service's markup, and mentions such as @everyone are
+    """An Apprise URL, such as `tgram://TOKEN/CHAT`.
+
+    Text is escaped for the service's markup, and mentions such as @everyone are
     disarmed. The title is the job's name, and a first line of `# Heading` is a mail's subject. Give
     each recipient a channel: if only some of a URL's recipients accept a message, its outcome is
     unknown."""

@@ -24,11 +24,8 @@ TimeOfDay = Annotated[time, BeforeValidator(_time_of_day)]
 
 class Quiet(ConfigModel):
     start: TimeOfDay = Field(default=time(23), alias="from")
-    """When quiet hours begin."""
     end: TimeOfDay = Field(default=time(8), alias="to")
-    """When they end."""
-    tz: Zone | None = None
-    """Their zone. By default it is the workspace's."""
+    tz: Zone | None = None  # by default the workspace's
 
     @model_validator(mode="after")
     def _has_a_length(self) -> Self:

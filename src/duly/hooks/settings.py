@@ -104,7 +104,7 @@ class Hook(ConfigModel):
     models: dict[str, str] = {}
     """The allowed values of its `model`, each with a tier or a provider/model."""
     session_keys: bool = False
-    """Allow its `sessionKey`. Runs that share one go in order."""
+    """Allows OpenClaw's `sessionKey`, and runs that share one go in order."""
 
     @model_validator(mode="after")
     def _hook_options_agree(self) -> Self:
@@ -146,8 +146,7 @@ class EventOptions(JobPolicy):
     """Gathers up to this many events into one run. A batch also ends at about 8 MiB. With
     `ordered`, each key has its own."""
     max_wait: TimeLimit | None = None
-    """The longest that events may gather. By default it is ten times `debounce`, or one minute for
-    a `batch`."""
+    """The longest that `debounce` or `batch` gathers. By default ten debounces, or one minute."""
     backlog: PositiveInt = 10_000
     """The most runs that may be unfinished. Further events get 429."""
 

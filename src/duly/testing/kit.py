@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import fakeredis
 from celery import current_app
 
+from duly.celery.control import Control
 from duly.celery.engine import Engine
 from duly.celery.flows import find_flow
 from duly.celery.registry import AnyTask
@@ -87,6 +88,8 @@ class Kit:
     def __enter__(self) -> Self:
         self._outer = Engine.current
         app = self._outer.app if self._outer else current_app._get_current_object()  # type: ignore[attr-defined]
+        if not self._outer:  # or `result.revoke()` would go to that app's broker
+            app.control = Control(app)
         self.engine = Engine(
             app, lambda: self.ledger, self._outer.workspace if self._outer else _workspace()
         )
