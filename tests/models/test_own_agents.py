@@ -82,8 +82,7 @@ def test_an_agent_waits_for_approval_and_repeats_nothing(home, provider, make, s
     if edit is None:
         inbox.decide(home, item, approved=False, note="Too late.")
     else:
-        inbox.check_edit(home.deployment, item, edit)
-        inbox.decide(home, item, approved=True, edit=edit)
+        inbox.decide(home.deployment, item, approved=True, edit=edit)
     run = home.kit.show(run)
     assert refunds == ([] if edit is None else [30] if edit is inbox.UNEDITED else [5])
     assert run.output == {"refunded": sum(refunds)} and looks == [7]

@@ -89,7 +89,7 @@ class Kit:
         self._outer = Engine.current
         app = self._outer.app if self._outer else current_app._get_current_object()  # type: ignore[attr-defined]
         if not self._outer:  # or `result.revoke()` would go to that app's broker
-            app.control = Control(app)
+            app.control = Control(app)  # type: ignore[misc]
         self.engine = Engine(
             app, lambda: self.ledger, self._outer.workspace if self._outer else _workspace()
         )
