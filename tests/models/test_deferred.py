@@ -14,6 +14,7 @@ from duly.ai.batches import store, submission
 from duly.budgets.commands import _summary
 from duly.budgets.costs import costs
 from duly.jobs import samples, trials
+from duly.jobs.overview import overview
 from duly.local.trial_command import print_comparisons
 from support import alive, kill_family, until
 from support.billing_provider import BillingProvider, Refused
@@ -244,6 +245,16 @@ def test_each_turn_of_a_deferred_job_is_a_batch_that_stores_no_secret(home, prov
     assert home.run().state == "succeeded" and (len(provider.batches), provider.singles) == (2, 0)
     assert provider.requests[1].results == ["It is made-up-token-42."]
     assert "cache_control" not in str(provider.requests) and "made-up-token" not in home.stored()
+
+
+def test_a_deferred_job_needs_the_key_of_its_own_model(home, provider):
+    tables = f'providers.openrouter.base_url = "{provider.url}/v1"\n'
+    tables += f'providers.google = {{ base_url = "{provider.url}", api_key = "${{MY_KEY}}" }}'
+    home.write("policies/providers.toml", tables)
+    home.job('deferred = true\nevery = "1d"', "data")
+    assert overview(home.deployment)[0].needs == ["MY_KEY"]
+    error = home.run().error
+    assert "MY_KEY" in error and "remove `deferred`" in error and not provider.requests
 
 
 def test_a_sample_and_a_trial_pay_in_full_and_allow_for_that(home, provider, capsys):

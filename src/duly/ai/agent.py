@@ -20,13 +20,13 @@ from duly.ai import tools
 from duly.ai.clients import client
 from duly.ai.conversations import Conversation, Safety
 from duly.ai.durability import DulyDurability
-from duly.ai.errors import AgentFailed, SearchRefused
+from duly.ai.errors import AgentFailed, ModelRefused, SearchRefused
 from duly.ai.fallbacks import TierModel
 from duly.ai.loop_detection import LoopDetector
 from duly.ai.preparation import PreparedPrompt
 from duly.ai.prompts import Prompt
 from duly.ai.providers import routes
-from duly.ai.settings import READING_TOOLS
+from duly.ai.settings import READING_TOOLS, AiSettings
 from duly.budgets.meter import BudgetExceeded
 from duly.errors import Skip
 from duly.jobs.reasoning import without_reasoning
@@ -48,6 +48,8 @@ os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
 async def run(prepared: PreparedPrompt, returns: Any, functions: list[Callable[..., Any]]) -> Any:
     prompt, tier = prepared.prompt, prepared.tier
     assert tier is not None
+    if prompt.deferred:
+        _require_batch_key(tier.model, prepared.settings)
     reachable, thinks = routes(tier.models, prepared.settings), prompt.thinking not in (None, "off")
     thinking = {"thinking": thinks and prompt.thinking} if prompt.thinking else {}
     model = TierModel(await client(reachable[0]), reachable, prepared, tier.max_tokens)
@@ -58,6 +60,14 @@ async def run(prepared: PreparedPrompt, returns: Any, functions: list[Callable[.
         output = await _loop(model, settings, prepared, returns, functions)
     await model.forget_batches()
     return _final_answer(output) if returns is str else output
+
+
+def _require_batch_key(model: str, settings: AiSettings) -> None:
+    """Otherwise every call would go to a fallback, at twice the price that the user expects."""
+    try:
+        routes([model], settings)
+    except ModelRefused as error:
+        raise ModelRefused(f"{error} Or remove `deferred`, so that a fallback may do.") from None
 
 
 async def _single_call(model: TierModel, settings: ModelSettings, text: str) -> str | None:

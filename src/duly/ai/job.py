@@ -100,7 +100,8 @@ def _unset(prompt: PromptOptions, settings: AiSettings) -> Iterator[str]:
     yield from unset(settings.search) if SEARCH in prompt.tool_names else ()
     # An outside agent has a login of its own.
     if prompt.runner == "duly" and (tier := tier_of(prompt, settings)):
-        yield from either([_unset_keys(x.partition("/")[0], settings) for x in tier.models])
+        models = [tier.model] if prompt.deferred else tier.models  # a fallback is never deferred
+        yield from either([_unset_keys(x.partition("/")[0], settings) for x in models])
 
 
 def _unset_keys(provider: str, settings: AiSettings) -> list[str]:
