@@ -275,7 +275,7 @@ def test_a_database_of_another_workspace_or_a_wrong_url_is_refused(kit, postgres
 
     with psycopg.connect(url, autocommit=True) as application:
         application.execute("CREATE TABLE tags (name text); CREATE SCHEMA own")
-    with pytest.raises(HistoryUnavailable, match='"tags" already exists. Give duly a database'):
+    with pytest.raises(HistoryUnavailable, match=r'"tags" already exists\. Give duly a database'):
         history("crowded", url)
     history("first", url := f"{url}?options=-csearch_path%3Down")
     for name, given, message in [
