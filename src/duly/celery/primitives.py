@@ -51,9 +51,9 @@ def each(
     `limit` items are under way at a time. With `batch`, it gets lists of that many items, and the
     lists that it returns are joined.
 
-    If an item fails, the others go on, and then the run fails. With `errors="stop"`, with `limit=1`, or
-    after ten failures in a row, it fails at once. With `errors="keep"` it does not, and the item gives
-    an ItemError; `duly retry --failed-items` runs those again.
+    If an item fails, the others go on, and then the run fails. After ten failures in a row no more
+    start. With `errors="stop"` or `limit=1` it fails at once. With `errors="keep"` it does not, and
+    the item gives an ItemError; `duly retry --failed-items` runs those again.
     """
     given = _Options.parse({"limit": limit, "batch": batch, "errors": errors}, "each()")
     # Items that go one at a time may depend on those before them, as in a rollout.
