@@ -102,13 +102,18 @@ class Message:
         }
         priority = max(0, min(int(self.properties.get("priority") or 0), 9))
         # The highest number goes first on RabbitMQ, and last on Redis. Below 0 is for alerts.
-        if "amqp" in str(app.conf.broker_write_url).partition(":")[0]:
+        if _uses_amqp(app):
             run["priority"] = 9 - priority
         elif priority:
             run["priority"] = _USUAL_PRIORITY + priority
         if self.headers.get("eta") and (eta := self.time("eta", app)):
             run["due"] = int(eta * 1000) + 1
         return {"run": run, "message": text}, graph
+
+
+@lru_cache(maxsize=1)  # reading the setting is a twentieth of the cost of a call
+def _uses_amqp(app: Celery) -> bool:
+    return "amqp" in str(app.conf.broker_write_url).partition(":")[0]
 
 
 def _is_kombus_json() -> bool:

@@ -1,6 +1,6 @@
 """Takes the place of the broker for the messages of a durable app."""
 
-import uuid
+import secrets
 from functools import cached_property
 from typing import Any
 
@@ -106,7 +106,7 @@ class _Serializer(Producer):
         exchange: str,
         *_: object,
     ) -> Message:
-        properties["priority"], properties["delivery_tag"] = priority, uuid.uuid4().hex
+        properties["priority"], properties["delivery_tag"] = priority, secrets.token_hex(16)
         properties["delivery_info"] = {"exchange": exchange, "routing_key": routing_key}
         return Message(body, content_type, content_encoding, headers, properties, "")
 

@@ -31,6 +31,11 @@ class WaitingMixin(ResultsMixin):
             return result
         return super().add_pending_result(result, *args, **options)
 
+    def on_result_fulfilled(self, result: Any) -> None:
+        """Celery unsubscribes for every result that is collected, even if it has no subscription."""
+        if getattr(self.result_consumer, "subscribed_to", True):
+            super().on_result_fulfilled(result)
+
     def read_if_ready(self, result: Any) -> bool:
         """Give a result its value if it has one, in one round trip."""
         _flush()
