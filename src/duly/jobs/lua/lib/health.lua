@@ -240,6 +240,8 @@ on('alert', function(alert)
   end
 end)
 
+on('run_reopened', function(run) run.alerted = nil end)
+
 on('job_renamed', function(rename)
   local health = load_health(rename.old)
   if call('HEXISTS', HEALTH, rename.old) == 1 then

@@ -45,6 +45,7 @@ end
 -- A plug-in's Lua registers callbacks with on(name, callback). Each is given a run, unless it says otherwise.
 local callbacks = {
   run_opened = {}, -- a job's run has been recorded or retried, and has yet to end
+  run_reopened = {}, -- any ended run starts again, so clear the fields that told of its last try
   run_started = {}, -- a job's first step is claimed
   work_done = {}, -- a job's work has succeeded, before any delivery
   run_ended = {}, -- in any state

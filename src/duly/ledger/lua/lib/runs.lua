@@ -48,8 +48,8 @@ end
 
 local OF_ONE_GENERATION = {
   'ending', 'ended', 'output', 'error', 'failed', 'reason', 'failures', 'cleanups', 'cleaning', 'handling', 'unclean',
-  'enqueued', 'due', 'expires', 'missed', 'slots', 'last_slot', 'following', 'worked', 'capped', 'reported', 'finalized',
-  'graceful', 'alerted', 'failed_items', 'ready_cursor',
+  'enqueued', 'due', 'expires', 'missed', 'slots', 'last_slot', 'following', 'worked', 'reported', 'finalized',
+  'graceful', 'failed_items', 'ready_cursor',
 }
 
 -- Start the next generation of an ended run. Steps whose names are in `redo` run anew.
@@ -61,6 +61,7 @@ local function reopen(run, redo, new_input)
   run.idle_since = run.idle_since or run.started and run.ended
   run.generation, run.redo, run.reopened = (run.generation or 0) + 1, redo, now
   for _, field in ipairs(OF_ONE_GENERATION) do run[field] = nil end
+  call_back('run_reopened', run)
   for _, semaphore in ipairs(run.semaphores or {}) do
     semaphore.overlap = nil
     run.exclusive = run.exclusive or semaphore.kind == 'lock' or nil -- its milestone had released the lock
