@@ -1,7 +1,8 @@
 """Splits a TOML file into its statements, renames jobs in it, and writes new tables.
 
-tomlkit can edit a whole file, but it is several times slower than this. It also counts the comments
-above a table as part of the table before, so removing one job would remove the next one's comments.
+tomllib finds where each statement ends, and tomlkit edits one statement at a time. tomlkit can edit a
+whole file, but it counts the comments above a table as part of the table before, so removing one job
+would remove the next one's comments. It is also about five times slower on a file of many jobs.
 """
 
 import json

@@ -1,4 +1,8 @@
-"""Which settings in `policies/` hold secrets, judged by their keys and not by variables' names."""
+"""Which settings in `policies/` hold secrets, judged by their keys and not by variables' names.
+
+The features' keys are listed here, so that redacting a log line imports no plug-in and still works
+when one fails to load.
+"""
 
 import os
 import re
