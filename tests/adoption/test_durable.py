@@ -487,7 +487,8 @@ def test_a_task_that_was_revoked_as_it_ran_does_not_start_again(
 def deliver(app, note):
     """Give a worker's intake one and the same message, as RabbitMQ would. Return its answer."""
     consumer = MagicMock(**{"controller.state.revoked": ()})
-    take = intake._start_strategy(app.tasks[note.name], app, consumer)
+    intake.install(app)
+    take = app.tasks[note.name].start_strategy(app, consumer)
 
     def deliver(*, redelivered):
         answers, info = [], {"exchange": "", "routing_key": "celery", "redelivered": redelivered}

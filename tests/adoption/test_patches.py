@@ -15,6 +15,7 @@ import redis
 from celery import Celery, Task, chord
 from celery.bin.base import CLIContext
 from celery.bin.purge import purge
+from celery.bin.worker import worker
 from celery.exceptions import Retry
 from celery.worker.heartbeat import Heart
 from click.testing import CliRunner
@@ -147,6 +148,24 @@ def test_a_backend_gets_a_chord_without_its_tasks_and_before_they_are_sent():
     [((_, results), sent)] = seen
     assert ({type(x) for x in results}, sent) == ({app.AsyncResult}, 0)
     assert waiting(app, "parts") == 2
+
+
+@pytest.mark.parametrize("setting", ["prefork", "solo"])
+def test_the_worker_command_takes_prefork_for_no_choice_of_pool(setting):
+    def parsed(*flags):
+        app = stock_app()
+        app.conf.worker_pool = setting
+        with worker.make_context("worker", list(flags), obj=CLIContext(app, True, None)) as context:
+            return context.params["pool"], patches.was_given_a_pool(context.params)
+
+    pool, _ = parsed()
+    assert [parsed(), parsed("-P", "prefork")] == [(pool, False), (pool, True)]
+
+
+def test_kombu_ignores_the_transport_setting_for_a_unix_socket():
+    app = Celery(broker="redis+socket:///unused.sock", set_as_current=False)
+    app.conf.broker_transport = own = type("Own", (stock.Transport,), {})
+    assert app.connection_for_read().get_transport_cls() is not own
 
 
 def test_a_heartbeat_cannot_be_given_its_counts():

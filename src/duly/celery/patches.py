@@ -6,10 +6,11 @@ fails, upstream has fixed the fault: delete the patch.
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Any
 
+import click
 from celery import Celery, canvas, platforms
 from celery.worker import heartbeat, state
 from kombu import Connection
@@ -25,7 +26,8 @@ def wrap_send_task(app: Celery, wrapper: Callable[..., object]) -> None:
 
     `Celery.send_task` always publishes a message, and never calls the named task's `apply_async`,
     which is what records a run. It does read the task's options, since
-    https://github.com/celery/celery/pull/10217. No upstream issue was found for the rest.
+    https://github.com/celery/celery/pull/10217. One effect of the rest is reported in
+    https://github.com/celery/celery/issues/581: it ignores `task_always_eager`.
     """
 
     def stock(*args: Any, **options: Any) -> Any:  # looked up now, since Sentry patches the class
@@ -38,6 +40,7 @@ def extend_amqp(app: Celery, mixin: type) -> None:
     """Put a class before the bases of an existing app's `amqp`, which builds and sends its messages.
 
     `amqp_cls` is the hook, but an app that is being adopted may have made its `amqp` already.
+    Celery means it so, and there is no upstream issue to cite.
     """
     add_base_class(app.amqp, mixin)
     vars(app.amqp).pop("send_task_message", None)
@@ -97,6 +100,19 @@ def add_to_purge(app: Celery, purge_more: Callable[[str], int]) -> None:
     app.connection_for_write = connection_for_write  # type: ignore[method-assign]
 
 
+def was_given_a_pool(options: Mapping[str, object]) -> bool:
+    """Whether the user named a pool, for a worker that was made with these options.
+
+    `celery worker` passes "prefork" when it has no `-P`, so only click knows which it was. The
+    `worker_pool` setting would be the hook for another default, but it also overrides `-P prefork`,
+    since https://github.com/celery/celery/pull/6711. No upstream issue was found for that.
+    """
+    context = click.get_current_context(silent=True)
+    if context and context.command.name == "worker":
+        return context.get_parameter_source("pool") is not click.core.ParameterSource.DEFAULT
+    return bool(options.get("pool") or options.get("pool_cls"))
+
+
 def patch_process_initializer() -> None:
     """Turn off two things that `celery.concurrency.prefork.process_initializer` always does."""
     # If cffi is installed, `billiard.util.set_pdeathsig` loads a C parser into every child process.
@@ -114,6 +130,7 @@ def patch_redis_transport(app: Celery) -> None:
 
     Only plain tasks use messages, but a worker that exits over one takes its steps down too.
     The `broker_transport` setting would be the hook, but kombu ignores it for a unix socket.
+    Each class below names its own fault.
     """
     connect = app.connection_for_read
     channels: dict[type, type] = {

@@ -16,10 +16,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
-import click
 from celery import bootsteps, concurrency, signals
 from celery.concurrency.prefork import TaskPool as PreforkPool
 from celery.worker import state
+from kombu.utils.imports import symbol_by_name
 
 from duly.celery import patches, registry, stock_pools
 from duly.celery.engine import Engine
@@ -61,6 +61,11 @@ class Executors(bootsteps.StartStopStep):
         self._supervisor: int | None = None
         self._closing = threading.Event()
         self._stock: stock_pools.InProcess | stock_pools.Prefork | None = None
+        if options.get("autoscale"):
+            worker.autoscaler_cls = _counting_steps_too(
+                symbol_by_name(worker.autoscaler_cls),
+                lambda: self._stock.demand if self._stock else 0,
+            )
 
     def include_if(self, worker: Any) -> bool:
         if not self.engine.has_ledger:
@@ -140,8 +145,6 @@ class Executors(bootsteps.StartStopStep):
             worker.pool.on_resize = self._size_pool
             worker.pool.serve(config, self._main_loop.call_soon if worker.hub else self._call_now)
         if stock := self._stock:
-            if worker.autoscaler:
-                _count_steps_too(worker.autoscaler, lambda: stock.demand)
             stock.start()
             threading.Thread(target=self._serve, args=(stock,), name="duly", daemon=True).start()
         # The bootsteps close only once the event loop notices, which an outage can delay.
@@ -277,23 +280,19 @@ def _supervise(config: WorkerConfig, is_green: bool) -> None:
     Supervisor(config).serve()
 
 
-def _count_steps_too(autoscaler: object, demand: Callable[[], int]) -> None:
+def _counting_steps_too(autoscaler: type, demand: Callable[[], int]) -> type:
     class CountsSteps:
         @property
         def qty(self) -> int:
             return int(super().qty) + demand()  # type: ignore[misc]
 
-    patches.add_base_class(autoscaler, CountsSteps)
+    return type(autoscaler.__name__, (CountsSteps, autoscaler), {})
 
 
 def _names_a_pool(worker: Any) -> bool:
-    """Celery's default is prefork, so only the command line can tell whether that was asked for."""
     if concurrency.get_implementation(worker.pool_cls) is not PreforkPool:
         return True
-    context = click.get_current_context(silent=True)
-    if context and context.command.name == "worker":
-        return context.get_parameter_source("pool") is not click.core.ParameterSource.DEFAULT
-    return bool(worker.options.get("pool") or worker.options.get("pool_cls"))
+    return patches.was_given_a_pool(worker.options)
 
 
 def install(engine: Engine) -> None:

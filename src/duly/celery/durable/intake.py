@@ -5,11 +5,11 @@ import logging
 import time
 import uuid
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from celery import Celery
+from celery import Celery, Task
 from celery.exceptions import InvalidTaskError
+from celery.utils.imports import instantiate
 from celery.worker.strategy import hybrid_to_proto2, proto1_to_proto2  # type: ignore[attr-defined]
 from kombu import serialization
 from kombu.common import Broadcast
@@ -18,7 +18,7 @@ from kombu.utils.encoding import ensure_bytes
 
 from duly.celery.durable import batches
 from duly.celery.durable.messages import Message
-from duly.celery.durable.publishing import durable_task, record
+from duly.celery.durable.publishing import INTAKE_STRATEGY, durable_task, record
 from duly.celery.interception import queue_of
 from duly.celery.registry import AnyTask
 from duly.errors import InvalidValue, Unavailable
@@ -32,11 +32,12 @@ Strategy = Callable[..., object]
 def install(app: Celery) -> None:
     for name in app.tasks:
         if task := durable_task(app, name):
-            task.start_strategy = partial(_start_strategy, task)  # type: ignore[method-assign]
+            task.Strategy = INTAKE_STRATEGY
 
 
-def _start_strategy(task: AnyTask, app: Celery, consumer: Any, **options: Any) -> Strategy:
-    stock: Strategy = type(task).start_strategy(task, app, consumer, **options)
+def strategy(task: AnyTask, app: Celery, consumer: Any, **options: Any) -> Strategy:
+    """What Celery calls, through `Task.Strategy`, for the handler of a task's messages."""
+    stock: Strategy = instantiate(Task.Strategy, task, app, consumer, **options)
 
     def take(received: Any, body: Any, ack: Strategy, reject: Strategy, callbacks: Any) -> None:
         # The worker may have learnt of a revoke from a stock one. Celery then drops the message.

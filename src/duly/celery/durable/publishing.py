@@ -15,6 +15,8 @@ from duly.celery.durable.messages import Message
 from duly.celery.interception import InterceptingMixin, StandIn, queue_of
 from duly.celery.registry import AnyTask, RegisteredTask
 
+INTAKE_STRATEGY = "duly.celery.durable.intake:strategy"
+
 
 def durable_task(app: Celery, name: str) -> AnyTask | None:
     """Return the task of that name, unless its messages must go through the broker.
@@ -23,8 +25,8 @@ def durable_task(app: Celery, name: str) -> AnyTask | None:
     own, as in celery-batches, wants the broker's messages themselves.
     """
     task = (app.tasks if app.autofinalize else app._tasks).get(name)  # type: ignore[attr-defined]
-    plain = task and task.Strategy == Task.Strategy and not isinstance(task, RegisteredTask)
-    return task if plain else None
+    plain = task and task.Strategy in (Task.Strategy, INTAKE_STRATEGY)
+    return task if plain and not isinstance(task, RegisteredTask) else None
 
 
 class PublishingMixin(InterceptingMixin):
