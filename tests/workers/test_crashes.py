@@ -73,6 +73,22 @@ def test_after_kill_9_only_the_interrupted_step_runs_again(site, kill, options):
     assert [attempt.state for attempt in view.steps[1].history] == ["interrupted", "succeeded"]
 
 
+def test_a_killed_workers_idle_executors_cost_its_step_no_second_crash(site):
+    three_steps(site)
+    worker = site.worker("--autoscale=8,8")
+    until(lambda: len(family(worker)) >= 18)  # the supervisor, and each executor with its shell
+    site.worker("-Q", "other")  # a neighbour, which reports each death as soon as it sees it
+    run = site.call("main")
+    until(lambda: site.marks("analyze"))
+    doomed = family(worker)
+    worker.kill()
+    until(lambda: not any(alive(process.pid) for process in doomed))
+    site.release("go")
+    site.worker()
+    history = site.wait(run).steps[1].history
+    assert [attempt.state for attempt in history] == ["interrupted", "succeeded"]
+
+
 def test_a_step_that_outlasts_many_leases_and_holds_the_gil_is_started_once(site):
     site.flows(f"""
         import ctypes

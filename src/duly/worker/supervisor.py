@@ -66,7 +66,10 @@ class Supervisor:
         finally:
             killed = os.getppid() != self._worker_pid
             self._config.controls.draining = True
-            for child in self._pool.children:
+            # Idle ones go first. A neighbour reports each death as soon as it sees it, so an idle one
+            # that was still alive could claim another's step, which would then count two crashes.
+            children = self._pool.children
+            for child in sorted(children, key=lambda x: x.table.earliest_deadline() is not None):
                 self._pool.kill(child)
                 cause = "its worker was killed" if killed else "its worker was shut down"
                 self._deaths.append(DeathReport(child.id, [], cause, charged=killed))
