@@ -17,11 +17,13 @@ find_python() {
     echo "$prefix/bin/python"
 }
 
-# Each install is a new one, or what was newest last time would stay.
+# Each install is a new one, or what was newest last time would stay. Old releases of the libraries
+# with C code do not compile for newer Pythons, so the oldest that counts is one with a wheel.
 install() {
     python=$(find_python "$1") &&
         "$uv" venv -q --clear --seed --python "$python" "$3" &&
-        "$uv" pip install -q --python "$3" --resolution "$2" -r pyproject.toml --extra dev -e . &&
+        "$uv" pip install -q --python "$3" --resolution "$2" -r pyproject.toml --extra dev -e . \
+            --only-binary pyyaml,setproctitle,httptools,uvloop &&
         "$uv" pip install -q --python "$3" --no-deps -r tests/no-deps.txt
 }
 

@@ -41,6 +41,8 @@ def test_commands_run_and_a_prompt_job_gives_the_command_that_it_needs(private_s
     site.duly("run", "hello", "--follow")
     assert (site.root / "sent").read_text() == "hello\n"
     fix = f"{sys.executable} -m pip install 'duly[ai]'"
+    if distribution("duly").read_text("INSTALLER").strip() == "uv":  # as in `make test-versions`
+        fix = f"uv pip install --python {sys.executable} 'duly[ai]'"
     assert fix in site.json("run", "asks", "--follow", status=1)["error"]
     assert fix in site.duly("doctor", status=1).stdout and fix in site.duly("list").stdout
     site.duly("simulate", "--days", "1")
