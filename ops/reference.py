@@ -169,8 +169,13 @@ class Page:
                     for x in parts(field.annotation)
                     if inspect.isclass(x) and issubclass(x, BaseModel)
                 ]
+                about = (
+                    inspect.cleandoc(tables[0].__doc__ or "")
+                    if tables and tables != [Channel]
+                    else ""
+                )
                 is_named = tables and get_origin(field.annotation) is dict
-                yield self.entry(f"`{name}.NAME`" if is_named else label(name, field), doc)
+                yield self.entry(f"`{name}.NAME`" if is_named else label(name, field), doc, about)
                 if tables == [Channel]:
                     tables += channel_kinds.items
                 yield from (textwrap.indent(line, "    ") for line in self.keys(*tables))

@@ -146,7 +146,9 @@ class SQLite(Database):
     def _connect(self) -> Iterator[sqlite3.Connection]:
         uri = f"{self.path.as_uri()}?mode=rw"
         try:
-            with closing(sqlite3.connect(uri, 10, isolation_level=None, uri=True)) as connection:
+            with closing(
+                sqlite3.connect(uri, timeout=10, isolation_level=None, uri=True)
+            ) as connection:
                 yield connection
         except sqlite3.DatabaseError as error:
             raise HistoryUnavailable(f"The history in {self.path} failed: {error}.") from error
