@@ -146,6 +146,23 @@ def test_a_batch_that_is_turned_away_waits_or_goes_singly(home, provider, start,
     assert (len(provider.bill), provider.singles) == (2, singles) and not leftovers(home.ledger)
 
 
+@pytest.mark.parametrize(
+    ("scale", "item", "count"),
+    [(5000, "a", 11), (1000, "\u00e9" * 4300, 8)],
+    ids=["calls", "bytes"],
+)
+def test_calls_that_are_too_much_for_one_batch_are_split(
+    home, provider, start, monkeypatch, scale, item, count
+):
+    """OpenAI has the lowest limits, and its file is in ASCII, which makes an accent thrice as long."""
+    provider.scale, provider.answer = scale, lambda request: Reply("Done.")
+    for limit in ("_MOST_CALLS", "_MOST_BYTES"):
+        monkeypatch.setattr(store, limit, getattr(store, limit) // scale)
+    assert home.kit.show(start([item] * count, "openai/gpt-4o-mini")).state == "succeeded"
+    assert (len(provider.bill), provider.singles) == (count, 0)
+    assert max(len(batch.requests) for batch in provider.batches) == 2
+
+
 @pytest.mark.parametrize("reply", [Reply(""), Reply("Half of", cut=True)], ids=["empty", "cut"])
 def test_a_retry_asks_again_after_a_batchs_unusable_reply(home, provider, start, reply):
     provider.script = [reply]

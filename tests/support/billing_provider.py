@@ -1,6 +1,7 @@
 """A provider that keeps a bill, with Claude's prompt cache and the three batch APIs."""
 
 import json
+import math
 import re
 import threading
 import time
@@ -19,6 +20,12 @@ PRICES = {
     "claude-haiku-4-5": (1, 5, 0.1, 1.25),
     "gpt-4o-mini": (0.15, 0.6, 0.075, 0.15),
     "gemini-3-flash-preview": (0.5, 3, 0.05, 0.5),
+}
+# The most requests and bytes in one batch. Google limits only the size of its file.
+LIMITS = {
+    "anthropic": (100_000, 256_000_000),
+    "responses": (50_000, 200_000_000),
+    "google": (math.inf, 2_000_000_000),
 }
 _PAGE = 2  # of a list of batches, whatever is asked for, so that a client has to turn pages
 
@@ -48,12 +55,13 @@ class BillingProvider(Provider):
     """A batch ends when it is first polled, unless `holds` is set. Then `work` and `end` move it.
 
     `hook(event, batch)` is called at "creating", "created" and "reading". It may raise.
+    The LIMITS are divided by `scale`.
     """
 
     def __init__(self):
         super().__init__()
         self.batches, self.files, self.bill, self.holds = [], {}, [], False
-        self.hook = lambda event, batch: None
+        self.hook, self.scale = lambda event, batch: None, 1
         self._cache, self._ids, self._lock = set(), count(), threading.RLock()
 
     @property
@@ -115,7 +123,12 @@ class BillingProvider(Provider):
             return refusal.status, {}, {"error": {"code": refusal.status, "message": str(refusal)}}
         return answer if isinstance(answer, tuple) else (200, {}, answer)
 
-    def _create(self, api, prefix, path, lines, about=None):
+    def _create(self, api, prefix, path, lines, sent, about=None):
+        most_requests, most_bytes = (x / self.scale for x in LIMITS[api])
+        if len(lines) > most_requests or len(sent) > most_bytes:
+            raise Refused("The batch is too large.", 413 if len(sent) > most_bytes else 400)
+        if not all(isinstance(name, str) and name for name, _ in lines):
+            raise Refused("Each request's id must be text.")
         if not lines or len(dict(lines)) < len(lines):
             raise Refused("A batch needs requests, each with an id of its own.")
         if any(body.get("stream") for _, body in lines):
@@ -197,7 +210,7 @@ class BillingProvider(Provider):
         lines = [(x["custom_id"], x["params"]) for x in json.loads(body)["requests"]]
         if not all(re.fullmatch(r"[\w-]{1,64}", name, re.ASCII) for name, _ in lines):
             raise Refused("custom_id must match ^[a-zA-Z0-9_-]{1,64}$")
-        return show(self._create("anthropic", "msgbatch_", "/v1/messages", lines))
+        return show(self._create("anthropic", "msgbatch_", "/v1/messages", lines, body))
 
     def _openai(self, method, path, query, headers, body):
         def show(batch):
@@ -247,13 +260,14 @@ class BillingProvider(Provider):
         if method == "GET":
             return self._listing("responses", query.get("after"), show)
         about = json.loads(body)
-        lines = list(map(json.loads, self.files[about["input_file_id"]].splitlines()))
+        file = self.files[about["input_file_id"]]
+        lines = list(map(json.loads, file.splitlines()))
         if about["completion_window"] != "24h" or len({x["body"]["model"] for x in lines}) > 1:
             raise Refused("A batch has a window of 24h, and one model.")
         if any((x["method"], x["url"]) != ("POST", about["endpoint"]) for x in lines):
             raise Refused("Each line must be a POST to the batch's endpoint.")
         lines = [(x["custom_id"], x["body"]) for x in lines]
-        return show(self._create("responses", "batch_", about["endpoint"], lines, about))
+        return show(self._create("responses", "batch_", about["endpoint"], lines, file, about))
 
     def _google(self, method, path, query, headers, body):
         def show(batch):
@@ -280,10 +294,11 @@ class BillingProvider(Provider):
             return self._lines(self._get(f"batches/{name}"), line)
         if action == "batchGenerateContent":
             about = json.loads(body)["batch"]
-            lines = map(json.loads, self.files[about["inputConfig"]["fileName"]].splitlines())
+            file = self.files[about["inputConfig"]["fileName"]]
+            lines = map(json.loads, file.splitlines())
             path, lines = f"/{name}:generateContent", [(x["key"], x["request"]) for x in lines]
             label = {"displayName": about["displayName"]}
-            return show(self._create("google", "batches/b", path, lines, label))
+            return show(self._create("google", "batches/b", path, lines, file, label))
         if name != "batches":
             batch = self._get(f"batches/{name}", action)
             return {} if action else show(batch)
