@@ -14,6 +14,7 @@ from pydantic_ai.providers.anthropic import AnthropicProvider
 
 from duly import DulyDurability, flow, step
 from duly.ai import recorded_calls
+from duly.errors import InvalidValue
 from duly.operations import inbox
 from support.provider import Failure, Reply, calls
 
@@ -79,6 +80,9 @@ def test_an_agent_waits_for_approval_and_repeats_nothing(home, provider, make, s
     [item] = inbox.items(home.ledger)
     assert (item.question, item.draft) == ("May support call refund?", {"amount": 30})
     assert (run.state, refunds, item.if_rejected) == ("waiting", [], "go on without it")
+    for wrong in ({"amount": "five"}, {}, {"amount": 5, "amounts": 5}):
+        with pytest.raises(InvalidValue, match=r"amount.*nothing was approved"):
+            inbox.decide(home.deployment, item, approved=True, edit=wrong)
     if edit is None:
         inbox.decide(home, item, approved=False, note="Too late.")
     else:

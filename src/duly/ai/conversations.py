@@ -104,11 +104,11 @@ class Conversation:
             with self._inside(key):
                 return await run.aonce(effect, use, returns=object, idempotent=safety != "acts")
 
-    async def approval(self, index: int, question: str, draft: Any) -> Decision:
+    async def approval(self, index: int, question: str, draft: Any, schema: Any) -> Decision:
         """Return a person's answer. Until there is one, the step waits in the inbox."""
         await self._mark()
         with self._next_key(f"approval {self.turn}.{index}") as key:
-            return await asyncio.to_thread(_decision, key, question, draft)
+            return await asyncio.to_thread(_decision, key, question, draft, schema)
 
     async def constant(self, key: str, value: Any) -> Any:
         """Return the value that the first attempt gave for this key."""
@@ -145,7 +145,7 @@ class Conversation:
             recording.reset(token)
 
 
-def _decision(key: str, question: str, draft: Any) -> Decision:
+def _decision(key: str, question: str, draft: Any, schema: Any) -> Decision:
     attempt = current_attempt()
     client, claim, ledger = attempt.context.client, attempt.claim, attempt.context.ledger
     if text := client.read_checkpoint(claim, key):
@@ -157,7 +157,8 @@ def _decision(key: str, question: str, draft: Any) -> Decision:
     fields: values.Fields = {}
     name = f"{claim.address}:{claim.attempt}:draft"
     value = values.pack(references.conceal(to_json(draft)), name, fields, "The tool's arguments")
-    raise EndAttempt(fields, **client.approval_request(claim, key, storable(question, 1000), value))
+    asked = storable(question, 1000), value, to_json(schema).decode()
+    raise EndAttempt(fields, **client.approval_request(claim, key, *asked))
 
 
 class _Agents:

@@ -135,7 +135,9 @@ class DulyDurability(BaseDurabilityCapability[Any]):
         for call in requests.approvals:
             question = f"May {self.name} call {call.tool_name}?"
             index = _index(ctx, call.tool_call_id)
-            decision = await conversation.approval(index, question, call.args_as_dict())
+            tool = ctx.tools.get(call.tool_name)
+            schema = tool.parameters_json_schema if tool else {"type": "object"}
+            decision = await conversation.approval(index, question, call.args_as_dict(), schema)
             results.approvals[call.tool_call_id] = (
                 ToolApproved(override_args=decision.edit)
                 if decision.approved

@@ -255,6 +255,7 @@ class StepRecord(AttemptRecord, total=False):
     effect: str  # the key of the one that it asks about
     draft: Value  # what a step's own code has asked a person to approve
     answer_field: str  # of its run, where the answer to that goes
+    schema: str  # the JSON Schema that an edit of the draft must fit
     decision: Decision
 
     semaphores: Sequence[Semaphore]  # in place of its node's, once their names are filled in
@@ -535,6 +536,7 @@ class Outcome(TypedDict, total=False):
     wakeable: bool  # end the snooze early if a provider recovers
     effect: str
     answer_field: str
+    schema: str
     count: int
     items: str
     page: int

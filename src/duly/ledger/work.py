@@ -183,10 +183,18 @@ class ExecutorClient:
     def checkpoint(self, claim: Claim, key: str, text: bytes) -> None:
         self.store(claim, _checkpoint(claim, key), text, f"The checkpoint {key!r}")
 
-    def approval_request(self, claim: Claim, key: str, question: str, draft: str) -> Outcome:
+    def approval_request(
+        self, claim: Claim, key: str, question: str, draft: str, schema: str
+    ) -> Outcome:
         """Return the outcome that asks a person. lua/decide.lua makes the answer a checkpoint."""
         field = _checkpoint(claim, key)
-        return Outcome(outcome="needs_approval", reason=question, value=draft, answer_field=field)
+        return Outcome(
+            outcome="needs_approval",
+            reason=question,
+            value=draft,
+            schema=schema,
+            answer_field=field,
+        )
 
     def store(self, claim: Claim, field: str, text: bytes, subject: str) -> None:
         """Set a field of the claim's run to a value."""

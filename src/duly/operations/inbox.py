@@ -1,11 +1,14 @@
 """What waits for a person: approvals, failures under review, unknown outcomes and alerts."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from itertools import chain, islice
 from typing import Any, Literal
 
+from duly import extras
 from duly.errors import InvalidValue, NotFound, Stale, UsageError
 from duly.graph.contracts import dump
 from duly.graph.nodes import Position
@@ -181,7 +184,9 @@ def check_edit(deployment: HasEngine, item: Item, edit: Any) -> None:
     if item.draft is not None and not item.takes_edit:
         raise InvalidValue(f"Item {item.id} cannot be edited. Approve it as it is, or reject it.")
     ledger, run = deployment.engine.ledger, item.run or ""  # which also imports the steps
-    if "draft" in ledger.history.step(run, item.address):  # it goes back to the step that has asked
+    step = ledger.history.step(run, item.address)
+    if "draft" in step:  # it goes back to the step that has asked
+        _check_schema(json.loads(step.get("schema", "{}")), json.loads(dump(edit, "The edit")))
         return
     positions, own = _positions(ledger, run, item.address)
     node = None if own.next is None else positions[own.next].node
@@ -192,6 +197,24 @@ def check_edit(deployment: HasEngine, item: Item, edit: Any) -> None:
             raise InvalidValue(
                 f"{error}. An edit replaces the whole draft; nothing was approved."
             ) from None
+
+
+def _check_schema(schema: Any, edit: Any) -> None:
+    """What cannot be checked here is left to the step, which validates the edit in any case."""
+    if not extras.is_installed("jsonschema"):
+        return
+    from jsonschema import Draft202012Validator, validators
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    kind = validators.validator_for(schema, Draft202012Validator)
+    with suppress(Unresolvable):  # the registry is empty, or it would fetch a $ref
+        if error := next(kind(schema, registry=Registry()).iter_errors(edit), None):
+            where = ".".join(map(str, error.absolute_path)) or "the edit"
+            raise InvalidValue(
+                f"In {where}, {error.message[-200:]}. An edit replaces the whole draft; nothing "
+                "was approved."
+            )
 
 
 def decide(

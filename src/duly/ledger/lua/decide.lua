@@ -45,7 +45,7 @@ elseif step.asks == 'rerun' then
   fail(step, make_error('celery.exceptions', 'WorkerLostError', message))
 elseif step.answer_field then -- the step itself has asked, and deals with either answer
   put(step.run, step.answer_field, { approved = request.approved, note = request.note, edit = request.edit })
-  step.answer_field, step.draft = nil, nil
+  step.answer_field, step.draft, step.schema = nil, nil, nil
   make_ready(step)
 elseif request.approved then
   finish(step, request.edit or step.input)

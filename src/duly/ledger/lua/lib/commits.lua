@@ -141,6 +141,7 @@ end
 function continuations.needs_approval(step, commit)
   record_attempt(step, 'waiting')
   step.asks, step.draft, step.answer_field, step.awaits = 'approval', commit.value, commit.answer_field, nil
+  step.schema = commit.schema
   park(step, 'person', commit.reason)
 end
 
