@@ -35,6 +35,7 @@ class Receiver(Loopback):
     def __init__(self):
         super().__init__(self._respond)
         self.events, self.check_ins, self.spans, self.raw, self.status = [], [], [], b"", 200
+        self.most_bytes = 20 * 2**20  # of spans in one request, by the Collector's default
         self.dsn = self.url.replace("://", "://public@") + "/1"
 
     def _respond(self, handler, body):
@@ -45,6 +46,8 @@ class Receiver(Loopback):
         if handler.path == "/v1/traces":
             if handler.headers["content-type"] != "application/x-protobuf":
                 return 415, {}, b""
+            if len(body) > self.most_bytes:
+                return 400, {}, b""
             [batch] = ExportTraceServiceRequest.FromString(body).resource_spans
             self.service = _values(batch.resource.attributes)["service.name"]
             self.spans += [_span(span) for scope in batch.scope_spans for span in scope.spans]

@@ -106,6 +106,14 @@ def test_spans_that_a_collector_refuses_are_sent_again_for_an_hour(post, receive
     assert tree(receiver.spans) == [("kept", [("echo", [])])]
 
 
+def test_a_run_whose_spans_are_bad_data_holds_up_no_other(post, receiver, echo):
+    receiver.most_bytes = 2000
+    post.kit.run(flow("large", each(echo.s())), list(range(15)))
+    post.kit.run(flow("small", echo.s()), 1)
+    post.send()
+    assert tree(receiver.spans) == [("small", [("echo", [])])]
+
+
 def test_the_usual_sampler_and_service_name_apply(post, receiver, echo, monkeypatch):
     monkeypatch.setenv("OTEL_TRACES_SAMPLER", "parentbased_traceidratio")
     monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.5")

@@ -1,12 +1,14 @@
 """OpenTelemetry: one trace for each run, sent over OTLP when the run ends."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar, Token
 from functools import lru_cache
 from itertools import islice
 
+import requests
 from celery import signals
 from opentelemetry import context, trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -16,7 +18,7 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
-from duly.errors import NotFound
+from duly.errors import InvalidValue, NotFound
 from duly.ledger import Ledger
 from duly.ledger.feeds import FeedEvent
 from duly.telemetry import ids
@@ -26,6 +28,7 @@ from duly.telemetry.subscribers import Subscriber
 from duly.worker.attempt import current
 
 _BATCH = 512
+_BAD_DATA = (400, 413)  # the same spans would be refused again, and hold up all the later ones
 _SCOPE = InstrumentationScope("duly")
 _attached: ContextVar[Token[context.Context] | None] = ContextVar("duly_trace", default=None)
 
@@ -34,7 +37,12 @@ class TraceReporter:
     subscriber: Subscriber = "traces"
 
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._exporter = ledger, OTLPSpanExporter()
+        self._ledger, self._status = ledger, 0
+        # The exporter does not say why it has failed, so the collector's status is noted here.
+        session = requests.Session()
+        session.hooks["response"].append(self._note_status)
+        has_own = any(re.fullmatch(r"OTEL_\w+_CREDENTIAL_PROVIDER", name) for name in os.environ)
+        self._exporter = OTLPSpanExporter(session=None if has_own else session)
         self._sampler = TracerProvider(shutdown_on_exit=False).sampler  # by OTEL_TRACES_SAMPLER
         given = os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
         named = "OTEL_SERVICE_NAME" in os.environ or SERVICE_NAME in given
@@ -45,8 +53,14 @@ class TraceReporter:
     def report(self, events: list[FeedEvent]) -> None:
         spans = (span for run in events for span in self._known_spans(run))
         while batch := list(islice(spans, _BATCH)):
+            self._status = 0
             if self._exporter.export(batch) is not SpanExportResult.SUCCESS:
+                if self._status in _BAD_DATA:
+                    raise InvalidValue(f"The collector answered {self._status} to a run's spans.")
                 raise NotSent("the collector did not take them")
+
+    def _note_status(self, response: requests.Response, **_: object) -> None:
+        self._status = response.status_code
 
     def _known_spans(self, run: FeedEvent) -> Iterator[ReadableSpan]:
         with suppress(NotFound):  # it has been deleted from history, with its graph
