@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from functools import cache
 from html import unescape
@@ -13,6 +14,12 @@ if TYPE_CHECKING:
     from httpx2 import Client, Response
 
 PASSING = (ConnectionError, TimeoutError)  # the faults that are worth another try
+# How Google says that a quota is used up, with the seconds after which there is surely more.
+QUOTAS = {
+    "Exhausted property tokens": 3600,  # Analytics, with 429
+    '"quotaExceeded"': 86_400,  # YouTube, with 403
+    '"uploadLimitExceeded"': 86_400,  # YouTube, with 400
+}
 
 
 class Busy(ConnectionError):
@@ -60,7 +67,9 @@ def _wait(reply: Response) -> float:
     headers, status = reply.headers, reply.status_code
     if (seconds := headers.get("Retry-After", "")).isdecimal():
         return float(seconds)
-    if status == 429 or (status == 403 and "rate limit" in reply.text.lower()):
+    if wait := next((wait for words, wait in QUOTAS.items() if words in reply.text), 0):
+        return wait
+    if status == 429 or (status == 403 and re.search("(?i)rate ?limit", reply.text)):
         # GitHub names the moment, and asks for a minute otherwise. A minute suits Reddit too.
         spent = headers.get("X-RateLimit-Remaining") == "0"
         reset = headers.get("X-RateLimit-Reset", "")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import csv
 import imaplib
 import os
+import re
 import socket
 import ssl
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 LOGIN = ["IMAP_URL", "IMAP_USER", "IMAP_PASSWORD or oauth.mail"]
 PASSING = (ConnectionError, TimeoutError, socket.gaierror, imaplib.IMAP4.abort)
+BUSY = r"\[(UNAVAILABLE|INUSE)\]|Too many simultaneous"  # RFC 5530's codes, and Gmail's words
 MOST, QUIET_DAYS = 100, 14
 
 
@@ -54,7 +56,7 @@ def neglected() -> list[dict[str, str]]:
     since = AND(date_gte=slot_time().date() - timedelta(QUIET_DAYS))
     with mailbox() as box:
         box.folder.set(folder(box, r"\Sent"), readonly=True)
-        sent = box.fetch(since, headers_only=True, mark_seen=False, bulk=MOST)
+        sent = box.fetch(since, charset=None, headers_only=True, mark_seen=False, bulk=MOST)
         reached = {address.lower() for x in sent for address in (*x.to, *x.cc, *x.bcc)}
     with (
         Path(os.environ["CONTACTS_CSV"]).expanduser().open(encoding="utf-8-sig", newline="") as file
@@ -70,7 +72,7 @@ def neglected() -> list[dict[str, str]]:
 @contextmanager
 def mailbox() -> Iterator[BaseMailBox]:
     """Open the inbox. The login travels in the clear only to a bridge on this machine."""
-    from imap_tools import MailBox, MailBoxStartTls, MailBoxUnencrypted
+    from imap_tools import ImapToolsError, MailBox, MailBoxStartTls, MailBoxUnencrypted
 
     url = urlsplit(os.environ["IMAP_URL"])
     tls = ssl.create_default_context  # imaplib's own checks no certificate
@@ -85,12 +87,17 @@ def mailbox() -> Iterator[BaseMailBox]:
         box = MailBoxStartTls(url.hostname, url.port or 143, timeout=30, ssl_context=tls())
     try:
         if password := os.environ.get("IMAP_PASSWORD"):
-            box.login(os.environ["IMAP_USER"], password)
+            login = box.login if password.isascii() else box.login_utf8  # LOGIN takes only ASCII
+            login(os.environ["IMAP_USER"], password)
         else:
             box.xoauth2(os.environ["IMAP_USER"], oauth_token("mail"))
         # Most servers own up to MOVE only now. Without it, a move expunges the whole folder.
         box.client.capabilities = tuple(box.client.capability()[1][0].decode().split())
         yield box
+    except (ImapToolsError, imaplib.IMAP4.error) as error:
+        if re.search(BUSY, str(error)):
+            raise ConnectionError(f"The mail server is busy: {error}") from None
+        raise
     finally:
         with suppress(OSError, imaplib.IMAP4.error):  # the line may be what failed
             box.client.logout()
@@ -100,7 +107,7 @@ def unread_since(box: BaseMailBox, days: int) -> list[int]:
     from imap_tools import AND
 
     wanted = AND(seen=False, date_gte=slot_time().date() - timedelta(days))
-    return sorted(map(int, box.uids(wanted)))
+    return sorted(map(int, box.uids(wanted, charset=None)))  # some servers refuse any charset
 
 
 def read(box: BaseMailBox, ids: list[int]) -> list[Letter]:

@@ -35,7 +35,9 @@ def file_away(urgent: list[int], newsletters: list[int]) -> None:
     def file() -> None:
         with mail.mailbox() as box:
             for letter in urgent:  # box.flag() would also expunge what is marked as deleted
-                box.client.uid("STORE", str(letter), "+FLAGS", r"(\Flagged)")
+                status, said = box.client.uid("STORE", str(letter), "+FLAGS", r"(\Flagged)")
+                if status != "OK":
+                    raise box.client.error(f"A letter could not be flagged: {said}")
             if newsletters:
                 box.move(list(map(str, newsletters)), mail.folder(box, r"\Archive", r"\All"))
 

@@ -55,6 +55,15 @@ def test_a_rate_limit_is_waited_out_and_a_bad_token_is_final(post, github):
     assert "GitHub answered 401" in post.after(1, run).error
 
 
+def test_one_that_was_submitted_too_quickly_is_opened_later(post, github):
+    github.job("touch new")
+    errors = [{"code": "custom", "message": "was submitted too quickly"}]
+    github.script += [github.answer, (422, {}, {"message": "Validation Failed", "errors": errors})]
+    run = post.after(59, post.start())
+    assert github.pulls == []
+    assert post.after(1, run).state == "succeeded" and len(github.pulls) == 1
+
+
 def test_a_repository_that_has_been_renamed_fails_at_once(post, github):
     github.job("touch new")
     github.script.append((301, {"Location": f"{github.url}/repositories/1/pulls"}))

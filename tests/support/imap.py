@@ -33,6 +33,7 @@ class Imap(ThreadingTCPServer):
         self.url = f"imap{'s' * bool(tls)}://127.0.0.1:{self.server_address[1]}"
         self.folders, self.uids, self.validity = {name: [] for name in USES}, count(1), 1
         self.logins, self.hang_ups, self.accepts = 0, 0, lambda bearer: False
+        self.refusals = {}  # command -> the text of the NO that it gets, once
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -74,6 +75,10 @@ class _Session(StreamRequestHandler):
                 *_CHANGES,
             )
             allowed &= not (self.read_only and command.lower() in _CHANGES)
+            if why := self.server.refusals.pop(command.lower(), None):
+                self.say(f"{tag} NO {why}")
+                continue
+            allowed &= line.isascii()
             verb = getattr(self, f"on_{command.lower()}", None) if allowed else None
             self.say(f"{tag} {(verb(rest) or 'OK done') if verb else 'BAD not here'}")
 
@@ -97,6 +102,8 @@ class _Session(StreamRequestHandler):
         said = base64.b64decode(self.rfile.readline()).decode()
         found = re.fullmatch(f"user={self.server.user}\1auth=(.+)\1\1", said)
         self.signed_in = bool(mechanism == "XOAUTH2" and found and self.server.accepts(found[1]))
+        if mechanism == "PLAIN":
+            self.signed_in = said == f"\0{self.server.user}\0{self.server.password}"
         return None if self.signed_in else "NO [AUTHENTICATIONFAILED] Invalid credentials"
 
     def on_logout(self, _):
@@ -119,11 +126,14 @@ class _Session(StreamRequestHandler):
         self.say(f'* STATUS "{shlex.split(rest)[0]}" (UIDVALIDITY {self.server.validity})')
 
     def on_search(self, keys):
+        if "CHARSET" in keys:  # which some servers refuse, whichever it names
+            return "NO [BADCHARSET] The specified charset is not supported."
         day = re.search(r"SINCE (\d+-\w+-\d+)", keys)[1]
         since = datetime.strptime(day, "%d-%b-%Y").replace(tzinfo=UTC).date()
         recent = (x for x in self.folder if x.arrived.date() >= since)
         found = (x.uid for x in recent if "UNSEEN" not in keys or r"\Seen" not in x.flags)
         self.say("* SEARCH" + "".join(f" {uid}" for uid in found))
+        return None
 
     def on_fetch(self, rest):
         for number, stored in self.chosen(rest.split()[0]):

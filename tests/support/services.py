@@ -7,6 +7,16 @@ from urllib.parse import parse_qsl
 
 from support.receivers import HANG_UP, Receiver, github_refusal
 
+_TRAFFIC = {"activeUsers", "newUsers", "sessions", "screenPageViews", "engagementRate"}
+_SORTS = {"views", "estimatedMinutesWatched", "subscribersGained", "subscribersLost"}
+_FIGURES = _SORTS | {"averageViewDuration", "averageViewPercentage", "likes", "comments", "shares"}
+# For each quota: the status, the reason and the message with which Google says that it is used up.
+_QUOTAS = {
+    "tokens": (429, "rateLimitExceeded", "Exhausted property tokens for a project per hour."),
+    "units": (403, "quotaExceeded", "You have exceeded your quota."),
+    "uploads": (400, "uploadLimitExceeded", "Too many videos have been uploaded."),
+}
+
 
 class Web(Receiver):
     """Serves `pages`, whose values are text or functions that return it."""
@@ -32,6 +42,7 @@ class Google(Receiver):
         self.logins = {"refresh-for-analytics": "analytics", "refresh-for-youtube": "youtube"}
         self.logins["refresh-for-mail"] = "mail"
         self.sessions, self.videos, self.cut_after = [], [], None
+        self.used_up = "", 0  # one of _QUOTAS, and until when
         self.visits = {}  # property -> day -> sessions
         self.watched = {}  # video -> its title and figures
 
@@ -43,6 +54,9 @@ class Google(Receiver):
             return 401, {}, {"error": {"code": 401, "status": "UNAUTHENTICATED"}}
         if login != ("analytics" if ":runReport" in request.path else "youtube"):
             return 403, {}, {"error": {"code": 403, "status": "PERMISSION_DENIED"}}
+        if self.clock() < self.used_up[1]:
+            status, reason, message = _QUOTAS[self.used_up[0]]
+            return status, {}, {"error": {"message": message, "errors": [{"reason": reason}]}}
         routes = {
             r"POST /v1beta/properties/(\d+):runReport": self._traffic,
             "GET /v2/reports": self._top_videos,
@@ -56,6 +70,10 @@ class Google(Receiver):
         return 404
 
     def _refresh(self, form):
+        if form.get("grant_type") != "refresh_token":
+            return 400, {}, {"error": "unsupported_grant_type"}
+        if (form.get("client_id"), form.get("client_secret")) != ("a-client", "its-own-secret"):
+            return 401, {}, {"error": "invalid_client"}
         if not (login := self.logins.get(form.get("refresh_token"))):
             return 400, {}, {"error": "invalid_grant", "error_description": "Token has expired."}
         self.refreshes[login] += 1
@@ -67,7 +85,8 @@ class Google(Receiver):
         rows, spans = [], request.json["dateRanges"]
         reserved = any(x["name"].startswith(("date_range_", "RESERVED_")) for x in spans)
         backwards = any(x["startDate"] > x["endDate"] for x in spans)
-        if reserved or backwards or len(spans) > 4 or not 0 < len(request.json["metrics"]) <= 10:
+        metrics = {x["name"] for x in request.json["metrics"]}
+        if reserved or backwards or len(spans) > 4 or not metrics or metrics - _TRAFFIC:
             return 400, {}, {"error": {"code": 400, "status": "INVALID_ARGUMENT"}}
         for span in reversed(request.json["dateRanges"]):  # no order is promised
             days = self.visits[site].items()
@@ -83,6 +102,9 @@ class Google(Receiver):
             query["dimensions"] != "video"
             or not required <= query.keys()
             or int(query["maxResults"]) > 200
+            or not query["ids"].startswith("channel==")
+            or query["sort"] not in {f"-{x}" for x in _SORTS & {*metrics}}
+            or {*metrics} - _FIGURES
         ):
             return 400, {}, {"error": {"message": "The query is not supported."}}
         # Its figures come up to three days late, and a report stops where they do.
@@ -98,12 +120,16 @@ class Google(Receiver):
         def snippet(video):
             return {"title": self.watched[video]["title"], "publishedAt": "2027-01-20T10:00:00Z"}
 
+        if "snippet" not in request.query.get("part", ""):
+            return 400, {}, {"error": {"errors": [{"reason": "missingRequiredParameter"}]}}
         if len(ids := request.query["id"].split(",")) > 50:
             return 400, {}, {"error": {"errors": [{"reason": "invalidFilters"}]}}
         return 200, {}, {"items": [{"id": x, "snippet": snippet(x)} for x in reversed(ids)]}
 
     def _begin(self, request):
         assert request.query["uploadType"] == "resumable"
+        if request.json.keys() - {*request.query["part"].split(",")}:
+            return 400, {}, {"error": {"message": "`part` must name each part that is set."}}
         if not re.fullmatch(r"[^<>]{1,100}", request.json["snippet"]["title"]):
             return 400, {}, {"error": {"errors": [{"reason": "invalidTitle"}]}}
         size = int(request.headers["X-Upload-Content-Length"])

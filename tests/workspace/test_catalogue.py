@@ -11,6 +11,8 @@ import tomllib
 from datetime import date
 from pathlib import Path
 
+import pytest
+
 from duly.jobs import scheduling
 from duly.operations import inbox
 from support.imap import Imap
@@ -136,6 +138,19 @@ def test_mail_is_read_with_an_oauth_login_and_again_if_the_line_drops(world):
     os.environ["MAIL_REFRESH_TOKEN"] = "refresh-for-mail"
     assert world.registry.get("email-triage").lacks == []
     world.run("email-triage")
+    assert world.imap.subjects("INBOX", r"\Flagged") == ["Invoice overdue"]
+
+
+def test_a_mail_server_that_is_busy_is_asked_again(world):
+    world.imap.receive("Invoice overdue", world.ago(hours=1))
+    world.imap.password = os.environ["IMAP_PASSWORD"] = "contrase\u00f1a-del-buz\u00f3n"
+    world.imap.refusals = {
+        "authenticate": "[ALERT] Too many simultaneous connections. (Failure)",
+        "search": "[UNAVAILABLE] Try later.",
+        "store": "[INUSE] The mailbox is locked.",
+    }
+    world.run("email-triage")
+    assert not world.imap.refusals
     assert world.imap.subjects("INBOX", r"\Flagged") == ["Invoice overdue"]
 
 
@@ -311,6 +326,23 @@ def test_a_render_is_uploaded_once_and_privately_though_the_connection_breaks(wo
     assert videos == [(name, {"privacyStatus": "private"}, film) for name in ("Mars", "Io")]
     assert sorted(os.listdir("renders/uploaded")) == ["Io-video1.mp4", "Mars-video0.mp4"]
     assert "Mars: https://studio.youtube.com/video/video0/edit" in world.team.texts[0]
+
+
+@pytest.mark.parametrize(
+    ("job", "quota", "hours"),
+    [
+        ("analytics-review", "tokens", 1),
+        ("youtube-analytics", "units", 24),
+        ("video-render-check", "uploads", 24),
+    ],
+)
+def test_a_job_waits_until_google_has_renewed_its_quota(world, job, quota, hours):
+    world.google.visits = {"101": {}, "102": {}}
+    world.google.watched = {"a": {"title": "Mars", "views": 900}}
+    world.write("renders/Mars.mp4", "film", world.ago(hours=1))
+    world.google.used_up = quota, world.kit.now.timestamp() + hours * 3600
+    world.run(job)
+    assert sum(request.status >= 400 for request in world.google.requests) == 1
 
 
 def test_an_upload_whose_session_has_expired_begins_anew(world):

@@ -102,8 +102,9 @@ def _checked(response: requests.Response) -> Any:
     said = " ".join(response.text.split())[:300]
     if not isinstance(failure, NotSent):
         raise failure
-    # GitHub asks for a minute's pause when a secondary rate limit names no time.
-    limited = "rate limit" in said.lower()
+    # GitHub asks for a minute's pause when a secondary rate limit names no time. Its limit on
+    # creating things may also come as a 422, with other words.
+    limited = "rate limit" in said.lower() or "submitted too quickly" in said
     after = failure.retry_after or 60 * limited
     why = f"GitHub answered {response.status_code}: {said}"
     raise NotSent(why, final=failure.final and not limited, retry_after=after)
