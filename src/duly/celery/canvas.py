@@ -13,7 +13,7 @@ from kombu.utils.functional import maybe_list
 from duly import limits
 from duly.celery import kombu_json, registry
 from duly.celery.options import Options
-from duly.celery.registry import AnyTask, RegisteredStep, contract_of
+from duly.celery.registry import AnySignature, AnyTask, RegisteredStep, contract_of
 from duly.errors import DefinitionError, InvalidValue
 from duly.graph import Chain, Graph, Node, type_check
 from duly.graph.contracts import Contract, dump
@@ -67,7 +67,7 @@ def _ends_in_empty_group(canvas: Any) -> bool:
     return any(x["task"] == "celery.group" and not list(x["kwargs"]["tasks"]) for x in parts[-1:])
 
 
-def _signature(canvas: object) -> Signature[Any]:
+def _signature(canvas: object) -> AnySignature:
     if isinstance(canvas, Task):
         raise DefinitionError(
             f"{canvas.name} is not a signature. Write {type(canvas).__name__}.s()."
@@ -76,7 +76,7 @@ def _signature(canvas: object) -> Signature[Any]:
         raise DefinitionError(
             f"{canvas!r} is not a canvas. Join steps' signatures with |, as in a.s() | b.s()."
         )
-    found: Signature[Any] = maybe_signature(canvas)  # type: ignore[assignment]
+    found: AnySignature = maybe_signature(canvas)  # type: ignore[assignment]
     return found
 
 
@@ -103,7 +103,7 @@ def _chain(canvas: object, depth: int) -> Chain:
     return chain
 
 
-def _prepend(signature: Signature[Any], chain: Chain) -> Chain:
+def _prepend(signature: AnySignature, chain: Chain) -> Chain:
     """Give a chain or a chord's own arguments to its first tasks."""
     for node in first_nodes(chain) if signature.args or signature.immutable else ():
         if not node.immutable and node.kind != "each":
@@ -112,7 +112,7 @@ def _prepend(signature: Signature[Any], chain: Chain) -> Chain:
     return chain
 
 
-def _sequence(signature: Signature[Any], depth: int) -> Chain:
+def _sequence(signature: AnySignature, depth: int) -> Chain:
     chain: Chain = []
     parts = list(map(_signature, signature.kwargs["tasks"]))
     for part in parts:
@@ -139,7 +139,7 @@ def _members(tasks: Any, depth: int) -> list[Chain]:
     return branches
 
 
-def _group(signature: Signature[Any], depth: int) -> Chain:
+def _group(signature: AnySignature, depth: int) -> Chain:
     return [_group_of(_members(signature.kwargs["tasks"], depth))]
 
 
@@ -149,7 +149,7 @@ def _group_of(branches: list[Chain]) -> Node:
     return Node("group", branches=branches, waits_for_all=has_tasks)
 
 
-def _chord(signature: Signature[Any], depth: int) -> Chain:
+def _chord(signature: AnySignature, depth: int) -> Chain:
     if (body := signature.kwargs.get("body")) is None:
         raise DefinitionError("A chord has no body. Write chord(header, body).")
     header = _group_of(_members(signature.kwargs["header"], depth))
@@ -159,20 +159,20 @@ def _chord(signature: Signature[Any], depth: int) -> Chain:
     return _prepend(signature, [header, *rest])
 
 
-def _item_by_item(signature: Signature[Any], depth: int) -> Node:
+def _item_by_item(signature: AnySignature, depth: int) -> Node:
     """Celery's map, starmap and chunks call their task item by item, with the item alone."""
     (call,) = _task(Signature(_signature(signature.kwargs["task"]).task), depth + 1)
     call.spread = signature.task != "celery.map"
     return Node("each", EACH, branches=[[call]], limit=1)
 
 
-def _map(signature: Signature[Any], depth: int) -> Chain:
+def _map(signature: AnySignature, depth: int) -> Chain:
     each = _item_by_item(signature, depth)
     items = _as_json(list(signature.kwargs["it"]), each.branches[0][0])
     return [replace(each, args=items, immutable=True)]
 
 
-def _chunks(signature: Signature[Any], depth: int) -> Chain:
+def _chunks(signature: AnySignature, depth: int) -> Chain:
     each, size = _item_by_item(signature, depth), signature.kwargs["n"]
     if not isinstance(size, int) or size < 1:
         raise DefinitionError(f"chunks() needs a size of 1 or more, not {size!r}.")
@@ -182,7 +182,7 @@ def _chunks(signature: Signature[Any], depth: int) -> Chain:
     return [Node("each", EACH, parts, immutable=True, branches=[[each]], waits_for_all=is_task)]
 
 
-def _control(signature: Signature[Any], depth: int) -> Chain:
+def _control(signature: AnySignature, depth: int) -> Chain:
     fields = dict(signature.kwargs)
     fields["branches"] = [_chain(x, depth + 1) or [Node("group")] for x in fields["branches"]]
     if "chooser" not in fields:
@@ -193,7 +193,7 @@ def _control(signature: Signature[Any], depth: int) -> Chain:
     return [replace(chooser[0], **fields | {"cases": _as_json(fields["cases"], chooser[0])})]
 
 
-def _task(signature: Signature[Any], depth: int) -> Chain:
+def _task(signature: AnySignature, depth: int) -> Chain:
     task = registry.tasks.get(signature["task"])
     node = Node("child" if task else "step", signature["task"], immutable=signature.immutable)
     if isinstance(task, RegisteredStep):
@@ -213,7 +213,7 @@ def _task(signature: Signature[Any], depth: int) -> Chain:
     return [node]
 
 
-def _check_arguments(contract: Contract, signature: Signature[Any]) -> None:
+def _check_arguments(contract: Contract, signature: AnySignature) -> None:
     """Refuse arguments that JSON would change, whether or not a previous result goes before them."""
     contract.check_arguments([], signature.kwargs)
     refusals = []

@@ -15,7 +15,7 @@ from duly.celery.canvas import compile_canvas
 from duly.celery.engine import Engine
 from duly.celery.extensions import app_extensions
 from duly.celery.functions.api import call_flow
-from duly.celery.registry import Origin, RegisteredFunction
+from duly.celery.registry import AnySignature, Origin, RegisteredFunction
 from duly.celery.results import RunResult
 from duly.celery.steps import AdmissionOptions, P, R, Seconds
 from duly.celery.tasks import DurableTask
@@ -95,7 +95,7 @@ def check_name(name: object) -> str:
 @overload
 def flow(name: str, **options: Unpack[FlowOptions]) -> _Decorator: ...
 @overload
-def flow(name: str, canvas: Signature[Any], **options: Unpack[FlowOptions]) -> Flow: ...
+def flow(name: str, canvas: AnySignature, **options: Unpack[FlowOptions]) -> Flow: ...
 def flow(name: str, canvas: Any = _NO_CANVAS, **options: Unpack[FlowOptions]) -> Any:
     """Make a canvas durable under a name, or without one, the function that this decorates.
 

@@ -8,6 +8,7 @@ from celery.canvas import Signature
 from pydantic import Field
 
 from duly.celery.canvas import CONTROL
+from duly.celery.registry import AnySignature
 from duly.celery.steps import Seconds
 from duly.celery.tasks import Chainable
 from duly.config.base import ConfigModel
@@ -17,7 +18,7 @@ from duly.graph.contracts import dump
 from duly.graph.semaphores import Count, Template
 
 if TYPE_CHECKING:
-    Canvas = Signature[Any]
+    Canvas = AnySignature
     """Annotate a step that returns more work with it: `-> int | Canvas`."""
 else:
     Canvas = Signature
@@ -35,12 +36,12 @@ class _Options(ConfigModel):
     event: Template = ""
 
 
-def _control(kind: str, *branches: Signature[Any], **fields: Any) -> Chainable:
+def _control(kind: str, *branches: AnySignature, **fields: Any) -> Chainable:
     return Chainable(CONTROL, kwargs={"kind": kind, "branches": list(branches), **fields})
 
 
 def each(
-    canvas: Signature[Any],
+    canvas: AnySignature,
     *,
     limit: int | None = None,
     batch: int | None = None,
@@ -62,9 +63,9 @@ def each(
 
 
 def branch(
-    chooser: Signature[Any],
-    cases: Signature[Any] | Mapping[Any, Signature[Any]],
-    otherwise: Signature[Any] | None = None,
+    chooser: AnySignature,
+    cases: AnySignature | Mapping[Any, AnySignature],
+    otherwise: AnySignature | None = None,
 ) -> Chainable:
     """Let the step `chooser` pick a canvas. Both get the value that comes in.
 
@@ -79,7 +80,7 @@ def branch(
     return _control("branch", *named.values(), *rest, chooser=chooser, cases=list(named))
 
 
-def first(**branches: Signature[Any]) -> Chainable:
+def first(**branches: AnySignature) -> Chainable:
     """Start every canvas on the value that comes in, and give `[name, output]` of the first to end.
 
     The others are cancelled, with their child runs and approvals. They give back an event that they

@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # Task is generic only in Celery's type stubs
     AnyTask = Task[..., Any]
 else:
     AnyTask = Task
+AnySignature = Signature[Any]
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class RegisteredStep(RegisteredTask):
     bound: bool  # defined with `bind=True`, so the function takes the step as its first argument
     policy: StepPolicy
     contract: Contract
-    undo: Signature[Any] | None
+    undo: AnySignature | None
     # For a function flow, if the type of its output depends on its node and not on its annotation.
     load_output: Callable[[Node, bytes], Any] | None = None
     masks_input = False  # it only shows or sends its input, so it gets that with secrets masked

@@ -12,6 +12,7 @@ from celery.exceptions import Ignore, Retry
 
 from duly.celery import kombu_json, positions, sending
 from duly.celery.engine import Engine
+from duly.celery.registry import AnySignature
 from duly.config.durations import CENTURY
 from duly.errors import InvalidValue
 from duly.ledger import keys
@@ -24,7 +25,7 @@ _NOT_PROGRESS = {None, *states.ALL_STATES, states.IGNORED, states.REJECTED}
 class Replaced(BaseException):
     """Raised by `self.replace(canvas)`. To the ledger the step has returned that canvas."""
 
-    def __init__(self, canvas: Signature[Any]) -> None:
+    def __init__(self, canvas: AnySignature) -> None:
         self.canvas = canvas
 
 
@@ -77,7 +78,7 @@ class StepRequestMixin:
         signature = super().signature_from_request(request, args, kwargs, *more, **options)  # type: ignore[misc]
         return _RetrySignature(signature, app=self.app) if self._attempt() else signature
 
-    def replace(self, sig: Signature[Any]) -> NoReturn:
+    def replace(self, sig: AnySignature) -> NoReturn:
         if not (attempt := self._attempt()) or self.request.is_eager:
             return super().replace(sig)  # type: ignore[misc]
         attempt.pending = Replaced(sig)

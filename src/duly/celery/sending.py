@@ -21,13 +21,13 @@ from typing import Any
 
 from celery import Celery, Task, signals
 from celery.app.task import Context
-from celery.canvas import Signature
 from celery.utils.saferepr import saferepr
 
 from duly.celery import binding, kombu_json, positions
 from duly.celery.engine import Engine
 from duly.celery.interception import Intercepted, intercept
 from duly.celery.options import headers_in
+from duly.celery.registry import AnySignature
 from duly.config.durations import instant
 from duly.graph import Graph, Node
 from duly.ledger import Ledger, NewRun, keys, values
@@ -267,14 +267,14 @@ def send_next(app: Celery, attempt: Attempt, result: object) -> None:
         attempt.sent().update({"messages": sent})
 
 
-def send_replacement(app: Celery, attempt: Attempt, canvas: Signature[Any]) -> None:
+def send_replacement(app: Celery, attempt: Attempt, canvas: AnySignature) -> None:
     if _hooks(app).cover(attempt.node):
         graph = attempt.context.app.compile(canvas, attempt)
         sent = _sender(app, attempt).send_all(graph, frame_of(attempt.claim) + "0", b"[[],{}]")
         attempt.sent().update({"messages": sent})
 
 
-def send_retry(app: Celery, attempt: Attempt, retry: Signature[Any]) -> None:
+def send_retry(app: Celery, attempt: Attempt, retry: AnySignature) -> None:
     """Send a task again for `self.retry()`, whose options may differ from the last attempt's."""
     node, options = attempt.node, retry.options
     wanted: dict[str, Any] = {

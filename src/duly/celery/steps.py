@@ -22,7 +22,7 @@ from celery.canvas import Signature
 
 from duly.celery.canvas import compile_canvas
 from duly.celery.functions.api import call_step
-from duly.celery.registry import Origin, RegisteredStep
+from duly.celery.registry import AnySignature, Origin, RegisteredStep
 from duly.celery.requests import StepRequestMixin
 from duly.celery.results import RunResult
 from duly.celery.tasks import Chainable, DurableTask
@@ -50,7 +50,7 @@ class AdmissionOptions(TypedDict, total=False):
 
 class StepOptions(AdmissionOptions, total=False):
     name: str
-    undo: "Step[..., Any, Any] | Signature[Any]"
+    undo: "Step[..., Any, Any] | AnySignature"
     time_limit: Seconds
     soft_time_limit: Seconds
     autoretry_for: tuple[type[BaseException], ...]

@@ -18,7 +18,7 @@ from duly.celery.backend import result_by_id, result_of
 from duly.celery.canvas import runs_eagerly
 from duly.celery.engine import Engine
 from duly.celery.options import effective_options, headers_in
-from duly.celery.registry import RegisteredStep, RegisteredTask
+from duly.celery.registry import AnySignature, RegisteredStep, RegisteredTask
 from duly.celery.results import RunResult
 from duly.errors import DefinitionError, Unavailable, UsageError
 from duly.graph.semaphores import StartPolicy
@@ -33,10 +33,10 @@ _SENDER_FIELDS = {"link": "callbacks", "link_error": "errbacks", "group_id": "gr
 
 if TYPE_CHECKING:
 
-    class Chainable(Signature[Any]):
+    class Chainable(AnySignature):
         """A Signature is a dict, so without this, mypy reads `a | group(...)` as a dict union."""
 
-        def __or__(self, other: Signature[Any]) -> "Chainable": ...  # type: ignore[override]
+        def __or__(self, other: AnySignature) -> "Chainable": ...  # type: ignore[override]
 
 else:
     Chainable = Signature
@@ -46,7 +46,7 @@ class DurableTask(RegisteredTask):
     # These apply when a client without duly sends a message that names this task: see `run`.
     acks_late = ignore_result = store_errors_even_if_ignored = True
     typing = False
-    eager_canvas: Signature[Any] | None = None  # of a flow that has plain tasks
+    eager_canvas: AnySignature | None = None  # of a flow that has plain tasks
 
     def register(self) -> None:
         """Make it known by name to this process, and to its app if there is one yet."""

@@ -19,7 +19,7 @@ from duly.celery.durable.definition import PlainTask
 from duly.celery.engine import Engine
 from duly.celery.functions.turns import FunctionDefinition
 from duly.celery.lifecycle import LifecycleHooks
-from duly.celery.registry import AnyTask, RegisteredFunction, RegisteredTask
+from duly.celery.registry import AnySignature, AnyTask, RegisteredFunction, RegisteredTask
 from duly.celery.replies import Reply
 from duly.celery.requests import StepRequestMixin
 from duly.config.durations import CENTURY
@@ -123,7 +123,7 @@ class CeleryWorkerApp:
             node.step for node in first if node.kind in ("step", "function") and not node.immutable
         ]
 
-    def compile(self, canvas: Signature[Any], attempt: Attempt) -> Graph:
+    def compile(self, canvas: AnySignature, attempt: Attempt) -> Graph:
         node = attempt.node
         chain = compile_canvas(canvas, node.step, returned=True)
         return Graph(self._engine.bind(chain, node.queue), owner=attempt.claim.run)

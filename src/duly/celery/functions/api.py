@@ -10,12 +10,10 @@ from datetime import UTC, datetime
 from random import Random
 from typing import Any
 
-from celery.canvas import Signature
-
 from duly.celery.engine import Engine
 from duly.celery.functions import calls
 from duly.celery.functions.loop import FunctionLoop
-from duly.celery.registry import RegisteredStep
+from duly.celery.registry import AnySignature, RegisteredStep
 from duly.errors import UsageError
 from duly.worker.attempt import Attempt, current, current_function
 from duly.worker.live_functions import Call, LiveFunction
@@ -23,7 +21,7 @@ from duly.worker.live_functions import Call, LiveFunction
 _NO_VALUE: Any = object()
 
 
-def perform(canvas: Signature[Any], value: Any = _NO_VALUE) -> Any:
+def perform(canvas: AnySignature, value: Any = _NO_VALUE) -> Any:
     """In a function flow, run a canvas with `value` as its input, and return its output.
 
     The output has the type that its step is annotated with. That of a `branch`, or of a step that may
@@ -33,7 +31,7 @@ def perform(canvas: Signature[Any], value: Any = _NO_VALUE) -> Any:
     return _wait_for(_call_of(canvas, value))
 
 
-def aperform(canvas: Signature[Any], value: Any = _NO_VALUE) -> Coroutine[Any, Any, Any]:
+def aperform(canvas: AnySignature, value: Any = _NO_VALUE) -> Coroutine[Any, Any, Any]:
     """`perform` for an async function flow, whose other tasks go on meanwhile."""
     return _awaitable(_call_of(canvas, value))
 
@@ -74,7 +72,7 @@ def call_step(step: RegisteredStep, args: Sequence[Any], kwargs: Mapping[str, An
 
 
 def call_flow(
-    flow: Signature[Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, is_async: bool
+    flow: AnySignature, args: Sequence[Any], kwargs: Mapping[str, Any], *, is_async: bool
 ) -> Any:
     call = calls.of_canvas(*_caller(), flow, args, kwargs)
     return _awaitable(call) if is_async else _wait_for(call)
@@ -89,7 +87,7 @@ def _caller() -> tuple[Engine, Attempt]:
     return Engine.current, attempt
 
 
-def _call_of(canvas: Signature[Any], value: Any) -> Call:
+def _call_of(canvas: AnySignature, value: Any) -> Call:
     return calls.of_canvas(*_caller(), canvas, [] if value is _NO_VALUE else [value], {})
 
 

@@ -15,7 +15,7 @@ from duly.celery.canvas import compile_canvas
 from duly.celery.engine import Engine
 from duly.celery.exceptions import rebuild
 from duly.celery.functions import outputs
-from duly.celery.registry import RegisteredFunction, RegisteredStep
+from duly.celery.registry import AnySignature, RegisteredFunction, RegisteredStep
 from duly.errors import InvalidValue, Skip, UsageError
 from duly.graph import Chain, Graph, Node
 from duly.graph.contracts import dump
@@ -48,7 +48,7 @@ def of_step(
 def of_canvas(
     engine: Engine,
     caller: Attempt,
-    canvas: Signature[Any],
+    canvas: AnySignature,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> Call:
