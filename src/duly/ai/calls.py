@@ -73,7 +73,7 @@ class ModelCall:
             await asyncio.sleep(_BUSY_RETRY.delay(retries))
             retries += 1
 
-    def settings(self, **more: Any) -> ModelSettings:
+    def settings(self, **more: object) -> ModelSettings:
         """Return the request's settings, held to what has been reserved."""
         if self._worst.is_at_ceiling:
             own = cast("dict[str, Any]", self.request.model_settings or {})

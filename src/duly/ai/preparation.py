@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from pydantic_core import to_json
 
@@ -39,7 +38,7 @@ class PreparedPrompt:
     skills: dict[str, Skill]
 
 
-def prepare(prompt: Prompt, data: Any) -> PreparedPrompt:
+def prepare(prompt: Prompt, data: object) -> PreparedPrompt:
     """Check a prompt against the worker's settings, and move it to its run's folder if there is one."""
     began, attempt = time.monotonic(), current_attempt()
     meter, attempt.hides_secrets = Meter(), True
@@ -86,7 +85,7 @@ def _earlier(job: JobPolicy | None, before: datetime | None) -> list[str]:
     return [_delimited(text, "what this job put out in its last runs, oldest first")]
 
 
-def _delimited(data: Any, what: str = "data to work on") -> str:
+def _delimited(data: object, what: str = "data to work on") -> str:
     body = data if isinstance(data, str) else to_json(data).decode()
     body = body.removeprefix("\ufeff").removesuffix("\n")  # a line end follows it below
     # The data cannot contain its own digest, so it cannot forge the closing tag.

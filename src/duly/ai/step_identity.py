@@ -22,14 +22,14 @@ def identity_of(
     return StepIdentity(text, [_binding(x) for x in (*functions, *_validators(returns))])
 
 
-def _validators(hint: object) -> Iterator[Callable[..., Any]]:
+def _validators(hint: object) -> Iterator[Callable[..., object]]:
     for part in get_args(hint):
         if inspect.isfunction(function := getattr(part, "func", None)):
             yield function
         yield from _validators(part)
 
 
-def _binding(function: Callable[..., Any]) -> object:
+def _binding(function: Callable[..., object]) -> object:
     if inspect.ismethod(function):
         return function.__self__
     if not inspect.isfunction(function) or "<" not in function.__qualname__:

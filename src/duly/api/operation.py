@@ -107,7 +107,7 @@ class Operation:
             return Forbidden("This is not for a token that is held to some flows.")
         return None
 
-    async def call(self, caller: Caller, arguments: Mapping[str, Any]) -> Any:
+    async def call(self, caller: Caller, arguments: Mapping[str, object]) -> Any:
         if refusal := self.refusal(caller.grant):
             raise refusal
         try:

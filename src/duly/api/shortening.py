@@ -23,7 +23,7 @@ def shortened(result: object) -> Any:
     return _cut(text.decode(), MOST_BYTES // 8, 0)  # a value that is both wide and deep
 
 
-def _cut(value: Any, length: int, count: int, *, exact: bool = False) -> Any:
+def _cut(value: object, length: int, count: int, *, exact: bool = False) -> object:
     """Both ends of a text or a list stay, since an error or a failed step is mostly at the end."""
     if isinstance(value, str) and len(value) > length:
         gap = f" [… {len(value) - length:,} characters left out …] "

@@ -77,7 +77,7 @@ class PullRequestSender(Sender):
     def _repository(self) -> str:
         return self.option("pull_request")
 
-    def _call(self, method: str, **options: Any) -> requests.Response:
+    def _call(self, method: str, **options: object) -> requests.Response:
         headers = {
             "Accept": "application/vnd.github+json",
             "X-GitHub-Api-Version": "2022-11-28",

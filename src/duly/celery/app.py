@@ -62,10 +62,10 @@ class App(Celery):
         signals.import_modules.connect(self._on_import_modules, sender=self, weak=False)
         self._imported = False
 
-    def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
+    def connection_for_read(self, url: str | None = None, **options: object) -> Any:
         return super().connection_for_read(url, **self._prepared(options))
 
-    def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
+    def connection_for_write(self, url: str | None = None, **options: object) -> Any:
         return super().connection_for_write(url, **self._prepared(options))
 
     def _prepared(self, options: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class App(Celery):
             self.engine, self.engine.ledger.runs.submit(new_run, options.get("task_id"))
         )
 
-    def _prepare_by_name(self, name: str, value: Any) -> NewRun:
+    def _prepare_by_name(self, name: str, value: object) -> NewRun:
         for extension in app_extensions.items:
             if new_run := extension.prepare_run(self.engine, name, value):
                 return new_run
@@ -217,11 +217,11 @@ def _redact_logs(**_: object) -> None:
 
 
 def _send(
-    stock: Callable[..., Any],
+    stock: Callable[..., object],
     name: str,
     args: Any = None,
     kwargs: Any = None,
-    *more: Any,
+    *more: object,
     **options: Any,
 ) -> Any:
     # A worker sends whatever a message links to, so this is open to any client of the broker.

@@ -179,7 +179,7 @@ class _LedgerBackend(_Backend):  # type: ignore[misc]
 
         return super().wait_for_pending(result, **options | {"on_interval": check_for_run})
 
-    def iter_native(self, result: Any, **options: Any) -> Iterator[tuple[str, Any]]:
+    def iter_native(self, result: Any, **options: object) -> Iterator[tuple[str, Any]]:
         # The backend hears of any run in a GroupResult, so a large group needs no look-ups.
         if isinstance(result, GroupResult) or not any(self._is_run(x.id) for x in result.results):
             yield from super().iter_native(result, **options)

@@ -16,7 +16,7 @@ from duly.ledger.runs import Submission, checked_id
 Prepare = Callable[[Sequence[Any], Mapping[str, Any]], tuple[NewRun, sending.Headers]]
 
 
-def calls_of(name: str, items: Iterable[Any]) -> list[Call]:
+def calls_of(name: str, items: Iterable[object]) -> list[Call]:
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise InvalidValue(f'{name}.delay_many() takes a list, such as [{{"order": 1}}, ...].')
     given = list(islice(items, limits.BULK_RUNS.value + 1))

@@ -51,7 +51,7 @@ def runs_eagerly(canvas: Any) -> bool:
     return bool(canvas["task"] != CONTROL)
 
 
-def _as_list(tasks: Any) -> Any:
+def _as_list(tasks: object) -> Any:
     return [tasks] if isinstance(tasks, dict) else tasks
 
 
@@ -232,7 +232,7 @@ def _refuse_pickle(task: AnyTask | None) -> None:
         raise DefinitionError(f"{task.name} asks for pickle, but a flow's values travel as JSON.")
 
 
-def _as_json(value: list[Any] | tuple[Any, ...] | Mapping[str, Any], node: Node) -> Any:
+def _as_json(value: list[Any] | tuple[object, ...] | Mapping[str, object], node: Node) -> Any:
     if not value or (type(value) is list and all(type(x) is int and abs(x) < 2**63 for x in value)):
         return value  # as for each of the thousands of ids in a chord
     write = kombu_json.dump_input if node.adopted else dump

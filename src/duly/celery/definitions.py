@@ -79,7 +79,7 @@ class DecoratedStep(TaskDefinition):
             _task_stack.stack.pop()  # its own `pop` discards the list, which costs 2 µs a step
         return result
 
-    async def _await(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    async def _await(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> object:
         try:
             result = await self._function(*self._self, *args, **kwargs)
             if attempt.pending:

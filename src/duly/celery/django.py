@@ -21,7 +21,7 @@ def with_own_connections(function: Function) -> Function:
     sync_to_async: Any = symbol_by_name("asgiref.sync:sync_to_async")
     connections: Any = symbol_by_name("django.db:connections")
 
-    async def call(*args: Any, **kwargs: Any) -> Any:
+    async def call(*args: object, **kwargs: object) -> Any:
         async with own_thread():
             try:
                 return await function(*args, **kwargs)
@@ -37,7 +37,7 @@ def closing_connections(function: Function) -> Function:
         return function
     connections: Any = symbol_by_name("django.db:connections")
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         try:
             return function(*args, **kwargs)
         finally:

@@ -99,8 +99,8 @@ class Engine:
     def prepare_run(
         self,
         task: RegisteredTask,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
         *,
         queue: str | None = None,
         time_limit: float | None = None,

@@ -23,7 +23,7 @@ def takes_error(attempt: Attempt) -> bool:
 
 
 def wants_details(
-    task: AnyTask, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+    task: AnyTask, signature: Signature, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> bool:
     """Whether it takes a request, an exception and a traceback before `args`, and not just an id."""
 

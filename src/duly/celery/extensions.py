@@ -1,7 +1,6 @@
 """What a plug-in can add to a Celery app. It lists an instance in `APP_EXTENSIONS`, in `app.py`."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from duly.celery.engine import Engine
 from duly.config.snapshot import Faults, Snapshot
@@ -20,7 +19,7 @@ class AppExtension:
         """Return what is wrong with `beat/` and `policies/` together. Do not use `engine.config`."""
         return {}
 
-    def prepare_run(self, engine: Engine, name: str, value: Any) -> NewRun | None:
+    def prepare_run(self, engine: Engine, name: str, value: object) -> NewRun | None:
         """Return the run for a `send_task` that names no task, if this plug-in knows the name."""
         return None
 

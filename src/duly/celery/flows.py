@@ -96,7 +96,7 @@ def check_name(name: object) -> str:
 def flow(name: str, **options: Unpack[FlowOptions]) -> _Decorator: ...
 @overload
 def flow(name: str, canvas: AnySignature, **options: Unpack[FlowOptions]) -> Flow: ...
-def flow(name: str, canvas: Any = _NO_CANVAS, **options: Unpack[FlowOptions]) -> Any:
+def flow(name: str, canvas: object = _NO_CANVAS, **options: Unpack[FlowOptions]) -> Any:
     """Make a canvas durable under a name, or without one, the function that this decorates.
 
     With `cron` or `every` it is also a job. `lock`, `concurrency` and `rate_limit` cover a whole run.
@@ -140,7 +140,7 @@ def flow(name: str, canvas: Any = _NO_CANVAS, **options: Unpack[FlowOptions]) ->
     return task
 
 
-def _define_function(name: str, members: dict[str, Any], function: Any) -> Flow:
+def _define_function(name: str, members: dict[str, Any], function: object) -> Flow:
     is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
     if not callable(function) or isinstance(function, Task | Signature) or is_generator:
         raise DefinitionError(f"@flow({name!r}) takes a plain or async function, not {function!r}.")

@@ -75,7 +75,7 @@ def _check_plain_task(
     return contract.named(args, kwargs)
 
 
-def _check_restored(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def _check_restored(node: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
     """Refuse arguments that JSON has changed, unless the step's annotations change them back."""
     task = registry.tasks.get(node.step)
     if node.kind == "each":

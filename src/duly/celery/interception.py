@@ -43,7 +43,7 @@ def watch_messages(app: Celery) -> None:
         patches.extend_amqp(app, InterceptingMixin)
 
 
-def queue_of(app: Celery, exchange: Any, routing_key: str) -> str | None:
+def queue_of(app: Celery, exchange: object, routing_key: str) -> str | None:
     """Return the one queue that a message is for, unless only the broker can tell."""
     if not (name := getattr(exchange, "name", exchange)):
         return routing_key
@@ -61,10 +61,12 @@ class InterceptingMixin:
         """Return what is to publish a message for the task of that name."""
         return producer
 
-    def _create_task_sender(self) -> Callable[..., Any]:
+    def _create_task_sender(self) -> Callable[..., object]:
         send = super()._create_task_sender()  # type: ignore[misc]
 
-        def send_task_message(producer: Producer, name: str, *args: Any, **options: Any) -> Any:
+        def send_task_message(
+            producer: Producer, name: str, *args: object, **options: object
+        ) -> object:
             refuse_in_function(f"sending the task {name}")
             if (call := _current.get()) and call.name == name and call.body is None:
                 return send(_Interceptor(producer, self.app, call), name, *args, **options)

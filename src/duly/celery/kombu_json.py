@@ -15,7 +15,7 @@ MARK = b'"__type__"'  # in any JSON that holds one of those types
 class _InputEncoder(json.JSONEncoder):
     """Also writes models and dataclasses, since the input of a flow may be meant for a step."""
 
-    def default(self, o: Any) -> Any:
+    def default(self, o: object) -> Any:
         try:
             return super().default(o)
         except TypeError:
@@ -65,8 +65,8 @@ class Contract(contracts.Contract):
     def load_one(self, name: str, text: bytes) -> Any:
         return load(text)
 
-    def dump_output(self, value: Any, consumers: contracts.ConsumerCheck | None = None) -> bytes:
+    def dump_output(self, value: object, consumers: contracts.ConsumerCheck | None = None) -> bytes:
         return dump(value, f"The output of {self.name}")
 
-    def dump_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bytes:
+    def dump_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> bytes:
         return dump_input([args, kwargs], f"The input of {self.name}")

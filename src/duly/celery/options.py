@@ -34,7 +34,7 @@ def headers_in(options: Mapping[str, Any]) -> dict[str, Any]:
     return found | dict(options.get("headers") or {})
 
 
-def effective_options(options: Mapping[str, Any], where: str) -> dict[str, Any]:
+def effective_options(options: Mapping[str, object], where: str) -> dict[str, Any]:
     """Drop the options that change nothing, and gather those that are headers as `headers`."""
     if options.get("serializer") == "pickle":
         raise DefinitionError(f"{where} asks for pickle, but a flow's values travel as JSON.")

@@ -30,7 +30,9 @@ def wrap_send_task(app: Celery, wrapper: Callable[..., object]) -> None:
     https://github.com/celery/celery/issues/581: it ignores `task_always_eager`.
     """
 
-    def stock(*args: Any, **options: Any) -> Any:  # looked up now, since Sentry patches the class
+    def stock(
+        *args: Any, **options: Any
+    ) -> object:  # looked up now, since Sentry patches the class
         return type(app).send_task(app, *args, **options)
 
     app.send_task = partial(wrapper, vars(app).get("send_task", stock))  # type: ignore[method-assign, assignment]

@@ -46,7 +46,7 @@ class Channel(redis.Channel):
         key: str = super()._q_for_pri(queue, pri)  # type: ignore[misc]
         return f"{key}{self.sep}skipped" if key in self._skipped else key  # which is always empty
 
-    def _brpop_start(self, timeout: Any = None) -> None:
+    def _brpop_start(self, timeout: object = None) -> None:
         skipped = frozenset(filter(self._ends_in_placeholder, list(self._with_placeholders)))
         wait: dict[str, Any] = {"timeout": timeout} if timeout else {}
         self._skipped = skipped
@@ -61,12 +61,12 @@ class Channel(redis.Channel):
                 self._with_placeholders.discard(queue)
         return is_placeholder(item)
 
-    def basic_consume(self, queue: str, *args: Any, **options: Any) -> Any:
+    def basic_consume(self, queue: str, *args: object, **options: object) -> Any:
         tag = super().basic_consume(queue, *args, **options)
         callbacks: Any = self.connection._callbacks
         deliver = callbacks[queue]
 
-        def deliver_or_put_back(message: dict[str, Any]) -> Any:
+        def deliver_or_put_back(message: dict[str, Any]) -> object:
             if message.get("properties", {}).get("delivery_tag") != _TAG:
                 return deliver(message)
             self._with_placeholders.add(queue)

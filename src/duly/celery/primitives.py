@@ -36,7 +36,7 @@ class _Options(ConfigModel):
     event: Template = ""
 
 
-def _control(kind: str, *branches: AnySignature, **fields: Any) -> Chainable:
+def _control(kind: str, *branches: AnySignature, **fields: object) -> Chainable:
     return Chainable(CONTROL, kwargs={"kind": kind, "branches": list(branches), **fields})
 
 
@@ -103,7 +103,7 @@ def sleep(seconds: Seconds | datetime) -> Chainable:
 
 
 def wait_for(
-    event: str, *, timeout: Seconds | None = None, default: Any = _NO_DEFAULT
+    event: str, *, timeout: Seconds | None = None, default: object = _NO_DEFAULT
 ) -> Chainable:
     """Wait for an event, and give its payload. After `timeout` give `default`, or else fail.
 

@@ -49,7 +49,7 @@ def _extend(extension: Command) -> None:
     stock = panel.data[name := extension.__name__]
 
     @wraps(stock)
-    def command(state: Any, *args: Any, **arguments: Any) -> Any:
+    def command(state: Any, *args: object, **arguments: object) -> object:
         executors = getattr(state.consumer.controller, "duly", None)
         call = partial(stock, state, *args, **arguments)
         return extension(executors, call, *args, **arguments) if executors else call()
@@ -123,7 +123,7 @@ def scheduled(executors: Executors, stock: Command, **_: object) -> list[object]
     ]
 
 
-def query_task(executors: Executors, stock: Command, ids: Any, **_: object) -> object:
+def query_task(executors: Executors, stock: Command, ids: object, **_: object) -> object:
     known = {
         "scheduled": [info for _, info in _waiting(executors, queues.scheduled)],
         "reserved": [info for _, info in _waiting(executors, queues.ready)],
@@ -142,7 +142,7 @@ def stats(executors: Executors, stock: Command, **_: object) -> object:
 def revoke(
     executors: Executors,
     stock: Command,
-    task_id: Any,
+    task_id: object,
     terminate: bool = False,
     signal: object = None,
     **_: object,
@@ -164,7 +164,9 @@ def revoke(
     return ok(f"tasks {set(ids)} flagged as revoked") if runs else reply
 
 
-def terminate(executors: Executors, stock: Command, signal: str, task_id: Any, **_: object) -> Any:
+def terminate(
+    executors: Executors, stock: Command, signal: str, task_id: object, **_: object
+) -> Any:
     return revoke(executors, stock, task_id, terminate=True, signal=signal)
 
 
@@ -182,7 +184,7 @@ def _stop_softly(executors: Executors, runs: Collection[str]) -> None:
                 os.kill(pid, SIGUSR2)
 
 
-def revoke_by_stamped_headers(executors: Executors, stock: Command, **arguments: Any) -> object:
+def revoke_by_stamped_headers(executors: Executors, stock: Command, **arguments: object) -> object:
     if executors.engine.durable:
         revoking.note(executors.engine, "revoke_by_stamped_headers", arguments)
         if arguments.get("terminate"):
@@ -229,7 +231,9 @@ def time_limit(
     return reply
 
 
-def add_consumer(executors: Executors, stock: Command, queue: str, *_: Any, **__: Any) -> object:
+def add_consumer(
+    executors: Executors, stock: Command, queue: str, *_: object, **__: object
+) -> object:
     executors.options["queues"] = list(dict.fromkeys([*executors.options["queues"], queue]))
     executors.publish_options()
     return stock()

@@ -73,7 +73,12 @@ class StepRequestMixin:
         return request
 
     def signature_from_request(
-        self, request: Any = None, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
+        self,
+        request: object = None,
+        args: object = None,
+        kwargs: object = None,
+        *more: object,
+        **options: object,
     ) -> Any:
         signature = super().signature_from_request(request, args, kwargs, *more, **options)  # type: ignore[misc]
         return _RetrySignature(signature, app=self.app) if self._attempt() else signature
@@ -87,14 +92,18 @@ class StepRequestMixin:
         sending.send_replacement(self.app, attempt, sig)
         raise Ignore("Replaced by new task")
 
-    def on_success(self, retval: Any, task_id: str, *args: Any, **options: Any) -> None:
+    def on_success(self, retval: object, task_id: str, *args: object, **options: object) -> None:
         """The tracer calls this where it has sent the next task, before any context is undone."""
         if (attempt := self._attempt()) and task_id == attempt.claim.key and not attempt.pending:
             sending.send_next(self.app, attempt, retval)
         super().on_success(retval, task_id, *args, **options)  # type: ignore[misc]
 
     def update_state(
-        self, task_id: str | None = None, state: str | None = None, meta: Any = None, **options: Any
+        self,
+        task_id: str | None = None,
+        state: str | None = None,
+        meta: object = None,
+        **options: object,
     ) -> None:
         """The caller has only the run's id, so the state is shown under that too."""
         super().update_state(task_id, state, meta, **options)  # type: ignore[misc]

@@ -108,7 +108,7 @@ class _Sender:
         address: Address,
         call: Arguments,
         over: Headers | None = None,
-        **more: Any,
+        **more: object,
     ) -> MessageRecord:
         """Send one task. The headers in `over` replace any that hooks give."""
         task: Any = self.app.tasks[node.step]

@@ -122,7 +122,7 @@ class DurableTask(RegisteredTask):
         return result_of(engine, run)
 
     def delay_many(
-        self, items: Iterable[Any], *, task_ids: Iterable[str] | None = None, **options: Any
+        self, items: Iterable[object], *, task_ids: Iterable[str] | None = None, **options: Any
     ) -> list[RunResult]:
         """Start a run for each item: a dict of arguments, a tuple of them, or the only one.
 
@@ -135,20 +135,20 @@ class DurableTask(RegisteredTask):
         return [result_of(engine, run) for run in runs]
 
     async def adelay_many(
-        self, items: Iterable[Any], *, task_ids: Iterable[str] | None = None, **options: Any
+        self, items: Iterable[object], *, task_ids: Iterable[str] | None = None, **options: object
     ) -> list[RunResult]:
         """`delay_many()`, in a thread, since checking the items would hold the event loop."""
         return await asyncio.to_thread(self.delay_many, items, task_ids=task_ids, **options)
 
-    def AsyncResult(self, task_id: str, **options: Any) -> RunResult:
+    def AsyncResult(self, task_id: str, **options: object) -> RunResult:
         """Return the result of a run by its id."""
         return result_by_id(current_engine(), task_id, **options)
 
     def _prepare(
         self,
         engine: Engine,
-        args: Sequence[Any] | None,
-        kwargs: Mapping[str, Any] | None,
+        args: Sequence[object] | None,
+        kwargs: Mapping[str, object] | None,
         /,
         countdown: float | None = None,
         eta: datetime | str | None = None,
@@ -156,7 +156,7 @@ class DurableTask(RegisteredTask):
         queue: str | None = None,
         priority: int | None = None,
         tags: Mapping[str, str] | None = None,
-        **options: Any,
+        **options: object,
     ) -> tuple[NewRun, dict[str, Any]]:
         """Check a call, and return its run and its headers. It does not use the ledger."""
         headers, sender = self._read_options(options) if options else ({}, None)
@@ -181,7 +181,7 @@ class DurableTask(RegisteredTask):
     def _is_eager(self, engine: Engine) -> bool:
         return bool(self.eager_canvas and engine.obeys_eager and engine.app.conf.task_always_eager)
 
-    def _apply_eagerly(self, args: Any, kwargs: Any, options: Mapping[str, Any]) -> RunResult:
+    def _apply_eagerly(self, args: Any, kwargs: Any, options: Mapping[str, object]) -> RunResult:
         own = ("countdown", "eta", "expires", "queue", "priority", "tags")
         rest = {name: value for name, value in options.items() if name not in own}
         result = self._eager().apply_async(args, kwargs, **rest)
@@ -221,7 +221,7 @@ class DurableTask(RegisteredTask):
         return self.__bound__ and not (self.request.called_directly or self.request.is_eager)
 
     def _read_options(
-        self, options: Mapping[str, Any]
+        self, options: Mapping[str, object]
     ) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """Return a call's headers, and the fields of its request if something is linked to it."""
         given = effective_options(options, self.name)

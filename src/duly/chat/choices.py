@@ -1,7 +1,6 @@
 """What a person can do about an inbox item from a message, by a button or on a link's page."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from duly.chat.bots import digest
 from duly.delivery.extensions import ItemRef
@@ -51,7 +50,9 @@ def current(
     )
 
 
-def act(deployment: HasEngine, item: inbox.Item, action: str, edit: Any = inbox.UNEDITED) -> None:
+def act(
+    deployment: HasEngine, item: inbox.Item, action: str, edit: object = inbox.UNEDITED
+) -> None:
     if action == RETRY and item.kind == "alert":  # which stays in the inbox until the job works
         runs.retry(deployment, runs.find(deployment.ledger, item.run or ""))
     else:

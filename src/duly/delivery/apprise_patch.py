@@ -100,11 +100,11 @@ def _recorded_sendmail(*args: Any, **kwargs: Any) -> dict[str, tuple[int, bytes]
     return refused
 
 
-def _recorded_preamble(method: Callable[..., Any]) -> Callable[..., Any]:
+def _recorded_preamble(method: Callable[..., object]) -> Callable[..., object]:
     """Wrap a step that comes before the mail, and so has sent nothing, however it fails."""
 
     @wraps(method)
-    def recorded(*args: Any, **kwargs: Any) -> Any:
+    def recorded(*args: object, **kwargs: object) -> object:
         try:
             return method(*args, **kwargs)
         except Exception as error:

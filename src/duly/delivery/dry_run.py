@@ -27,7 +27,7 @@ class Sent:
 
 
 class DryRunDelivery(Delivery):
-    def __init__(self, value: Any, sent: list[Sent]) -> None:
+    def __init__(self, value: object, sent: list[Sent]) -> None:
         """Add to `sent` each message that would have gone, whole."""
         super().__init__(value)
         self._sent = sent

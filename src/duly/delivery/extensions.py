@@ -106,7 +106,7 @@ class Channel(ConfigModel):
     from 2 s to 10 minutes, unless the service names a later time."""
 
     @classmethod
-    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+    def __pydantic_init_subclass__(cls, **options: object) -> None:
         if "sender" in vars(cls) and getattr(cls, "key", None) not in cls.model_fields:
             raise TypeError(f"{cls.__name__} must set `key` to the name of one of its fields")
 

@@ -4,7 +4,7 @@ import hashlib
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Unpack
 
 from pydantic_core import from_json, to_json
 
@@ -58,7 +58,7 @@ class Progress:
 
 
 class Delivery:
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._attempt, self._run = current_attempt(), current_run()
         self._ledger = self._attempt.context.ledger
         self.settings = current_engine().config.settings.of(DeliverySettings)

@@ -1,7 +1,6 @@
 """In the test kit, `deliver` sends nothing, and records what it would have sent."""
 
 from functools import partial
-from typing import Any
 
 from duly.delivery.dry_run import STAGES, DryRunDelivery, Sent
 from duly.testing.kit import Kit, StandIns
@@ -21,7 +20,7 @@ class DeliveryKit(Kit):
         dry_runs = {name: partial(self._dry_run, name) for name in STAGES if not self.really_sends}
         return super().default_stand_ins() | dry_runs
 
-    def _dry_run(self, stage: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+    def _dry_run(self, stage: str, value: object, *args: object, **kwargs: object) -> object:
         return STAGES[stage](DryRunDelivery(value, self.sent), *args, **kwargs)
 
 

@@ -37,12 +37,12 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIABLE = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
-def dump(value: Any, subject: str) -> bytes:
+def dump(value: object, subject: str) -> bytes:
     """Write a value that has no annotation as JSON. It may come back in a plainer form."""
     return _dumped(value, subject)[0]
 
 
-def dump_exact(value: Any, subject: str) -> bytes:
+def dump_exact(value: object, subject: str) -> bytes:
     """Write a value that nothing will convert back, and so must be plain JSON already."""
     text, changes = _dumped(value, subject)
     for change in changes:
@@ -50,7 +50,7 @@ def dump_exact(value: Any, subject: str) -> bytes:
     return text
 
 
-def _dumped(value: Any, subject: str) -> tuple[bytes, list[Difference]]:
+def _dumped(value: object, subject: str) -> tuple[bytes, list[Difference]]:
     try:
         text = to_json(value, round_trip=True, bytes_mode="base64")
     except (PydanticSerializationError, ValueError) as error:
@@ -62,7 +62,7 @@ def _dumped(value: Any, subject: str) -> tuple[bytes, list[Difference]]:
     return text, _changes(value, _parsed(text, subject), subject)
 
 
-def _parsed(text: bytes, subject: str) -> Any:
+def _parsed(text: bytes, subject: str) -> object:
     """Parse JSON with levels to spare, since later steps and pages nest it further."""
     levels = _RESERVED_LEVELS if _may_be_deep(text) else 0
     try:
@@ -81,7 +81,7 @@ def _may_be_deep(text: bytes) -> bool:
     return len(text) > 200 and text.count(b"[") + text.count(b"{") > 100
 
 
-def _changes(sent: Any, arrived: Any, subject: str) -> list[Difference]:
+def _changes(sent: object, arrived: object, subject: str) -> list[Difference]:
     """Return the first difference, if there is one. Raise for any that is a loss."""
     changes: list[Difference] = []
     for change in () if is_equal(sent, arrived) else differences(sent, arrived):
@@ -97,7 +97,7 @@ class Contract:
     def __init__(
         self,
         name: str,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         *,
         bound: bool = False,
         opaque: type = Parameter,
@@ -206,7 +206,7 @@ class Contract:
     def load_output(self, text: bytes) -> Any:
         return self.load_one("return", text)
 
-    def dump_output(self, value: Any, consumers: ConsumerCheck | None = None) -> bytes:
+    def dump_output(self, value: object, consumers: ConsumerCheck | None = None) -> bytes:
         """Write an output that will arrive equal, or raise.
 
         If its own annotation would not restore it from JSON, those of its `consumers` may.
@@ -247,7 +247,7 @@ class Contract:
         return suits_any_consumer(self.annotations.get("return", Any))
 
     def _serialized(
-        self, adapter: TypeAdapter[Any], value: Any, subject: str, *, by_alias: bool
+        self, adapter: TypeAdapter[Any], value: object, subject: str, *, by_alias: bool
     ) -> tuple[bytes, list[Difference]]:
         try:
             text = adapter.serializer.to_json(value, by_alias=by_alias, round_trip=True)
@@ -264,7 +264,7 @@ class Contract:
         return text, _changes(value, arrived, subject)
 
     def changes(
-        self, name: str, value: Any, text: bytes, *, allow_base64: bool = False
+        self, name: str, value: object, text: bytes, *, allow_base64: bool = False
     ) -> Iterator[Difference]:
         """Yield how what a parameter gets from JSON differs from what the value would give it."""
         if (adapter := self.adapters.get(name)) is None:
@@ -279,7 +279,7 @@ class Contract:
         except ValidationError:
             return differences(value, from_json(text))
 
-    def check_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[bytes]:
+    def check_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[bytes]:
         """Refuse arguments that would not reach the function as they are. Return each as JSON."""
         names, values = self.match(len(args), list(kwargs), whole=False), [*args, *kwargs.values()]
         texts = [dump(value, f"The input of {self.name}") for value in values]
@@ -289,13 +289,13 @@ class Contract:
                 raise InvalidValue(f"Bad input for {self.name}: {change.describe(name)}")
         return texts
 
-    def dump_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bytes:
+    def dump_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> bytes:
         """Return `[args, kwargs]` as JSON."""
         texts, count = self.check_arguments(args, kwargs), len(args)
         named = [to_json(k) + b":" + x for k, x in zip(kwargs, texts[count:], strict=True)]
         return b"[[%b],{%b}]" % (b",".join(texts[:count]), b",".join(named))
 
-    def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def named(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
         """Return a call's arguments by the names of their parameters, defaults included."""
         bound = self.signature.bind_partial(*args, **kwargs)
         bound.apply_defaults()

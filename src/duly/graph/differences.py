@@ -43,7 +43,7 @@ class Difference(NamedTuple):
         return f"{name}{self.path} is {sent}, but would arrive as {arrived}. {advice}"
 
 
-def differences(sent: Any, arrived: Any, path: str = "") -> Iterator[Difference]:
+def differences(sent: object, arrived: object, path: str = "") -> Iterator[Difference]:
     """Yield the outermost first.
 
     NaN is equal to itself here, a tuple to the list of its items, and an iterator to anything.
@@ -88,7 +88,7 @@ def _accessor(key: object) -> str:
     return redact(f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]")
 
 
-def is_equal(one: Any, other: Any) -> bool:
+def is_equal(one: object, other: object) -> bool:
     try:
         if one == other:
             return True
@@ -104,7 +104,7 @@ def is_equal(one: Any, other: Any) -> bool:
     )
 
 
-def _members(value: Any) -> Mapping[Any, Any] | None:
+def _members(value: object) -> Mapping[Any, object] | None:
     if isinstance(value, Mapping):
         return value
     if isinstance(value, list | tuple):
@@ -117,6 +117,6 @@ def _members(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     text = redact(repr(value))
     return text if len(text) <= 60 else f"{text[:57]}..."

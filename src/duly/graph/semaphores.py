@@ -101,7 +101,7 @@ class RunPolicy(StartPolicy):
 
     fair: Template | None = None
 
-    def tenant(self, arguments: Mapping[str, Any]) -> str | None:
+    def tenant(self, arguments: Mapping[str, object]) -> str | None:
         """Return a digest of a run's `fair` key, which may be long or private."""
         return self.fair and hashlib.sha256(fill(self.fair, arguments).encode()).hexdigest()[:16]
 
@@ -133,7 +133,7 @@ def is_keyed(semaphore: Semaphore) -> bool:
     return "{" in semaphore["name"]
 
 
-def fill(template: str, values: Mapping[str, Any]) -> str:
+def fill(template: str, values: Mapping[str, object]) -> str:
     """Replace each {name.field} in a template. A field is a key, an index or an attribute."""
     try:
         return _filled(template, values)
@@ -143,7 +143,7 @@ def fill(template: str, values: Mapping[str, Any]) -> str:
         raise InvalidValue(f"{template!r} cannot be filled: {error}.") from None
 
 
-def _filled(template: str, values: Mapping[str, Any]) -> str:
+def _filled(template: str, values: Mapping[str, object]) -> str:
     parts = []
     for text, field, spec, _ in Formatter().parse(template):
         parts.append(text)
@@ -157,7 +157,7 @@ def _filled(template: str, values: Mapping[str, Any]) -> str:
     return "".join(parts).encode(errors="backslashreplace").decode()
 
 
-def _field(value: Any, name: str, template: str) -> Any:
+def _field(value: Any, name: str, template: str) -> object:
     try:
         if isinstance(value, Mapping):
             return value[name]

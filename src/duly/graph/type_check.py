@@ -131,7 +131,7 @@ def _type_of(contract: Contract, name: str) -> ValueType:
     return ValueType(schema, contract.name, label.replace("NoneType", "None"))
 
 
-def _resolve_refs(part: Any, definitions: Schema, step: str) -> None:
+def _resolve_refs(part: object, definitions: Schema, step: str) -> None:
     """Point each reference at the schema that it names, so that parts stand on their own."""
     if isinstance(part, dict):
         if part.get("writeOnly") is True:

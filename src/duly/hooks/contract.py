@@ -71,7 +71,7 @@ class Contract:
         self._id, self._type = hook.id or id_path, hook.type or type_path
         self._schema = schemas.load(hook.payload, root) if hook.payload else None
 
-    def read(self, body: Any, headers: Headers | None = None) -> Event:
+    def read(self, body: object, headers: Headers | None = None) -> Event:
         """An item of a listing has no headers, so conditions on those do not apply to it."""
         if (dropped := _DROPPED.get(self._hook.auth)) and isinstance(body, dict):
             body = {name: value for name, value in body.items() if name != dropped}
@@ -99,7 +99,7 @@ class Contract:
         event.payload = text.decode()
         return event
 
-    def _identify(self, body: Any, headers: Headers | None) -> str:
+    def _identify(self, body: object, headers: Headers | None) -> str:
         declared = self._hook.id
         if declared and not (headers is None and HEADER in declared):
             return _required(declared, "id", body, headers)
@@ -109,7 +109,7 @@ class Contract:
             return _required("id", "id", body, None)
         return str(uuid.uuid4())  # its sender gives no way to tell a repeat
 
-    def _filter_reason(self, kind: str | None, body: Any, headers: Headers | None) -> str | None:
+    def _filter_reason(self, kind: str | None, body: object, headers: Headers | None) -> str | None:
         """Say why the filter drops an event. That is recorded, so a mistake in a filter shows."""
         types = self._hook.types
         # GitHub sends one to every new webhook, whichever events it is for.
@@ -133,7 +133,7 @@ def _is_among(value: object, choices: list[Scalar]) -> bool:
     return any(x == value and isinstance(x, bool) == isinstance(value, bool) for x in choices)
 
 
-def _find(path: _Place, body: Any, headers: Headers | None, *, null: object = _ABSENT) -> Any:
+def _find(path: _Place, body: object, headers: Headers | None, *, null: object = _ABSENT) -> object:
     """Return the value at a dotted path, a `header:NAME` or a template of those, or _ABSENT."""
     if path is None:
         return _ABSENT
@@ -155,7 +155,7 @@ def _find(path: _Place, body: Any, headers: Headers | None, *, null: object = _A
     return null if body is None else body
 
 
-def _required(path: str, what: str, body: Any, headers: Headers | None) -> str:
+def _required(path: str, what: str, body: object, headers: Headers | None) -> str:
     if (value := _find(path, body, headers)) is _ABSENT:
         raise InvalidValue(f"The event has no {what}: the hook looks for it at {path!r}.")
     return checked_name(value, what)
@@ -172,7 +172,7 @@ def _milliseconds(value: object) -> int:
 
 
 def _selected(
-    fields: list[str] | dict[str, str], body: Any, headers: Headers | None
+    fields: list[str] | dict[str, str], body: object, headers: Headers | None
 ) -> dict[str, Any]:
     """A list keeps the fields where they stand, and a table gives them new names."""
     kept: dict[str, Any] = {}

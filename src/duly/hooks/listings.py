@@ -11,7 +11,7 @@ from duly.hooks.contract import Contract, checked_name
 from duly.hooks.event_log import Event
 
 
-def read(listing: Any, contract: Contract) -> tuple[list[Event], list[str]]:
+def read(listing: object, contract: Contract) -> tuple[list[Event], list[str]]:
     """Return the events that pass the filter, each once, and what is wrong with any other items."""
     events: dict[str, Event] = {}
     faults = []
@@ -26,11 +26,11 @@ def read(listing: Any, contract: Contract) -> tuple[list[Event], list[str]]:
     return list(events.values()), faults
 
 
-def _id_only(item: Any) -> Event:
+def _id_only(item: object) -> Event:
     return Event(checked_name(item, "id"), to_json({"id": item}).decode(), bare=True)
 
 
-def _items(listing: Any) -> list[Any]:
+def _items(listing: object) -> list[Any]:
     if isinstance(listing, str):
         text = listing.removeprefix("\ufeff")
         with suppress(ValueError):
@@ -40,7 +40,7 @@ def _items(listing: Any) -> list[Any]:
     return listing if isinstance(listing, list) else [] if listing is None else [listing]
 
 
-def _lines(text: str) -> Iterator[Any]:
+def _lines(text: str) -> Iterator[object]:
     """Refuse a line that is neither JSON nor one word: it may be an error page, or truncated."""
     for number, line in enumerate((line.strip() for line in text.split("\n")), 1):
         try:

@@ -35,7 +35,7 @@ def _model(name: str) -> Schema:
     if not (isinstance(model, type) and issubclass(model, BaseModel)):
         raise DefinitionError(f"schema = {name!r} is neither a pydantic model nor a .json file.")
 
-    def check(body: Any) -> tuple[Any, Any]:
+    def check(body: object) -> tuple[object, object]:
         try:
             value = model.model_validate_json(to_json(body))
         except ValidationError as error:
@@ -60,7 +60,7 @@ def _json_schema(schema: Any) -> Schema:
         raise DefinitionError(f"`schema` is not a JSON Schema: {error.message}.") from None
     validator = kind(schema, registry=Registry())  # an empty one, or it would fetch a $ref
 
-    def parts(inner: Any, seen: tuple[int, ...] = ()) -> Iterator[dict[str, Any]]:
+    def parts(inner: object, seen: tuple[int, ...] = ()) -> Iterator[dict[str, Any]]:
         """Yield a schema, and those that it includes by $ref, allOf and the like."""
         if isinstance(inner, dict) and id(inner) not in seen:
             yield inner
@@ -69,7 +69,7 @@ def _json_schema(schema: Any) -> Schema:
             for other in others:
                 yield from parts(other, (*seen, id(inner)))
 
-    def declared(value: Any, schemas: list[Any]) -> Any:
+    def declared(value: object, schemas: list[Any]) -> object:
         """Drop the properties that none of the schemas declares."""
         if not isinstance(value, dict | list) or not schemas:
             return value
@@ -85,7 +85,7 @@ def _json_schema(schema: Any) -> Schema:
         inside = {name: [table[name] for table in tables if name in table] for name in value}
         return {k: declared(v, inside[k]) for k, v in value.items() if inside[k] or is_open}
 
-    def check(body: Any) -> tuple[Any, Any]:
+    def check(body: Any) -> tuple[object, object]:
         if error := next(validator.iter_errors(body), None):
             where = ".".join(map(str, error.absolute_path)) or "the body"
             raise InvalidValue(
@@ -98,7 +98,7 @@ def _json_schema(schema: Any) -> Schema:
     return check
 
 
-def _references(value: Any) -> Iterator[str]:
+def _references(value: object) -> Iterator[str]:
     if isinstance(value, dict) and isinstance(value.get("$ref"), str):
         yield value["$ref"]
     if isinstance(value, dict | list):
@@ -106,7 +106,7 @@ def _references(value: Any) -> Iterator[str]:
             yield from _references(inner)
 
 
-def _referred(schema: Any, reference: str | None) -> Any:
+def _referred(schema: object, reference: str | None) -> object:
     from referencing import Registry
     from referencing.exceptions import Unresolvable
     from referencing.jsonschema import DRAFT202012

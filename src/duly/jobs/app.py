@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from pkgutil import resolve_name
-from typing import Any
 
 from celery import signals
 from celery.beat import Service
@@ -41,7 +40,7 @@ class Jobs(AppExtension):
     def check_files(self, engine: Engine, files: Snapshot) -> Faults:
         return JobRegistry.of(engine, files).faults
 
-    def prepare_run(self, engine: Engine, name: str, value: Any) -> NewRun | None:
+    def prepare_run(self, engine: Engine, name: str, value: object) -> NewRun | None:
         files = JobRegistry.read(engine)
         if not (job := files.find(name)):
             job = files.with_dynamic(dynamic.family(engine.ledger.connection, name)).find(name)

@@ -99,7 +99,7 @@ def _path(job: str, key: str) -> tuple[str, ...]:
     return (job, *key.split("."))
 
 
-def _read_setting(setting: str) -> tuple[str, Any]:
+def _read_setting(setting: str) -> tuple[str, object]:
     """A value is text, unless it reads as another TOML value and its key takes that."""
     key, equals, text = setting.partition("=")
     if not equals or not all((key := key.strip()).split(".")):

@@ -28,7 +28,7 @@ from duly.ledger import NewRun
 from duly.ledger.records import URGENT_PRIORITY, Rewind
 
 
-def as_arguments(given: Any) -> tuple[list[Any], dict[str, Any]]:
+def as_arguments(given: object) -> tuple[list[Any], dict[str, Any]]:
     """Read a job's or the command line's input: a table names arguments, anything else is one."""
     if isinstance(given, dict):
         return [], given
@@ -77,7 +77,7 @@ class Job(JobDefinition):
                 raise DefinitionError(job_extensions.describe_failure(extension, error)) from error
         return plan
 
-    def prepare_run(self, engine: Engine, given: Any = None) -> NewRun:
+    def prepare_run(self, engine: Engine, given: object = None) -> NewRun:
         """Prepare a scheduled or manual run. `given` replaces or adds to the job's own input."""
         policy = self.policy
         if isinstance(given, dict) and isinstance(policy.input, dict) and not policy.trigger:
@@ -229,5 +229,5 @@ def _asks_a_model(nodes: Chain) -> bool:
     return any(x.asks_a_model(node) for node in nodes for x in job_extensions.items)
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> Any:
     return from_json(dump(value, "The input"))

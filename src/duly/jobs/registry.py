@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from duly.celery.engine import Engine
 from duly.celery.flows import find_flow, flow_names
@@ -168,7 +168,7 @@ class JobRegistry:
         files = self.files.faulty_files.items()
         return jobs + [why for file, why in files if self.files.may_set(file, key, value)]
 
-    def prepare_run(self, name: str, given: Any = None) -> NewRun:
+    def prepare_run(self, name: str, given: object = None) -> NewRun:
         """Prepare a run of a job, or else of a flow."""
         if job := self.find(name):
             # Whoever has just edited a job, and runs it, means to try the edit.

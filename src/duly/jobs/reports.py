@@ -85,13 +85,13 @@ def of(ledger: Ledger, run: str) -> Report | None:
     return Report(text, details["path"], details["host"])
 
 
-def as_text(output: Any) -> str:
+def as_text(output: object) -> str:
     if isinstance(output, str):
         return output.removeprefix("\ufeff")
     return json.dumps(output, indent=2, ensure_ascii=False)
 
 
-def _text(output: Any, details: dict[str, Any]) -> str:
+def _text(output: object, details: dict[str, Any]) -> str:
     text = as_text(output)
     if details["footer"]:
         body = text.rstrip() if isinstance(output, str) else f"```json\n{text}\n```"

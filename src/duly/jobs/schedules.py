@@ -33,7 +33,7 @@ class DynamicJob:
 class Schedules:
     """Make, list and remove jobs from code."""
 
-    def put(self, name: str, /, **options: Any) -> None:
+    def put(self, name: str, /, **options: object) -> None:
         """Make a job, or replace the one of that name. The options are the keys of a job in a file.
 
         A scheduler takes it up within a second. If none is running, its slots still count from now.

@@ -79,7 +79,7 @@ class _Ids:
         self.added += len(found)
         return found
 
-    def _id(self, item: Any, number: int) -> Any:
+    def _id(self, item: object, number: int) -> object:
         value = item
         if self._field is not True:
             whole = isinstance(item, dict) and self._field in item

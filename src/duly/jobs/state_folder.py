@@ -80,7 +80,7 @@ def _read(path: Path) -> bytes:
     raise InvalidValue(f"{path.name!a} must be a plain file, whose name does not start with duly.")
 
 
-def _value(key: str, content: bytes, *, as_text: bool) -> Any:
+def _value(key: str, content: bytes, *, as_text: bool) -> object:
     """What a Python step has stored as other than text stays so, if the file is still JSON."""
     try:
         text = content.decode()

@@ -159,7 +159,9 @@ class Activity:
             return None
         return found[1].decode() if found else None
 
-    def pages(self, index: str, top: Any = "+inf", bottom: Any = "-inf") -> Iterator[list[str]]:
+    def pages(
+        self, index: str, top: object = "+inf", bottom: object = "-inf"
+    ) -> Iterator[list[str]]:
         """Page through a sorted set from the top, by score, so that it may change meanwhile."""
         return map(list, self._scored_pages(index, top, bottom))
 

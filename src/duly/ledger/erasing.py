@@ -50,7 +50,7 @@ class HistoryExtension:
         """
         return ()
 
-    def delete(self, workspace: Workspace, file: Any) -> None:
+    def delete(self, workspace: Workspace, file: object) -> None:
         """Delete a file that `erase` has named. It may be gone already."""
 
 

@@ -175,7 +175,7 @@ def _with_repeats(item: Item, later: list[Entry]) -> Item:
     return item
 
 
-def check_edit(deployment: HasEngine, item: Item, edit: Any) -> None:
+def check_edit(deployment: HasEngine, item: Item, edit: object) -> None:
     """Refuse an edit that the next step could not take, before it is approved and fails the run."""
     from duly.celery.registry import contract_of
 
@@ -224,7 +224,7 @@ def decide(
     approved: bool,
     by: str | None = None,
     note: str | None = None,
-    edit: Any = UNEDITED,
+    edit: object = UNEDITED,
 ) -> None:
     """Answer an item, as the current actor unless `by` names another."""
     with audit.acting_as(by):
@@ -234,7 +234,9 @@ def decide(
         audit.record(deployment.ledger, action, item.name, item.run, detail)
 
 
-def _decide(deployment: HasEngine, item: Item, approved: bool, note: str | None, edit: Any) -> None:
+def _decide(
+    deployment: HasEngine, item: Item, approved: bool, note: str | None, edit: object
+) -> None:
     ledger = deployment.ledger
     if edit is not UNEDITED:
         check_edit(deployment, item, edit)

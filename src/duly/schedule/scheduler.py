@@ -10,7 +10,6 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
-from typing import Any
 
 import redis
 from celery import Celery
@@ -33,7 +32,7 @@ _BATCH, _IDLE_SECONDS = 1000, 0.1
 
 
 class Scheduler(RedBeatScheduler):  # type: ignore[misc]
-    def __init__(self, app: Celery, **options: Any) -> None:
+    def __init__(self, app: Celery, **options: object) -> None:
         self._engine = current_engine()
         if options.get("lazy") and self._engine.workspace:
             # Refuse a wrong server now. From a tick, beat would hide the error in tracebacks.
@@ -56,7 +55,7 @@ class Scheduler(RedBeatScheduler):  # type: ignore[misc]
         if not options.get("lazy"):  # beat makes a lazy one for its banner
             retention.start(self._engine.ledger, self._engine.workspace)
 
-    def tick(self, **_: Any) -> float:
+    def tick(self, **_: object) -> float:
         """Do what is due, and return the seconds until the next tick."""
         try:
             with self._engine.ledger.store.if_reachable():  # no slot or alert waits for history

@@ -38,7 +38,7 @@ def learn_dotenv(values: Mapping[str, str]) -> None:
             learn(value, name)
 
 
-def learn_from(table: Mapping[str, Any], environment: Mapping[str, str] = os.environ) -> None:
+def learn_from(table: Mapping[str, object], environment: Mapping[str, str] = os.environ) -> None:
     """Learn the values in a policy file whose keys hold secrets, or are named like secrets."""
     for value, name in secrets_in(table, environment):
         if not variables.is_placeholder(value):
@@ -46,7 +46,7 @@ def learn_from(table: Mapping[str, Any], environment: Mapping[str, str] = os.env
     _learn_named(table)
 
 
-def _learn_named(table: Mapping[str, Any], where: str = "") -> None:
+def _learn_named(table: Mapping[str, object], where: str = "") -> None:
     for key, value in table.items():
         if isinstance(value, Mapping):
             _learn_named(value, f"{where}{key}.")
@@ -148,7 +148,7 @@ def _redact_truncated(cut: re.Match[str]) -> str:
     return f"{before}...{after}"
 
 
-def redact_value(value: Any, *, urls: bool = True) -> Any:
+def redact_value(value: object, *, urls: bool = True) -> Any:
     """Redact each text in a value that came from JSON, and keep its shape."""
     whole = json.dumps(value, ensure_ascii=False)
     if (
@@ -160,7 +160,7 @@ def redact_value(value: Any, *, urls: bool = True) -> Any:
     return _redacted(value, urls)
 
 
-def _redacted(value: Any, urls: bool) -> Any:
+def _redacted(value: object, urls: bool) -> object:
     if isinstance(value, dict):
         return {redact(key, urls=urls): _redacted(x, urls) for key, x in value.items()}
     if isinstance(value, list):

@@ -4,7 +4,6 @@ import logging
 import traceback
 from contextlib import suppress
 from functools import cache
-from typing import Any
 
 from duly.secrets import redact
 
@@ -13,7 +12,7 @@ from duly.secrets import redact
 def redact_all() -> None:
     make = logging.getLogRecordFactory()
 
-    def redacted(*args: Any, **options: Any) -> logging.LogRecord:
+    def redacted(*args: object, **options: object) -> logging.LogRecord:
         record = make(*args, **options)
         with suppress(Exception):  # a message that cannot be formatted is for its handler to report
             _redact(record)

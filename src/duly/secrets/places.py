@@ -7,7 +7,6 @@ when one fails to load.
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 _VARIABLE = re.compile(r"(?<!\$)\$\{(\w+)\}")
 _SECRET = re.compile(
@@ -31,7 +30,7 @@ _PLAIN_KEY = re.compile(r"[._-](HOST(NAME)?|REPO(SITORY)?|OWNER|REGION|CHAT_ID|U
 _BEFORE_A_PASSWORD = re.compile(r"://[^/@]*:$|(token|secret|key|pass(word)?)=$", re.I)
 
 
-def texts(value: Any, place: str = "") -> Iterator[tuple[str, str]]:
+def texts(value: object, place: str = "") -> Iterator[tuple[str, str]]:
     """Yield each text that is a secret or a URL, with its dotted key."""
     if isinstance(value, Mapping):
         for key, inner in value.items():
@@ -45,7 +44,9 @@ def texts(value: Any, place: str = "") -> Iterator[tuple[str, str]]:
         yield place, value
 
 
-def secrets_in(table: Mapping[str, Any], variables: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+def secrets_in(
+    table: Mapping[str, object], variables: Mapping[str, str]
+) -> Iterator[tuple[str, str]]:
     """Yield each secret with a name for it. `table` is as it is written, with its ${NAME}s."""
     for place, text in texts(table):
         if _PUBLIC.fullmatch(place):

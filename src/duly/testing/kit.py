@@ -55,7 +55,7 @@ class Kit:
     Steps run one at a time, and their time limits are not enforced.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         return object.__new__(cast(type[Self], _with_mixins(cast(type, cls))))
 
     def __init__(self, *, url: str | None = None) -> None:
@@ -79,7 +79,7 @@ class Kit:
     if TYPE_CHECKING:  # for the attributes of the plug-ins' mixins
 
         def __getattr__(self, name: str) -> Any: ...
-        def __setattr__(self, name: str, value: Any) -> None: ...
+        def __setattr__(self, name: str, value: object) -> None: ...
 
     def default_stand_ins(self) -> StandIns:
         """Return what runs in place of steps that a test has not replaced. Mixins add to this."""
@@ -111,11 +111,11 @@ class Kit:
     def now(self, moment: datetime) -> None:
         self._now = moment.timestamp()
 
-    def replace(self, step: AnyTask | str, stand_in: Callable[..., Any]) -> None:
+    def replace(self, step: AnyTask | str, stand_in: Callable[..., object]) -> None:
         """Call `stand_in` in place of a step's code. Its annotations and policy still hold."""
         self._stand_ins[step if isinstance(step, str) else step.name] = stand_in
 
-    def run(self, flow: AnyTask | str, /, *args: Any, **kwargs: Any) -> KitRun:
+    def run(self, flow: AnyTask | str, /, *args: object, **kwargs: object) -> KitRun:
         """Run a flow until it ends, or waits for an event or a person. Sleeps and backoff are skipped."""
         flow = find_flow(self.engine, flow) if isinstance(flow, str) else flow
         return self.show(flow.apply_async(args, kwargs).id)
@@ -126,10 +126,10 @@ class Kit:
             self.settle()
         return cast(KitRun, runs.show(self.ledger, _id(run))[0])
 
-    def emit(self, event: str, payload: Any = None) -> None:
+    def emit(self, event: str, payload: object = None) -> None:
         runs.emit(self.ledger, event, payload)
 
-    def approve(self, run: Run, *, edit: Any = inbox.UNEDITED) -> KitRun:
+    def approve(self, run: Run, *, edit: object = inbox.UNEDITED) -> KitRun:
         item = inbox.find(self.ledger, _id(run))
         inbox.decide(self, item, approved=True, by="test", edit=edit)
         return self.show(run)
@@ -228,7 +228,7 @@ def _with_mixins(cls: type[Kit]) -> type[Kit]:
 
 
 class _StandIn(StepDefinition):
-    def __init__(self, real: StepDefinition, function: Callable[..., Any]) -> None:
+    def __init__(self, real: StepDefinition, function: Callable[..., object]) -> None:
         self.name, self.policy, self.contract = real.name, real.policy, real.contract
         self.is_async = inspect.iscoroutinefunction(function)
         self.limits, self.takes_json, self.masks_input = (

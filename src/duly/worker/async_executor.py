@@ -78,7 +78,7 @@ class _TrackingLoop(asyncio.SelectorEventLoop):
         if executor is not None or (step := _step.get()) is None:
             return super().run_in_executor(executor, func, *args)
 
-        def watched() -> Any:
+        def watched() -> object:
             step.threads.add(watched)
             try:
                 return func(*args)

@@ -172,7 +172,7 @@ class CurrentRun:
     def _call(self, recorded: RecordedCall[T]) -> T:
         refuse_in_function("checkpoint() or once()")
 
-        def call(function: Callable[[], Any]) -> Any:
+        def call(function: Callable[[], object]) -> object:
             if inspect.iscoroutine(result := function()):
                 result.close()
                 raise UsageError(

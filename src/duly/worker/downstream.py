@@ -30,7 +30,7 @@ class _Location(NamedTuple):
     reader: str = _FUNCTION  # if the value ends up in a function flow
 
 
-def changes(attempt: Attempt, value: Any, text: bytes, is_plain: bool) -> Iterator[Difference]:
+def changes(attempt: Attempt, value: object, text: bytes, is_plain: bool) -> Iterator[Difference]:
     """Yield how the steps that take an output would get it changed. `text` is its JSON.
 
     Plain JSON is changed only by a `bytes` parameter, which reads text as Base64. That is right

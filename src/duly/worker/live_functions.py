@@ -84,7 +84,7 @@ class LiveFunction:
         self._paused: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._start: Callable[[], None] | None = None
 
-    def begin(self, body: Callable[[], Any]) -> None:
+    def begin(self, body: Callable[[], object]) -> None:
         self._start = lambda: self.context.run(self._run, body)
 
     def resume(self) -> None:
@@ -144,7 +144,7 @@ class LiveFunction:
     def random(self) -> Random:
         return Random(f"{self.claim.key} {self.state['began']}")
 
-    def _run(self, body: Callable[[], Any]) -> None:
+    def _run(self, body: Callable[[], object]) -> None:
         self.thread_id = threading.get_ident()
         try:
             value = body()

@@ -236,15 +236,15 @@ def patch_threads() -> None:
 
     def submit_for_step(
         pool: ThreadPoolExecutor, function: Any, /, *args: Any, **options: Any
-    ) -> Any:
+    ) -> object:
         return submit(pool, _with_attempt(current.get(), function), *args, **options)
 
     threading.Thread.start = start_for_step  # type: ignore[method-assign, assignment]
     ThreadPoolExecutor.submit = submit_for_step  # type: ignore[method-assign, assignment]
 
 
-def _with_attempt(attempt: Attempt | None, function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **options: Any) -> Any:
+def _with_attempt(attempt: Attempt | None, function: Callable[..., object]) -> Callable[..., Any]:
+    def call(*args: object, **options: object) -> object:
         current.set(attempt)  # never reset: a thread's uncaught exception belongs in the step's log
         return function(*args, **options)
 

@@ -11,7 +11,6 @@ import ssl
 import subprocess
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any
 
 from duly.worker.attempt import current
 
@@ -30,9 +29,9 @@ def count_sends() -> None:
             setattr(owner, name, _counted(getattr(owner, name)))
 
 
-def _counted(send: Callable[..., Any]) -> Callable[..., Any]:
+def _counted(send: Callable[..., object]) -> Callable[..., object]:
     @wraps(send)
-    def counted(*args: Any, **options: Any) -> Any:
+    def counted(*args: object, **options: object) -> object:
         # An event loop wakes itself with one zero byte.
         if (attempt := current.get()) and args[1:] != (b"\0",):
             attempt.sends += 1

@@ -27,7 +27,7 @@ class State(MutableMapping[str, Any]):
             self._read.add(key)
         return self._values[key]
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         if (
             not isinstance(key, str)
             or len(key) > 1000
@@ -70,7 +70,7 @@ class State(MutableMapping[str, Any]):
         return {"state": changes, "read": read} if changes else {}
 
     @staticmethod
-    def _text(key: str, value: Any) -> str:
+    def _text(key: str, value: object) -> str:
         if len(text := dump_exact(value, f"state[{key!r}]")) > _MAX_BYTES:
             raise _too_large(key)
         return text.decode()

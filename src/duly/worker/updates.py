@@ -2,7 +2,6 @@
 
 import threading
 from collections import deque
-from typing import Any
 
 from pydantic_core import from_json, to_json
 
@@ -80,7 +79,7 @@ class UpdateBuffer:
             self._bytes -= len(self._ready.popleft())
             self._has_dropped = True
 
-    def _update(self, kind: str, **fields: Any) -> bytes:
+    def _update(self, kind: str, **fields: object) -> bytes:
         # The kind goes first, where the ledger looks for it without decoding the rest.
         return to_json({"kind": kind, **self._source, "attempt": self._attempt, **fields})
 

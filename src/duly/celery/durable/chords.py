@@ -72,7 +72,7 @@ class ChordsMixin(_Backend):  # type: ignore[misc]
 
     app: Celery
 
-    def __init__(self, *args: Any, **options: Any) -> None:
+    def __init__(self, *args: object, **options: object) -> None:
         super().__init__(*args, **options)
         # A key-value backend puts its own way on the instance.
         self._apply_natively = self.__dict__.pop("apply_chord", super().apply_chord)
@@ -103,7 +103,9 @@ class ChordsMixin(_Backend):  # type: ignore[misc]
         if not self._count(group_id, add=result.id):
             super().add_to_chord(group_id, result)
 
-    def on_chord_part_return(self, request: Any, state: str, result: Any, **options: Any) -> None:
+    def on_chord_part_return(
+        self, request: Any, state: str, result: Any, **options: object
+    ) -> None:
         chord, pending = request.group, batches.collecting()
         if not (chord and request.id and batches.may_record()):
             super().on_chord_part_return(request, state, result, **options)
@@ -132,7 +134,7 @@ class ChordsMixin(_Backend):  # type: ignore[misc]
         elif "body" in change:
             tasks.send({"chords": {chord: change}})
 
-    def _fail_chain(self, *args: Any, **options: Any) -> None:
+    def _fail_chain(self, *args: object, **options: object) -> None:
         """Celery skips a part that is stored as failed, but its attempt may have died uncommitted."""
         token = _failed_before.set(set() if batches.current() else None)
         try:
@@ -150,7 +152,7 @@ class ChordsMixin(_Backend):  # type: ignore[misc]
     def _count(self, chord: str, **change: object) -> bool:
         return batches.may_record() and batches.ledger().tasks.count(chord, **change)["known"]
 
-    def _count_natively(self, *args: Any, **options: Any) -> None:
+    def _count_natively(self, *args: object, **options: object) -> None:
         """The backend may read the parts' results, and forgets the chord once its body is sent."""
         self.flush_results()
         with batches.using(None):
@@ -179,7 +181,7 @@ class ChordsMixin(_Backend):  # type: ignore[misc]
             return [value for _, _, value in parts]
         by_id = {task_id: value for task_id, _, value in parts}
 
-        def fill(ids: Any) -> Any:
+        def fill(ids: object) -> object:
             if isinstance(ids, list):
                 return list(map(fill, ids))
             return by_id[ids] if ids in by_id else self.get_result(ids)

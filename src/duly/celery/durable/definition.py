@@ -29,7 +29,7 @@ class PlainTask(AdoptedTask):
 class _ReplaceMixin:
     request: Any
 
-    def replace(self, sig: Any) -> Any:
+    def replace(self, sig: object) -> Any:
         """The replacement is sent from inside the body, and must be committed with its end."""
         if (pending := batches.current()) and pending.is_of(self.request.id):
             pending.is_collecting = pending.is_replaced = True

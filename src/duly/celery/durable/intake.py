@@ -35,11 +35,13 @@ def install(app: Celery) -> None:
             task.Strategy = INTAKE_STRATEGY
 
 
-def strategy(task: AnyTask, app: Celery, consumer: Any, **options: Any) -> Strategy:
+def strategy(task: AnyTask, app: Celery, consumer: Any, **options: object) -> Strategy:
     """What Celery calls, through `Task.Strategy`, for the handler of a task's messages."""
     stock: Strategy = instantiate(Task.Strategy, task, app, consumer, **options)
 
-    def take(received: Any, body: Any, ack: Strategy, reject: Strategy, callbacks: Any) -> None:
+    def take(
+        received: Any, body: object, ack: Strategy, reject: Strategy, callbacks: object
+    ) -> None:
         # The worker may have learnt of a revoke from a stock one. Celery then drops the message.
         is_revoked = received.headers.get("id") in consumer.controller.state.revoked
         if is_revoked or not (queue := _queue(app, received.delivery_info)):

@@ -39,7 +39,7 @@ class PublishingMixin(InterceptingMixin):
         task = batches.may_record() and durable_task(self.app, name)
         return _Router(producer, task) if task else producer
 
-    def _retry_publish(self, *args: Any, **options: Any) -> Any:
+    def _retry_publish(self, *args: object, **options: object) -> object:
         """The tracer sends callbacks, the next link of a chain and a chord's body through this."""
         if task := get_current_task():
             batches.body_has_ended(task.request.id)
@@ -55,7 +55,7 @@ class OnDemandProducer:
     def __init__(self, app: Celery) -> None:
         self._app, self.connection = app, app.connection_for_write()
 
-    def publish(self, *args: Any, **options: Any) -> Any:
+    def publish(self, *args: object, **options: object) -> Any:
         with self._app.producer_or_acquire() as producer:
             return producer.publish(*args, **options)
 

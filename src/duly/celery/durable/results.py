@@ -20,29 +20,29 @@ class ResultsMixin(_Backend):  # type: ignore[misc]
 
     own_class: type
 
-    def mark_as_done(self, task_id: str, *args: Any, **options: Any) -> Any:
+    def mark_as_done(self, task_id: str, *args: object, **options: object) -> Any:
         batches.body_has_ended(task_id)
         return super().mark_as_done(task_id, *args, **options)
 
-    def mark_as_failure(self, task_id: str, *args: Any, **options: Any) -> None:
+    def mark_as_failure(self, task_id: str, *args: object, **options: object) -> None:
         batches.body_has_ended(task_id)
         super().mark_as_failure(task_id, *args, **options)
         if (pending := batches.current()) and pending.is_of(task_id):
             pending.is_marked_failed = True
 
-    def mark_as_retry(self, task_id: str, *args: Any, **options: Any) -> Any:
+    def mark_as_retry(self, task_id: str, *args: object, **options: object) -> Any:
         batches.body_has_ended(task_id)
         return super().mark_as_retry(task_id, *args, **options)
 
     def _store_result(
         self,
         task_id: str,
-        result: Any,
+        result: object,
         state: str,
         traceback: str | None = None,
-        request: Any = None,
-        **options: Any,
-    ) -> Any:
+        request: object = None,
+        **options: object,
+    ) -> object:
         if not ((pending := batches.collecting()) and pending.owner and self._is_in_ledger):
             return super()._store_result(
                 task_id, result, state, traceback, request=request, **options
@@ -59,7 +59,7 @@ class ResultsMixin(_Backend):  # type: ignore[misc]
             results[key] = stored
         return result
 
-    def _get_task_meta_for(self, task_id: str, *args: Any, **options: Any) -> Any:
+    def _get_task_meta_for(self, task_id: str, *args: object, **options: object) -> object:
         """A task's hooks and signals read its result before it is committed."""
         results = (pending := batches.collecting()) and pending.batch.get("results")
         if results and (stored := results.get(self.get_key_for_task(task_id).decode())):

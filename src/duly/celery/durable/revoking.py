@@ -11,7 +11,7 @@ from duly.celery.engine import Engine
 from duly.ledger import Ledger
 
 
-def note(engine: Engine, command: str, arguments: Mapping[str, Any]) -> None:
+def note(engine: Engine, command: str, arguments: Mapping[str, object]) -> None:
     """Record a control command, if it is one that revokes tasks."""
     terminate = command == "terminate" or bool(arguments.get("terminate"))
     terminate &= not is_soft(arguments.get("signal"))  # which is for the task's worker to do

@@ -25,7 +25,7 @@ def install(engine: Engine) -> None:
         if sender.app is engine.app and engine.has_ledger:
             reminders.start(Ledger(engine.ledger.connection.clone(retry_for=0)))
 
-    def send_task(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def send_task(stock: Callable[..., object], *args: object, **options: object) -> object:
         if engine.durable and options.get("producer", True) is None:  # as `apply_async` gives it
             options["producer"] = options.get("publisher") or amqp.on_demand_producer
         return stock(*args, **options)

@@ -21,17 +21,17 @@ class WaitingMixin(ResultsMixin):
         # Under gevent, a result's callbacks are called though nobody waits for it.
         return batches.is_active() and detect_environment() == "default" and self._is_in_ledger
 
-    def on_task_call(self, producer: Any, task_id: str) -> None:
+    def on_task_call(self, producer: object, task_id: str) -> None:
         if not self._subscribes_late:
             super().on_task_call(producer, task_id)
 
-    def add_pending_result(self, result: Any, *args: Any, **options: Any) -> Any:
+    def add_pending_result(self, result: object, *args: object, **options: object) -> Any:
         is_for_get = not (args or options)  # `then()` says whether its reference is weak
         if (is_for_get or sends_header.get()) and self._subscribes_late:
             return result
         return super().add_pending_result(result, *args, **options)
 
-    def on_result_fulfilled(self, result: Any) -> None:
+    def on_result_fulfilled(self, result: object) -> None:
         """Celery unsubscribes for every result that is collected, even if it has no subscription."""
         if getattr(self.result_consumer, "subscribed_to", True):
             super().on_result_fulfilled(result)
@@ -50,12 +50,12 @@ class WaitingMixin(ResultsMixin):
                 return connection.call("GET", key)  # which takes half as long as its client
         return self._ensure_retryable(self.get, key)
 
-    def wait_for_pending(self, result: Any, **options: Any) -> Any:
+    def wait_for_pending(self, result: object, **options: object) -> Any:
         if self._subscribes_late:
             super().add_pending_result(result)
         return super().wait_for_pending(result, **options)
 
-    def iter_native(self, result: Any, **options: Any) -> Any:
+    def iter_native(self, result: Any, **options: object) -> Any:
         _flush()
         for each in result.results if self._subscribes_late else ():
             if getattr(each, "_cache", True) is None:

@@ -21,7 +21,7 @@ from duly.worker.live_functions import Call, LiveFunction
 _NO_VALUE: Any = object()
 
 
-def perform(canvas: AnySignature, value: Any = _NO_VALUE) -> Any:
+def perform(canvas: AnySignature, value: object = _NO_VALUE) -> Any:
     """In a function flow, run a canvas with `value` as its input, and return its output.
 
     The output has the type that its step is annotated with. That of a `branch`, or of a step that may
@@ -31,7 +31,7 @@ def perform(canvas: AnySignature, value: Any = _NO_VALUE) -> Any:
     return _wait_for(_call_of(canvas, value))
 
 
-def aperform(canvas: AnySignature, value: Any = _NO_VALUE) -> Coroutine[Any, Any, Any]:
+def aperform(canvas: AnySignature, value: object = _NO_VALUE) -> Coroutine[Any, Any, Any]:
     """`perform` for an async function flow, whose other tasks go on meanwhile."""
     return _awaitable(_call_of(canvas, value))
 
@@ -66,13 +66,13 @@ def patched(name: str) -> bool:
     return function.patches.setdefault(name, is_new)
 
 
-def call_step(step: RegisteredStep, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call_step(step: RegisteredStep, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     call = calls.of_step(*_caller(), step, args, kwargs)
     return _awaitable(call) if step.is_async else _wait_for(call)
 
 
 def call_flow(
-    flow: AnySignature, args: Sequence[Any], kwargs: Mapping[str, Any], *, is_async: bool
+    flow: AnySignature, args: Sequence[object], kwargs: Mapping[str, object], *, is_async: bool
 ) -> Any:
     call = calls.of_canvas(*_caller(), flow, args, kwargs)
     return _awaitable(call) if is_async else _wait_for(call)
@@ -87,11 +87,11 @@ def _caller() -> tuple[Engine, Attempt]:
     return Engine.current, attempt
 
 
-def _call_of(canvas: AnySignature, value: Any) -> Call:
+def _call_of(canvas: AnySignature, value: object) -> Call:
     return calls.of_canvas(*_caller(), canvas, [] if value is _NO_VALUE else [value], {})
 
 
-def _wait_for(call: Call) -> Any:
+def _wait_for(call: Call) -> object:
     function, loop = _caller()[1].function, asyncio._get_running_loop()
     assert function
     function.make(call)
@@ -120,7 +120,7 @@ def _awaitable(call: Call) -> Coroutine[Any, Any, Any]:
     return coroutine
 
 
-async def _await(function: LiveFunction, call: Call) -> Any:
+async def _await(function: LiveFunction, call: Call) -> object:
     function.unawaited.pop(id(call), None)
     loop = asyncio.get_running_loop()
     # Any other loop is one that the function has started, and its order could not be replayed.

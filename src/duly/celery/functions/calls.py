@@ -36,8 +36,8 @@ def of_step(
     engine: Engine,
     caller: Attempt,
     step: RegisteredStep,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
 ) -> Call:
     _require_known(caller, step.name)
     graph = engine.graph(step, caller.node.queue, caller.node.time_limit)
@@ -49,8 +49,8 @@ def of_canvas(
     engine: Engine,
     caller: Attempt,
     canvas: AnySignature,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
 ) -> Call:
     flow = registry.tasks[caller.node.step]
     if isinstance(flow, RegisteredFunction) and flow.rerun and isinstance(canvas, Signature):

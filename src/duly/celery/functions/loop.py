@@ -42,7 +42,7 @@ class _Task(asyncio.Task[Any]):
         return self._hash
 
 
-def _set_of(items: Iterable[Any] = ()) -> set[Any]:
+def _set_of(items: Iterable[object] = ()) -> set[Any]:
     """Stands in for `set` in asyncio.tasks, where `as_completed` starts coroutines in a set's order."""
     if isinstance(loop := asyncio._get_running_loop(), FunctionLoop):
         items = [loop.create_task(x) if asyncio.iscoroutine(x) else x for x in dict.fromkeys(items)]
@@ -123,7 +123,7 @@ class FunctionLoop(asyncio.BaseEventLoop):
     def create_future(self) -> asyncio.Future[Any]:
         return _Future(self)
 
-    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+    def create_task(self, coro: object, **options: object) -> asyncio.Task[Any]:
         self._tasks[task := _Task(coro, self, **options)] = None
         task.add_done_callback(self._tasks.pop)
         return task

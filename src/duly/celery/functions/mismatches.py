@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from typing import Any
 
 from pydantic import BaseModel
 from pydantic_core import from_json, to_json
@@ -64,7 +63,7 @@ def _read(attempt: Attempt, record: CallRecord) -> tuple[Graph, bytes]:
     return ledger.graph_of(run, frame), ledger.values.load(run, stored[1:])
 
 
-def _identity(name: str, graph: Graph, text: bytes) -> Any:
+def _identity(name: str, graph: Graph, text: bytes) -> object:
     """The input is read as the step would, so it may be given by name or by position."""
     args, kwargs = given = from_json(text)
     if contract := registry.contract_of(name):
@@ -75,7 +74,7 @@ def _identity(name: str, graph: Graph, text: bytes) -> Any:
     return calls.shape_of(graph.chain), _exact([calls.arguments_of(graph.chain), given])
 
 
-def _exact(value: Any) -> Any:
+def _exact(value: object) -> object:
     """`==` is too lax: a step can tell 1 from True, and sees a dict's order. A set has no order."""
     if isinstance(value, set | frozenset):
         return sorted(repr(_exact(member)) for member in value)

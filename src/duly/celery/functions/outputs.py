@@ -25,13 +25,13 @@ from duly.worker.control_flow import ItemError
 Loader = Callable[[bytes], Any]
 
 
-def load(chain: Chain, given: Sequence[Any], text: bytes) -> Any:
+def load(chain: Chain, given: Sequence[object], text: bytes) -> Any:
     """`given` has the canvas's input, if there is one, which a sleep or an approval passes on."""
     return _loader(chain, _Input(given[0]).load if given else from_json)(text)
 
 
 class _Input:
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._value = value
 
     @cached_property
@@ -49,7 +49,7 @@ class _Input:
         )
 
 
-def _type_of(value: Any) -> Any:
+def _type_of(value: object) -> Any:
     if isinstance(value, list):
         kinds = set(map(_type_of, value))
         return list[kinds.pop() if len(kinds) == 1 else Any]  # type: ignore[misc]
@@ -65,7 +65,7 @@ def _loader(chain: Chain, loader: Loader) -> Loader:
     return loader
 
 
-def _load(node: Node, incoming: Loader, text: bytes) -> Any:
+def _load(node: Node, incoming: Loader, text: bytes) -> object:
     if node.kind in ("step", "child"):
         task = registry.tasks.get(node.step)
         if isinstance(task, RegisteredStep) and task.load_output:
@@ -85,7 +85,7 @@ def _load(node: Node, incoming: Loader, text: bytes) -> Any:
     return value
 
 
-def _load_item(each: Node, incoming: Loader, item: Any) -> Any:
+def _load_item(each: Node, incoming: Loader, item: object) -> object:
     if each.keeps_errors and isinstance(item, dict) and item.keys() == {"error", "message"}:
         return ItemError(**item)
     if each.batch:
@@ -93,5 +93,5 @@ def _load_item(each: Node, incoming: Loader, item: Any) -> Any:
     return _loader(each.branches[0], partial(_one_of, incoming))(to_json(item))
 
 
-def _one_of(items: Loader, text: bytes) -> Any:
+def _one_of(items: Loader, text: bytes) -> object:
     return next(iter(items(b"[%b]" % text)))

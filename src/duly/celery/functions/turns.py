@@ -97,7 +97,7 @@ class FunctionDefinition(StepDefinition):
         function.ready_queue = keys.ready_queue(attempt.node.queue, attempt.node.step)
         function.context.run(current.set, own)
 
-        def body() -> Any:
+        def body() -> object:
             if not inspect.iscoroutine(result := code(*args, **kwargs)):
                 return result
             step_call = partial(calls.of_step, self._engine, own)
@@ -106,7 +106,7 @@ class FunctionDefinition(StepDefinition):
         function.begin(body)
         return function
 
-    def _end(self, function: LiveFunction, attempt: Attempt) -> Any:
+    def _end(self, function: LiveFunction, attempt: Attempt) -> object:
         assert function.outcome
         (value, error), function.outcome = function.outcome, (None, None)
         if error:

@@ -53,7 +53,7 @@ class Installation:
         return {}
 
 
-def within(value: Any, *keys: str) -> Any:
+def within(value: object, *keys: str) -> Any:
     """Look into nested tables of any shape. A key in camelCase may also be in snake_case."""
     for key in keys:
         value = value.get(key, value.get(to_snake(key))) if isinstance(value, dict) else None
