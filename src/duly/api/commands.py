@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from duly import extras
 from duly.cli import HelpSection, completion, output
 from duly.cli.options import Seconds, deployment, json_option
+from duly.errors import UsageError
 
 if TYPE_CHECKING:
     from duly.api.tokens import Scope
@@ -105,8 +107,6 @@ def mcp(
     folder: str | None, name: str, scope: "Scope", flows: tuple[str, ...], no_approval: bool
 ) -> None:
     """Serve a workspace to an agent, as MCP tools on stdio."""
-    from duly import extras
-    from duly.errors import UsageError
 
     if not extras.is_installed("mcp"):
         raise UsageError(f"MCP needs its SDK. Run `{extras.install_command('mcp')}`.")

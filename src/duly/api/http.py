@@ -20,6 +20,7 @@ from duly import extras, limits
 from duly.api import tokens
 from duly.api.caller import Caller, Service
 from duly.api.limiter import Limiter
+from duly.api.openapi import document
 from duly.api.operation import IN_TEXT, Operation, validate
 from duly.api.operations import OPERATIONS
 from duly.api.routes import PREFIX
@@ -121,7 +122,6 @@ class Api:
 
     @cached_property
     def _document(self) -> bytes:
-        from duly.api.openapi import document
 
         return to_json(document(), indent=2)
 

@@ -10,11 +10,11 @@ from duly.celery.app import current_engine
 from duly.celery.steps import step
 from duly.config.workspace import host_name
 from duly.errors import Final, UsageError
+from duly.operations.deployment import Deployment
 from duly.worker.context import current_run
 
 if TYPE_CHECKING:
     from duly.jobs.registry import JobRegistry
-    from duly.operations.deployment import Deployment
 
 
 @dataclass(kw_only=True)
@@ -35,7 +35,6 @@ def digest_of(registry: "JobRegistry | None", name: str) -> str:
 
 @step(name="duly.apply_proposal")
 def apply(draft: str, change: Change) -> str:
-    from duly.operations.deployment import Deployment
 
     engine, run, name = current_engine(), current_run().id, change.arguments["name"]
     deployment = Deployment()
@@ -49,7 +48,7 @@ def apply(draft: str, change: Change) -> str:
     return f"Applied on {host_name(deployment.workspace)}."
 
 
-def _apply(deployment: "Deployment", change: Change, approver: str) -> None:
+def _apply(deployment: Deployment, change: Change, approver: str) -> None:
     # Imported here, since every worker loads this module.
     from duly.api.caller import Caller, Service
     from duly.api.operations import OPERATIONS

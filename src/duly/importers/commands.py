@@ -13,6 +13,7 @@ from duly.cli import HelpSection, completion, output
 from duly.cli.options import deployment, json_option
 from duly.errors import DulyError, UsageError
 from duly.jobs.commands import note_refusal, print_changed
+from duly.operations.formatting import dollars
 
 if TYPE_CHECKING:
     from duly.importers.importing import Report
@@ -89,7 +90,6 @@ def _report_lines(report: Report, dry_run: bool) -> Iterator[str]:
 
 def _readiness_lines(reports: list[JobReport]) -> Iterator[str]:
     from duly.importers.readiness import CALLS_WITH_TOOLS
-    from duly.operations.formatting import dollars
 
     jobs = [job for job in reports if job.name]
     yield from ["", "What each job still needs, and what a month of it costs:"] if jobs else ()
