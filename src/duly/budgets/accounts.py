@@ -278,7 +278,7 @@ def _whole(amount: float, unit: Unit) -> int:
     return round(amount * SCALE[unit])
 
 
-def _cap(cap: Cap, periods: Mapping[str, str]) -> dict[str, Any]:
+def _cap(cap: Cap, periods: Mapping[str, str]) -> dict[str, object]:
     account = {"run": cap.run} if cap.run else {"period": periods[cap.period], "owner": cap.owner}
     notice = f"budget:{cap.owner}:{cap.period}:{cap.unit}"
     limit = _whole(cap.limit, cap.unit)
@@ -287,7 +287,7 @@ def _cap(cap: Cap, periods: Mapping[str, str]) -> dict[str, Any]:
 
 def as_written(use: Use) -> dict[str, Any]:
     """Return a use as the scripts take it."""
-    written: dict[str, Any] = {"model": use.model, "input": use.input, "output": use.output}
+    written: dict[str, object] = {"model": use.model, "input": use.input, "output": use.output}
     savings = {x: _whole(getattr(use, x), "usd") for x in ("cache_saving", "batch_saving")}
     others = {"cached": use.cached, "batch": use.batch, **savings}
     written |= {name: value for name, value in others.items() if value}

@@ -68,7 +68,7 @@ class App(Celery):
     def connection_for_write(self, url: str | None = None, **options: object) -> Any:
         return super().connection_for_write(url, **self._prepared(options))
 
-    def _prepared(self, options: dict[str, Any]) -> dict[str, Any]:
+    def _prepared(self, options: dict[str, Any]) -> dict[str, object]:
         connection = self.engine.ledger.connection
         connection.prepare()
         given = options.get("transport_options") or {}

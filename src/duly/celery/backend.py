@@ -206,7 +206,7 @@ class _LedgerBackend(_Backend):  # type: ignore[misc]
         if "forgotten" in record:
             raise NotFound(f"Run {run} has been forgotten, and its result with it.")
         state = record["ending"] if _is_in_cleanup_of(run) else record["state"]
-        meta: dict[str, Any] = {
+        meta: dict[str, object] = {
             "task_id": run,
             "name": record["name"],
             "status": _STATES[state],

@@ -40,7 +40,7 @@ def compile_canvas(canvas: Any, name: str, *, returned: bool = False) -> Chain:
     return chain
 
 
-def runs_eagerly(canvas: Any) -> bool:
+def runs_eagerly(canvas: AnySignature) -> bool:
     """Whether Celery can run it in the caller. It cannot await a step, nor run duly's primitives."""
     task = registry.tasks.get(canvas["task"])
     if isinstance(task, RegisteredStep):
@@ -61,7 +61,7 @@ def _is_group_of_one_group(chain: Chain) -> bool:
     return len(chain) == len(ends) == 1 and ends[0].kind == "group" and not ends[0].through
 
 
-def _ends_in_empty_group(canvas: Any) -> bool:
+def _ends_in_empty_group(canvas: AnySignature) -> bool:
     """A chain skips an empty group, except at the end of a replacement, where it gives []."""
     parts = list(canvas["kwargs"]["tasks"]) if canvas["task"] == "celery.chain" else []
     return any(x["task"] == "celery.group" and not list(x["kwargs"]["tasks"]) for x in parts[-1:])
@@ -232,7 +232,7 @@ def _refuse_pickle(task: AnyTask | None) -> None:
         raise DefinitionError(f"{task.name} asks for pickle, but a flow's values travel as JSON.")
 
 
-def _as_json(value: list[Any] | tuple[object, ...] | Mapping[str, object], node: Node) -> Any:
+def _as_json(value: list[object] | tuple[object, ...] | Mapping[str, object], node: Node) -> Any:
     if not value or (type(value) is list and all(type(x) is int and abs(x) < 2**63 for x in value)):
         return value  # as for each of the thousands of ids in a chord
     write = kombu_json.dump_input if node.adopted else dump

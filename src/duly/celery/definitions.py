@@ -65,7 +65,7 @@ class DecoratedStep(TaskDefinition):
             kwargs = {name: kombu_json.to_plain(text) for name, text in kwargs.items()}
         return self.contract.load(args, kwargs)
 
-    def call(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def call(self, attempt: Attempt, args: list[object], kwargs: dict[str, object]) -> Any:
         if self.is_async and self._self:
             return self._await(attempt, args, kwargs)
         _task_stack.push(self.task)  # for `celery.current_task`
@@ -79,7 +79,9 @@ class DecoratedStep(TaskDefinition):
             _task_stack.stack.pop()  # its own `pop` discards the list, which costs 2 µs a step
         return result
 
-    async def _await(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> object:
+    async def _await(
+        self, attempt: Attempt, args: list[object], kwargs: dict[str, object]
+    ) -> object:
         try:
             result = await self._function(*self._self, *args, **kwargs)
             if attempt.pending:
@@ -110,7 +112,7 @@ class AdoptedTask(TaskDefinition):
             sending.send_late(self.task.app, attempt, call)
         return call
 
-    def call(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def call(self, attempt: Attempt, args: list[object], kwargs: dict[str, object]) -> Any:
         try:
             result = tracer.call(self.task, request_fields(attempt))
         except Reject as rejection:

@@ -48,7 +48,7 @@ def _classes(error: ErrorRecord) -> Iterator[type[BaseException]]:
                 yield found
 
 
-def _instantiate(kind: type[Exception], args: list[Any], stored: dict[str, Any]) -> Exception:
+def _instantiate(kind: type[Exception], args: list[object], stored: dict[str, Any]) -> Exception:
     built_in: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     exception: Exception = built_in.__new__(kind, *args)
     built_in.__init__(exception, *args)

@@ -25,7 +25,7 @@ from duly.graph.nodes import Node, all_nodes
 from duly.graph.semaphores import RunPolicy
 from duly.worker.attempt import current_function
 
-_NO_CANVAS: Any = object()
+_NO_CANVAS = object()
 
 
 class FlowOptions(AdmissionOptions, total=False):
@@ -115,7 +115,7 @@ def flow(name: str, canvas: object = _NO_CANVAS, **options: Unpack[FlowOptions])
             f'A flow needs a name. Write @flow("{getattr(name, "__name__", "")}").'
         )
     where = f"Flow {check_name(name)!r}"
-    given: dict[str, Any] = dict(options)
+    given: dict[str, object] = dict(options)
     for option in given.keys() - (known := FlowOptions.__optional_keys__):
         raise DefinitionError(f"{where}: unknown option {option!r}.{suggest(option, known)}")
     if (rerun := given.pop("rerun", False)) and isinstance(canvas, Signature):
@@ -140,7 +140,7 @@ def flow(name: str, canvas: object = _NO_CANVAS, **options: Unpack[FlowOptions])
     return task
 
 
-def _define_function(name: str, members: dict[str, Any], function: object) -> Flow:
+def _define_function(name: str, members: dict[str, object], function: object) -> Flow:
     is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
     if not callable(function) or isinstance(function, Task | Signature) or is_generator:
         raise DefinitionError(f"@flow({name!r}) takes a plain or async function, not {function!r}.")

@@ -40,7 +40,7 @@ def check(
 
 
 def receivers(
-    chain: Chain, args: list[Any], kwargs: dict[str, Any]
+    chain: Chain, args: list[object], kwargs: dict[str, object]
 ) -> Iterator[tuple[Node, Arguments]]:
     """Yield each step or `each` that gets a chain's input, with all of its arguments."""
     node = next((node for node in chain if node.kind not in ("sleep", "approval")), None)
@@ -61,8 +61,8 @@ def _write_plain(value: object) -> bytes:
 
 
 def _check_plain_task(
-    app: Celery, node: Node, args: list[Any], kwargs: dict[str, Any]
-) -> dict[str, Any]:
+    app: Celery, node: Node, args: list[object], kwargs: dict[str, object]
+) -> dict[str, object]:
     """Only the number and names of the arguments are checked, as Celery does."""
     task = app.tasks.get(node.step)
     if task is None or not task.typing:

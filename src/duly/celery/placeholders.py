@@ -48,7 +48,7 @@ class Channel(redis.Channel):
 
     def _brpop_start(self, timeout: object = None) -> None:
         skipped = frozenset(filter(self._ends_in_placeholder, list(self._with_placeholders)))
-        wait: dict[str, Any] = {"timeout": timeout} if timeout else {}
+        wait: dict[str, object] = {"timeout": timeout} if timeout else {}
         self._skipped = skipped
         try:
             super()._brpop_start(**{"timeout": _LOOK_SECONDS} if skipped else wait)  # type: ignore[misc]

@@ -142,7 +142,7 @@ class TaskPool(BasePool):
     def restart(self) -> None:
         self._config.controls.restarts += 1
 
-    def _get_info(self) -> dict[str, Any]:
+    def _get_info(self) -> dict[str, object]:
         return super()._get_info() | {  # type: ignore[misc, no-any-return]
             "processes": [table.pid for table in self._config.tables if table.pid],
             "max-tasks-per-child": self._config.max_tasks or "N/A",

@@ -104,10 +104,10 @@ def _relatives(graph: Graph, address: Address) -> tuple[Address | None, Address 
     )
 
 
-def fields_of(attempt: Attempt) -> dict[str, Any]:
+def fields_of(attempt: Attempt) -> dict[str, object]:
     claim, position = attempt.claim, attempt.position
     parent, group = _relatives(attempt.graph, claim.address)
-    found: dict[str, Any] = {"parent_id": f"{claim.run}:{parent}"} if parent else {}
+    found: dict[str, object] = {"parent_id": f"{claim.run}:{parent}"} if parent else {}
     if group:
         found["group"], found["group_index"] = f"{claim.run}:{group}", position.branch
     if position.next is not None and attempt.node.adopted:

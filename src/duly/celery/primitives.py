@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     """Annotate a step that returns more work with it: `-> int | Canvas`."""
 else:
     Canvas = Signature
-_NO_DEFAULT: Any = object()
+_NO_DEFAULT = object()
 _MOST_BRANCHES = 100  # of a `first`, which one script starts and ends
 
 

@@ -36,7 +36,7 @@ class Reply(StepDefinition):
     def load(self, attempt: Attempt) -> Arguments:
         return [], {}
 
-    def call(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> None:
+    def call(self, attempt: Attempt, args: list[object], kwargs: dict[str, object]) -> None:
         ledger, run = attempt.context.ledger, attempt.claim.run
         record = ledger.runs.get(run)
         sender = kombu_json.load(ledger.values.load(run, record.get("sender", "{}")))

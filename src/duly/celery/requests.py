@@ -114,7 +114,7 @@ class StepRequestMixin:
                 attempt.context.client.store(attempt.claim, keys.TASK_STATE, text, "The state")
 
 
-def request_fields(attempt: Attempt) -> dict[str, Any]:
+def request_fields(attempt: Attempt) -> dict[str, object]:
     """Return what `self.request` holds in a flow. A field that Celery does not know is a header."""
     claim, node, hard = attempt.claim, attempt.node, attempt.time_limit
     stores = node.adopted and Engine.current and Engine.current.stores_results
@@ -142,8 +142,8 @@ def _complete(request: Context, attempt: Attempt) -> Context:
     return request
 
 
-def _headers(attempt: Attempt) -> dict[str, Any]:
-    own: dict[str, Any] = kombu_json.copy(attempt.node.headers) if attempt.node.headers else {}
+def _headers(attempt: Attempt) -> dict[str, object]:
+    own: dict[str, object] = kombu_json.copy(attempt.node.headers) if attempt.node.headers else {}
     if attempt.claim.message or not attempt.claim.headers:
         return own
     added, given = sending.run_headers(attempt)

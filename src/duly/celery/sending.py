@@ -137,7 +137,7 @@ class _Sender:
     def _now(self) -> float:
         return (self.ledger.connection.clock or time.time)()
 
-    def _options(self, node: Node, headers: Headers) -> dict[str, Any]:
+    def _options(self, node: Node, headers: Headers) -> dict[str, object]:
         headers = dict(headers)
         options = {name: headers.pop(name, None) for name in ("shadow", "argsrepr", "kwargsrepr")}
         options |= {"stamped_headers": headers.pop("stamped_headers", None)}

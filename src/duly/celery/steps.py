@@ -107,7 +107,7 @@ class Step(StepRequestMixin, DurableTask, RegisteredStep, Generic[P, R, T]):
 
 
 class _Decorator:
-    def __init__(self, bind: bool, options: dict[str, Any]) -> None:
+    def __init__(self, bind: bool, options: dict[str, object]) -> None:
         self._bind, self._options = bind, options
 
     @overload

@@ -10,10 +10,10 @@ from duly.errors import UsageError
 from duly.ledger.address import TLS_OPTIONS, Address, parse, without_secrets
 
 
-def settings(url: str) -> dict[str, Any]:
+def settings(url: str) -> dict[str, object]:
     """Return the settings that make the ledger's server an app's broker and result backend."""
     address = parse(url)
-    found: dict[str, Any] = {"broker_url": _kombu_url(address, address.tls)}
+    found: dict[str, object] = {"broker_url": _kombu_url(address, address.tls)}
     if not address.primary:
         return found | {"result_backend": found["broker_url"]}
     return found | {
@@ -23,7 +23,7 @@ def settings(url: str) -> dict[str, Any]:
     }
 
 
-def connect_redbeat(app: Any, url: str) -> dict[str, Any]:
+def connect_redbeat(app: Any, url: str) -> dict[str, object]:
     """Give an app's RedBeat a client for the ledger at `url`, and return its settings."""
     pool = parse(url).pool(decode_responses=True, socket_timeout=5, socket_connect_timeout=5)
     app.redbeat_redis = redis.Redis(connection_pool=pool)  # where its `get_redis` looks first
@@ -31,7 +31,7 @@ def connect_redbeat(app: Any, url: str) -> dict[str, Any]:
     return {"redbeat_redis_url": shown, "redbeat_redis_options": {}}
 
 
-def broker_options(url: str, conf: Any) -> dict[str, Any]:
+def broker_options(url: str, conf: Any) -> dict[str, object]:
     """Return an app's transport options, over those that it needs to follow a failover."""
     address, own = parse(url), dict(conf.broker_transport_options)
     if address.socket or conf.broker_url != _kombu_url(address, address.tls):
@@ -41,7 +41,7 @@ def broker_options(url: str, conf: Any) -> dict[str, Any]:
     return timeouts | (_sentinel_options(address) if address.primary else {}) | own
 
 
-def _sentinel_options(address: Address) -> dict[str, Any]:
+def _sentinel_options(address: Address) -> dict[str, object]:
     return {"master_name": address.primary, "sentinel_kwargs": address.for_sentinels}
 
 

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 from collections.abc import Callable
-from typing import Any
 
 import billiard
 from celery import signals
@@ -128,7 +127,7 @@ class CeleryWorkerApp:
         chain = compile_canvas(canvas, node.step, returned=True)
         return Graph(self._engine.bind(chain, node.queue), owner=attempt.claim.run)
 
-    def prepare_run(self, flow: str, args: list[Any], kwargs: dict[str, Any]) -> NewRun:
+    def prepare_run(self, flow: str, args: list[object], kwargs: dict[str, object]) -> NewRun:
         if (parent := current.get()) and parent.graph.adopts:
             args, kwargs = kombu_json.load(to_json([args, kwargs]))
         return self._engine.prepare_run(registry.tasks[flow], args, kwargs)

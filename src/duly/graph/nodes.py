@@ -227,7 +227,7 @@ def _text(chain: Chain) -> str:
     return json.dumps(_write(chain), separators=(",", ":"))
 
 
-def _write(chain: Chain) -> list[dict[str, Any]]:
+def _write(chain: Chain) -> list[dict[str, object]]:
     return [
         {
             name: [_write(inner) for inner in value] if name in _NESTED else value

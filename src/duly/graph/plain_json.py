@@ -43,7 +43,7 @@ def is_plain_value(value: object, text: bytes) -> bool:
 
 def may_lose(value: object) -> bool:
     """Whether it may hold a secret, an infinity, or keys that JSON would merge. It is quick to say no."""
-    level: list[Any] = [value]
+    level: list[object] = [value]
     for _ in range(_LEVELS):
         below: list[Any] = []
         for kind in set(map(type, level)) - _WHOLE:

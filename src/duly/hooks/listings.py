@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from pydantic_core import from_json, to_json
 
@@ -30,7 +29,7 @@ def _id_only(item: object) -> Event:
     return Event(checked_name(item, "id"), to_json({"id": item}).decode(), bare=True)
 
 
-def _items(listing: object) -> list[Any]:
+def _items(listing: object) -> list[object]:
     if isinstance(listing, str):
         text = listing.removeprefix("\ufeff")
         with suppress(ValueError):

@@ -69,7 +69,7 @@ def _json_schema(schema: Any) -> Schema:
             for other in others:
                 yield from parts(other, (*seen, id(inner)))
 
-    def declared(value: object, schemas: list[Any]) -> object:
+    def declared(value: object, schemas: list[object]) -> object:
         """Drop the properties that none of the schemas declares."""
         if not isinstance(value, dict | list) or not schemas:
             return value

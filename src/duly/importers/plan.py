@@ -146,7 +146,7 @@ class ImportPlan:
             table["fallbacks"] = [x for x in table["fallbacks"] if x not in denied]
             notes.append(f"It no longer falls back to {', '.join(denied)}: see `deny_models`.")
 
-    def _parse(self, table: dict[str, Any]) -> JobPolicy:
+    def _parse(self, table: dict[str, object]) -> JobPolicy:
         return JobPolicy.parse({"tz": self._config.settings.tz} | table)
 
     def _job(self, name: str, table: dict[str, Any]) -> Job:

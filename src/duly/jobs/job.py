@@ -120,8 +120,8 @@ class Job(JobDefinition):
     def _prepare_run(
         self,
         engine: Engine,
-        args: list[Any],
-        kwargs: dict[str, Any],
+        args: list[object],
+        kwargs: dict[str, object],
         *,
         is_piped: bool,
         gates: Chain | None = None,

@@ -88,7 +88,7 @@ def _engine() -> Engine:
     return current_engine()
 
 
-def _row(name: str, options: dict[str, Any]) -> Row:
+def _row(name: str, options: dict[str, object]) -> Row:
     plain: dict[str, Any] = {
         key: x.total_seconds() if isinstance(x, timedelta) else x
         for key, x in sorted(options.items())

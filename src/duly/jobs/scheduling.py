@@ -63,7 +63,7 @@ def read_schedule(text: str) -> dict[str, str]:
 
 
 def add(
-    deployment: Deployment, name: str, table: dict[str, Any], file: str, *, move: bool
+    deployment: Deployment, name: str, table: dict[str, object], file: str, *, move: bool
 ) -> Added:
     """Write a new job. With `move`, delay it if another job is due in the same five minutes."""
     registry, now = job_registry(deployment).as_written(), time.time()
@@ -94,7 +94,7 @@ def add(
     return Added(name, source, _trigger_text(table), next_run_at, sharing, instead, needs, held)
 
 
-def check_new(registry: JobRegistry, name: str, table: dict[str, Any], source: str) -> Job:
+def check_new(registry: JobRegistry, name: str, table: dict[str, object], source: str) -> Job:
     """Return a job that is to be added, or raise what is wrong with it."""
     if other := registry.files.sources.get(name):
         raise Conflict(
@@ -113,7 +113,7 @@ def check_new(registry: JobRegistry, name: str, table: dict[str, Any], source: s
     return job
 
 
-def _delayed(table: dict[str, Any], delay: int) -> dict[str, Any]:
+def _delayed(table: dict[str, Any], delay: int) -> dict[str, object]:
     """Return a job's table `delay` seconds later: by its cron line if that is simple, else `offset`."""
     fields = table.get("cron", "").split()
     if len(fields) == 5 and fields[0].isdecimal():
@@ -124,7 +124,7 @@ def _delayed(table: dict[str, Any], delay: int) -> dict[str, Any]:
     return table | {"offset": in_words(delay)}
 
 
-def _trigger_text(table: dict[str, Any]) -> str:
+def _trigger_text(table: dict[str, object]) -> str:
     """Return what starts a job, as its table has it."""
     named = [f"{key} {table[key]}" for key in ("every", "after", "on") if key in table]
     text = str(table.get("cron") or table.get("at") or "".join(named))

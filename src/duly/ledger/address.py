@@ -94,7 +94,7 @@ def _read(url: str) -> Address:
     if "," in places and not watched:
         raise _refusal(url, f"names several servers, which only Sentinels can be. {NO_CLUSTER}")
     query = _options(url, dict(parse_qsl(parts.query, keep_blank_values=True)))
-    tls: dict[str, Any] = {"ssl_cert_reqs": "required"} if scheme.startswith("rediss") else {}
+    tls: dict[str, object] = {"ssl_cert_reqs": "required"} if scheme.startswith("rediss") else {}
     tls |= {name: query[name] for name in TLS_OPTIONS if name in query}
     if tls:
         verified = tls["ssl_cert_reqs"] != "none"

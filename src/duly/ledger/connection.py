@@ -111,7 +111,7 @@ class Connection:
         if commands:
             self.retrying(lambda: self._send_even_if_full(commands))
 
-    def _send_even_if_full(self, commands: Sequence[Command]) -> list[Any]:
+    def _send_even_if_full(self, commands: Sequence[Command]) -> list[object]:
         try:
             return self.send(commands)
         except Full:
@@ -176,7 +176,7 @@ class Connection:
             raise _NotLoaded
         return replies
 
-    def _send_to_replicas(self, commands: Sequence[Command]) -> list[Any]:
+    def _send_to_replicas(self, commands: Sequence[Command]) -> list[object]:
         """Make one round trip, and treat it as failed unless the replicas have them."""
         if all(_READS.fullmatch(str(command[0])) for command in commands):
             return Connection.send(self, commands)

@@ -61,7 +61,7 @@ class Previews:
             return self._read(data[:length].decode(), data[length:].decode())
         return self._join(run, rest, int(number), flat=tag == "+")
 
-    def _join(self, run: str, address: str, count: int, *, flat: bool) -> list[Any]:
+    def _join(self, run: str, address: str, count: int, *, flat: bool) -> list[object]:
         self._left -= 4096  # a round trip, so that deep nesting ends too
         shown = min(count, _PARTS if self._left > 0 else 0)
         fields = [f"part:{address}:{n}" for n in range(shown)]

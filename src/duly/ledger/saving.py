@@ -71,7 +71,10 @@ def save(ledger: Ledger) -> bool:
         store.delete(database, [x.id for x in batch if float(x.score) < 1 and x.id not in ends])
         store.write(database, rows)
     if batch:
-        request: dict[str, Any] = {"ids": [x.id for x in batch], "scores": [x.score for x in batch]}
+        request: dict[str, object] = {
+            "ids": [x.id for x in batch],
+            "scores": [x.score for x in batch],
+        }
         request["ends"] = [ends.get(x.id, False) for x in batch]
         if connection.run(replies.SAVED, request)["alerted"]:
             ledger.notices.recover(ALERT, ALERT, "runs are being saved again")
@@ -123,7 +126,7 @@ def trim(
     ledger: Ledger, database: Database, ids: Sequence[str], keep_ids: float, later: float = 0
 ) -> set[str]:
     """Delete runs from Redis, under the write lock. Return those that are no longer there."""
-    runs: dict[str, dict[str, Any]] = {run: {"id": run} for run in ids}
+    runs: dict[str, dict[str, object]] = {run: {"id": run} for run in ids}
     sql = "SELECT id, record, digest FROM runs WHERE id IN (?)"
     for run, record, digest in database.query_among(sql, ids):
         runs[run]["seen"] = hashlib.sha1(record.encode(), usedforsecurity=False).hexdigest()

@@ -75,7 +75,7 @@ class Timetable:
     def reset_latest_time(self, now: float) -> None:
         self._connection.store([("HSET", keys.META, "scheduled", int(now * 1000))])
 
-    def reschedule(self, name: str, key: str, slot: int, cut: dict[str, Any] | None) -> None:
+    def reschedule(self, name: str, key: str, slot: int, cut: dict[str, object] | None) -> None:
         """Move an entry back to an earlier slot; see lua/reschedule.lua."""
         request = {"schedule": self._schedule, "name": name, "entry": key, "next": slot, "skip": 0}
         request |= {"range": cut} if cut else {}

@@ -65,7 +65,7 @@ def is_arguments(value: str) -> bool:
     return value.startswith("(")
 
 
-def as_one_value(args: Sequence[object], kwargs: dict[str, Any]) -> Any:
+def as_one_value(args: Sequence[object], kwargs: dict[str, object]) -> Any:
     """Return a call's arguments as a person would give them: the only one, or all by name."""
     if args and kwargs:
         return {"args": args, "kwargs": kwargs}

@@ -99,12 +99,12 @@ class ExecutorClient:
     def register(self, about: dict[str, Any]) -> None:
         self._connection.run(replies.REGISTER, self._request_to_register(about))
 
-    def register_later(self, about: dict[str, Any], ready_queues: Sequence[str]) -> None:
+    def register_later(self, about: dict[str, object], ready_queues: Sequence[str]) -> None:
         """Register, or change the ready queues, at the start of the next exchange."""
         self._serve(ready_queues)
         self._registration = self._request_to_register(about)
 
-    def _request_to_register(self, about: dict[str, Any]) -> Request:
+    def _request_to_register(self, about: dict[str, object]) -> Request:
         return {
             "executor": self.executor,
             "ready_queues": self._ready_queues,
@@ -233,7 +233,7 @@ class ExecutorClient:
         pairs = zip(saved[::2], saved[1::2], strict=True)
         return {k.decode(): v.decode() for k, v in pairs} | dict(from_json(staged or b"{}"))
 
-    def _fence(self, claim: Claim) -> dict[str, Any]:
+    def _fence(self, claim: Claim) -> dict[str, object]:
         return {"executor": self.executor, "entry": claim.entry, "attempt": claim.attempt}
 
 

@@ -126,7 +126,7 @@ class Entries:
         self.timetable.reset_latest_time(now)
         return True
 
-    def _cut(self, name: str, schedule: Schedule, next_slot: int) -> dict[str, Any] | None:
+    def _cut(self, name: str, schedule: Schedule, next_slot: int) -> dict[str, object] | None:
         """Return what is left of a record of several slots that reaches into the future."""
         record = self._ledger.history.range_over(name, next_slot)
         if not record or record["slot"] == next_slot:
@@ -137,7 +137,7 @@ class Entries:
 
 def _firing(
     entry: Due, now: float, missed: str | None, fields: dict[str, values.Fields]
-) -> dict[str, Any]:
+) -> dict[str, object]:
     job = from_json(entry.definition or b"")["options"]["duly"]
     template, name, runs = job["run"], job["run"]["name"], []
     slots, next_slot = _due_slots(

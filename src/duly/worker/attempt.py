@@ -80,7 +80,7 @@ class WorkerApp(Hashable, Protocol):
     def compile(self, canvas: Signature[Any], attempt: Attempt) -> Graph:
         """Return the graph of a canvas that a step has returned."""
 
-    def prepare_run(self, flow: str, args: list[Any], kwargs: dict[str, Any]) -> NewRun:
+    def prepare_run(self, flow: str, args: list[object], kwargs: dict[str, object]) -> NewRun:
         """Prepare a child run."""
 
     def on_process_start(self, index: int) -> None:

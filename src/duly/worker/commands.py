@@ -212,7 +212,7 @@ def _popen_options(spec: Command, variables: dict[str, str]) -> Iterator[dict[st
             raise CommandFailed(f"The shell {spec.shell} cannot start: {error.strerror}.") from None
 
 
-def _user_options(name: str | None) -> dict[str, Any]:
+def _user_options(name: str | None) -> dict[str, object]:
     """Return what makes a process run as the named user. Only root can become another."""
     try:
         user = pwd.getpwnam(name) if name else None

@@ -61,7 +61,7 @@ def items_of(name: str, value: object) -> list[Any]:
     return value
 
 
-def only_argument(args: list[Any], kwargs: dict[str, Any]) -> Any:
+def only_argument(args: list[object], kwargs: dict[str, object]) -> Any:
     """Return the list that a flow which begins with `each` was called with, by name or not."""
     given = [*args, *kwargs.values()]
     return given[0] if len(given) == 1 else values.as_one_value(args, kwargs)

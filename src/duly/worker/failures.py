@@ -44,7 +44,7 @@ def describe(error: BaseException, depth: int = 0) -> dict[str, Any]:
         if expected
         else "".join(trace.format())
     )
-    record: dict[str, Any] = {
+    record: dict[str, object] = {
         "module": kind.__module__,
         "type": kind.__qualname__,
         "message": storable(message, _MAX_MESSAGE),

@@ -13,6 +13,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from celery import Celery, states
+from celery.app.task import Context
 from celery.canvas import maybe_signature
 from celery.exceptions import ChordError
 from celery.result import GroupResult
@@ -104,7 +105,7 @@ class ChordsMixin(_Backend):  # type: ignore[misc]
             super().add_to_chord(group_id, result)
 
     def on_chord_part_return(
-        self, request: Any, state: str, result: Any, **options: object
+        self, request: Context, state: str, result: object, **options: object
     ) -> None:
         chord, pending = request.group, batches.collecting()
         if not (chord and request.id and batches.may_record()):

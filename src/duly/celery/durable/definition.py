@@ -19,7 +19,7 @@ class PlainTask(AdoptedTask):
     def load(self, attempt: Attempt) -> Arguments:
         return ([], {}) if attempt.node.durable else super().load(attempt)
 
-    def call(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def call(self, attempt: Attempt, args: list[object], kwargs: dict[str, object]) -> Any:
         if attempt.node.durable:
             patches.add_base_class(self.task, _ReplaceMixin)
             Delivery(self.task, attempt, self._events).run()

@@ -94,7 +94,7 @@ class Delivery:
         commit.report["value"] = commit.pack(_shown(None if ignored else traced.retval))
         return commit
 
-    def _fields(self) -> dict[str, Any]:
+    def _fields(self) -> dict[str, object]:
         """Return the fields of `self.request`, as `Request` and `fast_trace_task` make them."""
         message, claim, conf = self._message, self._attempt.claim, self._task.app.conf
         args, kwargs, embed = message.decode(_accepted(self._task))

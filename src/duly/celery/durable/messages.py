@@ -43,7 +43,7 @@ class Message:
 
     @property
     def delivery_info(self) -> dict[str, Any]:
-        info: dict[str, Any] = self.properties["delivery_info"]
+        info: dict[str, object] = self.properties["delivery_info"]
         return info
 
     @classmethod

@@ -85,7 +85,7 @@ class _Router(StandIn):
         return record(task, message)
 
 
-def _is_added_part(headers: dict[str, Any]) -> bool:
+def _is_added_part(headers: dict[str, object]) -> bool:
     """Whether the running task adds it to its own chord, which the ledger may be counting."""
     owner = (pending := batches.current()) and pending.owner
     return bool(owner and headers.get("group") and headers["group"] == owner.headers.get("group"))
@@ -100,8 +100,8 @@ class _Serializer(Producer):
         priority: int | None,
         content_type: str,
         content_encoding: str,
-        headers: dict[str, Any],
-        properties: dict[str, Any],
+        headers: dict[str, object],
+        properties: dict[str, object],
         routing_key: str,
         mandatory: bool,
         immediate: bool,

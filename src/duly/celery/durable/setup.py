@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from celery import signals
+from celery.worker import WorkController
 
 from duly.celery import patches
 from duly.celery.durable import chords, intake, messages, reminders
@@ -16,12 +17,12 @@ from duly.ledger import Ledger
 
 
 def install(engine: Engine) -> None:
-    def on_worker_init(sender: Any, **_: object) -> None:
+    def on_worker_init(sender: WorkController, **_: object) -> None:
         if sender.app is engine.app and engine.durable:
             _check(engine)
             intake.install(engine.app)
 
-    def on_worker_ready(sender: Any, **_: object) -> None:
+    def on_worker_ready(sender: WorkController, **_: object) -> None:
         if sender.app is engine.app and engine.has_ledger:
             reminders.start(Ledger(engine.ledger.connection.clone(retry_for=0)))
 

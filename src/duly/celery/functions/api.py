@@ -18,7 +18,7 @@ from duly.errors import UsageError
 from duly.worker.attempt import Attempt, current, current_function
 from duly.worker.live_functions import Call, LiveFunction
 
-_NO_VALUE: Any = object()
+_NO_VALUE = object()
 
 
 def perform(canvas: AnySignature, value: object = _NO_VALUE) -> Any:

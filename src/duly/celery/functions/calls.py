@@ -115,7 +115,7 @@ def arguments_of(chain: Chain) -> list[tuple[list[Any], dict[str, Any]]]:
     ]
 
 
-def _options_of(node: Node) -> dict[str, Any]:
+def _options_of(node: Node) -> dict[str, object]:
     """Only its time tells one sleep from another."""
     times = {"seconds": node.delay, "until": node.at} if node.kind == "sleep" else {}
     options = times | {"default": node.default, "keeps_errors": node.keeps_errors or None}

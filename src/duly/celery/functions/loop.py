@@ -154,7 +154,7 @@ class FunctionLoop(asyncio.BaseEventLoop):
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         """`asyncio.to_thread(step, ...)` is how a sync step runs beside others."""
-        kwargs: dict[str, Any] = {}
+        kwargs: dict[str, object] = {}
         if isinstance(func, partial):
             func, args, kwargs = func.func, (*func.args, *args), func.keywords
         if isinstance(getattr(func, "__self__", None), Context):
@@ -167,7 +167,7 @@ class FunctionLoop(asyncio.BaseEventLoop):
         await self.future_of(call)
         return calls.outcome(call)
 
-    def call_exception_handler(self, context: dict[str, Any]) -> None:
+    def call_exception_handler(self, context: dict[str, object]) -> None:
         """Report only a callback's error. A call's failure is on record, retrieved or not."""
         if "handle" in context:
             super().call_exception_handler(context)

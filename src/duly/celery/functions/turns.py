@@ -45,7 +45,7 @@ class FunctionDefinition(StepDefinition):
     def _load(self, attempt: Attempt) -> Arguments:
         return self.contract.load(*attempt.arguments())
 
-    def call(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def call(self, attempt: Attempt, args: list[object], kwargs: dict[str, object]) -> Any:
         state, waiting = _state(attempt), attempt.context.functions
         attempt.hides_secrets = True  # a result that held one may be passed on
         attempt.sent().report["after"] = state["turn"]
@@ -84,7 +84,9 @@ class FunctionDefinition(StepDefinition):
             and (last < 0 or _results(attempt, last, last + 1) == [function.last])
         )
 
-    def _begin(self, attempt: Attempt, args: list[Any], kwargs: dict[str, Any]) -> LiveFunction:
+    def _begin(
+        self, attempt: Attempt, args: list[object], kwargs: dict[str, object]
+    ) -> LiveFunction:
         claim, code = attempt.claim, self._flow.function
         first = attempt
         if _state(attempt)["turn"]:

@@ -72,7 +72,7 @@ def read(
 
 
 def _translate(
-    nanobot: Installation, place: dict[str, object], raw: dict[str, Any], entry: Entry
+    nanobot: Installation, place: dict[str, object], raw: dict[str, object], entry: Entry
 ) -> None:
     job = Job.model_validate(raw)
     payload = job.payload
@@ -184,6 +184,6 @@ def _deliver(payload: Payload, entry: Entry) -> dict[str, object]:
     return fields
 
 
-def _without_thread(metadata: dict[str, Any]) -> dict[str, Any]:
+def _without_thread(metadata: dict[str, object]) -> dict[str, object]:
     rest = {k: _without_thread(x) if isinstance(x, dict) else x for k, x in metadata.items()}
     return {k: x for k, x in rest.items() if k not in _THREADS and x != {}}

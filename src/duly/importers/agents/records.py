@@ -61,7 +61,7 @@ class Record(BaseModel):
         return cls.upgrade({key: value for key, value in raw.items() if value not in (None, "")})
 
     @staticmethod
-    def upgrade(raw: dict[str, Any]) -> dict[str, Any]:
+    def upgrade(raw: dict[str, object]) -> dict[str, Any]:
         """Rewrite older formats into the current one."""
         return raw
 
@@ -84,7 +84,7 @@ def identify(raw: object, number: int) -> Entry:
     return Entry(key, label, slug(name or id or ""), enabled=not is_off)
 
 
-def id_of(job: dict[str, Any]) -> str | None:
+def id_of(job: dict[str, object]) -> str | None:
     ids = (str(job[key]).strip() for key in ("id", "jobId") if job.get(key) is not None)
     return next(filter(None, ids), None)
 

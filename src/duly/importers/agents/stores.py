@@ -77,7 +77,7 @@ def runner_of(store: Store) -> Runner:
     return votes.most_common(1)[0][0] if votes else "openclaw"
 
 
-def _runner_of(job: dict[str, Any]) -> Runner | None:
+def _runner_of(job: dict[str, object]) -> Runner | None:
     if not isinstance(payload := job.get("payload"), dict):
         return "hermes" if job.keys() & {"prompt", "script", "skill", "skills"} else None
     if (kind := payload.get("kind")) is None:

@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from duly.config.schedules import Schedule
 from duly.errors import DefinitionError
@@ -57,7 +56,7 @@ class _Translator:
     tz: str
     tz_note: str | None
 
-    def translate(self, raw: dict[str, Any], entry: Entry) -> None:
+    def translate(self, raw: dict[str, object], entry: Entry) -> None:
         job = Job.model_validate(raw)
         entry.options = {"description": job.description, **self._schedule(job, entry)}
         entry.options |= {"when": scripts.countdown(job, entry)}

@@ -59,7 +59,7 @@ class Job(Record):
     last_run_at: datetime | None = None
 
     @staticmethod
-    def upgrade(raw: dict[str, Any]) -> dict[str, Any]:
+    def upgrade(raw: dict[str, object]) -> dict[str, Any]:
         if "schedule" not in raw and "cron" in raw:
             raw["schedule"] = raw.pop("cron")
         if isinstance(text := raw.get("schedule"), str):

@@ -4,7 +4,6 @@ import re
 import shlex
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from duly.config.durations import in_words
 from duly.importers.agents import chats, prompts, records
@@ -43,7 +42,9 @@ def read(
     return list(records.entries(jobs, translate)), claw.notes + notes
 
 
-def _translate(claw: Installation, keeps_runner: bool, raw: dict[str, Any], entry: Entry) -> None:
+def _translate(
+    claw: Installation, keeps_runner: bool, raw: dict[str, object], entry: Entry
+) -> None:
     job = Automation.model_validate(raw)
     payload, is_command = job.payload, job.payload.kind == "command"
     _refuse_what_stays(job)
@@ -154,7 +155,7 @@ def _deliver(job: Automation, entry: Entry) -> None:
         )
 
 
-def _channel(delivery: dict[str, Any], entry: Entry) -> Channel:
+def _channel(delivery: dict[str, object], entry: Entry) -> Channel:
     if str(delivery.get("mode")).lower() == "webhook":
         url = entry.hide(str(delivery["to"])) if delivery.get("to") else "${WEBHOOK_URL}"
         about = "its webhook, which gets no bearer token now, and `text` in place of `summary`"

@@ -41,7 +41,7 @@ class Payload(Record):
     input: str | None = None
 
     @staticmethod
-    def upgrade(raw: dict[str, Any]) -> dict[str, Any]:
+    def upgrade(raw: dict[str, object]) -> dict[str, Any]:
         kind = next((kind for key, kind in _PAYLOAD_KINDS.items() if key in raw), "")
         return {"kind": kind} | raw
 
