@@ -143,6 +143,18 @@ def test_a_failure_of_its_own_is_told_after_one_that_a_cap_explained(post, owner
     assert ["its own fault" in text for text in owner.texts] == [True]
 
 
+def test_a_retried_run_forgets_that_a_cap_stopped_it(post):
+    @step
+    def work() -> None:
+        raise OSError("over its cap")
+
+    run = post.kit.run(flow("spends", work.s())).id
+    stopped = post.ledger.runs.get(run) | {"capped": True, "alerted": True}
+    post.ledger.connection.call("HSET", keys.RUN + run, "run", json.dumps(stopped))
+    assert post.ledger.runs.retry(run)
+    assert not post.ledger.runs.get(run).keys() & {"capped", "alerted"}
+
+
 def test_finding_no_work_ends_an_outage_of_the_gate_but_not_of_the_work(post, owner):
     post.publish(HOURLY + "when = 'sh gate'\ncommand = 'false'")
     broken, empty, full = "echo broken >&2; exit 1", "exit 1", "exit 0"
