@@ -21,7 +21,7 @@ from duly.importers.entry import LONG_TIMEOUT, Entry
 Format = Literal["crontab", "system-crontab", "openclaw", "hermes", "nanobot"]
 RUNNERS = {"openclaw": "OpenClaw", "hermes": "Hermes Agent", "nanobot": "nanobot"}
 STDIN = "-"
-# Where a runner's folder has its jobs. One that has the first of two no longer updates the second.
+# Where a runner's folder has its jobs. The first that exists is read: any later one is out of date.
 _STORES = ("state/openclaw.sqlite", "workspace/cron/jobs.json", "cron/jobs.json", "jobs.json")
 
 

@@ -38,7 +38,7 @@ def _troubles(deployment: Deployment) -> Iterator[Problem]:
     troubles = list(health.troubles(deployment.ledger).values())
     for x in troubles[: 2 * SHOWN]:
         title, link = f"{x.name} {_HEADLINES[x.state]}", f"/jobs/{x.name}"
-        if x.state == "failing":  # the link does what its fix says
+        if x.state == "failing":  # show only the cause, since the link to the run offers the fix
             yield Problem("failed", title, x.cause, run=x.run, at=x.since)
         else:
             yield Problem(

@@ -52,7 +52,8 @@ class DynamicJobs:
     def refreshed(self, connection: Connection) -> Self:
         """Return all that there are now. That costs only what has changed since these were read."""
         changes = self.latest and connection.call("XRANGE", _CHANGES, self.latest, "+")
-        # Its last change is gone if too many have followed, or if a backup has been restored.
+        # Read them all if the last change that was seen has left the stream, which happens when
+        # the stream is trimmed or a backup is restored.
         if not changes or changes[0][0] != self.latest:
             last = connection.call("XREVRANGE", _CHANGES, "+", "-", "COUNT", 1)
             read = type(self)(starting_with(connection, ""), last[0][0] if last else None)

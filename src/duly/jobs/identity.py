@@ -81,7 +81,8 @@ def remember(ledger: Ledger, files: JobFiles, names: Sequence[str]) -> None:
     unseen = {x for x, is_seen in zip(names, seen, strict=True) if not is_seen} & {*files.policies}
     if not (unseen := {name for name in unseen if files.sources[name] != SOURCE}):
         return
-    # One of them may itself be a rename, which the scheduler must find to be new.
+    # A job that does the same work as a missing one may be that job, renamed. It is left
+    # unrecorded, since the scheduler looks for renames only among jobs that are new to it.
     absent = {x.work for name, x in _known(ledger).items() if name not in files.sources}
     defined = {name: define(files.policies[name], files.sources[name]) for name in unseen}
     ledger.connection.store(

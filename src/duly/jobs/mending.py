@@ -24,7 +24,7 @@ def mended_graph(registry: JobRegistry, run: RunRecord) -> Graph | None:
     if job.source in registry.config.held_back:
         raise DefinitionError("\n".join([*registry.problems, REFUSED]))
     own = registry.engine.ledger.graphs.load(run["graph"])
-    # As a follower it needs no input of its own.
+    # Compile the job as if it ran `after` another, since that form needs no input.
     present = _by_step(job.as_follower(registry.engine).graph)
     mended = Graph(deepcopy(own.chain))
     failed = run.get("failed", "").partition(".")[0]

@@ -69,7 +69,8 @@ class Publisher(SchedulerService):
         """Make the published jobs those of `registry`. What could not be read is left alone."""
         faulty, files = {*registry.faulty_files, *registry.faulty_jobs}, registry.files
         defined = {k: identity.define(x, files.sources[k]) for k, x in files.policies.items()}
-        for name in dynamic.rows_of(self.engine.ledger.connection, defined):  # a clash is no rename
+        # A job that has a dynamic job's name is faulty, and must not be taken for a renamed one.
+        for name in dynamic.rows_of(self.engine.ledger.connection, defined):
             del defined[name]
             faulty.add(name)
         blank = {file for file, text in registry.config.beat.items() if not text.strip()}

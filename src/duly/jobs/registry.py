@@ -263,7 +263,7 @@ class JobRegistry:
 
 
 def _check_dynamic(policy: JobPolicy) -> None:
-    if policy.trigger:  # whatever serves that reads only the files
+    if policy.trigger:  # a trigger, such as a hook, looks for its jobs only in the files
         raise DefinitionError(f"{policy.trigger!r} is for a job in a file. Give it a schedule.")
     if not policy.exact:
         raise DefinitionError("it is never staggered, so leave out `exact`. `offset` moves it.")

@@ -46,7 +46,7 @@ class Watchdog(SchedulerService):
         options = WatchdogOptions()
         with suppress(UsageError):  # the publisher reports it
             options = self.engine.config.settings.of(JobSettings).watchdog
-        # Distances, since the clock may have been set back.
+        # abs(), so that a clock which has been set back does not stop the checks.
         is_due = abs(now - self._checked_at) >= min(_CHECK_SECONDS, options.late_after / 5)
         is_up = abs(now - self._started_at) >= min(_START_SECONDS, options.late_after)
         if is_due and is_up and not self._suspects:
@@ -82,7 +82,8 @@ def report_all(ledger: Ledger, absent_for: float) -> bool:
 
 def report_overdue(ledger: Ledger, names: list[str]) -> None:
     """Alert the owner to each of these jobs that is overdue, unless that has been done."""
-    if status.hold(ledger):  # it holds the alerts too, and has an item of its own
+    # After a restore, schedules and alerts wait for approval, and the inbox already says so.
+    if status.hold(ledger):
         return
     judge = Judge(ledger)
     records = {name: x for name, x in judge.unpaused(names).items() if not is_told(x)}

@@ -84,11 +84,12 @@ if reply.outcome == 'over' then
   -- The account remembers having told, so that an alert which is dismissed stays so.
   local cap = request.caps[reply.cap]
   local account, told = account_of(cap), 'told_' .. cap.unit
-  local payee = step.run
-  while payee do -- the cap's alert speaks for the failure that follows
-    payee.capped = true
-    put(payee, 'run', payee)
-    payee = (payee.parent and load_entry(payee.parent) or {}).run
+  -- Mark the run and its parents, so that their failures raise no alert beside the cap's.
+  local stopped = step.run
+  while stopped do
+    stopped.capped = true
+    put(stopped, 'run', stopped)
+    stopped = (stopped.parent and load_entry(stopped.parent) or {}).run
   end
   if account[told] ~= cap.limit then
     account[told] = cap.limit

@@ -22,7 +22,7 @@ _TOOLS = {
     "group:web": "fetch search",
     "group:openclaw": "fetch search",  # all that is built in, but for files and the shell
 }
-# To deny one of the others leaves the tool that does the same.
+# Denying `apply_patch` or a plug-in's tool takes nothing away, since another does the same.
 _DENIABLE = {key: x for key, x in _TOOLS.items() if key != "apply_patch" and "*" not in key}
 _PROFILES_WITHOUT_TOOLS = ("minimal", "messaging")
 _NICKNAMES = {  # that OpenClaw has built in
