@@ -4,7 +4,7 @@ import inspect
 import logging
 import re
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from inspect import Parameter
 from itertools import islice
@@ -50,7 +50,8 @@ def dump_exact(value: object, subject: str) -> bytes:
     return text
 
 
-def _dumped(value: object, subject: str) -> tuple[bytes, list[Difference]]:
+def _dumped(value: object, subject: str) -> tuple[bytes, Iterable[Difference]]:
+    """Raise for a loss. Other changes are found only if the caller looks at them."""
     try:
         text = to_json(value, round_trip=True, bytes_mode="base64")
     except (PydanticSerializationError, ValueError) as error:
@@ -58,7 +59,7 @@ def _dumped(value: object, subject: str) -> tuple[bytes, list[Difference]]:
     if is_plain_value(value, text):
         return text, []
     if not may_lose(value):
-        return text, list(islice(differences(value, _parsed(text, subject)), 1))
+        return text, differences(value, _parsed(text, subject))
     return text, _changes(value, _parsed(text, subject), subject)
 
 
@@ -213,7 +214,8 @@ class Contract:
         """
         subject = f"The output of {self.name}"
         if (adapter := self.adapters.get("return")) is None:
-            text, changes = _dumped(value, subject)
+            text, found = _dumped(value, subject)
+            changes = list(islice(found, 1))
         else:
             try:
                 value = self._python_adapters["return"].validator.validate_python(value)
