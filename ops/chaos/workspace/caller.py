@@ -68,9 +68,9 @@ def send_again(runs):
 
 
 def send(run):
-    """On a new connection, since a long outage can leave one in kombu's pool that raises for good."""
+    """On a new connection and with no retry, since after an outage kombu can reuse a closed channel."""
     with stock.connection_for_write() as connection:
-        stock.send_task("chain", [0], task_id=run, connection=connection)
+        stock.send_task("chain", [0], task_id=run, connection=connection, retry=False)
 
 
 def answer():
