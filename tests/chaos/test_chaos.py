@@ -34,9 +34,13 @@ def test_the_promise_holds_through_a_storm_of_faults_and_a_freeze_of_everything(
 
 @pytest.mark.long
 def test_the_checker_catches_every_planted_fault(tmp_path):
-    options = f"--runs 1000 --faults 12 --seconds 10 --freeze 4 --plant {' '.join(PLANTS)}"
-    status, report = chaos(tmp_path, f"{options} --only kill_executor freeze_host")
-    missed = [
-        name for name, (words, *_) in PLANTS.items() if words not in str(report["violations"])
-    ]
+    """Some plants show only if a fault strikes at the right moment, so those get another storm."""
+    missed = list(PLANTS)
+    for seed in (1, 2, 3):
+        options = f"--seed {seed} --runs 1000 --faults 12 --seconds 10 --freeze 4"
+        options += f" --plant {' '.join(missed)} --only kill_executor freeze_host"
+        status, report = chaos(tmp_path, options)
+        found = str(report["violations"])
+        if not (missed := [name for name in missed if PLANTS[name][0] not in found]):
+            break
     assert (status, missed) == (1, [])

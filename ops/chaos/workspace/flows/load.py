@@ -106,7 +106,7 @@ def send(given: str, can_look: bool) -> str:
         with mailbox.open("a") as letters:
             letters.write("letter\n")
         time.sleep(0.03)  # the answer is on its way
-        if run.attempt == 1 and run.id.endswith("3"):
+        if run.attempt == 1 and run.id.endswith(("3", "6", "9")):
             raise TimeoutError("The answer never came.")
         return True
 
