@@ -21,11 +21,11 @@ class HookView:
     backlog: int  # their runs that have not ended
 
 
-def routers(deployment: Deployment) -> dict[str, Router]:
-    """Read the hooks afresh. In a workspace without any, this loads none of the user's code."""
+def routers(deployment: Deployment, *, fresh: bool = True) -> dict[str, Router]:
+    """Read the hooks. In a workspace without any, this loads none of the user's code."""
     if deployment.app or not may_have_hooks(deployment.workspace):
         return {}
-    registry = job_registry(deployment, fresh=True, dynamic=False)
+    registry = job_registry(deployment, fresh=fresh, dynamic=False)
     return {
         name: Router(registry, name) for name in sorted(registry.settings.of(HookSettings).hooks)
     }
@@ -43,7 +43,7 @@ def router_of(deployment: Deployment, name: str) -> Router:
 
 def hooks(deployment: Deployment) -> list[HookView]:
     views = []
-    for name, router in routers(deployment).items():
+    for name, router in routers(deployment, fresh=False).items():
         shadow, backlog, reason = router.hook.shadow, 0, router.why_off()
         jobs = [job.name for job in router.jobs]
         if deployment.has_history:
