@@ -52,6 +52,8 @@ def test_the_examples_of_its_manual(tree):
 def test_its_catalogue(tree):
     (tree / "flows/next_topics.sh").touch()  # the fixture copies it
     replace(tree / "tests/workspace/conftest.py", "Write one script for Block", "Write one script")
+    # Its mail flows name a charset, so they have always needed a server that takes one.
+    replace(tree / "tests/support/imap.py", 'if "CHARSET" in keys:', "if False:")
     tests = tree / "tests/workspace/test_catalogue.py"
     replace(tests, "duly.operations.history import runs", "duly.jobs import scheduling as runs")
     replace(tests, "world.catalogue", "world.registry")
