@@ -116,7 +116,6 @@ class Contract:
         self._required = [p for p in parameters if p.default is p.empty and p.kind not in _VARIABLE]
         self._takes_one = bool(self._by_position) and self._required in ([], self._by_position[:1])
         self._own = {p.name for p in parameters} | {"return"}
-        self._zone_checks = 20  # they are slow, and only for a warning that would repeat itself
 
     @cached_property
     def annotations(self) -> dict[str, Any]:
@@ -225,10 +224,8 @@ class Contract:
                 ) from None
             text, changes = self._serialized(adapter, value, subject, by_alias=True)
         is_typed = changes or (adapter and not self._returns_only_json)
-        if is_typed and self._zone_checks and _TIME.search(text, 0, 10_000):
-            self._zone_checks -= 1
-            if loss := lost_zone(value):
-                logger.warning("%s: return%s", subject, loss)
+        if is_typed and _TIME.search(text, 0, 10_000) and (loss := lost_zone(value)):
+            logger.warning("%s: return%s", subject, loss)
         if consumers:
             is_plain = not changes and self._suits_any_consumer
             changes = list(islice(consumers(value, text, is_plain), 1))
